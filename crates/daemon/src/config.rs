@@ -1,0 +1,52 @@
+//! What the daemon is told when it starts.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// Everything that [`crate::serve`] needs.
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// Holds the store. Where it has no reflinks, the daemon keeps an XFS pool in it.
+    pub data_dir: PathBuf,
+    /// Holds `firecracker`, `jailer`, `vmlinux`, `initramfs.cpio`, and the guests' `boot-args`.
+    pub runtime_dir: PathBuf,
+    pub socket: PathBuf,
+    pub listen: SocketAddr,
+    pub token: String,
+    /// Whether this is the emulated host, where every deadline is longer.
+    pub emulated: bool,
+    pub settings: Settings,
+}
+
+/// The `[daemon]` table of the configuration file.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The size of a sandbox where neither the request nor the template gives one.
+    pub default_cpus: f64,
+    pub default_memory_mib: u32,
+    pub default_disk_mib: u32,
+    /// The most sandboxes, paused ones included.
+    pub max_sandboxes: u32,
+    /// Each VM runs as a user and group of its own, out of the 65,536 ids from this one.
+    pub first_uid: u32,
+    /// The size of the XFS pool, where the data folder needs one. Its file is sparse.
+    pub pool_gib: u32,
+    /// Run a Firecracker release that Sandtree was not tested with.
+    pub allow_untested_firecracker: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            default_cpus: 1.0,
+            default_memory_mib: 512,
+            default_disk_mib: 2048,
+            max_sandboxes: 1000,
+            first_uid: 1_900_000_000,
+            pool_gib: 256,
+            allow_untested_firecracker: false,
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! PID 1 and the vsock agent of a Sandtree guest.

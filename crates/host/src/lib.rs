@@ -1,0 +1,1 @@
+//! Starts Sandtree's daemon, natively or in an emulated host.

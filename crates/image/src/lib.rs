@@ -1,0 +1,1 @@
+//! Builds Sandtree's images, kernel and initramfs.

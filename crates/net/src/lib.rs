@@ -1,0 +1,1 @@
+//! A network namespace and a tap for each VM.

@@ -1,0 +1,32 @@
+//! Code generated from `proto/`, and the numbers that those files state. Nothing here has behaviour.
+
+/// The public protocol.
+#[allow(clippy::large_enum_variant)]
+pub mod v1 {
+    tonic::include_proto!("sandtree.v1");
+
+    /// The encoded `FileDescriptorSet`, for reflection.
+    pub const DESCRIPTOR: &[u8] = tonic::include_file_descriptor_set!("public");
+    /// The domain of the `ErrorInfo` detail on every error.
+    pub const ERROR_DOMAIN: &str = "sandtree";
+    /// What an [`ErrorReason`]'s name has in front of the `ErrorInfo` reason.
+    pub const ERROR_REASON_PREFIX: &str = "ERROR_REASON_";
+    /// The most bytes in one `data` or `stdin` field.
+    pub const MAX_CHUNK_BYTES: usize = 1 << 20;
+}
+
+/// Between the daemon and the guest agent.
+pub mod guest {
+    #[allow(clippy::large_enum_variant)]
+    pub mod v1 {
+        tonic::include_proto!("sandtree.guest.v1");
+
+        /// What this build says in `Hello` and `Welcome`.
+        pub const VERSION: u32 = 1;
+        /// Where the agent listens. Only root can bind a port this low.
+        pub const AGENT_PORT: u32 = 52;
+        /// Where the agent rings the host.
+        pub const BELL_PORT: u32 = 53;
+        pub const MAX_FRAME_BYTES: usize = 4 << 20;
+    }
+}

@@ -1,0 +1,1 @@
+//! Sandtree's catalog, snapshot tree, memory layers and disks.

@@ -1,0 +1,1 @@
+//! One jailed Firecracker.
