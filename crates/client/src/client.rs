@@ -1,0 +1,163 @@
+//! Calls that concern no single sandbox.
+
+use std::{fmt, path::Path};
+
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus};
+
+use crate::{
+    Code, Config, CreateOptions, Error, Raw, Result, Sandbox, SandboxFilter, SnapshotFilter,
+    connection::{Connection, call, list, request_id},
+    error::required,
+    proto::{self, import_image_request::Part},
+    transfer,
+};
+
+/// One connection to a daemon. Clones share it.
+#[derive(Clone)]
+pub struct Client(Connection);
+
+impl Client {
+    /// Connects at the first call. Must be called inside a tokio runtime.
+    pub fn new(config: Config) -> Result<Self> {
+        Connection::new(config).map(Self)
+    }
+
+    /// See [`Config::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// The same connection, acting with another token.
+    pub fn with_token(&self, token: &str) -> Result<Self> {
+        self.0.with_token(token).map(Self)
+    }
+
+    pub fn url(&self) -> &str {
+        self.0.url()
+    }
+
+    pub fn raw(&self) -> Raw {
+        self.0.raw()
+    }
+
+    /// Whether the daemon says that it is serving. Asks once, with no retry.
+    pub async fn health(&self) -> Result<bool> {
+        let response = self.0.check(self.raw().health().check(HealthCheckRequest::default()).await)?;
+        Ok(response.get_ref().status() == ServingStatus::Serving)
+    }
+
+    pub async fn daemon(&self) -> Result<proto::GetDaemonResponse> {
+        call!(self.0, Harmless, daemon.get_daemon(proto::GetDaemonRequest {})).await
+    }
+
+    /// Pauses every sandbox, and has the daemon start no more VMs.
+    pub async fn drain(&self) -> Result<proto::DrainResponse> {
+        call!(self.0, Harmless, daemon.drain(proto::DrainRequest {})).await
+    }
+
+    pub async fn create(&self, options: CreateOptions) -> Result<Sandbox> {
+        let mut request = options.0;
+        if request.request_id.is_empty() {
+            request.request_id = request_id();
+        }
+        let response = call!(self.0, Harmless, sandboxes.create_sandbox(request)).await?;
+        Ok(self.sandbox(required(response.sandbox)?.id))
+    }
+
+    /// A handle to a sandbox that exists. Makes no call.
+    pub fn sandbox(&self, id: impl Into<String>) -> Sandbox {
+        Sandbox::new(self.0.clone(), id.into())
+    }
+
+    pub async fn sandboxes(&self, filter: SandboxFilter) -> Result<Vec<proto::Sandbox>> {
+        let request = proto::ListSandboxesRequest { labels: filter.labels, ..Default::default() };
+        list!(self.0, sandboxes.list_sandboxes(request).sandboxes)
+    }
+
+    /// By id or name.
+    pub async fn snapshot(&self, snapshot: &str) -> Result<proto::Snapshot> {
+        let request = proto::GetSnapshotRequest { snapshot: snapshot.into() };
+        required(call!(self.0, Harmless, snapshots.get_snapshot(request)).await?.snapshot)
+    }
+
+    pub async fn snapshots(&self, filter: SnapshotFilter) -> Result<Vec<proto::Snapshot>> {
+        list!(self.0, snapshots.list_snapshots(filter.0).snapshots)
+    }
+
+    pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
+        let request = proto::DeleteSnapshotRequest { snapshot: snapshot.into() };
+        delete(&self.0, |raw| async move { raw.snapshots().delete_snapshot(request).await }).await
+    }
+
+    pub async fn template(&self, name: &str) -> Result<proto::Template> {
+        let request = proto::GetTemplateRequest { name: name.into() };
+        required(call!(self.0, Harmless, templates.get_template(request)).await?.template)
+    }
+
+    pub async fn templates(&self) -> Result<Vec<proto::Template>> {
+        let request = proto::ListTemplatesRequest::default();
+        list!(self.0, templates.list_templates(request).templates)
+    }
+
+    /// Creates or replaces a template, and answers when it has booted.
+    pub async fn put_template(&self, template: proto::Template) -> Result<proto::Template> {
+        let request = proto::PutTemplateRequest { template: Some(template) };
+        required(call!(self.0, Harmless, templates.put_template(request)).await?.template)
+    }
+
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        let request = proto::DeleteTemplateRequest { name: name.into() };
+        delete(&self.0, |raw| async move { raw.templates().delete_template(request).await }).await
+    }
+
+    pub async fn image(&self, digest: &str) -> Result<proto::Image> {
+        let request = proto::GetImageRequest { digest: digest.into() };
+        required(call!(self.0, Harmless, templates.get_image(request)).await?.image)
+    }
+
+    /// Sends a root file system, which must have this digest: `sha256:` and its hash in hex.
+    /// `progress` gets the number of bytes sent so far, which starts again at a retry.
+    pub async fn import_image(&self, path: &Path, digest: &str, progress: impl Fn(u64)) -> Result<proto::Image> {
+        let attempt =
+            || async {
+                let file = tokio::fs::File::open(path).await.map_err(Error::local("open", path))?;
+                let parts = transfer::Parts {
+                    first: None,
+                    data: |data| proto::ImportImageRequest { part: Some(Part::Data(data)) },
+                    last: |_| proto::ImportImageRequest { part: Some(Part::Digest(digest.into())) },
+                };
+                let mut sent = 0;
+                let chunks = futures::TryStreamExt::inspect_ok(transfer::chunks(file, path), |chunk| {
+                    sent += chunk.len() as u64;
+                    progress(sent);
+                });
+                transfer::upload(&self.0, parts, chunks, |raw, parts| async move {
+                    raw.templates().import_image(parts).await
+                })
+                .await
+            };
+        required(self.0.repeat(attempt).await?.image)
+    }
+}
+
+/// If a repeated delete finds nothing, the attempt whose answer was lost did the work.
+pub(crate) async fn delete<A, F>(connection: &Connection, send: impl FnOnce(Raw) -> F + Clone) -> Result<()>
+where
+    F: Future<Output = Result<A, tonic::Status>>,
+{
+    let (mut retry, mut sent_before) = (connection.retry(), false);
+    loop {
+        let Err(error) = connection.check(send.clone()(connection.raw()).await) else { return Ok(()) };
+        if sent_before && error.code() == Code::NotFound {
+            return Ok(());
+        }
+        sent_before |= !matches!(error, Error::Unreachable { sent: false, .. });
+        retry.after(error).await?;
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.url()).finish()
+    }
+}

@@ -1,0 +1,114 @@
+//! Finding the daemon's address and token.
+
+use std::{
+    env, fmt, fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{Error, Result};
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// `http://HOST:PORT` or `unix:///PATH`.
+    pub url: String,
+    pub token: String,
+    /// How long a call waits for a daemon that has answered before to come back. 60 s unless changed.
+    pub retry_for: Duration,
+}
+
+#[derive(serde::Deserialize)]
+struct Saved {
+    url: String,
+    token: String,
+}
+
+/// The folder that holds all state: `$SANDTREE_HOME`, or `~/.sandtree`.
+pub fn home() -> Result<PathBuf> {
+    match env::var_os("SANDTREE_HOME").filter(|home| !home.is_empty()) {
+        Some(home) => Ok(home.into()),
+        None => env::home_dir()
+            .map(|home| home.join(".sandtree"))
+            .ok_or_else(|| Error::Invalid("this user has no home folder; set SANDTREE_HOME".into())),
+    }
+}
+
+impl Config {
+    pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
+        Self { url: url.into(), token: token.into(), retry_for: Duration::from_secs(60) }
+    }
+
+    /// `SANDTREE_URL` and `SANDTREE_TOKEN`, and for whichever is unset, what `sandtree up` left in the home.
+    /// The home's token goes only to the home's address.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| match env::var(name) {
+            Ok(value) => Ok(Some(value).filter(|value| !value.is_empty())),
+            Err(env::VarError::NotPresent) => Ok(None),
+            Err(env::VarError::NotUnicode(_)) => Err(Error::Invalid(format!("{name} is not UTF-8"))),
+        };
+        Self::resolve(variable("SANDTREE_URL")?, variable("SANDTREE_TOKEN")?, || Self::from_home(&home()?))
+    }
+
+    /// What `sandtree up` left in `client.json` in this home, whatever the environment says.
+    pub fn from_home(home: &Path) -> Result<Self> {
+        let path = home.join("client.json");
+        let text = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::NoDaemon { home: home.into() }),
+            text => text.map_err(Error::local("read", &path))?,
+        };
+        let saved: Saved = serde_json::from_slice(&text).map_err(Error::local("understand", &path))?;
+        Ok(Self::new(saved.url, saved.token))
+    }
+
+    fn resolve(url: Option<String>, token: Option<String>, saved: impl FnOnce() -> Result<Self>) -> Result<Self> {
+        match (url, token) {
+            (Some(url), Some(token)) => Ok(Self::new(url, token)),
+            (None, Some(token)) => Ok(Self { token, ..saved()? }),
+            (None, None) => saved(),
+            (Some(url), None) => match saved() {
+                Ok(saved) if saved.url.trim_end_matches('/') == url.trim_end_matches('/') => Ok(saved),
+                _ => Err(Error::Invalid(format!("SANDTREE_URL is {url}, so set SANDTREE_TOKEN to a token for it"))),
+            },
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("url", &self.url).field("retry_for", &self.retry_for).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(url: Option<&str>, token: Option<&str>) -> Result<(String, String)> {
+        let saved = || Ok(Config::new("http://127.0.0.1:1", "saved"));
+        Config::resolve(url.map(Into::into), token.map(Into::into), saved).map(|config| (config.url, config.token))
+    }
+
+    #[test]
+    fn the_homes_token_goes_only_to_the_homes_address() {
+        assert!(resolve(Some("http://127.0.0.1:2"), None).unwrap_err().to_string().contains("SANDTREE_TOKEN"));
+        assert_eq!(resolve(Some("http://127.0.0.1:1/"), None).unwrap().1, "saved");
+    }
+
+    #[test]
+    fn the_environment_wins_over_the_home() {
+        assert_eq!(resolve(Some("unix:///s"), Some("mine")).unwrap(), ("unix:///s".into(), "mine".into()));
+        assert_eq!(resolve(None, Some("mine")).unwrap(), ("http://127.0.0.1:1".into(), "mine".into()));
+    }
+
+    #[test]
+    fn an_empty_home_says_to_run_up() {
+        let home = tempfile::tempdir().unwrap();
+        assert!(Config::from_home(home.path()).unwrap_err().to_string().contains("`sandtree up`"));
+    }
+
+    #[test]
+    fn debug_output_hides_the_token() {
+        assert!(!format!("{:?}", Config::new("unix:///s", "secret")).contains("secret"));
+    }
+}

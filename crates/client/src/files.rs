@@ -1,0 +1,269 @@
+//! A sandbox's files.
+
+use std::{
+    fmt, io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use futures::{TryStreamExt, stream};
+use tokio::io::{AsyncRead, AsyncWriteExt};
+
+use crate::{
+    Error, LocalFolder, ReadOptions, Result, Stream, WriteOptions,
+    connection::{Connection, call, list},
+    error::required,
+    pack,
+    proto::{self, FileInfo, upload_folder_request, write_file_request},
+    transfer::{self, Parts},
+    unpack,
+};
+
+/// The most that [`Files::read`] holds in memory.
+const MAX_READ_BYTES: u64 = 1 << 30;
+const MAX_DOWNLOAD_BYTES: u64 = 64 << 30;
+
+/// File calls on one sandbox, as one user. A relative path starts from the sandbox's default folder.
+#[derive(Clone)]
+pub struct Files {
+    connection: Connection,
+    sandbox_id: String,
+    user: String,
+    limit_bytes: Option<u64>,
+}
+
+impl Files {
+    pub(crate) fn new(connection: Connection, sandbox_id: String) -> Self {
+        Self { connection, sandbox_id, user: String::new(), limit_bytes: None }
+    }
+
+    /// Acts as this user. Empty is the sandbox's default.
+    #[must_use]
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: user.into(), ..self }
+    }
+
+    /// The most that one read or download accepts from the guest. Unless told, 1 GiB for `read` and 64 GiB otherwise.
+    #[must_use]
+    pub fn limit_bytes(self, limit: u64) -> Self {
+        Self { limit_bytes: Some(limit), ..self }
+    }
+
+    fn at(&self, path: &str) -> Option<proto::FileRef> {
+        Some(proto::FileRef { sandbox_id: self.sandbox_id.clone(), path: path.into(), user: self.user.clone() })
+    }
+
+    /// Describes a link itself, not what it points to.
+    pub async fn stat(&self, path: &str) -> Result<FileInfo> {
+        let request = proto::StatFileRequest { file: self.at(path), follow_links: false };
+        required(call!(self.connection, Harmless, files.stat_file(request)).await?.info)
+    }
+
+    /// Describes what a link points to.
+    pub async fn stat_target(&self, path: &str) -> Result<FileInfo> {
+        let request = proto::StatFileRequest { file: self.at(path), follow_links: true };
+        required(call!(self.connection, Harmless, files.stat_file(request)).await?.info)
+    }
+
+    /// One folder's entries, sorted by name. The guest chose their paths.
+    pub async fn list(&self, path: &str) -> Result<Vec<FileInfo>> {
+        let request = proto::ListFolderRequest { folder: self.at(path), ..Default::default() };
+        list!(self.connection, files.list_folder(request).entries)
+    }
+
+    /// Makes parent folders too. A folder that exists is no error. The mode is 0755 unless told.
+    pub async fn make_folder(&self, path: &str, mode: Option<u32>) -> Result<FileInfo> {
+        let request = proto::MakeFolderRequest { folder: self.at(path), mode };
+        required(call!(self.connection, Harmless, files.make_folder(request)).await?.info)
+    }
+
+    /// Replaces a file at the destination.
+    pub async fn rename(&self, path: &str, destination: &str) -> Result<FileInfo> {
+        let request = proto::MoveFileRequest { file: self.at(path), destination: destination.into() };
+        required(call!(self.connection, Harmful, files.move_file(request)).await?.info)
+    }
+
+    /// Removes a file, a link or an empty folder.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        let request = proto::RemoveFileRequest { file: self.at(path), recursive: false };
+        call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
+    }
+
+    /// Removes a folder with all that is in it, or a file.
+    pub async fn remove_all(&self, path: &str) -> Result<()> {
+        let request = proto::RemoveFileRequest { file: self.at(path), recursive: true };
+        call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
+    }
+
+    pub async fn set_mode(&self, path: &str, mode: u32) -> Result<FileInfo> {
+        let request = proto::SetFileAttributesRequest { file: self.at(path), mode: Some(mode), owner: String::new() };
+        required(call!(self.connection, Harmless, files.set_file_attributes(request)).await?.info)
+    }
+
+    /// `USER`, `USER:GROUP` or `:GROUP`, by name or number.
+    pub async fn set_owner(&self, path: &str, owner: &str) -> Result<FileInfo> {
+        let request = proto::SetFileAttributesRequest { file: self.at(path), mode: None, owner: owner.into() };
+        required(call!(self.connection, Harmless, files.set_file_attributes(request)).await?.info)
+    }
+
+    /// Answers when the watch is in place. A broken connection ends the stream with an error, since events were lost.
+    pub async fn watch(&self, path: &str, recursive: bool) -> Result<Stream<Vec<proto::FileEvent>>> {
+        let request = proto::WatchFolderRequest { folder: self.at(path), recursive };
+        let mut messages = call!(self.connection, Harmless, files.watch_folder(request)).await?;
+        required(self.connection.check(messages.message().await)?)?;
+        Ok(self.connection.stream(messages, |message| message.events))
+    }
+
+    /// A whole file, in memory.
+    pub async fn read(&self, path: &str) -> Result<Vec<u8>> {
+        let attempt = || async {
+            let mut chunks = self.open(path, ReadOptions::default(), MAX_READ_BYTES).await?;
+            let mut data = Vec::new();
+            while let Some(chunk) = chunks.try_next().await? {
+                data.extend_from_slice(&chunk);
+            }
+            Ok(data)
+        };
+        self.connection.repeat(attempt).await
+    }
+
+    /// A file or a range of it. A broken connection ends the stream with an error: the file may have changed since.
+    pub async fn read_stream(&self, path: &str, options: ReadOptions) -> Result<Stream<Bytes>> {
+        self.connection.repeat(|| self.open(path, options.clone(), MAX_DOWNLOAD_BYTES)).await
+    }
+
+    async fn open(&self, path: &str, options: ReadOptions, default_limit: u64) -> Result<Stream<Bytes>> {
+        let request = proto::ReadFileRequest { file: self.at(path), offset: options.offset, length: options.length };
+        let messages = self.connection.check(self.connection.raw().files().read_file(request).await)?.into_inner();
+        Ok(self.limited(self.connection.stream(messages, |message| message.data), default_limit))
+    }
+
+    fn limited(&self, chunks: Stream<Bytes>, default_limit: u64) -> Stream<Bytes> {
+        let limit = self.limit_bytes.unwrap_or(default_limit);
+        Box::pin(stream::try_unfold((chunks, limit), move |(mut chunks, left)| async move {
+            let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
+            let left = left.checked_sub(chunk.len() as u64);
+            Ok(Some((chunk, (chunks, left.ok_or_else(|| Error::Refused(format!("more than {limit} bytes")))?))))
+        }))
+    }
+
+    /// Makes parent folders, follows links, and lands whole or not at all.
+    pub async fn write(&self, path: &str, data: impl Into<Bytes>) -> Result<FileInfo> {
+        self.write_with(path, data, WriteOptions::default()).await
+    }
+
+    pub async fn write_with(&self, path: &str, data: impl Into<Bytes>, options: WriteOptions) -> Result<FileInfo> {
+        let data = data.into();
+        self.connection.repeat(|| self.send_file(path, stream::iter([Ok(data.clone())]), options.mode)).await
+    }
+
+    /// Writes all that `reader` gives. If it fails, nothing is written. There is no retry, as it can't be read twice.
+    pub async fn write_from(&self, path: &str, reader: impl AsyncRead, options: WriteOptions) -> Result<FileInfo> {
+        self.send_file(path, transfer::chunks(reader, Path::new("the data to upload")), options.mode).await
+    }
+
+    async fn send_file(
+        &self,
+        path: &str,
+        chunks: impl futures::Stream<Item = Result<Bytes>>,
+        mode: Option<u32>,
+    ) -> Result<FileInfo> {
+        use write_file_request::Part;
+        let header = proto::WriteFileHeader { file: self.at(path), mode };
+        let parts = Parts {
+            first: Some(proto::WriteFileRequest { part: Some(Part::Header(header)) }),
+            data: |data| proto::WriteFileRequest { part: Some(Part::Data(data)) },
+            last: |total| proto::WriteFileRequest { part: Some(Part::TotalBytes(total)) },
+        };
+        let send = |raw: crate::Raw, parts| async move { raw.files().write_file(parts).await };
+        required(transfer::upload(&self.connection, parts, chunks, send).await?.info)
+    }
+
+    /// Copies a local file in, with its permission bits.
+    pub async fn upload_file(&self, local: &Path, path: &str) -> Result<FileInfo> {
+        let attempt = || async {
+            let file = tokio::fs::File::open(local).await.map_err(Error::local("open", local))?;
+            let metadata = file.metadata().await.map_err(Error::local("read", local))?;
+            if !metadata.is_file() {
+                return Err(Error::Invalid(format!("{} is not a regular file", local.display())));
+            }
+            self.send_file(path, transfer::chunks(file, local), Some(metadata.permissions().mode() & 0o777)).await
+        };
+        self.connection.repeat(attempt).await
+    }
+
+    /// Copies a file out, with its permission bits. It lands whole or not at all, and replaces a link at `local`
+    /// without following it. The folder of `local` must exist.
+    pub async fn download_file(&self, path: &str, local: &Path) -> Result<FileInfo> {
+        let name = local.file_name().ok_or_else(|| Error::Invalid(format!("{} names no file", local.display())))?;
+        let parent = local.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+        let info = self.stat_target(path).await?;
+        let attempt = || async {
+            let mut chunks = self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?;
+            let (parent, name) = (parent.to_owned(), PathBuf::from(name));
+            let begin = blocking(move || LocalFolder::open(&parent)?.begin_file(&name));
+            let pending = begin.await.map_err(Error::local("write", local))?;
+            let mut file = tokio::fs::File::from(pending.file().try_clone().map_err(Error::local("write", local))?);
+            while let Some(chunk) = chunks.try_next().await? {
+                file.write_all(&chunk).await.map_err(Error::local("write", local))?;
+            }
+            file.flush().await.map_err(Error::local("write", local))?;
+            let mode = info.mode;
+            let land = blocking(move || pending.file().sync_data().and_then(|()| pending.land(mode)));
+            land.await.map_err(Error::local("write", local))
+        };
+        self.connection.repeat(attempt).await?;
+        Ok(info)
+    }
+
+    /// Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times.
+    /// Pipes, sockets and devices are left out.
+    pub async fn upload_folder(&self, local: &Path, path: &str) -> Result<()> {
+        self.connection.repeat(|| self.send_archive(path, pack::folder(local.to_owned()))).await
+    }
+
+    /// Unpacks a tar archive into `path`. There is no retry, as it can't be read twice.
+    pub async fn upload_archive(&self, archive: impl AsyncRead, path: &str) -> Result<()> {
+        self.send_archive(path, transfer::chunks(archive, Path::new("the archive"))).await
+    }
+
+    async fn send_archive(&self, path: &str, chunks: impl futures::Stream<Item = Result<Bytes>>) -> Result<()> {
+        use upload_folder_request::Part;
+        let parts = Parts {
+            first: Some(proto::UploadFolderRequest { part: self.at(path).map(Part::Folder) }),
+            data: |data| proto::UploadFolderRequest { part: Some(Part::Data(data)) },
+            last: |total| proto::UploadFolderRequest { part: Some(Part::TotalBytes(total)) },
+        };
+        let send = |raw: crate::Raw, parts| async move { raw.files().upload_folder(parts).await };
+        transfer::upload(&self.connection, parts, chunks, send).await.map(drop)
+    }
+
+    /// Copies a folder's contents into `local`, which is made if need be, keeping links, modes and times.
+    /// Whatever the guest sends, nothing outside `local` is touched, and no setuid bit or device is made.
+    /// Each file lands whole; after an error, the files before it stay.
+    pub async fn download_folder(&self, path: &str, local: &Path) -> Result<()> {
+        self.connection.repeat(|| async { unpack::stream(self.open_archive(path).await?, local).await }).await
+    }
+
+    /// A folder's contents as a tar archive. The guest wrote it: treat it as hostile.
+    pub async fn download_archive(&self, path: &str) -> Result<Stream<Bytes>> {
+        self.connection.repeat(|| self.open_archive(path)).await
+    }
+
+    async fn open_archive(&self, path: &str) -> Result<Stream<Bytes>> {
+        let request = proto::DownloadFolderRequest { folder: self.at(path) };
+        let messages = self.connection.check(self.connection.raw().files().download_folder(request).await)?;
+        Ok(self.limited(self.connection.stream(messages.into_inner(), |message| message.data), MAX_DOWNLOAD_BYTES))
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Files").field("sandbox", &self.sandbox_id).field("user", &self.user).finish_non_exhaustive()
+    }
+}
