@@ -1,0 +1,183 @@
+//! The SQLite catalog. Each submodule holds the queries for one kind of row, and the [`Store`](crate::Store) calls that
+//! need nothing else.
+
+pub(crate) mod requests;
+pub(crate) mod sandboxes;
+pub(crate) mod snapshots;
+pub(crate) mod templates;
+
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
+
+use crate::durable::{self, Step};
+use crate::{Error, Result};
+
+const VERSION: u32 = 1;
+/// "SNDT".
+const APPLICATION_ID: u32 = 0x534e_4454;
+/// Owns every row, until there are tenants.
+pub(crate) const TENANT: &str = "default";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// Survives a power cut, as does everything written before it.
+    Synced,
+    /// Survives the end of the process. A power cut may undo it, with all that follows it.
+    Lazy,
+}
+
+pub(crate) struct Catalog {
+    /// Readers have their own connection, so that they don't wait for a writer's fsync.
+    reader: Mutex<Connection>,
+    writer: Mutex<(Connection, Durability)>,
+}
+
+impl Catalog {
+    pub fn open(path: &Path) -> Result<Self> {
+        let writer = connect(path)?;
+        let found: u32 = writer.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+        if found > VERSION {
+            return Err(Error::NewerFormat { what: format!("the catalog {}", path.display()), found, known: VERSION });
+        }
+        if found == 0 {
+            writer.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+        }
+        writer.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+             PRAGMA journal_size_limit = 8388608",
+        )?;
+        if found == 0 {
+            let schema = include_str!("schema.sql");
+            writer.execute_batch(&format!(
+                "BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT"
+            ))?;
+        }
+        Ok(Self { reader: Mutex::new(connect(path)?), writer: Mutex::new((writer, Durability::Synced)) })
+    }
+
+    /// Runs `body` on one consistent view.
+    pub fn read<T>(&self, body: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        transaction(&self.reader.lock(), body)
+    }
+
+    /// Runs `body` as one transaction. Writers take turns.
+    pub fn write<T>(&self, durability: Durability, body: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let (db, current) = &mut *self.writer.lock();
+        if *current != durability {
+            db.execute_batch(match durability {
+                Durability::Synced => "PRAGMA synchronous = FULL",
+                Durability::Lazy => "PRAGMA synchronous = NORMAL",
+            })?;
+            *current = durability;
+        }
+        let before = db.total_changes();
+        let value = transaction(db, body)?;
+        if db.total_changes() != before {
+            durable::passed(Step::Committed(durability));
+        }
+        Ok(value)
+    }
+
+    /// Makes all earlier writes durable. SQLite syncs only a transaction that changes something.
+    pub fn sync(&self) -> Result<()> {
+        self.write(Durability::Synced, |db| db.run("UPDATE counters SET value = value + 1 WHERE name = 'syncs'", []))?;
+        Ok(())
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    // With one process at a time, this VFS keeps SQLite's locks in memory and saves several calls per transaction.
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let db = Connection::open_with_flags_and_vfs(path, flags, "unix-excl")?;
+    db.set_prepared_statement_cache_capacity(96);
+    db.execute_batch("PRAGMA temp_store = MEMORY")?;
+    Ok(db)
+}
+
+fn transaction<T>(db: &Connection, body: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+    struct RollBack<'a>(&'a Connection);
+    impl Drop for RollBack<'_> {
+        fn drop(&mut self) {
+            if !self.0.is_autocommit() {
+                let _ = self.0.execute_batch("ROLLBACK");
+            }
+        }
+    }
+
+    let _unless_committed = RollBack(db);
+    db.run("BEGIN", [])?;
+    let value = body(db)?;
+    db.run("COMMIT", [])?;
+    Ok(value)
+}
+
+/// Queries through the statement cache.
+pub(crate) trait Sql {
+    /// Returns the number of rows changed.
+    fn run(&self, sql: &str, params: impl Params) -> Result<usize>;
+    fn one<T>(&self, sql: &str, params: impl Params, map: impl FnOnce(&Row) -> RowResult<T>) -> Result<Option<T>>;
+    fn all<T>(&self, sql: &str, params: impl Params, map: impl FnMut(&Row) -> RowResult<T>) -> Result<Vec<T>>;
+
+    fn value<T: FromSql>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
+        self.one(sql, params, |row| row.get(0))
+    }
+
+    fn column<T: FromSql>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        self.all(sql, params, |row| row.get(0))
+    }
+
+    fn exists(&self, sql: &str, params: impl Params) -> Result<bool> {
+        Ok(self.one(sql, params, |_| Ok(()))?.is_some())
+    }
+}
+
+pub(crate) type RowResult<T> = rusqlite::Result<T>;
+
+impl Sql for Connection {
+    fn run(&self, sql: &str, params: impl Params) -> Result<usize> {
+        Ok(self.prepare_cached(sql)?.execute(params)?)
+    }
+
+    fn one<T>(&self, sql: &str, params: impl Params, map: impl FnOnce(&Row) -> RowResult<T>) -> Result<Option<T>> {
+        Ok(self.prepare_cached(sql)?.query_row(params, map).optional()?)
+    }
+
+    fn all<T>(&self, sql: &str, params: impl Params, map: impl FnMut(&Row) -> RowResult<T>) -> Result<Vec<T>> {
+        Ok(self.prepare_cached(sql)?.query_map(params, map)?.collect::<RowResult<_>>()?)
+    }
+}
+
+/// A count as SQLite takes it. One that is too large is larger than any that is stored.
+pub(crate) fn int(count: u64) -> i64 {
+    i64::try_from(count).unwrap_or(i64::MAX)
+}
+
+pub(crate) fn count(row: &Row, column: usize) -> RowResult<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
+pub(crate) fn millis(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| i64::try_from(since.as_millis()).unwrap_or(i64::MAX))
+}
+
+pub(crate) fn time(millis: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(millis.max(0).cast_unsigned())
+}
+
+pub(crate) fn now() -> i64 {
+    millis(SystemTime::now())
+}
+
+pub(crate) fn page_size(limit: usize) -> Result<i64> {
+    crate::limits::check("the page size", limit, crate::limits::ROWS)?;
+    Ok(int(limit as u64))
+}
+
+/// A commit whose fsync failed can still turn up after a crash, so its files must stay until the next start decides.
+pub(crate) fn may_have_committed<T>(result: &Result<T>) -> bool {
+    matches!(result, Ok(_) | Err(Error::Catalog(_)))
+}

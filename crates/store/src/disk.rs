@@ -1,0 +1,135 @@
+//! Disks: sparse raw files that share blocks through reflinks, with their checksums in an index like memory's.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+
+use crate::error::Context;
+use crate::files::{self, BATCH_BYTES, BATCH_PAGES, TempFile, is_zero};
+use crate::index::{Builder, Entry, Index, checksum};
+use crate::layer::LayerWriter;
+use crate::layers::Layers;
+use crate::{Error, PAGE, PAGE_SIZE, Result, extents, to_usize};
+
+nix::ioctl_write_int!(ficlone, 0x94, 9);
+
+/// Creates `to`, with mode 0600, as a clone of `from`. It is not synced. On failure there is no `to`.
+pub fn clone_disk(from: &File, to: &Path) -> Result<File> {
+    let target = TempFile::create(to.into())?;
+    clone_into(from, &target)?;
+    let file = target.file.try_clone().at("open", to)?;
+    target.keep();
+    Ok(file)
+}
+
+/// False if the file system has no reflinks, or the files are on two.
+pub(crate) fn reflink(from: &File, to: &TempFile) -> Result<bool> {
+    // SAFETY: FICLONE takes a descriptor by value, and both are open.
+    match unsafe { ficlone(to.file.as_raw_fd(), from.as_raw_fd().cast_unsigned().into()) } {
+        Err(Errno::EOPNOTSUPP | Errno::EXDEV | Errno::ENOTTY | Errno::EINVAL) => Ok(false),
+        result => result.at("clone a disk to", &to.path).map(|_| true),
+    }
+}
+
+pub(crate) fn clone_into(from: &File, to: &TempFile) -> Result<()> {
+    if reflink(from, to)? {
+        return Ok(());
+    }
+    let len = from.metadata().doing("look at a disk")?.len();
+    to.set_len(len)?;
+    let mut buffer = vec![0; BATCH_BYTES];
+    let mut next = 0;
+    while let Some(run) = extents::next_data(from, next)? {
+        next = run.end;
+        for batch in batches(run) {
+            let offset = batch.start * PAGE;
+            let bytes = &mut buffer[..to_usize((batch.end * PAGE).min(len).saturating_sub(offset))];
+            std::os::unix::fs::FileExt::read_exact_at(from, bytes, offset).doing("read a disk")?;
+            to.write_at(bytes, offset)?;
+        }
+    }
+    Ok(())
+}
+
+fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    run.clone().step_by(BATCH_PAGES).map(move |start| start..run.end.min(start + BATCH_PAGES as u64))
+}
+
+/// Calls `visit` with each page of `runs` whose checksum is not the one in `index`. `None` stands for zeros.
+fn compare(
+    layers: &Layers,
+    (file, path): (&File, &Path),
+    index: Index,
+    runs: Vec<Range<u64>>,
+    mut visit: impl FnMut(u64, Option<u64>) -> Result<()>,
+) -> Result<()> {
+    let mut buffer = Vec::new();
+    for batch in runs.into_iter().flat_map(batches) {
+        let len = to_usize(batch.end - batch.start) * PAGE_SIZE;
+        if buffer.len() < len {
+            buffer = vec![0; len];
+        }
+        files::read_stored(file, &mut buffer[..len], batch.start * PAGE, path)?;
+        let entries = index.entries(layers, batch.clone())?;
+        for ((page, bytes), entry) in batch.zip(buffer.chunks(PAGE_SIZE)).zip(entries) {
+            let sum = (!is_zero(bytes)).then(|| checksum(bytes));
+            if sum != (!entry.is_zero()).then_some(entry.sum) {
+                visit(page, sum)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Nobody reads a snapshot's disk through the page cache again: clones have their own.
+fn drop_cache(file: &File) {
+    let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
+/// Indexes a disk, reading only what it doesn't share with `parent`. Also returns the bytes of new data.
+pub(crate) fn index(
+    layers: &Layers,
+    disk: &TempFile,
+    bytes: u64,
+    parent: Option<(&File, Index)>,
+    out: &mut LayerWriter,
+) -> Result<(Index, u64)> {
+    let (theirs, base) = match parent {
+        Some((file, index)) if index.bytes == bytes => (extents::list(file)?, index),
+        _ => (Vec::new(), Index::zeros(bytes)),
+    };
+    let changed = extents::differing(&extents::list(&disk.file)?, &theirs, base.pages());
+    // Read-ahead would fetch shared blocks, which are not wanted.
+    let _ = posix_fadvise(&disk.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+    let mut builder = Builder::new(layers, base);
+    let mut new_bytes = 0;
+    compare(layers, (&disk.file, &disk.path), base, changed, |page, sum| {
+        new_bytes += sum.map_or(0, |_| PAGE);
+        builder.set(page, sum.map_or(Entry::ZERO, |sum| Entry::new(out.number(), 0, sum)), out)
+    })?;
+    drop_cache(&disk.file);
+    Ok((builder.finish(out)?, new_bytes))
+}
+
+/// Checks every page that holds data or ought to.
+pub(crate) fn verify(layers: &Layers, file: &File, path: &Path, index: Index) -> Result<()> {
+    let len = file.metadata().at("look at", path)?.len();
+    if len != index.bytes {
+        return Err(Error::Damaged(format!("{} has {len} bytes instead of {}", path.display(), index.bytes)));
+    }
+    let mut expected = Vec::new();
+    index.for_each_run(layers, BATCH_PAGES, |first, entries| {
+        expected.push(extents::Extent { pages: first..first + entries.len() as u64, shift: None });
+        Ok(())
+    })?;
+    let runs = extents::differing(&extents::list(file)?, &expected, index.pages());
+    let result = compare(layers, (file, path), index, runs, |page, _| {
+        Err(Error::Damaged(format!("{} fails its checksum at byte {}", path.display(), page * PAGE)))
+    });
+    drop_cache(file);
+    result
+}

@@ -1,0 +1,230 @@
+//! Takes a snapshot in two steps, so that the VM is paused only for the cloning of its disk.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rusqlite::Connection;
+
+use crate::catalog::snapshots::{self, Description};
+use crate::catalog::{may_have_committed, requests, sandboxes, templates};
+use crate::error::Context;
+use crate::files::{self, Stamp, TempFile};
+use crate::index::Index;
+use crate::layer::LayerWriter;
+use crate::pack::Packer;
+use crate::pin::Hold;
+use crate::{
+    Digest, Durability, Error, Labels, Name, PAGE, PackStats, Pin, Request, Result, SandboxChange, SandboxId,
+    SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, disk, durable, limits,
+};
+
+/// Start from [`NewSnapshot::new`].
+#[derive(Debug)]
+pub struct NewSnapshot<'a> {
+    pub parent: Option<&'a Pin>,
+    /// Firecracker's Diff, in which a hole means unchanged, or a Full file. Its offset is moved.
+    pub memory: &'a File,
+    /// The size of the guest's memory, and of that file.
+    pub memory_bytes: u64,
+    /// The VM was booted on the parent's files and not restored, so a hole means zero and any size will do.
+    pub booted: bool,
+    /// Firecracker's state file.
+    pub state: &'a [u8],
+    pub name: Option<Name>,
+    pub labels: Labels,
+    pub sandbox: Option<SandboxId>,
+    pub implicit: bool,
+    pub expires: Option<SystemTime>,
+    /// All that it needs: none is inherited.
+    pub blobs: Vec<Digest>,
+    pub meta: String,
+    /// Updates a sandbox's row in the same transaction. It may name [`Draft::id`].
+    pub advance: Option<SandboxState>,
+    /// Recorded in the same transaction.
+    pub request: Option<Request>,
+    /// Set in the same transaction. A root is always implicit: its template holds it.
+    pub template_root: Option<TemplateRoot>,
+}
+
+impl<'a> NewSnapshot<'a> {
+    pub fn new(parent: Option<&'a Pin>, memory: &'a File, memory_bytes: u64, state: &'a [u8]) -> Self {
+        Self {
+            parent,
+            memory,
+            memory_bytes,
+            booted: false,
+            state,
+            name: None,
+            labels: Labels::new(),
+            sandbox: None,
+            implicit: false,
+            expires: None,
+            blobs: Vec::new(),
+            meta: String::new(),
+            advance: None,
+            request: None,
+            template_root: None,
+        }
+    }
+
+    /// The memory that the file's holes stand for.
+    fn base(&self, store: &Store) -> Result<Index> {
+        check_size("memory", self.memory_bytes, limits::MEMORY_BYTES)?;
+        let file_bytes = self.memory.metadata().doing("look at the memory file")?.len();
+        if file_bytes != self.memory_bytes {
+            return Err(Error::Invalid(format!("the memory file has {file_bytes} bytes, not {}", self.memory_bytes)));
+        }
+        match self.parent {
+            Some(parent) if !Arc::ptr_eq(&parent.store().0, &store.0) => {
+                Err(Error::Invalid(format!("{} belongs to another store", parent.id())))
+            }
+            Some(parent) if !self.booted && parent.memory_len() != self.memory_bytes => Err(Error::Invalid(format!(
+                "the memory has {} bytes, but its parent's has {}",
+                self.memory_bytes,
+                parent.memory_len()
+            ))),
+            Some(parent) if !self.booted => Ok(parent.record().memory),
+            _ => Ok(Index::zeros(self.memory_bytes)),
+        }
+    }
+}
+
+pub(crate) fn check_size(what: &str, bytes: u64, limit: u64) -> Result<()> {
+    if bytes == 0 || !bytes.is_multiple_of(PAGE) {
+        return Err(Error::Invalid(format!("the {what} has {bytes} bytes, which is no positive multiple of {PAGE}")));
+    }
+    limits::check(&format!("the size of the {what}"), bytes, limit)
+}
+
+/// A snapshot in the making. Dropping it leaves nothing.
+pub struct Draft {
+    store: Store,
+    id: SnapshotId,
+    disk: TempFile,
+    has_disk: bool,
+}
+
+impl Store {
+    /// Call before pausing the VM. Fails with [`Error::NoSpace`] if less than `reserve_bytes` is free.
+    pub fn begin_snapshot(&self, reserve_bytes: u64) -> Result<Draft> {
+        self.check_space(reserve_bytes)?;
+        Ok(Draft { store: self.clone(), id: SnapshotId::random(), disk: self.0.layout.temp_file()?, has_disk: false })
+    }
+}
+
+impl Draft {
+    /// The id that the snapshot will have.
+    pub fn id(&self) -> &SnapshotId {
+        &self.id
+    }
+
+    /// Call once, while the VM is paused.
+    pub fn clone_disk(&mut self, disk: &File) -> Result<()> {
+        if self.has_disk {
+            return Err(Error::Invalid("the snapshot has a disk already".into()));
+        }
+        disk::clone_into(disk, &self.disk).inspect_err(|_| drop(self.disk.set_len(0)))?;
+        self.has_disk = true;
+        Ok(())
+    }
+
+    /// Call after resuming the VM. The snapshot is durable when this returns. On failure nothing has changed.
+    pub fn commit(self, new: NewSnapshot<'_>) -> Result<(Snapshot, Pin, PackStats)> {
+        let store = &self.store;
+        if !self.has_disk {
+            return Err(Error::Invalid("the snapshot has no disk".into()));
+        }
+        limits::check("the size of the VM state", new.state.len(), limits::STATE_BYTES)?;
+        let base = new.base(store)?;
+        let description = Description {
+            id: self.id,
+            name: new.name,
+            labels: new.labels,
+            sandbox: new.sandbox,
+            implicit: new.implicit || new.template_root.is_some(),
+            expires: new.expires,
+            blobs: new.blobs,
+            meta: new.meta,
+        };
+        store.0.catalog.read(|db| description.check(db))?;
+
+        // The number is drawn only now that the parent exists, so it is above the parent's. Collection relies on that.
+        let seq = store.next_seq();
+        let mut layer = LayerWriter::create(&store.0.layout, seq, new.parent.map_or(0, Pin::seq))?;
+        let mut packer = Packer::new(&store.0.layers, base);
+        packer.add_file(new.memory, &mut layer)?;
+        let (memory, stats) = packer.finish(&mut layer)?;
+
+        let parts = Parts { layer, memory, state: new.state, disk: self.disk, parent: new.parent };
+        let pin = store.publish(parts, &description, &|_| Ok(()), |db| {
+            if let Some(state) = new.advance {
+                sandboxes::apply(db, &store.0.holds, &SandboxChange::Update(state))?;
+            }
+            new.request.iter().try_for_each(|request| requests::put(db, request))?;
+            new.template_root.iter().try_for_each(|root| templates::set_root(db, root, seq))
+        })?;
+        Ok((pin.snapshot().clone(), pin, stats))
+    }
+}
+
+/// A snapshot whose memory is packed and whose disk is written.
+pub(crate) struct Parts<'a> {
+    pub layer: LayerWriter,
+    pub memory: Index,
+    pub state: &'a [u8],
+    pub disk: TempFile,
+    pub parent: Option<&'a Pin>,
+}
+
+impl Store {
+    /// Makes the files durable, then commits the row between `before` and `after`.
+    pub(crate) fn publish(
+        &self,
+        parts: Parts<'_>,
+        description: &Description,
+        before: &dyn Fn(&Connection) -> Result<()>,
+        after: impl FnOnce(&Connection) -> Result<()>,
+    ) -> Result<Pin> {
+        let Parts { mut layer, memory, state, mut disk, parent } = parts;
+        let (shared, seq) = (&self.0, layer.number());
+        disk.seal()?;
+        let stamp = Stamp::of(&disk.file)?;
+        check_size("disk", stamp.len, limits::DISK_BYTES)?;
+
+        // The parent's disk only saves reading. If it was lost or written to, this snapshot need not suffer.
+        let theirs = parent.and_then(|parent| {
+            let file = files::open_stored(&parent.disk_path()).ok()?;
+            let stamp = Stamp::of(&file).ok()?;
+            let verified = shared.verified_disks.lock().get(parent.seq()) == Some(stamp);
+            (verified || stamp.is_sealed()).then_some((file, parent.record().disk, verified))
+        });
+        let base = theirs.as_ref().map(|(file, index, _)| (file, *index));
+        let (disk_index, disk_bytes) = disk::index(&shared.layers, &disk, stamp.len, base, &mut layer)?;
+        let (layer, header) = layer.finish(state, memory, disk_index)?;
+        disk.rename(shared.layout.disk(seq))?;
+
+        // With all changes made before the first fsync, one flush of the journal serves all three.
+        layer.sync()?;
+        disk.sync()?;
+        durable::sync(&shared.data_folder, &shared.layout.data)?;
+
+        // Held before the row exists, or an implicit snapshot could be collected at once.
+        let hold = Hold::take(self, seq).ok_or_else(|| Error::not_found("snapshot", &description.id))?;
+        let result = shared.catalog.write(Durability::Synced, |db| {
+            before(db)?;
+            snapshots::insert(db, description, &header, disk_bytes)?;
+            after(db)?;
+            snapshots::load(db, seq)
+        });
+        if may_have_committed(&result) {
+            layer.keep();
+            disk.keep();
+        }
+        let record = result?;
+        if theirs.is_none_or(|(_, _, verified)| verified) {
+            shared.verified_disks.lock().insert(seq, stamp);
+        }
+        Ok(Pin::new(hold, record))
+    }
+}

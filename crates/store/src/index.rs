@@ -1,0 +1,213 @@
+//! The page index: an immutable radix tree that shares its unchanged nodes with its parent's.
+//!
+//! Every entry carries the checksum of what it names, so the root in the catalog vouches for all below it. An entry is
+//! only ever inherited from the parent, at the same position. Collection depends on that.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::layer::LayerWriter;
+use crate::layers::Layers;
+use crate::{PAGE, Result, to_usize};
+
+const FANOUT_BITS: u32 = 6;
+pub(crate) const FANOUT: usize = 1 << FANOUT_BITS;
+const ENTRY_BYTES: usize = 16;
+pub(crate) const NODE_BYTES: usize = FANOUT * ENTRY_BYTES;
+const SLOT_BITS: u32 = 28;
+
+/// Names a page or a node. In a disk's index the leaves hold only checksums, and their slots are 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Entry {
+    /// The layer, then the slot.
+    pub place: u64,
+    pub sum: u64,
+}
+
+impl Entry {
+    /// Zeros, however many pages it covers. Layers are numbered from 1.
+    pub const ZERO: Self = Self { place: 0, sum: 0 };
+
+    pub fn new(layer: u64, slot: u64, sum: u64) -> Self {
+        Self { place: layer << SLOT_BITS | slot, sum }
+    }
+
+    pub fn is_zero(self) -> bool {
+        self.place == 0
+    }
+
+    pub fn layer(self) -> u64 {
+        self.place >> SLOT_BITS
+    }
+
+    pub fn slot(self) -> u64 {
+        self.place & ((1 << SLOT_BITS) - 1)
+    }
+}
+
+pub(crate) fn checksum(bytes: &[u8]) -> u64 {
+    xxh3_64(bytes)
+}
+
+pub(crate) type Node = [Entry; FANOUT];
+
+pub(crate) fn encode_node(node: &Node) -> [u8; NODE_BYTES] {
+    let mut bytes = [0; NODE_BYTES];
+    for (words, entry) in bytes.as_chunks_mut::<8>().0.chunks_mut(2).zip(node) {
+        words[0] = entry.place.to_le_bytes();
+        words[1] = entry.sum.to_le_bytes();
+    }
+    bytes
+}
+
+pub(crate) fn decode_node(bytes: &[u8; NODE_BYTES]) -> Node {
+    let words = bytes.as_chunks::<8>().0;
+    std::array::from_fn(|i| Entry {
+        place: u64::from_le_bytes(words[2 * i]),
+        sum: u64::from_le_bytes(words[2 * i + 1]),
+    })
+}
+
+fn within_node(position: u64) -> usize {
+    to_usize(position % FANOUT as u64)
+}
+
+/// Level 0 holds the leaves. The node at `position` of a level is the parent of those from `position * FANOUT` below.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Index {
+    pub bytes: u64,
+    pub root: Entry,
+}
+
+impl Index {
+    pub fn zeros(bytes: u64) -> Self {
+        Self { bytes, root: Entry::ZERO }
+    }
+
+    pub fn pages(&self) -> u64 {
+        self.bytes / PAGE
+    }
+
+    /// The level of the root.
+    pub fn top(&self) -> u32 {
+        self.pages().saturating_sub(1).checked_ilog2().map_or(0, |bits| bits / FANOUT_BITS)
+    }
+
+    /// The entry that names the node at `position` of `level`.
+    pub fn find(&self, layers: &Layers, level: u32, position: u64) -> Result<Entry> {
+        let mut entry = self.root;
+        for below in (level..self.top()).rev() {
+            if entry.is_zero() {
+                break;
+            }
+            entry = layers.node(entry)?[within_node(position >> (FANOUT_BITS * (below - level)))];
+        }
+        Ok(entry)
+    }
+
+    /// The entries of `pages`. Neighbours share one descent.
+    pub fn entries(&self, layers: &Layers, pages: impl IntoIterator<Item = u64>) -> Result<Vec<Entry>> {
+        let mut last = None;
+        let look_up = |page: u64| {
+            let position = page >> FANOUT_BITS;
+            let leaf = match last.take() {
+                Some((at, leaf)) if at == position => leaf,
+                _ => layers.node(self.find(layers, 0, position)?)?,
+            };
+            Ok(last.insert((position, leaf)).1[within_node(page)])
+        };
+        pages.into_iter().map(look_up).collect()
+    }
+
+    /// Calls `visit` with each run of pages that aren't zero, in order, at most `limit` pages at a time.
+    pub fn for_each_run(
+        &self,
+        layers: &Layers,
+        limit: usize,
+        mut visit: impl FnMut(u64, &[Entry]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut first, mut run) = (0, Vec::new());
+        walk(layers, self.root, self.top(), 0, &mut |page, entry| {
+            if !run.is_empty() && (run.len() == limit || page != first + run.len() as u64) {
+                visit(first, &run)?;
+                run.clear();
+            }
+            if run.is_empty() {
+                first = page;
+            }
+            run.push(entry);
+            Ok(())
+        })?;
+        if run.is_empty() { Ok(()) } else { visit(first, &run) }
+    }
+}
+
+fn walk(
+    layers: &Layers,
+    node: Entry,
+    level: u32,
+    position: u64,
+    visit: &mut impl FnMut(u64, Entry) -> Result<()>,
+) -> Result<()> {
+    for (below, &entry) in (position << FANOUT_BITS..).zip(layers.node(node)?.iter()) {
+        match level {
+            _ if entry.is_zero() => {}
+            0 => visit(below, entry)?,
+            _ => walk(layers, entry, level - 1, below, visit)?,
+        }
+    }
+    Ok(())
+}
+
+/// Makes an index from a base and changes in ascending order, holding one node per level.
+pub(crate) struct Builder<'a> {
+    layers: &'a Layers,
+    index: Index,
+    open: Vec<Option<(u64, Node)>>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(layers: &'a Layers, base: Index) -> Self {
+        Self { layers, index: base, open: vec![None; base.top() as usize + 1] }
+    }
+
+    pub fn set(&mut self, page: u64, entry: Entry, out: &mut LayerWriter) -> Result<()> {
+        self.node(0, page >> FANOUT_BITS, out)?[within_node(page)] = entry;
+        Ok(())
+    }
+
+    pub fn finish(mut self, out: &mut LayerWriter) -> Result<Index> {
+        for level in 0..self.open.len() {
+            self.close(level, out)?;
+        }
+        Ok(self.index)
+    }
+
+    fn node(&mut self, level: usize, position: u64, out: &mut LayerWriter) -> Result<&mut Node> {
+        if self.open[level].as_ref().is_none_or(|(at, _)| *at != position) {
+            // The old node goes into its parent before the parent moves on.
+            self.close(level, out)?;
+            let entry = if level + 1 == self.open.len() {
+                self.index.root
+            } else {
+                self.node(level + 1, position >> FANOUT_BITS, out)?[within_node(position)]
+            };
+            self.open[level] = Some((position, *self.layers.node(entry)?));
+        }
+        Ok(&mut self.open[level].get_or_insert_with(|| (position, [Entry::ZERO; FANOUT])).1)
+    }
+
+    fn close(&mut self, level: usize, out: &mut LayerWriter) -> Result<()> {
+        let Some((position, node)) = self.open[level].take() else { return Ok(()) };
+        let mut entry = Entry::ZERO;
+        if node.iter().any(|entry| !entry.is_zero()) {
+            entry = out.add_node(&encode_node(&node))?;
+            // The next snapshot will most likely start from this node.
+            self.layers.remember(entry, node);
+        }
+        match self.open.get_mut(level + 1) {
+            Some(Some((_, parent))) => parent[within_node(position)] = entry,
+            _ => self.index.root = entry,
+        }
+        Ok(())
+    }
+}
