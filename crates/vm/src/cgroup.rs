@@ -1,0 +1,85 @@
+//! A VM's cgroup (version 2).
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::ignore_missing;
+
+pub const ROOT: &str = "/sys/fs/cgroup";
+const CPU_PERIOD_MICROS: f64 = 100_000.0;
+/// Firecracker's own memory, and the page cache that its drives need to make progress.
+const OVERHEAD_MIB: u64 = 128;
+
+/// What a VM may use of the host.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub cpus: f64,
+    pub memory_mib: u32,
+}
+
+#[derive(Debug, Clone)]
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroup {
+    /// Makes this cgroup, below one that hands it the controllers. The parent is there only while it has children.
+    pub fn create(&self) -> io::Result<()> {
+        let parent = self.0.parent().unwrap_or(Path::new(ROOT));
+        if !parent.exists() {
+            fs::create_dir(parent)?;
+        }
+        fs::write(parent.join("cgroup.subtree_control"), "+cpu +memory")?;
+        fs::create_dir(&self.0)
+    }
+
+    /// A process joins by writing `0` to this.
+    pub fn entrance(&self) -> io::Result<File> {
+        OpenOptions::new().write(true).open(self.0.join("cgroup.procs"))
+    }
+
+    pub fn pids(&self) -> io::Result<Vec<Pid>> {
+        let listed = fs::read_to_string(self.0.join("cgroup.procs"))?;
+        Ok(listed.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid > 0).map(Pid::from_raw).collect())
+    }
+
+    /// `copies` is how many files of all the guest's memory may be in the tmpfs, which is charged to the VM.
+    pub fn limit(&self, limits: Limits, copies: u64) -> io::Result<()> {
+        let memory_mib = u64::from(limits.memory_mib) * (1 + copies) + OVERHEAD_MIB;
+        fs::write(self.0.join("memory.max"), (memory_mib << 20).to_string())?;
+        // The vCPU count already holds a whole number of CPUs, and a quota would also throttle snapshots.
+        if limits.cpus.fract() != 0.0 {
+            let quota = limits.cpus * CPU_PERIOD_MICROS;
+            fs::write(self.0.join("cpu.max"), format!("{quota:.0} {CPU_PERIOD_MICROS:.0}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.freeze"), if frozen { "1" } else { "0" })
+    }
+
+    /// Kills what is in it and removes it.
+    pub fn remove(&self, limit: Duration) -> io::Result<()> {
+        let deadline = Instant::now() + limit;
+        loop {
+            match ignore_missing(fs::remove_dir(&self.0)) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
+                result => return result,
+            }
+            for pid in self.pids()? {
+                // It may have ended by itself just now.
+                let _ = kill(pid, Signal::SIGKILL);
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}

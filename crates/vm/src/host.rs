@@ -1,0 +1,232 @@
+//! What all the VMs of one daemon share, and how a jail is started, adopted and removed.
+
+use std::{
+    collections::HashSet,
+    ffi::CString,
+    fs::{self, OpenOptions},
+    io::{self, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{
+            ffi::OsStrExt,
+            fs::{FileExt, MetadataExt, OpenOptionsExt, chown},
+            process::CommandExt,
+        },
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, setns, unshare},
+    sys::stat::Mode,
+    unistd::{Pid, Whence, lseek, mkfifo, setsid},
+};
+use parking_lot::Mutex;
+
+use crate::{
+    Error, PAGE_BYTES, Pace, PageSource, Release, Result, Step, Vm, VmId, api, blocking,
+    cgroup::{self, Cgroup},
+    ignore_missing, jail,
+};
+
+/// The jailer names a folder after the binary, and requires this word in its name.
+const PROGRAM: &str = "firecracker";
+
+/// How to start one jail.
+#[derive(Debug)]
+pub struct Launch {
+    pub id: VmId,
+    /// The user and the group that Firecracker runs as.
+    pub uid: u32,
+    /// On the same file system as the host's folder.
+    pub firecracker: PathBuf,
+    pub jailer: PathBuf,
+    pub release: Release,
+    pub network_namespace: OwnedFd,
+}
+
+#[derive(Debug)]
+pub struct Host {
+    jails: PathBuf,
+    run: PathBuf,
+    /// The lock keeps the removal of the last VM's cgroup from taking the parent away under a new one.
+    cgroup: Mutex<PathBuf>,
+    pub(crate) pace: Pace,
+    leaving: AtomicBool,
+}
+
+impl Host {
+    /// Takes over `jails` and `run` in `folder`. Blocks.
+    pub fn prepare(folder: &Path, pace: Pace) -> Result<Arc<Self>> {
+        let (jails, run) = (folder.join("jails"), folder.join("run"));
+        for path in [&jails.join(PROGRAM), &run] {
+            fs::create_dir_all(path).step("make the jails' folders")?;
+        }
+        let outer = folder.metadata().step("examine the data folder")?;
+        if run.metadata().step("examine the run folder")?.dev() == outer.dev() {
+            let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+            // Each VM's cgroup bounds its share, so the tmpfs needs no bound of its own.
+            mount(Some("sandtree"), &run, Some("tmpfs"), flags, Some("huge=never,size=100%,mode=0700"))
+                .or_else(|_| mount(Some("sandtree"), &run, Some("tmpfs"), flags, Some("size=100%,mode=0700")))
+                .step("mount a tmpfs (the daemon needs root)")?;
+        }
+        if !keeps_holes(&run).step("probe the tmpfs for holes")? {
+            return Err(Error::Unsupported("the tmpfs does not keep page-sized holes, which snapshots need".into()));
+        }
+        fs::write(Path::new(cgroup::ROOT).join("cgroup.subtree_control"), "+cpu +memory")
+            .step("enable the cpu and memory controllers of cgroup v2")?;
+        // Several daemons may share a machine, and each must find its own VMs again.
+        let cgroup = Path::new(cgroup::ROOT).join(format!("sandtree-{:x}-{:x}", outer.dev(), outer.ino()));
+        Ok(Arc::new(Self { jails, run, cgroup: Mutex::new(cgroup), pace, leaving: AtomicBool::new(false) }))
+    }
+
+    /// From now on a dropped [`Vm`] runs on, for the next daemon to adopt. With no VMs, this unmounts the tmpfs.
+    pub fn leave(&self) {
+        self.leaving.store(true, Ordering::SeqCst);
+        if fs::read_dir(&self.run).is_ok_and(|mut entries| entries.next().is_none())
+            && let Err(error) = umount2(&self.run, MntFlags::MNT_DETACH)
+        {
+            tracing::warn!(%error, "could not unmount the run folder");
+        }
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.leaving.load(Ordering::SeqCst)
+    }
+
+    fn jail_folder(&self, id: VmId) -> PathBuf {
+        self.jails.join(PROGRAM).join(id.to_string())
+    }
+
+    pub(crate) fn chroot(&self, id: VmId) -> PathBuf {
+        self.jail_folder(id).join("root")
+    }
+
+    pub(crate) fn run_folder(&self, id: VmId) -> PathBuf {
+        self.run.join(id.to_string())
+    }
+
+    pub(crate) fn cgroup(&self, id: VmId) -> Cgroup {
+        Cgroup(self.cgroup.lock().join(id.to_string()))
+    }
+
+    /// Starts a jailed Firecracker, and waits until it takes requests.
+    pub async fn start(self: &Arc<Self>, launch: Launch) -> Result<Vm> {
+        let host = self.clone();
+        let vm = blocking(move || {
+            let started =
+                host.spawn(&launch).and_then(|pid| Vm::attach(&host, launch.id, launch.uid, launch.release, pid));
+            started.inspect_err(|_| host.remove(launch.id))
+        })
+        .await?;
+        match vm.wait_for_api().await {
+            Ok(()) => Ok(vm),
+            Err(error) => {
+                vm.destroy().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes over a VM that an earlier daemon left, and gives it its pager back. Calls no Firecracker, which
+    /// may be waiting for a page: [`Vm::recover`] comes next. `None` means that the VM is gone. Blocks.
+    pub fn adopt(
+        self: &Arc<Self>,
+        id: VmId,
+        uid: u32,
+        release: Release,
+        pages: Arc<dyn PageSource>,
+    ) -> Result<Option<Vm>> {
+        let Some(&pid) = self.cgroup(id).pids().unwrap_or_default().first() else { return Ok(None) };
+        let vm = Vm::attach(self, id, uid, release, pid)?;
+        vm.revive_pager(pages)?;
+        Ok(Some(vm))
+    }
+
+    /// Removes every jail but the given ones, with its process. Blocks.
+    pub fn sweep(&self, keep: &HashSet<VmId>) {
+        let folders = [self.jails.join(PROGRAM), self.run.clone(), self.cgroup.lock().clone()];
+        let names = folders.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.file_name());
+        let found: HashSet<_> = names.filter_map(|name| VmId::parse(name.to_str()?)).collect();
+        for &id in found.difference(keep) {
+            self.remove(id);
+        }
+    }
+
+    /// Blocks. What can't be removed now is logged, and swept at the next start.
+    pub(crate) fn remove(&self, id: VmId) {
+        let removed = self.cgroup(id).remove(self.pace.scale(Duration::from_secs(30))).and_then(|()| {
+            // This fails, as it should, while another VM is in it.
+            let _ = fs::remove_dir(&*self.cgroup.lock());
+            ignore_missing(fs::remove_dir_all(self.run_folder(id)))?;
+            ignore_missing(fs::remove_dir_all(self.jail_folder(id)))
+        });
+        if let Err(error) = removed {
+            tracing::error!(vm = %id, %error, "could not remove a jail");
+        }
+    }
+
+    fn spawn(&self, launch: &Launch) -> Result<Pid> {
+        let Launch { id, uid, .. } = *launch;
+        let (io, mount_point) = (self.run_folder(id).join("io"), self.chroot(id).join("io"));
+        let (program, console) = (self.jail_folder(id).join(PROGRAM), self.run_folder(id).join("console"));
+        let make_files = || {
+            fs::create_dir_all(&mount_point)?;
+            fs::create_dir_all(&io)?;
+            chown(&io, Some(uid), Some(uid))?;
+            fs::hard_link(&launch.firecracker, &program)?;
+            mkfifo(&console, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            // Open for reading too, and never blocking, so that the VM runs on while no daemon reads its console.
+            let console = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&console)?;
+            io::Result::Ok((console.try_clone()?, console))
+        };
+        let (stdout, stderr) = make_files().step("make the jail's folders")?;
+
+        let cgroup = self.cgroup(id);
+        let created = {
+            let _parent = self.cgroup.lock();
+            cgroup.create()
+        };
+        let mut entrance = created.and_then(|()| cgroup.entrance()).step("make the VM's cgroup")?;
+        let namespace = launch.network_namespace.try_clone().step("duplicate the network namespace")?;
+        let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes()).step("name the jail's folders");
+        let (io, mount_point) = (c_path(&io)?, c_path(&mount_point)?);
+
+        let mut command = Command::new(&launch.jailer);
+        command.args(["--id", &id.to_string(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
+        command.args(["--cgroup-version", "2", "--exec-file"]).arg(&program).arg("--chroot-base-dir").arg(&self.jails);
+        command.args(["--", "--level", "Warning", "--api-sock"]).arg(jail::inside(api::SOCKET));
+        command.env_clear().stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        let enter = move || {
+            setsid()?;
+            entrance.write_all(b"0")?;
+            setns(&namespace, CloneFlags::CLONE_NEWNET)?;
+            // In a mount namespace of its own, so that the host's mount table, which slows the jailer, stays short.
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            let none = None::<&std::ffi::CStr>;
+            mount(none, c"/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none)?;
+            Ok(mount(Some(&*io), &*mount_point, none, MsFlags::MS_BIND, none)?)
+        };
+        // SAFETY: the closure makes only system calls, on values that were allocated before the fork.
+        unsafe { command.pre_exec(enter) };
+        // The jailer becomes Firecracker without forking, and the `Vm` reaps it through a pidfd.
+        Ok(Pid::from_raw(command.spawn().step("start the jailer")?.id().cast_signed()))
+    }
+}
+
+/// A hole in a Diff means "unchanged", so a tmpfs that rounds writes up would zero the pages beside them.
+fn keeps_holes(folder: &Path) -> io::Result<bool> {
+    let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+    file.set_len(4 << 20)?;
+    file.write_all_at(&[1; 16 * PAGE_BYTES], PAGE_BYTES as u64)?;
+    let data = lseek(&file, 0, Whence::SeekData)?;
+    let hole = lseek(&file, data, Whence::SeekHole)?;
+    Ok([data, hole].map(usize::try_from) == [Ok(PAGE_BYTES), Ok(17 * PAGE_BYTES)])
+}

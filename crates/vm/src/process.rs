@@ -1,0 +1,82 @@
+//! A Firecracker process, held by a pidfd so that its number can't be reused under us.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    sync::OnceLock,
+};
+
+use nix::{
+    sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    unistd::Pid,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+#[derive(Debug)]
+pub struct Process {
+    pub pid: Pid,
+    fd: AsyncFd<OwnedFd>,
+    ending: OnceLock<String>,
+}
+
+/// Takes ownership of the descriptor that a system call returned.
+///
+/// # Safety
+/// `result` must be an error, or a new descriptor that nothing else owns.
+unsafe fn own(result: libc::c_long) -> io::Result<OwnedFd> {
+    match RawFd::try_from(result) {
+        // SAFETY: the caller's promise.
+        Ok(fd) if fd >= 0 => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Process {
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        // SAFETY: the call takes only numbers, and returns a new descriptor.
+        let fd = unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))? };
+        // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
+        let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE)? };
+        Ok(Self { pid, fd, ending: OnceLock::new() })
+    }
+
+    /// Duplicates one of the process's descriptors.
+    pub fn take_descriptor(&self, number: RawFd) -> io::Result<OwnedFd> {
+        // SAFETY: the call takes only numbers, and returns a new descriptor.
+        unsafe { own(libc::syscall(libc::SYS_pidfd_getfd, self.fd.as_raw_fd(), number, 0)) }
+    }
+
+    /// Kills the process. `why` is what [`Self::ended`] says, unless it had ended before.
+    pub fn kill(&self, why: String) {
+        self.ending.get_or_init(|| why);
+        // SAFETY: a null `siginfo` is allowed. The call fails only for a process that has ended already.
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.fd.as_raw_fd(), libc::SIGKILL, 0usize, 0) };
+    }
+
+    /// Waits for the end, and says how it came.
+    pub async fn ended(&self) -> String {
+        // This fails only when the runtime is shutting down, and the process is then no longer ours to watch.
+        if self.fd.readable().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+        let how = match self.reap() {
+            Ok(WaitStatus::Exited(_, 0)) => "the guest panicked or rebooted".into(),
+            Ok(WaitStatus::Exited(_, code)) => format!("Firecracker exited with status {code}"),
+            Ok(WaitStatus::Signaled(_, signal, _)) => format!("Firecracker was killed by {signal}"),
+            // An adopted process is not our child, so its status went elsewhere.
+            _ => "the guest panicked or rebooted, or Firecracker was killed".into(),
+        };
+        self.ending.get_or_init(|| how).clone()
+    }
+
+    fn reap(&self) -> nix::Result<WaitStatus> {
+        waitid(Id::PIDFd(self.as_fd()), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG)
+    }
+}
+
+impl AsFd for Process {
+    /// Readable once the process has ended.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.get_ref().as_fd()
+    }
+}
