@@ -1,1 +1,27 @@
-//! Starts Sandtree's daemon, natively or in an emulated host.
+//! Finds out how this machine can run VMs, and starts the daemon natively or in an emulated host.
+//!
+//! This crate owns a [`Home`]'s files and the processes that outlive `sandtree up`. It knows the daemon only as a
+//! program to keep running: nothing of sandboxes, and nothing of the protocol.
+//!
+//! ```text
+//! native:    sandtree up ─ keeper ─ sandtree serve
+//! emulated:  sandtree up ─ keeper ─ QEMU ┊ init ─ sandtree serve
+//! ```
+
+pub mod checks;
+mod config;
+pub mod emulated;
+mod engine;
+mod home;
+mod keeper;
+mod log;
+pub mod native;
+mod process;
+mod supervise;
+mod trial;
+
+pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings};
+pub use engine::{Engine, Plan};
+pub use home::Home;
+pub use keeper::{ROLE_COMMAND, run_role};
+pub use supervise::Restarts;

@@ -1,0 +1,239 @@
+//! The folder that holds one installation's configuration, token, logs and state.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    net::{Ipv4Addr, TcpListener},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use sandtree_image::Report;
+
+use crate::{Engine, log, process::Process, supervise::poll};
+
+pub(crate) const DEFAULT_PORT: u16 = 7420;
+/// `sun_path` holds 108 bytes, with the NUL.
+const MAX_SOCKET_PATH: usize = 107;
+
+/// A `SANDTREE_HOME`.
+#[derive(Debug, Clone)]
+pub struct Home {
+    root: PathBuf,
+}
+
+impl Home {
+    /// Touches nothing on disk.
+    pub fn at(root: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { root: std::path::absolute(root)? })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Makes the folder if it is missing, and closes it to everybody else.
+    pub fn create(&self) -> Result<()> {
+        let root = self.root.display();
+        let create = |path: &Path| {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("can't make {root}"))
+        };
+        create(&self.root)?;
+        let metadata = fs::metadata(&self.root)?;
+        ensure!(
+            metadata.uid() == nix::unistd::geteuid().as_raw() && metadata.mode() & 0o1000 == 0,
+            "{root} belongs to another user, or is shared; set SANDTREE_HOME to a folder of your own"
+        );
+        fs::set_permissions(&self.root, fs::Permissions::from_mode(0o700))?;
+        ["run", "logs"].into_iter().try_for_each(|name| create(&self.root.join(name)))
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.root.join("config.toml")
+    }
+
+    /// The native engine's state.
+    pub fn data_dir(&self) -> PathBuf {
+        self.root.join("data")
+    }
+
+    /// The emulated host's state.
+    pub(crate) fn state_disk(&self) -> PathBuf {
+        self.root.join("state.img")
+    }
+
+    /// A file that means nothing once the host has stopped.
+    pub(crate) fn run_file(&self, name: &str) -> PathBuf {
+        self.root.join("run").join(name)
+    }
+
+    /// `name` is `daemon`, `console` or `keeper`.
+    pub fn log_file(&self, name: &str) -> PathBuf {
+        self.root.join(format!("logs/{name}.log"))
+    }
+
+    /// The end of each log, for an error message.
+    pub fn log_ends(&self) -> String {
+        let ends = ["keeper", "console", "daemon"].map(|name| self.log_file(name)).map(|file| (log::end(&file), file));
+        let shown = ends.iter().filter(|(end, _)| !end.is_empty());
+        shown.map(|(end, file)| format!("\n\nThe end of {}:\n{end}", file.display())).collect()
+    }
+
+    /// The daemon's token, which is made at the first call.
+    pub fn token(&self) -> Result<String> {
+        let file = self.root.join("token");
+        if !file.exists() {
+            write_private(&file, format!("{}\n", hex::encode(rand::random::<[u8; 32]>())).as_bytes())?;
+        }
+        let text = fs::read_to_string(&file).with_context(|| format!("can't read {}", file.display()))?;
+        let token = text.trim_start_matches('\u{feff}').trim();
+        ensure!(
+            (16..=256).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic()),
+            "{} must hold 16 to 256 ASCII characters and no spaces; delete it to get a new token",
+            file.display()
+        );
+        Ok(token.to_owned())
+    }
+
+    /// Tells clients where the daemon is.
+    pub fn publish(&self, port: u16) -> Result<()> {
+        let client = serde_json::json!({ "url": format!("http://127.0.0.1:{port}"), "token": self.token()? });
+        write_private(&self.root.join("client.json"), format!("{client:#}\n").as_bytes())
+    }
+
+    /// Stops clients from sending the token to whoever takes the port next.
+    pub fn unpublish(&self) -> Result<()> {
+        Ok(remove_if_present(&self.root.join("client.json"))?)
+    }
+
+    /// The configured port, or else the default one, or else any that is free.
+    pub fn choose_port(&self, configured: Option<u16>) -> Result<u16> {
+        let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+        let listener = match configured {
+            Some(port) => bind(port)
+                .with_context(|| format!("can't listen on port {port}, which {} names", self.config_file().display())),
+            None => bind(DEFAULT_PORT).or_else(|_| bind(0)).context("can't listen on 127.0.0.1"),
+        };
+        Ok(listener?.local_addr()?.port())
+    }
+
+    /// Keeps `up` and `down` from running at once. Dropping the file releases it.
+    pub fn lock(&self, report: &dyn Report) -> Result<File> {
+        let file = File::create(self.run_file("lock"))?;
+        let take = || match file.try_lock() {
+            Ok(()) => Ok(Some(())),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        };
+        if take()?.is_none() {
+            report.step("Waiting for another `sandtree up` or `sandtree down`");
+            if poll(Duration::from_secs(3600), take)?.is_none() {
+                bail!("another `sandtree up` or `sandtree down` has held {} for an hour", self.root.display());
+            }
+        }
+        Ok(file)
+    }
+
+    /// Which engine has processes alive, whether or not they answer.
+    pub fn running(&self) -> Option<Engine> {
+        let alive = |name| self.process(name).is_some();
+        if alive("qemu") || alive("emulated-keeper") {
+            Some(Engine::Emulated)
+        } else {
+            (alive("daemon") || alive("native-keeper")).then_some(Engine::Native)
+        }
+    }
+
+    pub(crate) fn process(&self, name: &str) -> Option<Process> {
+        Process::recorded(&self.run_file(&format!("{name}.pid")))
+    }
+
+    pub(crate) fn record(&self, name: &str, pid: u32) -> Result<()> {
+        Process::record(&self.run_file(&format!("{name}.pid")), pid)
+    }
+
+    /// A path for a socket in `run/` that fits a socket address, however long the home's is.
+    /// It is valid in this process, for as long as the file is open.
+    pub fn socket(&self, name: &str) -> io::Result<(PathBuf, File)> {
+        let (path, folder) = (self.run_file(name), File::open(self.root.join("run"))?);
+        if path.as_os_str().len() <= MAX_SOCKET_PATH {
+            return Ok((path, folder));
+        }
+        Ok((format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(), folder))
+    }
+}
+
+/// Replaces a file at once, with mode 0600.
+pub(crate) fn write_private(file: &Path, contents: &[u8]) -> Result<()> {
+    let write = || {
+        let mut new = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+        new.write_all(contents)?;
+        new.as_file().sync_all()?;
+        new.persist(file).map_err(|error| error.error)
+    };
+    write().map(drop).with_context(|| format!("can't write {}", file.display()))
+}
+
+pub(crate) fn remove_if_present(file: &Path) -> io::Result<()> {
+    fs::remove_file(file).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    use super::*;
+
+    fn home(name: &str) -> (Home, tempfile::TempDir) {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::at(folder.path().join(name)).unwrap();
+        home.create().unwrap();
+        (home, folder)
+    }
+
+    #[test]
+    fn the_token_is_kept_and_only_the_owner_can_read_it() {
+        let (home, _folder) = home("home");
+        let token = home.token().unwrap();
+        home.publish(1234).unwrap();
+        let client: serde_json::Value =
+            serde_json::from_slice(&fs::read(home.root.join("client.json")).unwrap()).unwrap();
+        assert_eq!(client, serde_json::json!({ "url": "http://127.0.0.1:1234", "token": token }));
+        for (name, mode) in [("", 0o700), ("token", 0o600), ("client.json", 0o600)] {
+            assert_eq!(fs::metadata(home.root.join(name)).unwrap().mode() & 0o777, mode, "{name}");
+        }
+    }
+
+    #[test]
+    fn an_emptied_token_is_refused() {
+        let (home, _folder) = home("home");
+        fs::write(home.root.join("token"), "\n").unwrap();
+        assert!(home.token().unwrap_err().to_string().contains("delete it"));
+    }
+
+    #[test]
+    fn sockets_work_in_a_home_with_a_long_path() {
+        let (home, _folder) = home(&"long".repeat(50));
+        let (path, _open) = home.socket("test.sock").unwrap();
+        let _listener = UnixListener::bind(path).unwrap();
+        assert!(home.run_file("test.sock").exists());
+        let (path, _open) = home.socket("test.sock").unwrap();
+        UnixStream::connect(path).unwrap();
+    }
+
+    #[test]
+    fn a_taken_port_is_avoided_unless_it_was_configured() {
+        let (home, _folder) = home("home");
+        let first = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let taken = first.local_addr().unwrap().port();
+        assert!(home.choose_port(Some(taken)).unwrap_err().to_string().contains("config.toml"));
+        // If this fails, something else holds the port, which serves as well.
+        let _default = TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT));
+        assert_ne!(home.choose_port(None).unwrap(), DEFAULT_PORT);
+    }
+}

@@ -1,0 +1,11 @@
+#!/bin/sh
+# Runs as root inside the image, once its packages are installed.
+set -eu
+
+useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+# Sandboxes are named after their ids, which sudo must not wait to resolve.
+printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+chmod 0440 /etc/sudoers.d/user
+
+# The image is read-only, so whatever is not compiled now is compiled again in every sandbox.
+python3 -m compileall -q /usr/lib/python3*
