@@ -1,1 +1,105 @@
-fn main() {}
+//! The `sandtree` command. Results go to standard output, and everything else to standard error.
+//!
+//! `operate` runs a host. Every other module uses one, and only through `sandtree_client`.
+
+mod args;
+mod commands;
+mod copy;
+mod exec;
+mod failure;
+mod files;
+mod json;
+mod operate;
+mod print;
+mod sandboxes;
+mod signals;
+mod snapshots;
+mod templates;
+
+use std::{env, process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use sandtree_client::Client;
+
+/// Linux machines that an agent can checkpoint, roll back and fork.
+#[derive(Parser)]
+#[command(name = "sandtree", version)]
+enum Cli {
+    #[command(flatten)]
+    Operate(operate::Command),
+    #[command(flatten)]
+    Use(Command),
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Sandbox(sandboxes::Command),
+    /// Run a command in a sandbox
+    Exec(exec::Args),
+    /// Copy a file or folder into or out of a sandbox
+    Cp(copy::Args),
+    /// List, follow and end a sandbox's commands
+    #[command(subcommand)]
+    Commands(commands::Command),
+    /// Look at and change a sandbox's files
+    Files(files::Args),
+    /// List and remove snapshots
+    #[command(subcommand)]
+    Snapshots(snapshots::Command),
+    /// List and remove templates
+    #[command(subcommand)]
+    Templates(templates::Command),
+}
+
+fn main() -> ExitCode {
+    let words: Vec<_> = env::args_os().skip(1).take(2).map(|word| word.to_string_lossy().into_owned()).collect();
+    // These exit with a command's own code, so our failures need codes that programs leave alone.
+    let relays_code = matches!(
+        words.iter().map(String::as_str).collect::<Vec<_>>()[..],
+        ["exec", ..] | ["commands", "wait" | "attach"]
+    );
+    let result = match Cli::try_parse() {
+        Ok(Cli::Operate(command)) => operate::run(command),
+        Ok(Cli::Use(command)) => run(command),
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(match (usage.use_stderr(), relays_code) {
+                (false, _) => 0,
+                (true, false) => 2,
+                (true, true) => failure::OURS,
+            });
+        }
+    };
+    result.unwrap_or_else(|error| failure::exit(&error, relays_code))
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let client = Client::from_env()?;
+        match command {
+            Command::Sandbox(command) => sandboxes::run(&client, command).await,
+            Command::Exec(args) => exec::run(&client, args).await,
+            Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
+            Command::Commands(command) => commands::run(&client, command).await,
+            Command::Files(args) => files::run(&client, args).await,
+            Command::Snapshots(command) => snapshots::run(&client, command).await,
+            Command::Templates(command) => templates::run(&client, command).await,
+        }
+    });
+    // An interrupted download gets a moment to remove its partial file. A write to a full pipe may never end.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_arguments_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

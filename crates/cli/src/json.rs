@@ -1,0 +1,142 @@
+//! What `--json` prints. Keys are the protocol's field names, and are only ever added.
+
+use prost_types::{Duration, Timestamp};
+use sandtree_client::proto;
+use serde_json::{Value, json};
+
+/// An enum's value as one word: `SANDBOX_STATE_RUNNING` without `SANDBOX_STATE_`, in lower case.
+fn word(name: &str, prefix: &str) -> String {
+    name.strip_prefix(prefix).unwrap_or(name).to_lowercase()
+}
+
+pub fn state(sandbox: &proto::Sandbox) -> String {
+    word(sandbox.state().as_str_name(), "SANDBOX_STATE_")
+}
+
+pub fn snapshot_kind(snapshot: &proto::Snapshot) -> String {
+    word(snapshot.kind().as_str_name(), "SNAPSHOT_KIND_")
+}
+
+pub fn command_state(command: &proto::Command) -> String {
+    command.result.map_or("running".into(), |result| word(result.reason().as_str_name(), "END_REASON_"))
+}
+
+pub fn file_kind(file: &proto::FileInfo) -> String {
+    word(file.kind().as_str_name(), "FILE_KIND_")
+}
+
+pub fn event_kind(event: &proto::FileEvent) -> String {
+    word(event.kind().as_str_name(), "FILE_EVENT_KIND_")
+}
+
+fn time(time: Option<Timestamp>) -> Value {
+    time.map(|time| time.to_string()).into()
+}
+
+fn seconds(duration: Option<Duration>) -> Value {
+    duration.map(|duration| duration.seconds as f64 + f64::from(duration.nanos) / 1e9).into()
+}
+
+fn size(size: Option<proto::Size>) -> Value {
+    let size = size.unwrap_or_default();
+    json!({"cpus": size.cpus, "memory_mib": size.memory_mib, "disk_mib": size.disk_mib})
+}
+
+fn defaults(defaults: &Option<proto::Defaults>) -> Value {
+    let defaults = defaults.clone().unwrap_or_default();
+    json!({"user": defaults.user, "cwd": defaults.cwd, "env": defaults.env, "timeout_seconds": seconds(defaults.timeout)})
+}
+
+pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
+    let network = match sandbox.network.as_ref().map(proto::NetworkPolicy::mode).unwrap_or_default() {
+        proto::NetworkMode::Unspecified => proto::NetworkMode::None,
+        mode => mode,
+    };
+    json!({
+        "id": sandbox.id,
+        "state": state(sandbox),
+        "failure": sandbox.failure,
+        "template": sandbox.template,
+        "size": size(sandbox.size),
+        "defaults": defaults(&sandbox.defaults),
+        "labels": sandbox.labels,
+        "network": {"mode": word(network.as_str_name(), "NETWORK_MODE_")},
+        "epoch": sandbox.epoch,
+        "snapshot_id": sandbox.snapshot_id,
+        "create_time": time(sandbox.create_time),
+    })
+}
+
+pub fn snapshot(snapshot: &proto::Snapshot) -> Value {
+    json!({
+        "id": snapshot.id,
+        "name": snapshot.name,
+        "parent_id": snapshot.parent_id,
+        "kind": snapshot_kind(snapshot),
+        "sandbox_id": snapshot.sandbox_id,
+        "template": snapshot.template,
+        "size": size(snapshot.size),
+        "labels": snapshot.labels,
+        "memory_bytes": snapshot.memory_bytes,
+        "disk_bytes": snapshot.disk_bytes,
+        "create_time": time(snapshot.create_time),
+    })
+}
+
+pub fn template(template: &proto::Template) -> Value {
+    json!({
+        "name": template.name,
+        "image_digest": template.image_digest,
+        "description": template.description,
+        "size": size(template.size),
+        "defaults": defaults(&template.defaults),
+        "create_time": time(template.create_time),
+    })
+}
+
+pub fn command(command: &proto::Command) -> Value {
+    let (reference, spec) = (command.r#ref.clone().unwrap_or_default(), command.spec.clone().unwrap_or_default());
+    json!({
+        "id": reference.command_id,
+        "sandbox_id": reference.sandbox_id,
+        "epoch": reference.epoch,
+        "state": command_state(command),
+        "argv": spec.argv,
+        "user": spec.user,
+        "cwd": spec.cwd,
+        "service": spec.service,
+        "background": spec.background,
+        "terminal": spec.terminal.is_some(),
+        "pid": command.pid,
+        "restarts": command.restarts,
+        "start_time": time(command.start_time),
+        "stdout_bytes": command.stdout_bytes,
+        "stderr_bytes": command.stderr_bytes,
+        "result": command.result.map(|result| json!({
+            "exit_code": result.exit_code,
+            "signal": result.signal,
+            "duration_seconds": seconds(result.duration),
+            "cpu_seconds": seconds(result.cpu_time),
+            "peak_memory_bytes": result.peak_memory_bytes,
+        })),
+    })
+}
+
+pub fn file(file: &proto::FileInfo) -> Value {
+    json!({
+        "path": file.path,
+        "kind": file_kind(file),
+        "size": file.size,
+        "mode": file.mode,
+        "uid": file.uid,
+        "gid": file.gid,
+        "owner": file.owner,
+        "group": file.group,
+        "modify_time": time(file.modify_time),
+        "link_target": file.link_target,
+    })
+}
+
+pub fn event(event: &proto::FileEvent) -> Value {
+    json!({"kind": event_kind(event), "path": event.path, "is_folder": event.is_folder})
+}
