@@ -8,8 +8,8 @@ packages=(
     gcc libc6-dev make
     # To fetch Firecracker and the kernel.
     ca-certificates curl debian-archive-keyring gzip python3-pip unzip xz-utils
-    # To build images, as root or not. mmdebstrap finds a release's mirrors with distro-info.
-    gpg libdistro-info-perl mmdebstrap mount squashfs-tools uidmap
+    # To build images, as root or not. mmdebstrap finds a release's mirrors with distro-info-data.
+    distro-info-data gpg mmdebstrap mount squashfs-tools uidmap
     # For the native engine.
     e2fsprogs xfsprogs
     # For the emulated host.

@@ -4,7 +4,7 @@ set -eu
 export PATH=/usr/bin:/sbin:/bin HOME=/tmp
 
 if [ "${1-}" != moved ]; then
-    busybox --install -s /bin
+    /bin/busybox --install -s /bin
     # The jailer's pivot_root fails on the kernel's own first mount. A bind mount of that tmpfs will do, and copies nothing.
     mkdir /new
     mount -o bind / /new

@@ -1,0 +1,94 @@
+//! The operator's commands: `up`, `down`, `doctor` and `serve`.
+
+mod down;
+mod progress;
+mod serve;
+mod template;
+mod up;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Result;
+use sandtree_client::Client;
+use sandtree_host::{Home, emulated};
+
+type Configuration = sandtree_host::Configuration<sandtree_daemon::Settings>;
+
+/// The commands that run a host, as opposed to those that use one.
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Fetch and build what is missing, and start the daemon in the background
+    Up(up::Options),
+    /// Pause every sandbox, and stop the daemon
+    Down {
+        /// Stop even if sandboxes can't be paused, or the emulated host is frozen
+        #[arg(long)]
+        force: bool,
+    },
+    /// Run the daemon in the foreground, on this machine's KVM
+    Serve {
+        /// Take everything from a file that `up` wrote
+        #[arg(long, hide = true)]
+        launch: Option<PathBuf>,
+    },
+    /// Run a shell script as root in the emulated host
+    #[command(hide = true)]
+    HostShell { script: String },
+    #[command(name = sandtree_host::ROLE_COMMAND, hide = true)]
+    HostRole { arguments: Vec<String> },
+}
+
+/// Runs one command. Call it outside any tokio runtime.
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Up(options) => up::run(&home()?, &options)?,
+        Command::Down { force } => down::run(&home()?, force)?,
+        Command::Serve { launch: Some(file) } => serve::launched(&file)?,
+        Command::Serve { launch: None } => serve::run(&home()?)?,
+        Command::HostShell { script } => return host_shell(&script),
+        Command::HostRole { arguments } => sandtree_host::run_role(home, &arguments)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn host_shell(script: &str) -> Result<ExitCode> {
+    let output = emulated::shell(&home()?, script)?;
+    io::stdout().write_all(output.stdout.as_bytes())?;
+    io::stderr().write_all(output.stderr.as_bytes())?;
+    Ok(u8::try_from(output.exit_code).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+fn home() -> Result<Home> {
+    Home::at(sandtree_client::home()?)
+}
+
+/// A client of this home's own daemon, wherever `SANDTREE_URL` points.
+fn client(home: &Home) -> Result<Client> {
+    Ok(Client::new(sandtree_client::Config::from_home(home.root())?)?)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// Runs calls to this home's daemon. An emulated host that freezes under them is reported as such, and not waited for.
+async fn watched<T>(home: &Home, deadline: Duration, calls: impl Future<Output = Result<T>>) -> Result<T> {
+    let watch = async {
+        while home.running() == Some(sandtree_host::Engine::Emulated) {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            let home = home.clone();
+            tokio::task::spawn_blocking(move || emulated::ping(&home)).await??;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = calls => result,
+        result = watch => result,
+        () = tokio::time::sleep(deadline) => anyhow::bail!("the daemon did not answer in {} s", deadline.as_secs()),
+    }
+}

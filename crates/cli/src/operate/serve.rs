@@ -1,0 +1,110 @@
+//! `sandtree serve`: the daemon in the foreground. Both engines, and systemd, end up here.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use sandtree_daemon::Settings;
+use sandtree_host::{EngineChoice, Home, Plan, emulated, native};
+use sandtree_image::{Cache, Report};
+use serde::{Deserialize, Serialize};
+use tracing::level_filters::LevelFilter;
+
+use super::{Configuration, progress::Progress};
+
+/// All that the daemon is told, in a form that can cross into the emulated host.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    place: Place,
+    token: String,
+    settings: Settings,
+    log_level: String,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Place {
+    Native { home: PathBuf, runtime_dir: PathBuf, port: u16 },
+    Emulated,
+}
+
+impl Launch {
+    pub fn emulated(home: &Home, config: &Configuration) -> Result<Self> {
+        Self::new(Place::Emulated, home, config)
+    }
+
+    /// Installs the plan's files, and publishes the port.
+    pub fn native(home: &Home, config: &Configuration, plan: &Plan) -> Result<Self> {
+        let (runtime_dir, port) = (native::install(home, &plan.runtime)?, home.choose_port(config.host.port)?);
+        let launch = Self::new(Place::Native { home: home.root().into(), runtime_dir, port }, home, config)?;
+        home.publish(port)?;
+        Ok(launch)
+    }
+
+    fn new(place: Place, home: &Home, config: &Configuration) -> Result<Self> {
+        let log_level = std::env::var("SANDTREE_LOG").ok().filter(|level| !level.is_empty()).unwrap_or("info".into());
+        log_level.parse::<LevelFilter>().with_context(|| format!("SANDTREE_LOG is {log_level:?}"))?;
+        Ok(Self { place, token: home.token()?, settings: config.daemon.clone(), log_level })
+    }
+
+    fn serve(self) -> Result<()> {
+        let level: LevelFilter = self.log_level.parse()?;
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false).init();
+        let (token, settings) = (self.token, self.settings);
+        // Keeps the socket's path valid.
+        let _run_folder;
+        let config = match self.place {
+            Place::Emulated => sandtree_daemon::Config {
+                data_dir: emulated::DATA_DIR.into(),
+                runtime_dir: emulated::RUNTIME_DIR.into(),
+                socket: emulated::SOCKET.into(),
+                listen: emulated::LISTEN,
+                token,
+                emulated: true,
+                settings,
+            },
+            Place::Native { home, runtime_dir, port } => {
+                let (home, socket) = (Home::at(home)?, "daemon.sock");
+                let (socket, folder) = home.socket(socket)?;
+                _run_folder = folder;
+                let (data_dir, listen) = (home.data_dir(), SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+                fs::create_dir_all(&data_dir)?;
+                sandtree_daemon::Config { data_dir, runtime_dir, socket, listen, token, emulated: false, settings }
+            }
+        };
+        let runtime = tokio::runtime::Runtime::new()?;
+        let result = runtime.block_on(sandtree_daemon::serve(config));
+        // A blocking call to a stalled VM must not keep the daemon from ending.
+        runtime.shutdown_background();
+        result
+    }
+}
+
+/// As a keeper or the emulated host's init starts it.
+pub fn launched(file: &Path) -> Result<()> {
+    let json = fs::read(file).with_context(|| format!("can't read {}", file.display()))?;
+    serde_json::from_slice::<Launch>(&json).with_context(|| format!("can't use {}", file.display()))?.serve()
+}
+
+/// As an operator or systemd starts it.
+pub fn run(home: &Home) -> Result<()> {
+    let mut config = Configuration::load(&home.config_file())?;
+    if config.host.engine == EngineChoice::Emulated {
+        bail!("`serve` runs only the native engine, and config.toml asks for the emulated one; use `sandtree up`");
+    }
+    config.host.engine = EngineChoice::Native;
+    home.create()?;
+    let progress = Progress::default();
+    let lock = home.lock(&progress)?;
+    if home.running().is_some() {
+        bail!("a daemon is already running in {}; `sandtree down` stops it", home.root().display());
+    }
+    let plan = Plan::make(home, &config.host, &Cache::from_env()?, &progress)?;
+    progress.note(&format!("Engine: native, because {}.", plan.reason));
+    let launch = Launch::native(home, &config, &plan)?;
+    native::claim(home)?;
+    drop((plan, progress, lock));
+    launch.serve()
+}
