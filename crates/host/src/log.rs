@@ -26,9 +26,13 @@ pub(crate) fn pump(mut source: impl Read + Send + 'static, file: PathBuf) -> Joi
     })
 }
 
+pub(crate) fn rotate(file: &Path) -> io::Result<()> {
+    fs::rename(file, file.with_extension("log.1"))
+}
+
 fn append(file: &Path, bytes: &[u8], max_bytes: u64) -> io::Result<()> {
     if fs::metadata(file).is_ok_and(|metadata| metadata.len() + bytes.len() as u64 > max_bytes) {
-        fs::rename(file, file.with_extension("log.1"))?;
+        rotate(file)?;
     }
     File::options().create(true).append(true).open(file)?.write_all(bytes)
 }

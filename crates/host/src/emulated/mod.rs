@@ -82,6 +82,8 @@ pub fn start<D: Default>(
 fn boot(home: &Home, machine: &keeper::Machine) -> Result<()> {
     write_private(&home.run_file(keeper::MACHINE), &serde_json::to_vec(machine)?)?;
     remove_if_present(&home.run_file(control::SOCKET))?;
+    // An earlier boot's panic must not be taken for this one's. There may be no log yet.
+    let _ = crate::log::rotate(&home.log_file("console"));
     home.publish(machine.port)?;
     let mut keeper = crate::keeper::detach(home, "emulated-keeper")?;
     let answered = poll(BOOT_DEADLINE, || match keeper.try_wait()? {
