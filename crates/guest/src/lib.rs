@@ -1,1 +1,59 @@
-//! PID 1 and the vsock agent of a Sandtree guest.
+//! PID 1 of a Sandtree guest, and the agent that serves `proto/sandtree/guest/v1/agent.proto` over vsock.
+//!
+//! This crate owns everything inside a guest: the root overlay, cgroups, commands and file calls. It knows nothing
+//! of sandboxes, snapshots or clients; a snapshot is only a freeze and a lost connection.
+//!
+//! ```text
+//! boot ─▶ link ─▶ agent ─▶ task ◀─ command   (futures on the one event loop)
+//!                   │        ▲──── files     (a thread for each task)
+//!                   └─▶ machine: identity, freeze, sync
+//! ```
+//!
+//! Three rules shape the code. The image can't be relied on: after boot nothing is loaded or run from it. An idle
+//! agent has no timer, since every wake-up of every guest costs the host. And each page touched after a restore is a
+//! slow fault and then part of the next snapshot, so buffers are made on demand and the agent never forks.
+
+mod agent;
+mod boot;
+mod cgroup;
+mod command;
+mod failure;
+mod files;
+mod link;
+mod machine;
+mod names;
+mod stream;
+mod sys;
+mod task;
+mod users;
+mod vsock;
+
+use std::{convert::Infallible, io, path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
+
+use crate::{agent::Agent, failure::log, link::Transport, machine::Machine};
+
+/// The guest's `/init`. It returns only if it is not PID 1, or if it could not even end the VM.
+pub fn main() -> ExitCode {
+    // A container's first process is PID 1 too, but doesn't run from an initramfs.
+    if std::process::id() != 1 || !boot::in_initramfs() {
+        log("this program runs only as PID 1 of a Sandtree guest");
+        return ExitCode::FAILURE;
+    }
+    match std::panic::catch_unwind(|| serve("/etc".into(), Some(boot::boot()?), vsock::Vsock)) {
+        Ok(Err(error)) => log(format_args!("can't boot: {error}")),
+        Err(_) => log("the agent panicked"),
+    }
+    boot::halt();
+    ExitCode::FAILURE
+}
+
+fn serve(etc: PathBuf, machine: Option<Machine>, transport: impl Transport) -> io::Result<Infallible> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        // The one thread that syncs the disk stays, or its ending would wake an idle guest.
+        .max_blocking_threads(1)
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .build()?;
+    let tasks = tokio::task::LocalSet::new();
+    tasks.block_on(&runtime, async { link::serve(Rc::new(Agent::new(etc, machine)?), transport).await })
+}

@@ -1,0 +1,186 @@
+//! What each request does. The effect comes at once, in order of arrival; only answers wait.
+
+use std::{cell::RefCell, collections::BTreeMap, panic::AssertUnwindSafe, path::PathBuf, rc::Rc, sync::Arc};
+
+use futures::{FutureExt, future::LocalBoxFuture};
+use sandtree_proto::guest::v1::{
+    self as wire, Done, Started, TaskState, VERSION, Welcome, Written, outcome, request, response::Body, start::Work,
+};
+
+use crate::{
+    command::{self, Commands},
+    failure::{Reason, Result, failure, invalid},
+    files::Files,
+    machine::Machine,
+    task::{STDERR, STDOUT, Task},
+};
+
+const MAX_TASKS: usize = 4096;
+const REMEMBERED_SIGNALS: usize = 64;
+
+pub type Answer = LocalBoxFuture<'static, Result<Body>>;
+
+pub struct Agent {
+    machine: Option<Rc<Machine>>,
+    commands: Rc<Commands>,
+    files: Rc<Files>,
+    tasks: RefCell<BTreeMap<u64, Arc<Task>>>,
+}
+
+impl Agent {
+    /// `etc` holds `passwd` and `group`. Without a `machine`, the agent is a guest in someone else's system: it
+    /// leaves the name, clock and cgroups alone.
+    pub fn new(etc: PathBuf, machine: Option<Machine>) -> std::io::Result<Self> {
+        let machine = machine.map(Rc::new);
+        let commands = Rc::new(Commands::new(etc.clone(), machine.clone())?);
+        Ok(Self { machine, commands, files: Rc::new(Files::new(etc)), tasks: RefCell::default() })
+    }
+
+    pub fn handle(&self, request: Option<request::Body>) -> Answer {
+        std::panic::catch_unwind(AssertUnwindSafe(|| self.apply(request)))
+            .unwrap_or_else(|_| Err(panicked()))
+            .unwrap_or_else(|failure| std::future::ready(Err(failure)).boxed_local())
+    }
+
+    fn apply(&self, request: Option<request::Body>) -> Result<Answer> {
+        match request.ok_or_else(|| invalid("this sandbox's agent is too old to know the request"))? {
+            request::Body::Hello(hello) => self.hello(&hello),
+            request::Body::Freeze(_) => self.freeze(),
+            request::Body::Start(start) => self.start(start),
+            request::Body::Poll(poll) => self.poll(poll),
+            request::Body::Write(write) => self.write(&write),
+            request::Body::Signal(signal) => self.signal(&signal),
+            request::Body::Kill(kill) => {
+                self.task(kill.task)?.update(|state| state.stopped = true);
+                done()
+            }
+            request::Body::Resize(resize) => self.resize(&resize),
+            request::Body::Release(release) => {
+                if let Some(task) = self.tasks.borrow_mut().remove(&release.task) {
+                    task.update(|state| {
+                        state.stopped |= state.outcome.is_none();
+                        // What the command left in the background keeps the task, but needs no output.
+                        state.outputs.iter_mut().for_each(|output| output.acknowledge(output.len()));
+                    });
+                }
+                done()
+            }
+        }
+    }
+
+    fn task(&self, id: u64) -> Result<Arc<Task>> {
+        let task = self.tasks.borrow().get(&id).cloned();
+        task.ok_or_else(|| failure(Reason::CommandNotFound, format!("the sandbox has no task {id}")))
+    }
+
+    fn hello(&self, hello: &wire::Hello) -> Result<Answer> {
+        if let Some(machine) = &self.machine {
+            if let Some(identity) = &hello.identity {
+                machine.assume(identity)?;
+            }
+            machine.workload.set_frozen(hello.frozen)?;
+        }
+        self.commands.hold(hello.frozen);
+        let describe = |(&id, task): (&u64, &Arc<Task>)| {
+            task.read(|state| TaskState {
+                task: id,
+                stdout_offset: state.outputs[STDOUT].start(),
+                stderr_offset: state.outputs[STDERR].start(),
+                input_offset: state.input.taken(),
+            })
+        };
+        now(Body::Welcome(Welcome { version: VERSION, tasks: self.tasks.borrow().iter().map(describe).collect() }))
+    }
+
+    fn freeze(&self) -> Result<Answer> {
+        self.commands.hold(true);
+        let Some(machine) = self.machine.clone() else { return done() };
+        // Here and not in the future, which could run after a later Hello.
+        machine.workload.set_frozen(true)?;
+        Ok(async move { machine.settle().await.map(|()| Body::Done(Done {})) }.boxed_local())
+    }
+
+    fn start(&self, start: wire::Start) -> Result<Answer> {
+        let task = match self.task(start.task) {
+            Ok(task) => task,
+            Err(_) => self.create(start)?,
+        };
+        Ok(async move { task.wait_for(|state| state.started.clone()).await.map(|pid| Body::Started(Started { pid })) }
+            .boxed_local())
+    }
+
+    fn create(&self, start: wire::Start) -> Result<Arc<Task>> {
+        if self.tasks.borrow().len() >= MAX_TASKS {
+            return Err(failure(Reason::LimitReached, format!("the sandbox already has {MAX_TASKS} tasks")));
+        }
+        let task = Arc::new(Task::default());
+        let work = match start.work.ok_or_else(|| invalid("this sandbox's agent is too old to know the work"))? {
+            Work::Exec(exec) => self.commands.start(&task, start.user, exec)?.boxed_local(),
+            Work::File(work) => self.files.start(&task, start.user, work).boxed_local(),
+        };
+        self.tasks.borrow_mut().insert(start.task, task.clone());
+        let watched = task.clone();
+        tokio::task::spawn_local(async move {
+            if AssertUnwindSafe(work).catch_unwind().await.is_err() {
+                watched.finish(outcome::Kind::Failure(panicked()));
+            }
+        });
+        Ok(task)
+    }
+
+    fn poll(&self, poll: wire::Poll) -> Result<Answer> {
+        let task = self.task(poll.task)?;
+        task.update(|state| state.acknowledge(&poll))?;
+        Ok(async move { task.wait_for(|state| state.progress(&poll)).await.map(Body::Progress) }.boxed_local())
+    }
+
+    fn write(&self, write: &wire::Write) -> Result<Answer> {
+        let task = self.task(write.task)?;
+        let end = task.update(|state| state.input.write(write.offset, &write.data, write.close))?;
+        Ok(async move {
+            let next_offset = task.wait_for(|state| state.input.answer(end)).await?;
+            Ok(Body::Written(Written { next_offset }))
+        }
+        .boxed_local())
+    }
+
+    fn signal(&self, signal: &wire::Signal) -> Result<Answer> {
+        if !(1..=64).contains(&signal.signal) {
+            return Err(invalid(format!("signal {} is not between 1 and 64", signal.signal)));
+        }
+        self.task(signal.task)?.update(|state| {
+            if state.outcome.is_some() || state.nonces.contains(&signal.nonce) {
+                return done();
+            }
+            if state.signals.len() == REMEMBERED_SIGNALS {
+                return Err(failure(Reason::LimitReached, format!("{REMEMBERED_SIGNALS} signals are still waiting")));
+            }
+            if state.nonces.len() == REMEMBERED_SIGNALS {
+                state.nonces.pop_front();
+            }
+            state.nonces.push_back(signal.nonce);
+            state.signals.push(signal.signal);
+            done()
+        })
+    }
+
+    fn resize(&self, resize: &wire::Resize) -> Result<Answer> {
+        let size = command::terminal_size(&resize.size.ok_or_else(|| invalid("a resize needs a size"))?)?;
+        self.task(resize.task)?.update(|state| {
+            *state.terminal.as_mut().ok_or_else(|| invalid("the command has no terminal"))? = size;
+            done()
+        })
+    }
+}
+
+fn now(body: Body) -> Result<Answer> {
+    Ok(std::future::ready(Ok(body)).boxed_local())
+}
+
+fn done() -> Result<Answer> {
+    now(Body::Done(Done {}))
+}
+
+fn panicked() -> wire::Failure {
+    failure(Reason::Internal, "the sandbox's agent panicked; its console says where")
+}

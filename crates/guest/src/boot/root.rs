@@ -1,0 +1,99 @@
+//! Builds the overlay of image and disk, and makes it the root.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use nix::mount::{MntFlags, MsFlags};
+
+use super::mount;
+use crate::{machine::Layers, sys::Context};
+
+const IMAGE: &str = "/dev/vda";
+const DISK: &str = "/dev/vdb";
+const DEVICE_DEADLINE: Duration = Duration::from_secs(10);
+/// `redirect_dir` lets an image's folder be renamed. `xino` gives all files one device number, as programs expect.
+/// With `index` off, the disk is not tied to one build of the image.
+const OVERLAY: &str =
+    "lowerdir=/lower,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=off,metacopy=off";
+
+pub fn switch() -> io::Result<Layers> {
+    let mut header = [0; 2048];
+    open_device(IMAGE)?.read_exact_at(&mut header, 0).context("read the image")?;
+    let (kind, options) =
+        image_kind(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
+    mount(IMAGE, "/lower", kind, MsFlags::MS_RDONLY, options)?;
+
+    open_device(DISK)?;
+    // The disk is sparse: zeroing its inode tables would only fill it, and wake an idle guest.
+    mount(DISK, "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
+    prepare_disk().context("prepare the disk's upper and work folders")?;
+    mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, OVERLAY)?;
+    let open = |path| File::open(path).context(path).map(Into::into);
+    let layers = Layers { upper: open("/disk/upper")?, lower: open("/lower")? };
+
+    for path in ["/dev", "/proc", "/sys"] {
+        nix::mount::umount2(path, MntFlags::MNT_DETACH).context(format_args!("unmount {path}"))?;
+    }
+    empty(Path::new("/"), fs::metadata("/").context("look at the initramfs")?.dev());
+    // The initramfs can't be pivoted away. A bare chroot would do for us, but the kernel refuses user namespaces
+    // to a process whose root is not the topmost mount on `/`.
+    std::env::set_current_dir("/overlay").context("enter the overlay")?;
+    nix::mount::mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>).context("move the overlay to /")?;
+    std::os::unix::fs::chroot(".").context("change the root")?;
+    std::env::set_current_dir("/").context("enter the new root")?;
+    Ok(layers)
+}
+
+fn open_device(path: &str) -> io::Result<File> {
+    let deadline = Instant::now() + DEVICE_DEADLINE;
+    loop {
+        match File::open(path) {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            result => return result.context(format_args!("open {path}")),
+        }
+    }
+}
+
+/// The file system's type and mount options, from its magic number.
+fn image_kind(header: &[u8; 2048]) -> Option<(&'static str, &'static str)> {
+    if header.starts_with(b"hsqs") {
+        Some(("squashfs", ""))
+    } else if header[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]) {
+        Some(("erofs", ""))
+    } else if header[1080..].starts_with(&[0x53, 0xef]) {
+        Some(("ext4", "noload"))
+    } else {
+        None
+    }
+}
+
+fn prepare_disk() -> io::Result<()> {
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+    // The overlay's root takes after the upper folder. A used disk keeps what its workload chose.
+    if fs::read_dir("/disk/upper")?.next().is_none() {
+        let image = fs::metadata("/lower")?;
+        std::os::unix::fs::chown("/disk/upper", Some(image.uid()), Some(image.gid()))?;
+        fs::set_permissions("/disk/upper", image.permissions())?;
+    }
+    Ok(())
+}
+
+/// Frees the initramfs, without entering what is mounted on it. A failure only wastes memory.
+fn empty(folder: &Path, device: u64) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        match entry.metadata() {
+            Ok(metadata) if metadata.dev() != device => {}
+            Ok(metadata) if metadata.is_dir() => {
+                empty(&entry.path(), device);
+                let _ = fs::remove_dir(entry.path());
+            }
+            _ => drop(fs::remove_file(entry.path())),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Commands, from the request to the outcome, through any number of restarts.
+
+mod arch;
+mod child;
+mod plan;
+mod reaper;
+mod run;
+mod stdio;
+mod terminal;
+
+use std::{
+    fs::File,
+    io,
+    os::fd::OwnedFd,
+    path::PathBuf,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sandtree_proto::{
+    guest::v1::{Exec, Exit, outcome},
+    v1::TerminalSize,
+};
+use tokio::sync::watch;
+
+use self::run::Run;
+use crate::{
+    failure::{Result, invalid},
+    machine::Machine,
+    stream::Output,
+    task::{STDERR, STDOUT, Task},
+};
+
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(5);
+/// A service that ran this long starts its back-off afresh.
+const HEALTHY_RUN: Duration = Duration::from_secs(10);
+
+pub struct Commands {
+    etc: PathBuf,
+    machine: Option<Rc<Machine>>,
+    /// Opened once, so that commands still start after the workload has removed it.
+    null: OwnedFd,
+    held: watch::Sender<bool>,
+}
+
+impl Commands {
+    pub fn new(etc: PathBuf, machine: Option<Rc<Machine>>) -> io::Result<Self> {
+        reaper::start()?;
+        Ok(Self { etc, machine, null: File::open("/dev/null")?.into(), held: watch::Sender::new(false) })
+    }
+
+    /// Whether new processes must wait for a thaw.
+    pub fn hold(&self, held: bool) {
+        self.held.send_replace(held);
+    }
+
+    /// Readies `task` for the requests that follow, and returns the work to be done.
+    pub fn start(
+        self: &Rc<Self>,
+        task: &Arc<Task>,
+        user: String,
+        mut exec: Exec,
+    ) -> Result<impl Future<Output = ()> + use<>> {
+        let terminal = exec.terminal.as_ref().map(terminal_size).transpose()?;
+        task.update(|state| {
+            state.terminal = terminal;
+            state.input.write(0, &std::mem::take(&mut exec.input), !exec.open_input && terminal.is_none())
+        })?;
+        let (commands, task) = (self.clone(), task.clone());
+        Ok(async move {
+            match commands.launch(&task, &user, &exec).await {
+                None => task.finish(outcome::Kind::Exit(killed())),
+                Some(Err(failure)) => task.finish(outcome::Kind::Failure(failure)),
+                Some(Ok(run)) if exec.restart => Box::pin(commands.keep_running(run, &task, &user, &exec)).await,
+                Some(Ok(mut run)) => {
+                    task.finish(outcome::Kind::Exit(run.attend(&task, false).await));
+                    run.linger(&task).await;
+                }
+            }
+        })
+    }
+
+    /// Starts a run once the workload is thawed, unless the task is stopped first.
+    async fn launch(&self, task: &Task, user: &str, exec: &Exec) -> Option<Result<Run>> {
+        let mut held = self.held.subscribe();
+        tokio::select! {
+            biased;
+            () = task.stopped() => return None,
+            _ = held.wait_for(|held| !held) => {}
+        }
+        Some(Run::start(self, task, user, exec).await.inspect(|run| {
+            task.update(|state| {
+                state.pid = run.pid();
+                if state.started.is_none() {
+                    state.started = Some(Ok(run.pid()));
+                } else {
+                    state.restarts = state.restarts.saturating_add(1);
+                }
+            });
+        }))
+    }
+
+    async fn keep_running(&self, first: Run, task: &Arc<Task>, user: &str, exec: &Exec) {
+        let mut next: Option<Result<Run>> = Some(Ok(first));
+        let mut total = killed();
+        let mut back_off = FIRST_BACK_OFF;
+        while let Some(started) = next {
+            match started {
+                Ok(mut run) => {
+                    let began = Instant::now();
+                    let exit = run.attend(task, true).await;
+                    total = Exit {
+                        cpu_micros: total.cpu_micros + exit.cpu_micros,
+                        peak_memory_bytes: total.peak_memory_bytes.max(exit.peak_memory_bytes),
+                        ..if exit.killed { exit } else { total }
+                    };
+                    if began.elapsed() >= HEALTHY_RUN {
+                        back_off = FIRST_BACK_OFF;
+                    }
+                    let task = task.clone();
+                    tokio::task::spawn_local(async move { run.linger(&task).await });
+                }
+                Err(failure) => task.update(|state| {
+                    let stream = if state.terminal.is_some() { STDOUT } else { STDERR };
+                    state.outputs[stream].push(format!("sandtree: {}\n", failure.message).as_bytes());
+                }),
+            }
+            let rested = async {
+                tokio::time::sleep(back_off).await;
+                // Each run's last output is taken even without room, which must not add up.
+                task.until(|state| state.outputs.iter().all(Output::has_room)).await;
+            };
+            tokio::select! {
+                () = task.stopped() => {}
+                () = rested => {}
+            }
+            back_off = (back_off * 2).min(LONGEST_BACK_OFF);
+            // They were meant for the run that has ended.
+            task.update(|state| state.signals.clear());
+            next = self.launch(task, user, exec).await;
+        }
+        task.finish(outcome::Kind::Exit(total));
+    }
+}
+
+/// The end of a command that was killed while it had no process.
+fn killed() -> Exit {
+    Exit { signal: libc::SIGKILL, killed: true, ..Exit::default() }
+}
+
+/// Rows and columns. Zero stands for the usual 24 by 80.
+pub fn terminal_size(size: &TerminalSize) -> Result<(u16, u16)> {
+    let side = |length, usual| match u16::try_from(length) {
+        Ok(0) => Ok(usual),
+        Ok(length) => Ok(length),
+        Err(_) => Err(invalid(format!("a terminal has at most {} rows and columns", u16::MAX))),
+    };
+    Ok((side(size.rows, 24)?, side(size.columns, 80)?))
+}

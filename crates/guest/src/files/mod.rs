@@ -1,0 +1,103 @@
+//! File tasks. Each runs on a thread of its own, which takes its user's credentials and ends with the task.
+
+mod caller;
+mod error;
+mod info;
+mod read;
+mod replace;
+mod staged;
+
+use std::{
+    panic::AssertUnwindSafe,
+    path::{Path, PathBuf},
+    rc::Rc,
+    sync::Arc,
+};
+
+use sandtree_proto::guest::v1::{Done, FileWork, file_work::Kind, outcome};
+use tokio::sync::{Semaphore, oneshot};
+
+use self::{caller::Caller, error::At};
+use crate::{
+    failure::{Reason, Result, failure, invalid, os_failure},
+    task::Task,
+};
+
+/// Transfers last as long as their clients like, so they queue apart from the calls that end by themselves.
+const TRANSFERS_AT_ONCE: usize = 64;
+const CALLS_AT_ONCE: usize = 16;
+
+pub struct Files {
+    etc: PathBuf,
+    transfers: Semaphore,
+    calls: Semaphore,
+}
+
+impl Files {
+    pub fn new(etc: PathBuf) -> Self {
+        Self { etc, transfers: Semaphore::new(TRANSFERS_AT_ONCE), calls: Semaphore::new(CALLS_AT_ONCE) }
+    }
+
+    /// Readies `task` for the requests that follow, and returns the work to be done.
+    pub fn start(self: &Rc<Self>, task: &Arc<Task>, user: String, work: FileWork) -> impl Future<Output = ()> + use<> {
+        task.update(|state| {
+            state.started = Some(Ok(0));
+            if !matches!(work.kind, Some(Kind::Replace(_) | Kind::Unpack(_))) {
+                state.input.abandon();
+            }
+        });
+        let (files, task) = (self.clone(), task.clone());
+        async move { task.finish(files.run(&task, user, work).await.unwrap_or_else(outcome::Kind::Failure)) }
+    }
+
+    async fn run(&self, task: &Arc<Task>, user: String, work: FileWork) -> Result<outcome::Kind> {
+        let kind = work.kind.ok_or_else(|| invalid("this sandbox's agent is too old to know the file call"))?;
+        let path = absolute(work.path)?;
+        let queue = match kind {
+            Kind::Read(_) | Kind::Replace(_) | Kind::Pack(_) | Kind::Unpack(_) => &self.transfers,
+            _ => &self.calls,
+        };
+        let _turn = tokio::select! {
+            biased;
+            () = task.stopped() => return Err(error::abandoned()).at("start on", &path),
+            turn = queue.acquire() => turn,
+        };
+        let (sender, receiver) = oneshot::channel();
+        let (etc, task) = (self.etc.clone(), task.clone());
+        let work = AssertUnwindSafe(move || perform(&Caller::assume(&etc, &user, task)?, &path, kind));
+        std::thread::Builder::new()
+            .spawn(move || drop(sender.send(work())))
+            .map_err(|error| os_failure(Reason::GuestExhausted, "start a thread for a file call", error))?;
+        receiver.await.map_err(|_| failure(Reason::Internal, "a file call panicked; the console says where"))?
+    }
+}
+
+fn perform(caller: &Caller, path: &Path, kind: Kind) -> Result<outcome::Kind> {
+    let done = |()| outcome::Kind::Done(Done {});
+    let info = |path: &Path, follow| info::stat(caller, path, follow).map(outcome::Kind::Info);
+    match kind {
+        Kind::Read(range) => read::read(caller, path, &range).at("read", path).map(done),
+        Kind::Replace(replace) => {
+            let landed = replace::replace(caller, path, mode(replace.mode)?).at("write", path)?;
+            Ok(outcome::Kind::Info(info::describe(caller, path, &landed)))
+        }
+        Kind::Stat(stat) => info(path, stat.follow_links),
+        Kind::List(list) => info::list(caller, path, &list).at("list", path).map(outcome::Kind::Listing),
+        _ => Err(invalid("this agent doesn't know the file call")),
+    }
+}
+
+fn absolute(path: String) -> Result<PathBuf> {
+    if path.starts_with('/') && !path.contains('\0') {
+        Ok(path.into())
+    } else {
+        Err(invalid(format!("{path:?} is not an absolute path")))
+    }
+}
+
+fn mode(mode: Option<u32>) -> Result<Option<u32>> {
+    match mode {
+        Some(mode @ 0o10000..) => Err(invalid(format!("{mode:#o} is not a file mode"))),
+        mode => Ok(mode),
+    }
+}

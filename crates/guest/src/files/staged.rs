@@ -1,0 +1,82 @@
+//! A file that is written out of sight, and then given its name in one step.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    hash::{BuildHasher, RandomState},
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    path::Path,
+};
+
+use rustix::{
+    fs::{AtFlags, CWD, Mode, OFlags},
+    io::Errno,
+};
+
+use super::caller::Caller;
+
+/// Watches leave out names that start so.
+pub const TEMPORARY_PREFIX: &str = ".sandtree-tmp-";
+
+pub fn temporary_name() -> String {
+    format!("{TEMPORARY_PREFIX}{:016x}", RandomState::new().hash_one(()))
+}
+
+pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// A path for an open descriptor, for the calls that take no other kind.
+pub fn path_of(fd: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+/// Leaves nothing behind if it is dropped before it lands.
+pub struct Staged<'a> {
+    pub file: File,
+    caller: &'a Caller,
+    /// Its folder and name. Where the file system allows, it has none until the last moment.
+    temporary: Option<(OwnedFd, String)>,
+}
+
+impl<'a> Staged<'a> {
+    pub fn new(caller: &'a Caller, folder: &OwnedFd) -> io::Result<Self> {
+        let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(0o600));
+        match rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode) {
+            Err(Errno::OPNOTSUPP) => {
+                let (folder, name) = (folder.try_clone()?, temporary_name());
+                let file = rustix::fs::openat(&folder, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into();
+                Ok(Self { file, caller, temporary: Some((folder, name)) })
+            }
+            file => Ok(Self { file: file?.into(), caller, temporary: None }),
+        }
+    }
+
+    /// Takes the place of whatever has that name, unless that is a folder. A link is replaced, not followed.
+    pub fn land(&mut self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
+        if self.temporary.is_none() {
+            let link = |name| rustix::fs::linkat(CWD, path_of(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
+            match link(name) {
+                Err(Errno::EXIST) => {}
+                linked => return Ok(linked?),
+            }
+            let temporary = (folder.try_clone()?, temporary_name());
+            link(temporary.1.as_ref())?;
+            self.temporary = Some(temporary);
+        }
+        if let Some((from, temporary)) = &self.temporary {
+            rustix::fs::renameat(from, temporary, folder, name)?;
+        }
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if let Some((folder, name)) = &self.temporary {
+            let _ = self.caller.as_root(|| Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?));
+        }
+    }
+}

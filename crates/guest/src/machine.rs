@@ -1,0 +1,97 @@
+//! What the agent does to the guest as a whole: its identity, and making it still for a snapshot.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use nix::{sys::time::TimeSpec, time::ClockId};
+use sandtree_proto::guest::v1::Identity;
+
+use crate::{
+    cgroup::Workload,
+    failure::{Reason, Result, invalid, log, os_failure},
+    names::Names,
+    sys::check,
+};
+
+/// A process that is stuck in the kernel never freezes. The snapshot is still sound without it.
+const FREEZE_DEADLINE: Duration = Duration::from_secs(1);
+const MAX_ENTROPY_BYTES: usize = 512;
+
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+/// The two halves of the root overlay, which no path reaches any more.
+pub struct Layers {
+    pub upper: OwnedFd,
+    #[expect(dead_code, reason = "can only be opened during boot, and old snapshots will be asked for diffs")]
+    pub lower: OwnedFd,
+}
+
+pub struct Machine {
+    pub workload: Workload,
+    pub layers: Arc<Layers>,
+    pub names: Names,
+    pub random: File,
+}
+
+impl Machine {
+    pub fn assume(&self, identity: &Identity) -> Result<()> {
+        let failed = |what, error: io::Error| os_failure(Reason::Internal, what, error);
+        let name = &identity.host_name;
+        if name.len() > 64 || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
+            return Err(invalid(format!("{name:?} is not a host name")));
+        }
+        if let Some(now) = &identity.now {
+            let set = nix::time::clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::new(now.seconds, now.nanos.into()));
+            set.map_err(|errno| failed("set the clock", errno.into()))?;
+        }
+        if !identity.entropy.is_empty() {
+            self.reseed(&identity.entropy).map_err(|error| failed("reseed the kernel's generator", error))?;
+        }
+        if !name.is_empty() {
+            nix::unistd::sethostname(name).map_err(|errno| failed("set the host name", errno.into()))?;
+            self.names.set(name);
+        }
+        Ok(())
+    }
+
+    fn reseed(&self, entropy: &[u8]) -> io::Result<()> {
+        #[repr(C)]
+        struct PoolInfo {
+            bits: u32,
+            length: u32,
+            bytes: [u8; MAX_ENTROPY_BYTES],
+        }
+        for part in entropy.chunks(MAX_ENTROPY_BYTES) {
+            let length = u32::try_from(part.len()).map_err(io::Error::other)?;
+            let mut info = PoolInfo { bits: length * 8, length, bytes: [0; MAX_ENTROPY_BYTES] };
+            info.bytes[..part.len()].copy_from_slice(part);
+            // SAFETY: `info` is laid out as `struct rand_pool_info`, and holds `length` bytes.
+            check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+        }
+        // SAFETY: this request takes no argument.
+        check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
+    }
+
+    /// Waits for a freeze to take hold, then puts the files on the disk.
+    pub async fn settle(&self) -> Result<()> {
+        let _ = tokio::time::timeout(FREEZE_DEADLINE, self.workload.frozen()).await;
+        self.names.save();
+        let layers = self.layers.clone();
+        match tokio::task::spawn_blocking(move || rustix::fs::syncfs(&layers.upper)).await {
+            Ok(Ok(())) => Ok(()),
+            // An earlier write that found no room. What could be written has been, and memory holds the rest.
+            Ok(Err(rustix::io::Errno::NOSPC)) => {
+                log("the disk was too full for some writes");
+                Ok(())
+            }
+            Ok(Err(errno)) => Err(os_failure(Reason::FileError, "sync the disk", errno)),
+            Err(error) => Err(os_failure(Reason::Internal, "sync the disk", error)),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Bytes at offsets: what makes a task's input and outputs safe to send twice.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use sandtree_proto::v1::MAX_CHUNK_BYTES;
+
+use crate::failure::{Reason, Result, failure, invalid};
+
+/// An output may always hold this much, so that stalled tasks can't stop another.
+const OWN_BYTES: usize = 32 << 10;
+/// It may grow to a whole chunk while all outputs together hold less than this.
+const SHARED_BYTES: usize = 12 << 20;
+/// Input that was sent ahead of its answers is refused past this.
+const MAX_INPUT_BYTES: usize = 8 << 20;
+
+static ALL_OUTPUT_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// Output that has not been acknowledged: `sent`, then `fresh`.
+#[derive(Default)]
+pub struct Output {
+    start: u64,
+    sent: Bytes,
+    fresh: Vec<u8>,
+}
+
+impl Output {
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.sent.len() + self.fresh.len()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.len() < OWN_BYTES || (self.len() < MAX_CHUNK_BYTES && ALL_OUTPUT_BYTES.load(Relaxed) < SHARED_BYTES)
+    }
+
+    pub fn push(&mut self, data: &[u8]) {
+        self.fresh.extend_from_slice(data);
+        ALL_OUTPUT_BYTES.fetch_add(data.len(), Relaxed);
+    }
+
+    /// One read, straight into the buffer, which grows only by what is waiting.
+    pub fn read_from(&mut self, fd: impl AsFd) -> io::Result<usize> {
+        let waiting = usize::try_from(rustix::io::ioctl_fionread(&fd).unwrap_or(0)).unwrap_or(0);
+        self.fresh.reserve(waiting.clamp(64, MAX_CHUNK_BYTES));
+        let count = rustix::io::read(fd, rustix::buffer::spare_capacity(&mut self.fresh))?;
+        ALL_OUTPUT_BYTES.fetch_add(count, Relaxed);
+        Ok(count)
+    }
+
+    /// How many held bytes lie before `offset`.
+    pub fn position(&self, offset: u64) -> Result<usize> {
+        let position = offset.checked_sub(self.start).and_then(|position| usize::try_from(position).ok());
+        position.filter(|&position| position <= self.len()).ok_or_else(|| {
+            let end = self.start + self.len() as u64;
+            invalid(format!("offset {offset} is outside the output that is held, {} to {end}", self.start))
+        })
+    }
+
+    pub fn acknowledge(&mut self, count: usize) {
+        let of_sent = count.min(self.sent.len());
+        // An empty slice lets go of the allocation, which `advance` would keep.
+        self.sent = self.sent.slice(of_sent..);
+        if self.sent.is_empty() {
+            self.sent = Bytes::new();
+        }
+        self.fresh.drain(..count - of_sent);
+        self.start += count as u64;
+        ALL_OUTPUT_BYTES.fetch_sub(count, Relaxed);
+    }
+
+    /// The first bytes held, which stay until they are acknowledged.
+    pub fn chunk(&mut self) -> Bytes {
+        if self.sent.is_empty() {
+            self.sent = std::mem::take(&mut self.fresh).into();
+        }
+        self.sent.slice(..self.sent.len().min(MAX_CHUNK_BYTES))
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        ALL_OUTPUT_BYTES.fetch_sub(self.len(), Relaxed);
+    }
+}
+
+/// Input that was taken from the daemon and that the task has not consumed.
+#[derive(Default)]
+pub struct Input {
+    taken: u64,
+    consumed: u64,
+    held: BytesMut,
+    /// No more will come.
+    closed: bool,
+    /// No more will be consumed.
+    broken: bool,
+}
+
+impl Input {
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    pub fn held(&self) -> &[u8] {
+        &self.held
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Takes what is new in `data`, and returns the offset of its end.
+    pub fn write(&mut self, offset: u64, data: &[u8], close: bool) -> Result<u64> {
+        if data.len() > MAX_CHUNK_BYTES {
+            return Err(invalid(format!("{} bytes of input at once; the limit is {MAX_CHUNK_BYTES}", data.len())));
+        }
+        let Some(seen) = self.taken.checked_sub(offset) else {
+            return Err(if self.broken {
+                input_closed()
+            } else {
+                invalid(format!("input at offset {offset} leaves a gap after the {} bytes taken", self.taken))
+            });
+        };
+        let new = usize::try_from(seen).ok().and_then(|seen| data.get(seen..)).unwrap_or_default();
+        if !new.is_empty() && (self.closed || self.broken) {
+            return Err(input_closed());
+        }
+        if self.held.len() + new.len() > MAX_INPUT_BYTES {
+            return Err(failure(Reason::LimitReached, format!("{MAX_INPUT_BYTES} bytes of input are still unread")));
+        }
+        self.held.extend_from_slice(new);
+        self.taken += new.len() as u64;
+        self.closed |= close;
+        Ok(offset + data.len() as u64)
+    }
+
+    /// The answer to a write that ended at `end`. Holding it back is what slows the sender.
+    pub fn answer(&self, end: u64) -> Option<Result<u64>> {
+        if end <= self.consumed + MAX_CHUNK_BYTES as u64 {
+            Some(Ok(self.taken))
+        } else {
+            self.broken.then(|| Err(input_closed()))
+        }
+    }
+
+    pub fn consume(&mut self, count: usize) {
+        self.held.advance(count);
+        self.consumed += count as u64;
+        if self.held.is_empty() {
+            self.held = BytesMut::new();
+        }
+    }
+
+    pub fn abandon(&mut self) {
+        self.broken = true;
+        self.held = BytesMut::new();
+    }
+}
+
+fn input_closed() -> sandtree_proto::guest::v1::Failure {
+    failure(Reason::InputClosed, "the input is closed")
+}
