@@ -25,6 +25,8 @@ mod names;
 mod stream;
 mod sys;
 mod task;
+#[cfg(test)]
+mod tests;
 mod users;
 mod vsock;
 

@@ -57,6 +57,7 @@ fn reason(error: &io::Error) -> Reason {
         Kind::DirectoryNotEmpty => Reason::FolderNotEmpty,
         Kind::PermissionDenied => Reason::FilePermission,
         Kind::StorageFull | Kind::QuotaExceeded => Reason::NoSpace,
+        Kind::TooManyLinks => Reason::LimitReached,
         Kind::InvalidData => Reason::InvalidArgument,
         _ if error.get_ref().is_some_and(|inner| inner.is::<NotRegular>()) => Reason::NotARegularFile,
         _ => Reason::FileError,

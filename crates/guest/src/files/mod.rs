@@ -1,14 +1,20 @@
 //! File tasks. Each runs on a thread of its own, which takes its user's credentials and ends with the task.
 
 mod caller;
+mod change;
 mod error;
 mod info;
+mod pack;
 mod read;
+mod rename;
 mod replace;
 mod staged;
+mod unpack;
+mod walk;
+mod watch;
 
 use std::{
-    panic::AssertUnwindSafe,
+    io::{self, PipeReader},
     path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
@@ -26,16 +32,24 @@ use crate::{
 /// Transfers last as long as their clients like, so they queue apart from the calls that end by themselves.
 const TRANSFERS_AT_ONCE: usize = 64;
 const CALLS_AT_ONCE: usize = 16;
+/// A watch never ends by itself, so one too many is refused.
+const WATCHES_AT_ONCE: usize = 64;
 
 pub struct Files {
     etc: PathBuf,
     transfers: Semaphore,
     calls: Semaphore,
+    watches: Semaphore,
 }
 
 impl Files {
     pub fn new(etc: PathBuf) -> Self {
-        Self { etc, transfers: Semaphore::new(TRANSFERS_AT_ONCE), calls: Semaphore::new(CALLS_AT_ONCE) }
+        Self {
+            etc,
+            transfers: Semaphore::new(TRANSFERS_AT_ONCE),
+            calls: Semaphore::new(CALLS_AT_ONCE),
+            watches: Semaphore::new(WATCHES_AT_ONCE),
+        }
     }
 
     /// Readies `task` for the requests that follow, and returns the work to be done.
@@ -55,6 +69,13 @@ impl Files {
         let path = absolute(work.path)?;
         let queue = match kind {
             Kind::Read(_) | Kind::Replace(_) | Kind::Pack(_) | Kind::Unpack(_) => &self.transfers,
+            Kind::Watch(_) if self.watches.available_permits() == 0 => {
+                return Err(failure(
+                    Reason::LimitReached,
+                    format!("the sandbox already has {WATCHES_AT_ONCE} watches"),
+                ));
+            }
+            Kind::Watch(_) => &self.watches,
             _ => &self.calls,
         };
         let _turn = tokio::select! {
@@ -62,17 +83,26 @@ impl Files {
             () = task.stopped() => return Err(error::abandoned()).at("start on", &path),
             turn = queue.acquire() => turn,
         };
-        let (sender, receiver) = oneshot::channel();
-        let (etc, task) = (self.etc.clone(), task.clone());
-        let work = AssertUnwindSafe(move || perform(&Caller::assume(&etc, &user, task)?, &path, kind));
+        let (bell, rope) = io::pipe().at("start on", &path)?;
+        let (sender, mut receiver) = oneshot::channel();
+        let (etc, shared) = (self.etc.clone(), task.clone());
+        let work = move || perform(&Caller::assume(&etc, &user, shared)?, &path, kind, &bell);
         std::thread::Builder::new()
             .spawn(move || drop(sender.send(work())))
             .map_err(|error| os_failure(Reason::GuestExhausted, "start a thread for a file call", error))?;
-        receiver.await.map_err(|_| failure(Reason::Internal, "a file call panicked; the console says where"))?
+        let ended = tokio::select! {
+            ended = &mut receiver => ended,
+            () = task.stopped() => {
+                // Wakes a thread that waits in the kernel. It keeps its turn until it has ended.
+                drop(rope);
+                receiver.await
+            }
+        };
+        ended.map_err(|_| failure(Reason::Internal, "a file call panicked; the console says where"))?
     }
 }
 
-fn perform(caller: &Caller, path: &Path, kind: Kind) -> Result<outcome::Kind> {
+fn perform(caller: &Caller, path: &Path, kind: Kind, bell: &PipeReader) -> Result<outcome::Kind> {
     let done = |()| outcome::Kind::Done(Done {});
     let info = |path: &Path, follow| info::stat(caller, path, follow).map(outcome::Kind::Info);
     match kind {
@@ -83,7 +113,23 @@ fn perform(caller: &Caller, path: &Path, kind: Kind) -> Result<outcome::Kind> {
         }
         Kind::Stat(stat) => info(path, stat.follow_links),
         Kind::List(list) => info::list(caller, path, &list).at("list", path).map(outcome::Kind::Listing),
-        _ => Err(invalid("this agent doesn't know the file call")),
+        Kind::MakeFolder(make) => {
+            change::make_folder(path, mode(make.mode)?).at("make the folder", path)?;
+            info(path, true)
+        }
+        Kind::Move(to) => {
+            let destination = absolute(to.destination)?;
+            rename::rename(caller, path, &destination)?;
+            info(&destination, false)
+        }
+        Kind::Remove(remove) => change::remove(caller, path, remove.recursive).map(done),
+        Kind::SetAttributes(set) => {
+            change::set_attributes(caller, path, mode(set.mode)?, &set.owner)?;
+            info(path, true)
+        }
+        Kind::Pack(_) => pack::pack(caller, path).map(done),
+        Kind::Unpack(_) => unpack::unpack(caller, path).map(done),
+        Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
     }
 }
 

@@ -165,7 +165,7 @@ fn copy_in_place(mut staged: &File, target: &File) -> io::Result<()> {
 
 /// File capabilities are left out, since any write removes them.
 pub fn copy_xattrs(from: &Path, to: &File) -> io::Result<()> {
-    let length = match rustix::fs::listxattr(from, &mut [0u8; 0]) {
+    let length = match rustix::fs::listxattr_query(from) {
         Ok(0) | Err(Errno::OPNOTSUPP) => return Ok(()),
         length => length?,
     };

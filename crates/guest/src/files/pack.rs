@@ -1,0 +1,81 @@
+//! A folder's contents as a tar archive.
+
+use std::{
+    collections::HashMap,
+    fs::{self, Metadata},
+    io::{self, BufWriter, Read, Write},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::OFlags;
+use tar::{Builder, EntryType, Header};
+
+use super::{
+    caller::{BLOCK_BYTES, Caller},
+    error::At,
+    read,
+    walk::walk,
+};
+use crate::failure::Result;
+
+/// Past this many files with several names, further ones are packed as copies.
+const MAX_LINKED_FILES: usize = 20_000;
+
+pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
+    let mut archive = Builder::new(BufWriter::with_capacity(BLOCK_BYTES, caller));
+    let mut first_names = HashMap::<_, PathBuf>::new();
+    walk(caller, root, "pack", |name, metadata| {
+        let identity = (metadata.dev(), metadata.ino());
+        if metadata.is_dir() {
+            archive.append_data(&mut header(EntryType::Directory, metadata), name, io::empty())
+        } else if metadata.is_symlink() {
+            append_link(&mut archive, header(EntryType::Symlink, metadata), name, &fs::read_link(root.join(name))?)
+        } else if !metadata.is_file() {
+            Ok(())
+        } else if let Some(first) = first_names.get(&identity).filter(|_| metadata.nlink() > 1) {
+            append_link(&mut archive, header(EntryType::Link, metadata), name, first)
+        } else {
+            let file = read::open(&root.join(name), OFlags::RDONLY | OFlags::NOFOLLOW)?;
+            let metadata = file.metadata()?;
+            let mut header = header(EntryType::Regular, &metadata);
+            header.set_size(metadata.len());
+            if metadata.nlink() > 1 && first_names.len() < MAX_LINKED_FILES {
+                first_names.insert(identity, name.to_owned());
+            }
+            archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
+        }
+    })?;
+    archive.into_inner().and_then(|mut output| output.flush()).at("pack", root)
+}
+
+fn header(kind: EntryType, metadata: &Metadata) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_size(0);
+    header.set_mode(metadata.mode() & 0o7777);
+    header.set_uid(metadata.uid().into());
+    header.set_gid(metadata.gid().into());
+    header.set_mtime(u64::try_from(metadata.mtime()).unwrap_or(0));
+    header
+}
+
+fn append_link(archive: &mut Builder<impl Write>, mut header: Header, name: &Path, target: &Path) -> io::Result<()> {
+    // `append_link` would tidy a short target, such as `a//b`.
+    match header.set_link_name_literal(target.as_os_str().as_bytes()) {
+        Ok(()) => archive.append_data(&mut header, name, io::empty()),
+        Err(_) => archive.append_link(&mut header, name, target),
+    }
+}
+
+/// As many bytes as the header promised. Any other number would garble the rest of the archive.
+struct Exactly<R>(io::Take<R>);
+
+impl<R: Read> Read for Exactly<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if self.0.limit() > 0 && !buffer.is_empty() => Err(io::Error::other("it shrank while it was being read")),
+            count => Ok(count),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Unpacks a tar archive. The kernel resolves each name beneath the folder, so no link can lead out of it.
+
+use std::{
+    cell::Cell,
+    ffi::OsStr,
+    fs::{self, Permissions},
+    io::{self, Read},
+    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    path::{Component, Path, PathBuf},
+};
+
+use rustix::{
+    fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Timespec, Timestamps},
+    io::Errno,
+};
+use tar::{Archive, Entry, EntryType};
+
+use super::{
+    caller::{Caller, copy},
+    error::At,
+    staged::{Staged, open_folder, path_of, temporary_name},
+};
+use crate::failure::Result;
+
+/// The tar crate holds an entry's long names and extended headers in memory, however large they claim to be.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The kernel gives up on a `..` in a link whenever anything is renamed at the same moment.
+const RESOLVE_TRIES: usize = 64;
+
+pub fn unpack(caller: &Caller, path: &Path) -> Result<()> {
+    let root = match open_folder(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(path).and_then(|()| open_folder(path))
+        }
+        root => root,
+    };
+    let mut target = Target { caller, root: root.at("unpack into", path)?, folders: Vec::new() };
+    let unpacked = target.unpack_all(path);
+    unpacked.and(target.finish_folders(path))?;
+    // The archive's padding follows its last entry, and the sender must be able to send that too.
+    copy(caller, io::sink()).map(drop).at("unpack into", path)
+}
+
+struct Target<'a> {
+    caller: &'a Caller,
+    root: OwnedFd,
+    /// Folders get their modes and times last, when nothing more will be put in them.
+    folders: Vec<(PathBuf, u32, Timestamps)>,
+}
+
+impl Target<'_> {
+    fn unpack_all(&mut self, path: &Path) -> Result<()> {
+        let allowance = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = Archive::new(Rationed { input: self.caller, allowance: &allowance });
+        for entry in archive.entries().at("unpack into", path)? {
+            let mut entry = entry.map_err(malformed).at("unpack into", path)?;
+            let name = entry.path().at("unpack into", path)?.into_owned();
+            allowance.set(u64::MAX);
+            let unpacked = self.unpack_one(&mut entry, &name).and_then(|()| io::copy(&mut entry, &mut io::sink()));
+            unpacked.map_err(malformed).at(&format!("unpack {name:?} into"), path)?;
+            allowance.set(MAX_HEADER_BYTES);
+        }
+        Ok(())
+    }
+
+    fn unpack_one(&mut self, entry: &mut Entry<impl Read>, name: &Path) -> io::Result<()> {
+        let kind = entry.header().entry_type();
+        let is_file = matches!(kind, EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse);
+        if !is_file && !matches!(kind, EntryType::Directory | EntryType::Symlink | EntryType::Link) {
+            return Ok(());
+        }
+        let path = relative(name)?;
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            // The folder itself stays as it is.
+            return if kind.is_dir() { Ok(()) } else { Err(io::Error::other("it has no name")) };
+        };
+        let mode = entry.header().mode()? & 0o7777;
+        let time = Timespec { tv_sec: entry.header().mtime()?.cast_signed(), tv_nsec: 0 };
+        let times = Timestamps { last_access: time, last_modification: time };
+        if kind.is_dir() {
+            // It may be read-only from an earlier upload. If it is someone else's, the files in it will tell.
+            let _ = fs::set_permissions(path_of(&self.make_folder(&path)?), Permissions::from_mode(mode | 0o700));
+            self.folders.push((path, mode, times));
+            return Ok(());
+        }
+        let folder = self.make_folder(parent)?;
+        if is_file {
+            let mut staged = Staged::new(self.caller, &folder)?;
+            if copy(&mut *entry, &staged.file)? != entry.size() {
+                return Err(io::Error::other("the archive ends in the middle of it"));
+            }
+            staged.file.set_permissions(Permissions::from_mode(mode))?;
+            rustix::fs::futimens(&staged.file, &times)?;
+            return staged.land(&folder, name);
+        }
+        let target = entry.link_name()?.ok_or_else(|| io::Error::other("the link has no target"))?;
+        if kind.is_symlink() {
+            place(&folder, name, |name| rustix::fs::symlinkat(&*target, &folder, name))?;
+            return Ok(rustix::fs::utimensat(&folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?);
+        }
+        let target = relative(&target)?;
+        let source = self.open(target.parent().unwrap_or(&target))?;
+        let source_name = target.file_name().unwrap_or_default();
+        place(&folder, name, |name| rustix::fs::linkat(&source, source_name, &folder, name, AtFlags::empty()))
+    }
+
+    fn open(&self, folder: &Path) -> io::Result<OwnedFd> {
+        let (path, flags) = (Path::new(".").join(folder), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let open = || rustix::fs::openat2(&self.root, &path, flags, Mode::empty(), ResolveFlags::BENEATH);
+        let mut tries = std::iter::repeat_with(open).take(RESOLVE_TRIES);
+        match tries.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN)) {
+            Err(Errno::XDEV) => Err(outside()),
+            opened => Ok(opened?),
+        }
+    }
+
+    fn make_folder(&self, path: &Path) -> io::Result<OwnedFd> {
+        match self.open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            opened => return opened,
+        }
+        let mut so_far = PathBuf::new();
+        let mut folder = self.open(&so_far)?;
+        for name in path {
+            match rustix::fs::mkdirat(&folder, name, Mode::from_raw_mode(0o755)) {
+                Ok(()) | Err(Errno::EXIST) => so_far.push(name),
+                Err(errno) => return Err(errno.into()),
+            }
+            folder = self.open(&so_far)?;
+        }
+        Ok(folder)
+    }
+
+    fn finish_folders(&mut self, root: &Path) -> Result<()> {
+        // Deepest first, while their parents can still be entered.
+        self.folders.sort_by_key(|(path, ..)| std::cmp::Reverse(path.as_os_str().len()));
+        for (path, mode, times) in &self.folders {
+            let finished = self.open(path).and_then(|folder| {
+                rustix::fs::utimensat(CWD, path_of(&folder), times, AtFlags::empty())?;
+                fs::set_permissions(path_of(&folder), Permissions::from_mode(*mode))
+            });
+            match finished {
+                // Someone else's folder, which the user may write in.
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => {}
+                finished => finished.at("set the mode of", &root.join(path))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Has `make` make a link, in place of any file with that name.
+fn place(folder: &OwnedFd, name: &OsStr, make: impl Fn(&OsStr) -> rustix::io::Result<()>) -> io::Result<()> {
+    match make(name) {
+        Err(Errno::EXIST) => {}
+        made => return Ok(made?),
+    }
+    let temporary = temporary_name();
+    make(temporary.as_ref())?;
+    let renamed = rustix::fs::renameat(folder, &temporary, folder, name);
+    // Renaming one name of a file onto another succeeds, and leaves both.
+    let _ = rustix::fs::unlinkat(folder, &temporary, AtFlags::empty());
+    Ok(renamed?)
+}
+
+fn relative(name: &Path) -> io::Result<PathBuf> {
+    let parts = name.components().filter(|part| *part != Component::CurDir);
+    parts.map(|part| if matches!(part, Component::Normal(_)) { Ok(part) } else { Err(outside()) }).collect()
+}
+
+fn outside() -> io::Error {
+    io::Error::other("it leads outside the folder")
+}
+
+/// An error that doesn't come from the kernel is the archive's fault.
+fn malformed(error: io::Error) -> io::Error {
+    if error.raw_os_error().is_some() { error } else { io::Error::new(io::ErrorKind::InvalidData, error) }
+}
+
+struct Rationed<'a> {
+    input: &'a Caller,
+    allowance: &'a Cell<u64>,
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("an entry's headers are longer than 1 MiB"))?);
+        Ok(count)
+    }
+}
