@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs last for every recipe, outside the image, whose root is $1. Removes what the building machine left in it.
+# Runs last for every recipe, outside the image, whose root is $1. Removes what the building machine left.
 set -eu
 cd "$1"
 
@@ -11,3 +11,5 @@ printf '127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n' >etc/
 # A keyring that was named for the build has a path on the building machine. The image has its own copy.
 sed -i 's/ \[[^]]*signed-by=[^]]*\]//' etc/apt/sources.list
 find var/log -type f -delete
+# As in distributions' own container images, there are no manuals or translations. Licences stay.
+find usr/share/doc usr/share/info usr/share/locale usr/share/man ! -type d ! -name copyright ! -xtype d -delete

@@ -7,5 +7,8 @@ useradd --uid 1000 --user-group --create-home --shell /bin/bash user
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user
 
+# A sandbox is disposable, so `pip install` needs no virtual environment.
+printf '%s\n' '[global]' 'break-system-packages = true' >/etc/pip.conf
+
 # The image is read-only, so whatever is not compiled now is compiled again in every sandbox.
 python3 -m compileall -q /usr/lib/python3*

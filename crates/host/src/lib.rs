@@ -17,6 +17,7 @@ mod keeper;
 mod log;
 pub mod native;
 mod process;
+mod production;
 mod supervise;
 mod trial;
 

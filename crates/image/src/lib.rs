@@ -11,6 +11,7 @@ pub mod firecracker;
 mod import;
 pub mod kernel;
 mod modules;
+mod pax;
 mod recipe;
 mod report;
 mod runtime;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsStr,
     io::{self, BufWriter, Read, Write},
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
@@ -13,10 +14,14 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use tar::{EntryType, Header};
 
-use crate::{Quiet, tool};
+use crate::{
+    Quiet,
+    pax::{Records, Tap},
+    tool,
+};
 
 /// lz4 costs a guest next to nothing, and halves what is uploaded and read. Fixed times make the result repeatable.
-pub(crate) const OPTIONS: &str = "-comp lz4 -Xhc -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 \
+pub(crate) const OPTIONS: &str = "-comp lz4 -Xhc -noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 \
                                   -mkfs-time 0 -exit-on-error -quiet -no-progress -mem 256M";
 const MAX_ENTRIES: usize = 5_000_000;
 pub(crate) const MAX_BYTES: u64 = 64 << 30;
@@ -47,27 +52,27 @@ pub(crate) fn convert(tarball: impl Read, image: &Path) -> Result<BTreeSet<PathB
 fn normalise(tarball: impl Read, out: impl Write) -> Result<BTreeSet<PathBuf>> {
     let mut out = tar::Builder::new(out);
     let (mut paths, mut bytes) = (BTreeSet::new(), 0u64);
-    let mut archive = tar::Archive::new(tarball);
-    for entry in archive.entries()? {
-        let mut entry = entry.context("the tarball is damaged")?;
-        let (kind, path) = (entry.header().entry_type(), relative(&entry.path()?)?);
-        if kind.is_pax_global_extensions() || path.as_os_str().is_empty() {
-            continue;
-        }
-        let parents: Vec<_> =
-            path.ancestors().skip(1).take_while(|p| *p != Path::new("") && !paths.contains(*p)).collect();
-        for parent in parents.into_iter().rev() {
-            out.append_data(&mut header(EntryType::Directory, 0o755), parent, io::empty())?;
-            paths.insert(parent.to_owned());
-        }
-        if !paths.insert(path.clone()) {
-            ensure!(kind.is_dir(), "the tarball holds {path:?} twice; unpack it and pack it again");
-            continue;
-        }
+    let tap = Tap::new(tarball);
+    let mut archive = tar::Archive::new(&tap);
+    let mut entries = archive.entries()?;
+    while let Some((mut entry, records)) = tap.next(&mut entries).context("the tarball is damaged")? {
+        let kind = entry.header().entry_type();
+        let path = relative(&records.get("path").map_or(entry.path_bytes(), Into::into))?;
         bytes = bytes.saturating_add(entry.size());
-        ensure!(paths.len() <= MAX_ENTRIES, "the tarball holds more than {MAX_ENTRIES} files");
         ensure!(bytes <= MAX_BYTES, "the tarball holds more than {} GiB", MAX_BYTES >> 30);
-        copy(&mut entry, &path, &paths, &mut out).with_context(|| format!("can't pack {path:?}"))?;
+        ensure!(paths.len() < MAX_ENTRIES, "the tarball holds more than {MAX_ENTRIES} files");
+        let repeated = paths.contains(&path);
+        ensure!(!repeated || kind.is_dir(), "the tarball holds {path:?} twice; unpack it and pack it again");
+        if !(repeated || kind.is_pax_global_extensions() || path.as_os_str().is_empty()) {
+            let unlisted = path.ancestors().skip(1).take_while(|p| *p != Path::new("") && !paths.contains(*p));
+            for parent in unlisted.collect::<Vec<_>>().into_iter().rev() {
+                out.append_data(&mut header(EntryType::Directory, 0o755), parent, io::empty())?;
+                paths.insert(parent.to_owned());
+            }
+            copy(&mut entry, &records, &path, &paths, &mut out).with_context(|| format!("can't pack {path:?}"))?;
+            paths.insert(path);
+        }
+        io::copy(&mut entry, &mut io::sink())?;
     }
     ensure!(!paths.is_empty(), "the tarball is empty");
     out.into_inner()?.flush()?;
@@ -78,26 +83,32 @@ fn normalise(tarball: impl Read, out: impl Write) -> Result<BTreeSet<PathBuf>> {
 
 fn copy(
     entry: &mut tar::Entry<impl Read>,
+    records: &Records,
     path: &Path,
     earlier: &BTreeSet<PathBuf>,
     out: &mut tar::Builder<impl Write>,
 ) -> Result<()> {
-    let mut attributes = Vec::new();
-    for extension in entry.pax_extensions()?.into_iter().flatten() {
-        let extension = extension?;
-        let key = extension.key()?;
-        ensure!(!key.starts_with("GNU.sparse."), "it is a sparse file in pax form; pack it without --sparse");
-        // squashfs has no place for the other namespaces.
-        if ["user.", "trusted.", "security."].iter().any(|space| key.starts_with(&format!("SCHILY.xattr.{space}"))) {
-            attributes.push((key.to_owned(), extension.value_bytes().to_vec()));
-        }
-    }
-    out.append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+    let sparse = records.keys().any(|key| key.starts_with("GNU.sparse."));
+    ensure!(!sparse, "it is a sparse file in pax form; pack it without --sparse");
+    // squashfs has no place for the other namespaces.
+    let spaces = ["SCHILY.xattr.user.", "SCHILY.xattr.trusted.", "SCHILY.xattr.security."];
+    let attributes = records.iter().filter(|(key, _)| spaces.iter().any(|space| key.starts_with(space)));
+    let mut kept: Vec<_> = attributes.map(|(key, value)| (key.as_str(), value.as_slice())).collect();
 
     let old = entry.header();
     let mut new = header(old.entry_type(), old.mode()? & 0o7777);
-    new.set_uid(old.uid()?);
-    new.set_gid(old.gid()?);
+    let id = |key, plain: io::Result<u64>| -> Result<u64> {
+        let id = records.get(key).map_or(plain.ok(), |text| str::from_utf8(text).ok()?.parse().ok());
+        id.filter(|&id| id < u32::MAX.into()).with_context(|| format!("its {key} is not a 32-bit number"))
+    };
+    new.set_uid(id("uid", old.uid())?);
+    new.set_gid(id("gid", old.gid())?);
+    let target = records.get("linkpath").cloned().or(entry.link_name_bytes().map(Into::into)).unwrap_or_default();
+    // Setting a link's target as a path would tidy it, and it must keep its exact text.
+    if old.entry_type().is_symlink() && new.set_link_name_literal(&target).is_err() {
+        kept.push(("linkpath", &target));
+    }
+    out.append_pax_extensions(kept)?;
     new.set_mtime(old.mtime()?.min(u32::MAX.into()));
     match old.entry_type() {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -108,26 +119,16 @@ fn copy(
             ensure!(data.limit() == 0, "the tarball ends in the middle of it");
         }
         EntryType::Link => {
-            let target = relative(&entry.link_name()?.context("it links to nothing")?)?;
-            ensure!(target != path && earlier.contains(&target), "it links to {target:?}, which is not before it");
+            let target = relative(&target)?;
+            ensure!(earlier.contains(&target), "it links to {target:?}, which is not before it");
             out.append_link(&mut new, path, target)?;
-        }
-        EntryType::Symlink => {
-            let target = entry.link_name_bytes().context("it links to nothing")?;
-            // Setting a short target as a path would tidy it, and links must keep their exact text.
-            if new.set_link_name_literal(&target).is_ok() {
-                out.append_data(&mut new, path, io::empty())?;
-            } else {
-                out.append_pax_extensions([("linkpath", &target[..])])?;
-                out.append_data(&mut new, path, io::empty())?;
-            }
         }
         EntryType::Char | EntryType::Block => {
             new.set_device_major(old.device_major()?.unwrap_or(0))?;
             new.set_device_minor(old.device_minor()?.unwrap_or(0))?;
             out.append_data(&mut new, path, io::empty())?;
         }
-        EntryType::Directory | EntryType::Fifo => out.append_data(&mut new, path, io::empty())?,
+        EntryType::Directory | EntryType::Fifo | EntryType::Symlink => out.append_data(&mut new, path, io::empty())?,
         other => bail!("it is of the unknown kind {other:?}"),
     }
     Ok(())
@@ -144,8 +145,9 @@ fn header(kind: EntryType, mode: u32) -> Header {
     header
 }
 
-fn relative(path: &Path) -> Result<PathBuf> {
-    ensure!(path.as_os_str().as_bytes().len() < 4096, "the tarball holds a path of over 4095 bytes");
+fn relative(name: &[u8]) -> Result<PathBuf> {
+    ensure!(name.len() < 4096, "the tarball holds a path of over 4095 bytes");
+    let path = Path::new(OsStr::from_bytes(name));
     ensure!(!path.components().any(|part| part == Component::ParentDir), "the tarball's {path:?} has `..` in it");
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }

@@ -1,5 +1,6 @@
 //! The operator's commands: `up`, `down`, `doctor` and `serve`.
 
+mod doctor;
 mod down;
 mod progress;
 mod serve;
@@ -30,6 +31,12 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Check what Sandtree needs, and say how to fix what is missing
+    Doctor {
+        /// Also try a snapshot, a rollback and a fork on the running daemon
+        #[arg(long)]
+        vm: bool,
+    },
     /// Run the daemon in the foreground, on this machine's KVM
     Serve {
         /// Take everything from a file that `up` wrote
@@ -48,6 +55,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Up(options) => up::run(&home()?, &options)?,
         Command::Down { force } => down::run(&home()?, force)?,
+        Command::Doctor { vm } => return doctor::run(&home()?, vm),
         Command::Serve { launch: Some(file) } => serve::launched(&file)?,
         Command::Serve { launch: None } => serve::run(&home()?)?,
         Command::HostShell { script } => return host_shell(&script),
@@ -90,5 +98,37 @@ async fn watched<T>(home: &Home, deadline: Duration, calls: impl Future<Output =
         result = calls => result,
         result = watch => result,
         () = tokio::time::sleep(deadline) => anyhow::bail!("the daemon did not answer in {} s", deadline.as_secs()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(text: &str) -> Result<Configuration> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.toml"), text).unwrap();
+        Configuration::load(&folder.path().join("config.toml"))
+    }
+
+    #[test]
+    fn the_shipped_configuration_shows_every_default() {
+        let shipped = include_str!("../../../../packaging/config.toml");
+        assert_eq!(load(shipped).unwrap(), load("").unwrap());
+
+        // Settings are commented out with no space after the mark, and prose has one.
+        let all: Vec<_> = shipped.lines().map(|line| line.strip_prefix('#').unwrap_or(line)).collect();
+        let all = all.into_iter().filter(|line| !line.starts_with(' ')).collect::<Vec<_>>().join("\n");
+        let (config, defaults) = (load(&all).unwrap(), Configuration::default());
+        assert_eq!((&config.daemon, config.emulated), (&defaults.daemon, defaults.emulated));
+        for key in toml::Table::try_from(defaults.daemon).unwrap().keys() {
+            assert!(all.contains(&format!("\n{key} = ")), "packaging/config.toml lacks {key}");
+        }
+    }
+
+    #[test]
+    fn an_error_in_the_daemons_table_names_key_and_line() {
+        let error = format!("{:#}", load("[daemon]\n\nmax_sandboxes = -1").unwrap_err());
+        assert!(error.contains("config.toml: line 3, `max_sandboxes = -1`"), "{error}");
     }
 }

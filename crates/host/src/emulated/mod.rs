@@ -93,7 +93,7 @@ fn boot(home: &Home, machine: &keeper::Machine) -> Result<()> {
     if answered == Some(true) {
         return Ok(());
     }
-    power_cut(home)?;
+    kill(home)?;
     home.unpublish()?;
     let what = if answered.is_some() { "stopped as it booted" } else { "froze as it booted" };
     bail!("the emulated host {what}{}", home.log_ends())
@@ -166,6 +166,12 @@ pub fn power_off(home: &Home) -> Result<()> {
 
 /// Kills this home's QEMU, and returns when it is gone. The state disk keeps what the host had written to it.
 pub fn power_cut(home: &Home) -> Result<()> {
+    kill(home)?;
+    // Left by an `up` that was interrupted.
+    Ok(remove_if_present(&home.run_file(keeper::INITRAMFS))?)
+}
+
+fn kill(home: &Home) -> Result<()> {
     if let Some(qemu) = home.process("qemu") {
         qemu.kill()?;
     }

@@ -1,0 +1,183 @@
+//! `sandtree doctor`.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use sandtree_client::{Client, CommandOptions, CreateOptions, Sandbox, SnapshotOptions};
+use sandtree_host::{
+    Engine, Home,
+    checks::{self, Check, Verdict},
+    emulated,
+};
+use sandtree_image::Cache;
+
+use super::{Configuration, block_on, client, template, up, watched};
+
+const TRIAL_DEADLINE: Duration = Duration::from_secs(600);
+/// On a tmpfs, and on the overlay disk.
+const MARKS: [(&str, &str); 2] = [("memory", "/dev/shm/doctor"), ("disk", "/doctor")];
+/// As `AuditSnapshotResponse` explains.
+const PAGES_THAT_MAY_DIFFER: u64 = 3;
+
+#[derive(Default)]
+struct Findings {
+    faults: u32,
+}
+
+impl Findings {
+    fn add(&mut self, check: Check) {
+        let word = match check.verdict {
+            Verdict::Good => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Fault => "FAULT",
+        };
+        self.faults += u32::from(check.verdict == Verdict::Fault);
+        let text = check.text.replace(|c: char| c.is_control() && c != '\n', " ").replace('\n', "\n         ");
+        // With nobody reading, the exit code and the clean-up still matter.
+        let _ = writeln!(io::stdout(), "{word:<8} {:<15} {text}", check.subject);
+    }
+
+    /// Runs one step of the trial, and reports its time if it works.
+    async fn timed<T>(&mut self, subject: &'static str, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let start = Instant::now();
+        let value = step.await.with_context(|| format!("{subject} failed"))?;
+        self.add(Check::good(subject, format!("{:.2} s", start.elapsed().as_secs_f64())));
+        Ok(value)
+    }
+}
+
+pub fn run(home: &Home, vm: bool) -> Result<ExitCode> {
+    let mut findings = Findings::default();
+    let file = home.config_file();
+    let (config, text) = match Configuration::load(&file) {
+        Ok(config) if file.exists() => (config, Ok(file.display().to_string())),
+        Ok(config) => (config, Ok(format!("the defaults, as there is no {}", file.display()))),
+        Err(error) => (Configuration::default(), Err(error)),
+    };
+    findings.add(Check::of("configuration", text));
+    for check in checks::prerequisites(home, &config, &Cache::from_env()?) {
+        findings.add(check);
+    }
+
+    match home.running() {
+        None if vm => findings.add(Check::fault("daemon", "not running, and --vm needs it; run `sandtree up`")),
+        None => findings.add(Check::good("daemon", "not running; `sandtree up` starts it")),
+        Some(engine) => {
+            let state = daemon(home, engine);
+            let answers = state.is_ok();
+            findings.add(Check::of("daemon", state));
+            if vm && answers {
+                block_on(trial(home, &mut findings))?;
+            }
+        }
+    }
+    Ok(if findings.faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn daemon(home: &Home, engine: Engine) -> Result<String> {
+    if engine == Engine::Emulated {
+        emulated::ping(home)?;
+    }
+    block_on(async {
+        ensure!(up::is_ready(home).await?, "started, but not serving; see {}", home.log_file("daemon").display());
+        let client = client(home)?;
+        let daemon = client.daemon().await?;
+        client.template(template::BASE).await.context("`sandtree up` makes the template that is missing")?;
+        let (version, firecracker) = (daemon.version, daemon.firecracker_version);
+        Ok(format!("{version} at {}, {engine}, with Firecracker {firecracker}", client.url()))
+    })
+}
+
+/// What the trial has made, and must remove however it ends.
+#[derive(Default)]
+struct Made {
+    sandboxes: Vec<Sandbox>,
+    snapshots: Vec<String>,
+}
+
+async fn trial(home: &Home, findings: &mut Findings) -> Result<()> {
+    let (client, mut made) = (client(home)?, Made::default());
+    let outcome = tokio::select! {
+        outcome = watched(home, TRIAL_DEADLINE, exercise(&client, &mut made, findings)) => outcome,
+        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+    };
+    if let Err(error) = outcome {
+        findings.add(Check::fault("trial", format!("{error:#}; see {}", home.log_file("daemon").display())));
+    }
+    let clean_up = async {
+        for sandbox in &made.sandboxes {
+            sandbox.delete().await.with_context(|| format!("can't remove {}", sandbox.id()))?;
+        }
+        for snapshot in made.snapshots.iter().rev() {
+            client.delete_snapshot(snapshot).await.with_context(|| format!("can't remove {snapshot}"))?;
+        }
+        Ok("the trial's sandboxes and snapshots are removed".to_owned())
+    };
+    findings.add(Check::of("clean-up", watched(home, TRIAL_DEADLINE, clean_up).await));
+    Ok(())
+}
+
+async fn exercise(client: &Client, made: &mut Made, findings: &mut Findings) -> Result<()> {
+    let options = CreateOptions::template(template::BASE).label("sandtree", "doctor");
+    let sandbox = findings.timed("create", async { Ok(client.create(options).await?) }).await?;
+    made.sandboxes.push(sandbox.clone());
+    let command = async {
+        let result = sandbox.run(CommandOptions::shell("echo $((6 * 7))")).await?;
+        ensure!(result.stdout.text() == "42\n", "it printed {:?} and {:?}", result.stdout.text(), result.stderr.text());
+        Ok(())
+    };
+    findings.timed("command", command).await?;
+
+    mark(&sandbox, "before").await?;
+    let snapshot =
+        findings.timed("snapshot", async { Ok(sandbox.snapshot(SnapshotOptions::default()).await?) }).await?;
+    made.snapshots.push(snapshot.id.clone());
+    mark(&sandbox, "after").await?;
+    let rollback = async {
+        sandbox.rollback(&snapshot.id).await?;
+        expect(&sandbox, "before").await
+    };
+    findings.timed("rollback", rollback).await?;
+
+    let fork = async {
+        let children = sandbox.fork(1).await?;
+        made.sandboxes.extend(children.iter().cloned());
+        for child in &children {
+            expect(child, "before").await?;
+            mark(child, "child").await?;
+        }
+        expect(&sandbox, "before").await
+    };
+    findings.timed("fork", fork).await?;
+
+    let audit = async {
+        let audit = sandbox.audit_snapshot().await?;
+        made.snapshots.extend(audit.snapshot.map(|snapshot| snapshot.id));
+        let (differing, compared) = (audit.differing_pages, audit.compared_pages);
+        ensure!(
+            compared > 0 && differing <= PAGES_THAT_MAY_DIFFER,
+            "{differing} of {compared} pages were stored wrongly"
+        );
+        Ok(())
+    };
+    findings.timed("memory audit", audit).await
+}
+
+async fn mark(sandbox: &Sandbox, text: &'static str) -> Result<()> {
+    for (_, path) in MARKS {
+        sandbox.files().user("root").write(path, text).await?;
+    }
+    Ok(())
+}
+
+async fn expect(sandbox: &Sandbox, text: &str) -> Result<()> {
+    for (place, path) in MARKS {
+        let found = sandbox.files().user("root").read(path).await?;
+        ensure!(found == text.as_bytes(), "its {place} holds {:?}, not {text:?}", String::from_utf8_lossy(&found));
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! What the native engine needs of this machine's kernel, and the duties in Firecracker's `docs/prod-host-setup.md`.
+
+use std::{fs, path::Path};
+
+use crate::checks::Check;
+
+/// Looks at the machine whose `/` is `root`.
+pub(crate) fn checks(root: &Path) -> Vec<Check> {
+    let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned();
+    let mut checks = Vec::new();
+
+    let devices = [
+        ("dev/kvm", "run `modprobe kvm_intel` or `modprobe kvm_amd`"),
+        ("dev/net/tun", "run `modprobe tun`"),
+        ("dev/userfaultfd", "boot Linux 6.1 or later"),
+    ];
+    checks.extend(devices.map(|(path, fix)| match root.join(path).exists() {
+        true => Check::good("device", format!("/{path}")),
+        false => Check::fault("device", format!("/{path} is missing; {fix}")),
+    }));
+
+    let controllers = read("sys/fs/cgroup/cgroup.controllers");
+    checks.push(if ["cpu", "memory", "pids"].iter().all(|name| controllers.split(' ').any(|has| has == *name)) {
+        Check::good("cgroups", "version 2, with cpu, memory and pids")
+    } else {
+        let fix = "boot with systemd.unified_cgroup_hierarchy=1";
+        Check::fault("cgroups", format!("/sys/fs/cgroup is not version 2 with cpu, memory and pids; {fix}"))
+    });
+
+    let weaknesses = fs::read_dir(root.join("sys/devices/system/cpu/vulnerabilities")).into_iter().flatten().flatten();
+    let open =
+        weaknesses.filter(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.starts_with("Vulnerable")));
+    let mut open: Vec<_> = open.map(|file| file.file_name().display().to_string()).collect();
+    open.sort();
+    let unmitigated = format!("the CPU is open to {}; update its microcode and the kernel", open.join(", "));
+    let arguments = read("proc/cmdline");
+    let has_argument = |start: &str| arguments.split(' ').any(|word| word.starts_with(start));
+
+    let duties = [
+        (
+            "SMT",
+            read("sys/devices/system/cpu/smt/active") == "1",
+            "tenants can share a core, and spy on each other; boot with `nosmt`",
+        ),
+        (
+            "page merging",
+            read("sys/kernel/mm/ksm/run") == "1",
+            "it shows tenants each other's pages; write 0 to /sys/kernel/mm/ksm/run",
+        ),
+        ("swap", read("proc/swaps").lines().count() > 1, "guests' memory can end up on disk; run `swapoff -a`"),
+        ("mitigations", !open.is_empty(), &unmitigated),
+        (
+            "serial console",
+            has_argument("console=ttyS") && !has_argument("quiet"),
+            "kernel messages on it slow every restore; boot with `quiet loglevel=1`",
+        ),
+        (
+            "timer floor",
+            read("sys/module/kvm/parameters/min_timer_period_us").parse().is_ok_and(|period: u32| period < 200),
+            "a guest's timer can flood the host; load kvm with min_timer_period_us=200 or more",
+        ),
+        (
+            "VM start",
+            !read("proc/mounts").contains("favordynmods") && read("proc/sys/kernel/osrelease").starts_with("6.1."),
+            "Linux 6.1 starts VMs slowly; run `mount -o remount,favordynmods /sys/fs/cgroup`",
+        ),
+    ];
+    checks.extend(duties.map(|(subject, neglected, advice)| match neglected {
+        true => Check::warning(subject, advice),
+        false => Check::good(subject, "as Firecracker advises"),
+    }));
+    checks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checks::Verdict;
+
+    const SOUND: [(&str, &str); 7] = [
+        ("dev/kvm", ""),
+        ("dev/net/tun", ""),
+        ("dev/userfaultfd", ""),
+        ("sys/fs/cgroup/cgroup.controllers", "cpuset cpu io memory pids\n"),
+        ("sys/devices/system/cpu/vulnerabilities/mds", "Not affected\n"),
+        ("proc/swaps", "Filename Type\n"),
+        ("proc/cmdline", "console=ttyS0 quiet\n"),
+    ];
+
+    fn findings(files: &[(&str, &str)]) -> Vec<(&'static str, Verdict)> {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            fs::write(root.path().join(path), text).unwrap();
+        }
+        let found = checks(root.path()).into_iter().map(|check| (check.subject, check.verdict));
+        found.filter(|(_, verdict)| *verdict != Verdict::Good).collect()
+    }
+
+    #[test]
+    fn each_neglected_duty_is_one_warning() {
+        assert_eq!(findings(&SOUND), []);
+        for (subject, path, text) in [
+            ("SMT", "sys/devices/system/cpu/smt/active", "1\n"),
+            ("page merging", "sys/kernel/mm/ksm/run", "1\n"),
+            ("swap", "proc/swaps", "Filename Type\n/swap file\n"),
+            ("mitigations", "sys/devices/system/cpu/vulnerabilities/mds", "Vulnerable: no microcode\n"),
+            ("serial console", "proc/cmdline", "ro console=ttyS0,115200\n"),
+            ("timer floor", "sys/module/kvm/parameters/min_timer_period_us", "0\n"),
+            ("VM start", "proc/sys/kernel/osrelease", "6.1.0-30-amd64\n"),
+        ] {
+            assert_eq!(findings(&[&SOUND[..], &[(path, text)]].concat()), [(subject, Verdict::Warning)]);
+        }
+    }
+
+    #[test]
+    fn a_missing_device_or_controller_is_a_fault() {
+        assert_eq!(findings(&SOUND[1..]), [("device", Verdict::Fault)]);
+        let no_cpu = [&SOUND[..], &[("sys/fs/cgroup/cgroup.controllers", "cpuset memory pids")]].concat();
+        assert_eq!(findings(&no_cpu), [("cgroups", Verdict::Fault)]);
+    }
+}
