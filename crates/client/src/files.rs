@@ -198,6 +198,10 @@ impl Files {
     pub async fn download_file(&self, path: &str, local: &Path) -> Result<FileInfo> {
         let name = local.file_name().ok_or_else(|| Error::Invalid(format!("{} names no file", local.display())))?;
         let parent = local.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+        // Landing is a rename, which would put a file in the place of `/dev/null`.
+        if tokio::fs::symlink_metadata(local).await.is_ok_and(|found| !found.is_file() && !found.is_symlink()) {
+            return Err(Error::Invalid(format!("{} is not a regular file, so it isn't replaced", local.display())));
+        }
         let info = self.stat_target(path).await?;
         let attempt = || async {
             let mut chunks = self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?;

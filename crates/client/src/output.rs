@@ -113,10 +113,16 @@ impl Reader {
     async fn next(&mut self) -> Result<Option<Event>> {
         while !self.ended {
             match self.receive().await {
-                Ok(Some(event)) => return Ok(Some(event)),
+                Ok(Some(event)) => {
+                    self.retry.reset();
+                    return Ok(Some(event));
+                }
                 Ok(None) => {}
                 Err(error) => {
-                    self.messages = None;
+                    // A silent command can outlast many restarts, so having been let in counts as progress.
+                    if self.messages.take().is_some() && matches!(error, Error::Unreachable { .. }) {
+                        self.retry.reset();
+                    }
                     self.retry.after(error).await?;
                 }
             }
@@ -130,8 +136,6 @@ impl Reader {
             None => {
                 let response = self.connection.raw().commands().read_output(self.request.clone()).await;
                 let messages = self.connection.check(response)?.into_inner();
-                // A silent command can outlast many restarts, so being let in counts as progress.
-                self.retry.reset();
                 self.messages.insert(self.connection.stream(messages, |message| match message.event? {
                     read_output_response::Event::Output(output) => output_event(output),
                     read_output_response::Event::Ended(command) => Some(Event::Ended(command.into())),

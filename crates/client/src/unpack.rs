@@ -162,3 +162,6 @@ impl<R: Read> Read for Budgeted<'_, R> {
         Ok(count)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,210 @@
+//! What the client does when the daemon, the connection or a local reader fails.
+#![allow(clippy::unwrap_used)]
+
+mod scripted;
+
+use std::{
+    fs, io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use sandtree_client::{
+    Bytes, Client, Code, CommandOptions, Config, CreateOptions, Error, ErrorReason, Event, Fault, ReadOptions,
+    WriteOptions, proto::*,
+};
+use scripted::{Script, Server, command, failure, stdout, wait_until};
+use tokio::time::timeout;
+use tokio_util::io::StreamReader;
+
+const DEADLINE: Duration = Duration::from_secs(30);
+
+fn client(server: &Server) -> Client {
+    Client::new(Config::new(server.url(), "token")).unwrap()
+}
+
+fn answers_get_daemon() -> Script {
+    Script::default().unary("GetDaemon", |_: GetDaemonRequest| Ok(GetDaemonResponse::default()))
+}
+
+#[tokio::test]
+async fn a_daemon_that_never_answered_is_not_waited_for() {
+    let mut server = Script::default().serve();
+    server.stop();
+    let mut config = Config::new(server.url(), "token");
+    config.retry_for = Duration::MAX;
+    let error = timeout(DEADLINE, Client::new(config).unwrap().daemon()).await.unwrap().unwrap_err();
+    assert!(matches!(error, Error::Unreachable { sent: false, .. }), "{error:?}");
+    assert!(error.to_string().contains("`sandtree up`"));
+}
+
+#[tokio::test]
+async fn a_daemon_that_stays_away_is_given_up_on() {
+    let mut server = answers_get_daemon().serve();
+    let mut config = Config::new(server.url(), "token");
+    config.retry_for = Duration::from_millis(200);
+    let client = Client::new(config).unwrap();
+    client.daemon().await.unwrap();
+    server.stop();
+    assert_eq!(timeout(DEADLINE, client.daemon()).await.unwrap().unwrap_err().fault(), Fault::Sandtree);
+}
+
+#[tokio::test]
+async fn a_retry_repeats_its_request_id_and_a_new_call_does_not() {
+    let ids = Arc::new(Mutex::new(Vec::new()));
+    let seen = ids.clone();
+    let server = Script::default()
+        .unary("CreateSandbox", move |request: CreateSandboxRequest| {
+            let mut seen = seen.lock().unwrap();
+            seen.push(request.request_id);
+            match seen.len() {
+                1 => Err(failure(Code::Unavailable, "SHUTTING_DOWN")),
+                _ => Ok(CreateSandboxResponse { sandbox: Some(Default::default()) }),
+            }
+        })
+        .serve();
+    for _ in 0..2 {
+        client(&server).create(CreateOptions::default()).await.unwrap();
+    }
+    let ids = ids.lock().unwrap();
+    assert!(ids.len() == 3 && ids[0] == ids[1] && ids[1] != ids[2], "{ids:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_signal_whose_answer_was_lost_is_not_sent_again() {
+    let count = Arc::new(Mutex::new(0));
+    let counted = count.clone();
+    let mut server = answers_get_daemon()
+        .stream("SignalCommand", move |_: SignalCommandRequest| {
+            *counted.lock().unwrap() += 1;
+            stream::pending::<Result<SignalCommandResponse, _>>()
+        })
+        .serve();
+    let client = client(&server);
+    client.daemon().await.unwrap();
+    let signal = tokio::spawn(async move { client.sandbox("sb-1").command_in_epoch(1, "c1").signal(10).await });
+    wait_until("the signal arrives", || *count.lock().unwrap() == 1);
+    server.stop();
+    server.start();
+    let error = timeout(DEADLINE, signal).await.unwrap().unwrap().unwrap_err();
+    assert!(matches!(error, Error::Unreachable { sent: true, .. }), "{error:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn output_carries_on_from_its_offset_and_epoch_across_a_restart() {
+    let mut server = Script::default()
+        .stream("RunCommand", |_: RunCommandRequest| {
+            use run_command_response::Event;
+            let events = [Event::Started(command(None)), Event::Output(stdout(0, "one "))];
+            stream::iter(events.map(|event| Ok(RunCommandResponse { event: Some(event) }))).chain(stream::pending())
+        })
+        .stream("ReadOutput", |request: ReadOutputRequest| {
+            use read_output_response::Event;
+            assert!(request.lossless && request.command == command(None).r#ref);
+            let rest = &"one two"[request.stdout_offset.try_into().unwrap()..];
+            let events =
+                [Event::Output(stdout(request.stdout_offset, rest)), Event::Ended(command(Some(Default::default())))];
+            stream::iter(events.map(|event| Ok(ReadOutputResponse { event: Some(event) })))
+        })
+        .serve();
+    let sandbox = client(&server).sandbox("sb-1");
+    let (_, mut events) = sandbox.stream(CommandOptions::new(["count"]).lossless()).await.unwrap();
+    assert_eq!(events.next().await.unwrap(), Some(Event::Stdout(stdout(0, "one "))));
+    server.stop();
+    let rest = tokio::spawn(events.collect());
+    // Lets some attempts find nobody there.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    server.start();
+    assert_eq!(rest.await.unwrap().unwrap().stdout.text(), "two");
+}
+
+#[tokio::test]
+async fn errors_keep_their_reason_and_say_whose_fault_they_are() {
+    let server = Script::default()
+        .unary("GetSandbox", |request: GetSandboxRequest| {
+            Err::<GetSandboxResponse, _>(failure(Code::DataLoss, &request.sandbox_id))
+        })
+        .serve();
+    for (name, reason, fault) in [
+        ("SANDBOX_NOT_FOUND", ErrorReason::SandboxNotFound, Fault::Caller),
+        ("PROGRAM_NOT_FOUND", ErrorReason::ProgramNotFound, Fault::Workload),
+        ("NO_SPACE", ErrorReason::NoSpace, Fault::Workload),
+        ("HOST_FULL", ErrorReason::HostFull, Fault::Sandtree),
+        ("FROM_THE_FUTURE", ErrorReason::Unspecified, Fault::Sandtree),
+    ] {
+        let error = client(&server).sandbox(name).info().await.unwrap_err();
+        assert_eq!((error.reason(), error.fault()), (reason, fault));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upload_ends_with_its_total_only_if_all_of_it_was_read() {
+    let totals = Arc::new(Mutex::new(Vec::new()));
+    let seen = totals.clone();
+    let server = Script::default()
+        .duplex("WriteFile", move |parts: tonic::Streaming<WriteFileRequest>| {
+            let seen = seen.clone();
+            parts.filter_map(move |part| {
+                let total = part.ok().and_then(|part| part.part);
+                std::future::ready(match total {
+                    Some(write_file_request::Part::TotalBytes(total)) => {
+                        seen.lock().unwrap().push(total);
+                        Some(Ok(WriteFileResponse { info: Some(Default::default()) }))
+                    }
+                    _ => None,
+                })
+            })
+        })
+        .serve();
+    let files = client(&server).sandbox("sb-1").files();
+    let broken = StreamReader::new(stream::iter([Ok(Bytes::from("start")), Err(io::Error::other("bad sector"))]));
+    let error = files.write_from("f", broken, WriteOptions::default()).await.unwrap_err();
+    assert!(matches!(error, Error::Local { .. }), "{error:?}");
+    // Spawned, which also shows that the future is `Send`.
+    tokio::spawn(async move { files.write("f", vec![0; 5 << 20]).await }).await.unwrap().unwrap();
+    assert_eq!(*totals.lock().unwrap(), [5 << 20]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_download_that_fails_leaves_the_old_file_and_nothing_else() {
+    let server = Script::default()
+        .unary("StatFile", |_: StatFileRequest| Ok(StatFileResponse { info: Some(Default::default()) }))
+        .stream("ReadFile", |_: ReadFileRequest| {
+            stream::iter([Ok(ReadFileResponse { data: "new".into() }), Err(failure(Code::Aborted, "EPOCH_ENDED"))])
+        })
+        .serve();
+    let folder = tempfile::tempdir().unwrap();
+    let local = folder.path().join("f");
+    fs::write(&local, "old").unwrap();
+    let error = client(&server).sandbox("sb-1").files().download_file("f", &local).await.unwrap_err();
+    assert_eq!(error.reason(), ErrorReason::EpochEnded);
+    assert_eq!((fs::read(&local).unwrap(), folder.path().read_dir().unwrap().count()), (b"old".into(), 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn streams_that_nobody_reads_do_not_block_another() {
+    let server = Script::default()
+        .stream("ReadFile", |_: ReadFileRequest| stream::repeat(Ok(ReadFileResponse { data: vec![0; 1 << 18].into() })))
+        .serve();
+    let files = client(&server).sandbox("sb-1").files();
+    let mut stalled = Vec::new();
+    for _ in 0..20 {
+        stalled.push(files.read_stream("endless", ReadOptions::default()).await.unwrap());
+    }
+    // Reaching the limit shows that this one kept flowing, and that an endless file can't fill our memory.
+    let error = timeout(DEADLINE, files.limit_bytes(64 << 20).read("endless")).await.unwrap().unwrap_err();
+    assert!(matches!(error, Error::Refused(_)), "{error:?}");
+}
+
+/// The gateway and the agent spawn these.
+#[allow(dead_code)]
+fn futures_are_send(client: Client, path: &std::path::Path) -> impl Send {
+    async move {
+        let (sandbox, files) = (client.sandbox(""), client.sandbox("").files());
+        let _ = (sandbox.run(CommandOptions::shell("")).await, sandbox.delete().await, sandbox.commands().await);
+        let _ = (files.upload_folder(path, "").await, files.download_folder("", path).await, files.read("").await);
+        let _ = (files.upload_file(path, "").await, files.download_file("", path).await, files.watch("", true).await);
+        let _ = (client.import_image(path, "", drop).await, sandbox.command_in_epoch(0, "").wait().await);
+    }
+}
