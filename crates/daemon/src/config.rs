@@ -31,7 +31,7 @@ pub struct Settings {
     pub max_sandboxes: u32,
     /// Each VM runs as a user and group of its own, out of the 65,536 ids from this one.
     pub first_uid: u32,
-    /// The size of the XFS pool, where the data folder needs one. Its file is sparse.
+    /// The size of the XFS pool, where the data folder needs one. Its space is reserved at once.
     pub pool_gib: u32,
     /// Run a Firecracker release that Sandtree was not tested with.
     pub allow_untested_firecracker: bool,
@@ -45,7 +45,7 @@ impl Default for Settings {
             default_disk_mib: 2048,
             max_sandboxes: 1000,
             first_uid: 1_900_000_000,
-            pool_gib: 256,
+            pool_gib: 32,
             allow_untested_firecracker: false,
         }
     }

@@ -1,10 +1,62 @@
-//! Sandtree's daemon.
+//! Sandtree's daemon, the only privileged part: the lifecycle of sandboxes, templates, and the gRPC services.
+//!
+//! ```text
+//! grpc ─▶ sandboxes ─▶ sandbox (a driver task each) ─▶ engine ─▶ store, vm, net
+//!   │     templates ─────────────────────────────────────┘
+//!   └───▶ commands, files ─▶ guest (the link to an agent)
+//! ```
+//!
+//! It never builds an image, and never mounts or parses a file system that a guest wrote.
 
+mod commands;
 mod config;
+mod engine;
+mod error;
+mod files;
+mod grpc;
+mod guest;
+mod keyed_lock;
+mod limits;
+mod log;
+mod model;
+mod sandbox;
+mod sandboxes;
+mod templates;
 
+use anyhow::Context;
 pub use config::{Config, Settings};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 
-/// Serves until SIGTERM or SIGINT.
-pub async fn serve(_config: Config) -> anyhow::Result<()> {
-    anyhow::bail!("not written yet")
+use crate::{engine::Engine, sandboxes::Sandboxes};
+
+/// Serves until SIGTERM or SIGINT. VMs run on, and the next daemon adopts them.
+pub async fn serve(config: Config) -> anyhow::Result<()> {
+    anyhow::ensure!(!config.token.is_empty(), "the token is empty");
+    // Each sandbox takes about ten descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+
+    let engine =
+        Engine::open(&config).await.with_context(|| format!("could not start in {}", config.data_dir.display()))?;
+    // However this function ends, dropping the sandboxes must not end their VMs.
+    let _leave = Leave(&engine);
+    let sandboxes = Sandboxes::recover(engine.clone()).await?;
+    tokio::select! {
+        result = grpc::serve(&config, engine.clone(), sandboxes) => return result,
+        () = engine.collect_garbage() => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; running sandboxes wait for the next daemon");
+    Ok(())
+}
+
+struct Leave<'a>(&'a Engine);
+
+impl Drop for Leave<'_> {
+    fn drop(&mut self) {
+        self.0.host.leave();
+    }
 }

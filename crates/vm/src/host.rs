@@ -9,7 +9,7 @@ use std::{
         fd::OwnedFd,
         unix::{
             ffi::OsStrExt,
-            fs::{FileExt, MetadataExt, OpenOptionsExt, chown},
+            fs::{MetadataExt, OpenOptionsExt, chown},
             process::CommandExt,
         },
     },
@@ -26,12 +26,12 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, setns, unshare},
     sys::stat::Mode,
-    unistd::{Pid, Whence, lseek, mkfifo, setsid},
+    unistd::{Pid, mkfifo, setsid},
 };
 use parking_lot::Mutex;
 
 use crate::{
-    Error, PAGE_BYTES, Pace, PageSource, Release, Result, Step, Vm, VmId, api, blocking,
+    Pace, PageSource, Release, Result, Step, Vm, VmId, api, blocking,
     cgroup::{self, Cgroup},
     ignore_missing, jail,
 };
@@ -77,9 +77,6 @@ impl Host {
                 .or_else(|_| mount(Some("sandtree"), &run, Some("tmpfs"), flags, Some("size=100%,mode=0700")))
                 .step("mount a tmpfs (the daemon needs root)")?;
         }
-        if !keeps_holes(&run).step("probe the tmpfs for holes")? {
-            return Err(Error::Unsupported("the tmpfs does not keep page-sized holes, which snapshots need".into()));
-        }
         fs::write(Path::new(cgroup::ROOT).join("cgroup.subtree_control"), "+cpu +memory")
             .step("enable the cpu and memory controllers of cgroup v2")?;
         // Several daemons may share a machine, and each must find its own VMs again.
@@ -99,6 +96,11 @@ impl Host {
 
     pub(crate) fn is_leaving(&self) -> bool {
         self.leaving.load(Ordering::SeqCst)
+    }
+
+    /// The tmpfs that Diffs are written to.
+    pub fn tmpfs(&self) -> &Path {
+        &self.run
     }
 
     fn jail_folder(&self, id: VmId) -> PathBuf {
@@ -219,14 +221,4 @@ impl Host {
         // The jailer becomes Firecracker without forking, and the `Vm` reaps it through a pidfd.
         Ok(Pid::from_raw(command.spawn().step("start the jailer")?.id().cast_signed()))
     }
-}
-
-/// A hole in a Diff means "unchanged", so a tmpfs that rounds writes up would zero the pages beside them.
-fn keeps_holes(folder: &Path) -> io::Result<bool> {
-    let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
-    file.set_len(4 << 20)?;
-    file.write_all_at(&[1; 16 * PAGE_BYTES], PAGE_BYTES as u64)?;
-    let data = lseek(&file, 0, Whence::SeekData)?;
-    let hole = lseek(&file, data, Whence::SeekHole)?;
-    Ok([data, hole].map(usize::try_from) == [Ok(PAGE_BYTES), Ok(17 * PAGE_BYTES)])
 }

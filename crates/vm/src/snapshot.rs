@@ -76,16 +76,19 @@ impl Vm {
         blocking(move || memory.set_len(0).step("empty the Diff file")).await
     }
 
-    /// Makes an adopted VM run, wherever in a snapshot or a rollback the last daemon left it.
-    pub async fn recover(&self) -> Result<()> {
+    /// Makes a VM run, wherever in a snapshot or a rollback a failure or the last daemon left it.
+    /// Returns whether it was paused, and so has had its vsock connections cut.
+    pub async fn recover(&self) -> Result<bool> {
         self.set_frozen(false)?;
-        if self.api.state().await? == InstanceState::Paused {
+        let paused = self.api.state().await? == InstanceState::Paused;
+        ignore_missing(fs::remove_file(self.api.io.path(FULL))).step("remove the Full snapshot")?;
+        if paused {
             if let Err(error) = self.write_snapshot().await {
                 tracing::warn!(vm = %self.id, ?error, "the snapshot before resuming failed");
             }
             self.resume().await?;
         }
-        ignore_missing(fs::remove_file(self.api.io.path(FULL))).step("remove the Full snapshot")
+        Ok(paused)
     }
 
     async fn create(&self, kind: SnapshotType, memory: &str) -> Result<()> {

@@ -17,9 +17,13 @@ const MAX_GREETING_BYTES: usize = 14;
 pub struct Vsock(pub(crate) Arc<IoFolder>);
 
 impl Vsock {
-    /// Connects to a port of the guest. A snapshot can swallow the attempt in silence, so give it a deadline.
-    pub async fn dial(&self, port: u32) -> io::Result<UnixStream> {
-        let mut stream = self.0.connect(SOCKET).await?;
+    /// Connects to Firecracker. The stream reaches the guest after [`Self::dial`].
+    pub async fn open(&self) -> io::Result<UnixStream> {
+        self.0.connect(SOCKET).await
+    }
+
+    /// Puts `stream` through to a port of the guest. A snapshot can swallow the attempt, so give it a deadline.
+    pub async fn dial(stream: &mut UnixStream, port: u32) -> io::Result<()> {
         stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
         // A byte at a time, since what follows the newline is the guest's.
         let mut greeting = Vec::new();
@@ -27,7 +31,7 @@ impl Vsock {
             greeting.push(stream.read_u8().await?);
         }
         if greeting.starts_with(b"OK ") && greeting.ends_with(b"\n") {
-            Ok(stream)
+            Ok(())
         } else {
             Err(io::Error::other("Firecracker did not accept the vsock connection"))
         }

@@ -1,0 +1,244 @@
+//! One command, as clients see and steer it.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use tokio::sync::{Mutex, watch};
+
+use super::record::{Cause, CommandId, Ending, Record, Spec, Terminal};
+use crate::{
+    error::{Error, Reason, Result, blocking, detached},
+    guest::{Link, Task},
+    log::{Log, Shape},
+};
+
+pub const OUTPUT: Shape = Shape { head_bytes: 8 << 20, tail_bytes: 8 << 20 };
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Phase {
+    Starting,
+    /// It never ran.
+    Refused(Error),
+    Running,
+    Ended(Ending),
+}
+
+/// What changes while a command runs.
+#[derive(Debug, Clone)]
+pub struct Progress {
+    pub(super) phase: Phase,
+    pub pid: u32,
+    pub restarts: u32,
+    pub stdin_bytes: u64,
+    /// Why we are killing it.
+    pub(super) stopping: Option<Cause>,
+    /// Its running time, less the link's.
+    pub(super) ran_before: Duration,
+    pub(super) link_time_at_start: Duration,
+}
+
+impl Progress {
+    pub fn ending(&self) -> Option<Ending> {
+        match self.phase {
+            Phase::Ended(ending) => Some(ending),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Command {
+    pub id: CommandId,
+    pub number: u64,
+    pub epoch: u64,
+    pub spec: Spec,
+    pub started: SystemTime,
+    /// Standard output and standard error.
+    pub logs: [Arc<Log>; 2],
+    pub(super) task: Task,
+    pub(super) progress: watch::Sender<Progress>,
+    /// How far each lossless reader has come.
+    pub(super) holds: watch::Sender<HashMap<u64, [u64; 2]>>,
+    path: PathBuf,
+    input: Arc<Mutex<()>>,
+    discarded: AtomicBool,
+}
+
+impl Command {
+    /// `log` opens each of the two logs.
+    pub(super) fn new(
+        record: Record,
+        epoch: u64,
+        folder: &Path,
+        link: Arc<Link>,
+        log: fn(PathBuf, Shape) -> Arc<Log>,
+    ) -> Self {
+        let path = folder.join(format!("{}.json", record.id));
+        let progress = Progress {
+            phase: record.ending.map_or(Phase::Starting, Phase::Ended),
+            pid: record.pid,
+            restarts: record.restarts,
+            stdin_bytes: record.stdin_bytes,
+            stopping: None,
+            ran_before: record.ran,
+            link_time_at_start: link.running_time(),
+        };
+        Self {
+            id: record.id,
+            number: record.number,
+            epoch,
+            spec: record.spec,
+            started: record.started,
+            logs: ["stdout", "stderr"].map(|stream| log(path.with_extension(stream), OUTPUT)),
+            task: if record.ending.is_some() { Task { link, id: record.id.0 } } else { Task::claim(link, record.id.0) },
+            progress: watch::Sender::new(progress),
+            holds: watch::Sender::default(),
+            path,
+            input: Arc::default(),
+            discarded: AtomicBool::new(false),
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.borrow().clone()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.progress.borrow().phase, Phase::Ended(_))
+    }
+
+    pub(super) fn ran(&self) -> Duration {
+        let progress = self.progress.borrow();
+        progress.ran_before + self.task.link.running_time().saturating_sub(progress.link_time_at_start)
+    }
+
+    pub(super) fn record(&self) -> Record {
+        let progress = self.progress();
+        Record {
+            id: self.id,
+            number: self.number,
+            spec: self.spec.clone(),
+            started: self.started,
+            pid: progress.pid,
+            restarts: progress.restarts,
+            stdin_bytes: progress.stdin_bytes,
+            ran: self.ran(),
+            noted: SystemTime::now(),
+            ending: progress.ending(),
+        }
+    }
+
+    /// A full disk must not stop commands, so a failure costs only what the next daemon knows.
+    pub(super) async fn save(&self, ending: Option<Ending>) {
+        let (record, path) = (Record { ending, ..self.record() }, self.path.clone());
+        if let Err(error) = blocking(move || record.append_to(&path)).await {
+            tracing::warn!(command = %self.id, %error, "could not save a command's record");
+        }
+    }
+
+    /// Its files go when its last reader does.
+    pub(super) fn discard(&self) {
+        self.discarded.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn remove_files(&self) -> impl FnOnce() + use<> {
+        let paths = [&*self.path, self.logs[0].path(), self.logs[1].path()].map(Path::to_owned);
+        // A stream that printed nothing has no file.
+        move || paths.iter().for_each(|path| drop(std::fs::remove_file(path)))
+    }
+
+    async fn reaches(&self, wanted: impl Fn(&Phase) -> bool) -> Result<()> {
+        let mut progress = self.progress.subscribe();
+        let reached = progress.wait_for(|now| matches!(now.phase, Phase::Refused(_)) || wanted(&now.phase)).await;
+        match reached.map(|now| now.phase.clone()) {
+            Ok(Phase::Refused(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn wait_until_started(&self) -> Result<()> {
+        self.task.link.promptly(self.reaches(|phase| *phase != Phase::Starting)).await
+    }
+
+    pub async fn wait(&self) -> Result<()> {
+        self.task.link.attended(self.reaches(|phase| matches!(phase, Phase::Ended(_)))).await
+    }
+
+    /// Starts killing the whole process tree.
+    pub fn stop(&self, cause: Cause) {
+        if self.progress.send_if_modified(|now| now.stopping.is_none() && now.stopping.insert(cause) == &cause) {
+            self.task.kill();
+        }
+    }
+
+    /// A command that has just ended has no need of what we wanted to tell it.
+    async fn unless_ended(&self, request: impl Future<Output = Result<()>>) -> Result<()> {
+        match self.has_ended() {
+            true => Ok(()),
+            false => request.await.or_else(|error| if self.has_ended() { Ok(()) } else { Err(error) }),
+        }
+    }
+
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        self.unless_ended(self.task.signal(signal)).await
+    }
+
+    pub async fn resize(&self, size: Terminal) -> Result<()> {
+        if self.spec.terminal.is_none() {
+            return Err(Error::invalid(format!("command {} has no terminal", self.id)));
+        }
+        self.unless_ended(self.task.resize(size.into())).await
+    }
+
+    /// Returns the offset of the next write.
+    pub async fn write(self: &Arc<Self>, offset: Option<u64>, data: Bytes, close: bool) -> Result<u64> {
+        let command = self.clone();
+        let write = async move {
+            let turn = command.input.clone().lock_owned().await;
+            // The guest takes the bytes whether or not the client still waits, so we must count them too.
+            detached(async move {
+                let _turn = turn;
+                command.write_in_turn(offset, data, close).await
+            })
+            .await
+        };
+        self.task.link.attended(write).await
+    }
+
+    async fn write_in_turn(&self, offset: Option<u64>, data: Bytes, close: bool) -> Result<u64> {
+        let taken = self.progress.borrow().stdin_bytes;
+        let offset = offset.unwrap_or(taken);
+        if offset > taken {
+            return Err(Error::invalid(format!(
+                "input at offset {offset} would leave a gap: the command has taken {taken} bytes"
+            )));
+        }
+        let written = self.task.write(offset, data.clone(), close).await;
+        let end = offset + data.len() as u64;
+        match written {
+            Ok(_) => self.progress.send_modify(|now| now.stdin_bytes = taken.max(end)),
+            Err(error) if error.reason != Reason::CommandNotFound => return Err(error),
+            Err(_) if end <= taken => {}
+            Err(_) => return Err(Error::new(Reason::InputClosed, format!("command {} has ended", self.id))),
+        }
+        Ok(taken.max(end))
+    }
+}
+
+impl Drop for Command {
+    fn drop(&mut self) {
+        if *self.discarded.get_mut()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn_blocking(self.remove_files());
+        }
+    }
+}

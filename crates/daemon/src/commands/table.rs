@@ -1,0 +1,288 @@
+//! Which commands an epoch has, and which of them it still keeps.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent};
+use crate::{
+    error::{Error, Reason, Result, blocking},
+    guest::{Link, wire},
+    limits,
+    log::Log,
+};
+
+/// No real stream is this long, and sums of such offsets can't overflow.
+const MAX_OFFSET: u64 = 1 << 60;
+/// How much of its running commands' arguments and environment a snapshot keeps.
+const SNAPSHOT_TEXT_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub struct Commands {
+    pub link: Arc<Link>,
+    pub epoch: u64,
+    folder: PathBuf,
+    /// Oldest first.
+    list: Mutex<Vec<Arc<Command>>>,
+    /// Those that an earlier daemon left running, until the guest has answered.
+    unsupervised: Mutex<Vec<Arc<Command>>>,
+    spent: Spent,
+    supervisors: TaskTracker,
+}
+
+fn records_in(folder: &Path) -> impl Iterator<Item = (CommandId, PathBuf)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| Some((CommandId::parse(entry.file_name().to_str()?.strip_suffix(".json")?)?, entry.path())))
+}
+
+/// Removes the folders of epochs other than `current`, and remembers their commands' ids.
+fn retire_epochs(logs: &Path, current: u64, spent: &Spent) -> io::Result<()> {
+    for entry in fs::read_dir(logs)? {
+        let entry = entry?;
+        let epoch = entry.file_name().to_str().and_then(|name| name.parse().ok());
+        if let Some(epoch) = epoch.filter(|&epoch| epoch != current) {
+            spent.add(records_in(&entry.path()).map(|(id, _)| id), epoch)?;
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+impl Commands {
+    /// Opens an epoch in a sandbox's folder of logs, with what an earlier daemon left of it.
+    /// `vm_ran_on` says whether its commands ran while no daemon did.
+    pub async fn open(logs: PathBuf, epoch: u64, link: Arc<Link>, vm_ran_on: bool) -> Arc<Self> {
+        let opened = tokio::task::spawn_blocking(move || Self::open_now(&logs, epoch, link, vm_ran_on)).await;
+        match opened {
+            Ok(commands) => Arc::new(commands),
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            // The daemon is stopping.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    fn open_now(logs: &Path, epoch: u64, link: Arc<Link>, vm_ran_on: bool) -> Self {
+        let folder = logs.join(epoch.to_string());
+        let spent = Spent::open(logs.join("spent"));
+        if let Err(error) = fs::create_dir_all(&folder).and_then(|()| retire_epochs(logs, epoch, &spent)) {
+            tracing::warn!(?logs, %error, "could not prepare a sandbox's logs");
+        }
+        let reopen = |mut record: Record| {
+            if vm_ran_on {
+                record.ran += record.noted.elapsed().unwrap_or_default();
+            }
+            Arc::new(Command::new(record, epoch, &folder, link.clone(), Log::reopen))
+        };
+        let mut list: Vec<_> =
+            records_in(&folder).filter_map(|(_, path)| Record::read_from(&path)).map(reopen).collect();
+        list.sort_by_key(|command| command.number);
+        let unsupervised = Mutex::new(list.iter().filter(|command| !command.has_ended()).cloned().collect());
+        Self { link, epoch, folder, list: Mutex::new(list), unsupervised, spent, supervisors: TaskTracker::new() }
+    }
+
+    /// Agrees with a guest that has just answered on which commands there are: those of an earlier daemon, and those
+    /// that its snapshot `caught` running, as far as the guest has them. The guest drops all else.
+    pub fn reconcile(self: &Arc<Self>, caught: &[Record], welcome: &wire::Welcome) {
+        let mut unsupervised = std::mem::take(&mut *self.unsupervised.lock());
+        let mut list = self.list.lock();
+        for record in caught {
+            if let Some(known) = unsupervised.iter().find(|command| command.id == record.id) {
+                known.progress.send_modify(|now| {
+                    (now.ran_before, now.link_time_at_start) = (record.ran, self.link.running_time())
+                });
+            } else if list.iter().all(|command| command.id != record.id) {
+                let command =
+                    Arc::new(Command::new(record.clone(), self.epoch, &self.folder, self.link.clone(), Log::new));
+                list.push(command.clone());
+                unsupervised.push(command);
+            }
+        }
+        list.sort_by_key(|command| command.number);
+        for command in unsupervised {
+            let table = self.clone();
+            let Some(state) = welcome.tasks.iter().find(|state| state.task == command.id.0) else {
+                let error =
+                    Error::new(Reason::ShuttingDown, "the daemon stopped before the command started; try again");
+                self.supervisors.spawn(async move { table.refuse(&command, error).await });
+                continue;
+            };
+            command.logs[0].skip_to(state.stdout_offset.min(MAX_OFFSET));
+            command.logs[1].skip_to(state.stderr_offset.min(MAX_OFFSET));
+            command
+                .progress
+                .send_modify(|now| (now.phase, now.stdin_bytes) = (Phase::Running, state.input_offset.min(MAX_OFFSET)));
+            self.supervisors.spawn(async move {
+                command.save(None).await;
+                table.see_through(&command).await;
+            });
+        }
+        self.link.release_unclaimed(welcome);
+    }
+
+    /// For an adopted VM, whose guest may take any time to answer.
+    pub fn reconcile_later(self: &Arc<Self>) {
+        let table = self.clone();
+        self.supervisors.spawn(async move {
+            if let Some(welcome) = table.link.welcome().await {
+                table.reconcile(&[], &welcome);
+            }
+        });
+    }
+
+    /// Saves how long each command has run. The next daemon counts on from there by the wall clock.
+    pub async fn note_running_times(&self) {
+        for command in self.all().iter().filter(|command| !command.has_ended()) {
+            command.save(None).await;
+        }
+    }
+
+    /// Starts a command, or finds the one that this request started before. `prepare` sees it before it can print.
+    /// `env` is the sandbox's.
+    pub fn start<T>(
+        self: &Arc<Self>,
+        id: CommandId,
+        spec: Spec,
+        env: BTreeMap<String, String>,
+        input: Bytes,
+        prepare: impl FnOnce(Arc<Command>) -> Result<T>,
+    ) -> Result<T> {
+        let mut list = self.list.lock();
+        if let Some(epoch) = self.spent.find(id) {
+            return Err(match epoch == self.epoch {
+                true => Error::new(
+                    Reason::CommandNotFound,
+                    "this request has run already, and its record is no longer kept",
+                ),
+                false => Error::new(Reason::EpochEnded, format!("this request has run already, in epoch {epoch}")),
+            });
+        }
+        if let Some(earlier) = list.iter().find(|command| command.id == id) {
+            if earlier.spec != spec {
+                return Err(Error::invalid("this request id was used for a different command"));
+            }
+            return prepare(earlier.clone());
+        }
+        if let Some(ended) = self.link.ended() {
+            return Err(ended);
+        }
+        let running = || list.iter().filter(|command| !command.has_ended());
+        if running().count() >= limits::RUNNING_COMMANDS {
+            let message = format!("a sandbox runs at most {} commands at once", limits::RUNNING_COMMANDS);
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        if let Some(name) = spec.service.as_ref().filter(|_| running().any(|other| other.spec.service == spec.service))
+        {
+            return Err(Error::new(Reason::NameTaken, format!("a service named {name:?} is running already")));
+        }
+
+        let now = SystemTime::now();
+        let number = list.last().map_or(1, |last| last.number + 1);
+        let record = Record {
+            id,
+            number,
+            spec,
+            started: now,
+            pid: 0,
+            restarts: 0,
+            stdin_bytes: 0,
+            ran: Duration::ZERO,
+            noted: now,
+            ending: None,
+        };
+        let command = Arc::new(Command::new(record, self.epoch, &self.folder, self.link.clone(), Log::new));
+        let prepared = prepare(command.clone())?;
+        list.push(command.clone());
+        let table = self.clone();
+        self.supervisors.spawn(async move {
+            match command.launch(env, input).await {
+                Ok(()) => table.see_through(&command).await,
+                // It may have run, so its record stays and keeps a retry from running it again.
+                Err(_) if table.link.ended().is_some() => {}
+                Err(error) => table.refuse(&command, error).await,
+            }
+        });
+        Ok(prepared)
+    }
+
+    /// Leaves no trace, so that a retry tries afresh.
+    async fn refuse(&self, command: &Command, error: Error) {
+        command.task.release();
+        let _ = tokio::task::spawn_blocking(command.remove_files()).await;
+        self.list.lock().retain(|other| !std::ptr::eq(&**other, command));
+        command.progress.send_modify(|now| now.phase = Phase::Refused(error));
+    }
+
+    async fn see_through(self: &Arc<Self>, command: &Command) {
+        command.supervise().await;
+        let surplus = self.surplus();
+        if surplus.is_empty() {
+            return;
+        }
+        let (table, ids) = (self.clone(), surplus.iter().map(|command| command.id).collect::<Vec<_>>());
+        if let Err(error) = blocking(move || table.spent.add(ids, table.epoch)).await {
+            tracing::warn!(%error, "could not save the ids of old commands");
+        }
+        surplus.iter().for_each(|command| command.discard());
+        self.list.lock().retain(|command| !surplus.iter().any(|old| Arc::ptr_eq(old, command)));
+    }
+
+    /// The oldest of the ended commands, as far as they are past the limits. The last to end is never among them.
+    fn surplus(&self) -> Vec<Arc<Command>> {
+        let mut ended: Vec<_> =
+            self.all().into_iter().filter_map(|command| Some((command.progress().ending()?, command))).collect();
+        ended.sort_by_key(|(ending, command)| std::cmp::Reverse(command.started + ending.duration));
+        let mut bytes = 0;
+        let kept = ended.iter().take(limits::ENDED_COMMANDS).take_while(|(_, command)| {
+            bytes += command.logs.iter().map(|log| log.stored_bytes()).sum::<u64>() + command.spec.text_bytes() as u64;
+            bytes <= limits::ENDED_COMMAND_BYTES
+        });
+        let kept = kept.count();
+        ended.into_iter().skip(kept).map(|(_, command)| command).collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Command>> {
+        self.list.lock().clone()
+    }
+
+    /// By id, or the newest service of that name.
+    pub fn find(&self, name: &str) -> Result<Arc<Command>> {
+        let id = CommandId::parse(name);
+        let list = self.list.lock();
+        let found =
+            list.iter().rfind(|command| Some(command.id) == id || command.spec.service.as_deref() == Some(name));
+        found
+            .cloned()
+            .ok_or_else(|| Error::new(Reason::CommandNotFound, format!("epoch {} has no command {name:?}", self.epoch)))
+    }
+
+    /// For a snapshot. Taken while the VM is paused and its connection closed, it has every command that the guest has.
+    pub fn running(&self) -> Vec<Record> {
+        let mut records: Vec<_> = self.all().iter().filter(|it| !it.has_ended()).map(|it| it.record()).collect();
+        // The guest has the real thing, and this copy is only for listings.
+        let share = SNAPSHOT_TEXT_BYTES / records.len().max(1);
+        for record in records.iter_mut().filter(|record| record.spec.text_bytes() > share) {
+            record.spec.argv = vec![record.spec.summary(share)];
+            record.spec.env.clear();
+        }
+        records
+    }
+
+    /// Fails every call and stream with `why`, and waits until nothing writes to the epoch's folder.
+    pub async fn end(&self, why: Error) {
+        {
+            let _no_new_commands = self.list.lock();
+            self.link.end(why);
+        }
+        self.supervisors.close();
+        self.supervisors.wait().await;
+    }
+}

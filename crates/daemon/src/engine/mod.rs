@@ -1,0 +1,160 @@
+//! Joins the store to VMs: boots, restores and snapshots machines. It knows no sandbox's state.
+
+mod audit;
+mod console;
+mod machine;
+mod runtime;
+mod start;
+mod uids;
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+pub use audit::{Audit, audit};
+pub use console::CONSOLE;
+pub use machine::{Capture, Machine};
+pub use runtime::Runtime;
+use sandtree_store::{Pin, SnapshotRef, Store};
+use sandtree_vm::{Host, Pace};
+pub use start::{Guest, Started};
+use tokio::sync::{Notify, Semaphore};
+
+use crate::{
+    Config, Settings,
+    error::{Error, Reason, Result, blocking},
+    model::{Size, SizeWish},
+};
+
+/// Space that snapshots and new sandboxes leave free, so that running guests can go on writing.
+const RESERVE_BYTES: u64 = 512 << 20;
+const RESERVE_BYTES_PER_VM: u64 = 16 << 20;
+/// Lets the call that freed something answer first, and many calls share one collection.
+const COLLECT_DELAY: Duration = Duration::from_secs(1);
+const COLLECT_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct Engine {
+    pub store: Store,
+    pub host: Arc<Host>,
+    pub runtime: Runtime,
+    pub pace: Pace,
+    pub settings: Settings,
+    /// Holds a folder for each sandbox, and for each template while it boots.
+    pub logs: PathBuf,
+    /// Set while the daemon drains: no VM starts.
+    pub draining: AtomicBool,
+    /// Told whenever something may have stopped holding a snapshot.
+    pub garbage: Notify,
+    memory_mib: u32,
+    uids: Arc<uids::Uids>,
+    /// VMs that all start at once would all miss their deadlines.
+    starts: Semaphore,
+}
+
+fn meminfo_mib(field: &str) -> Result<u32> {
+    let info = std::fs::read_to_string("/proc/meminfo")?;
+    let kib = info.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
+    kib.and_then(|kib| u32::try_from(kib >> 10).ok())
+        .ok_or_else(|| Error::internal(format!("/proc/meminfo has no {field}")))
+}
+
+impl Engine {
+    pub async fn open(config: &Config) -> Result<Arc<Self>> {
+        let pace = if config.emulated { Pace::Emulated } else { Pace::Native };
+        let (data_dir, pool_gib) = (config.data_dir.clone(), config.settings.pool_gib);
+        let (store, host) = blocking(move || {
+            let store = Store::open(&sandtree_store::pool::prepare(&data_dir, pool_gib.into())?)?;
+            let host = Host::prepare(store.root(), pace)?;
+            if !sandtree_store::holes_are_exact(host.tmpfs())? {
+                return Err(Error::internal("the tmpfs does not keep page-sized holes, which snapshots need"));
+            }
+            std::fs::create_dir_all(store.root().join("logs"))?;
+            Ok((store, host))
+        })
+        .await?;
+        let engine = Self {
+            runtime: Runtime::install(&store, config, pace).await?,
+            logs: store.root().join("logs"),
+            store,
+            host,
+            pace,
+            settings: config.settings.clone(),
+            draining: AtomicBool::new(false),
+            garbage: Notify::new(),
+            memory_mib: meminfo_mib("MemTotal")?,
+            uids: uids::Uids::new(config.settings.first_uid)?,
+            starts: Semaphore::new(2 + 2 * std::thread::available_parallelism().map_or(1, usize::from)),
+        };
+        engine.default_size().map_err(|error| error.context("the configured default size"))?;
+        Ok(Arc::new(engine))
+    }
+
+    /// Runs a call to the store off the async threads.
+    pub async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> sandtree_store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.clone();
+        blocking(move || work(&store)).await
+    }
+
+    pub async fn pin(&self, snapshot: SnapshotRef) -> Result<Pin> {
+        self.with_store(move |store| store.pin(&store.snapshot(&snapshot)?.id)).await
+    }
+
+    pub fn default_size(&self) -> Result<Size> {
+        let Settings { default_cpus: cpus, default_memory_mib: memory_mib, default_disk_mib: disk_mib, .. } =
+            self.settings;
+        self.resize(Size { cpus, memory_mib, disk_mib }, SizeWish::default())
+    }
+
+    pub fn resize(&self, size: Size, wish: SizeWish) -> Result<Size> {
+        size.with(wish, self.memory_mib)
+    }
+
+    pub fn reserve_bytes(&self) -> u64 {
+        RESERVE_BYTES + RESERVE_BYTES_PER_VM * self.uids.leased() as u64
+    }
+
+    pub fn check_not_draining(&self) -> Result<()> {
+        if self.draining.load(Ordering::SeqCst) {
+            return Err(Error::new(Reason::ShuttingDown, "the daemon is shutting down, and starts no VM"));
+        }
+        Ok(())
+    }
+
+    /// Refuses one more sandbox where it would harm those that run.
+    pub async fn check_room(&self) -> Result<()> {
+        let available = meminfo_mib("MemAvailable")?;
+        if available < self.memory_mib / 20 {
+            return Err(Error::new(Reason::HostFull, format!("the host has only {available} MiB of memory left")));
+        }
+        let reserve = self.reserve_bytes();
+        self.with_store(move |store| store.check_space(reserve)).await
+    }
+
+    /// Gives back the space that nothing needs, soon after it comes free. Never returns.
+    pub async fn collect_garbage(&self) {
+        loop {
+            if let Err(error) = self.with_store(Store::collect).await {
+                tracing::error!(%error, "collection failed");
+            }
+            // Snapshots also expire with nobody there to say so.
+            let _ = tokio::time::timeout(COLLECT_AT_LEAST_EVERY, self.garbage.notified()).await;
+            tokio::time::sleep(COLLECT_DELAY).await;
+        }
+    }
+
+    pub async fn remove_logs(&self, name: &str) {
+        let folder = self.logs.join(name);
+        if let Err(error) = blocking(move || std::fs::remove_dir_all(folder)).await {
+            tracing::warn!(name, %error, "could not remove logs");
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The programs that new VMs boot with. They are copied into the store, which keeps each Firecracker for as long as
+//! a snapshot needs it.
+
+use sandtree_store::{BlobPin, Digest, Store};
+use sandtree_vm::{Pace, Release, cpu_kind};
+
+use crate::{
+    Config,
+    error::{Error, Result, blocking},
+    model::Vmm,
+};
+
+#[derive(Debug)]
+pub struct Runtime {
+    pub vmm: Vmm,
+    pub kernel: BlobPin,
+    pub initramfs: BlobPin,
+    pub boot_args: String,
+    _programs: [BlobPin; 2],
+}
+
+impl Runtime {
+    pub async fn install(store: &Store, config: &Config, pace: Pace) -> Result<Self> {
+        let (store, folder) = (store.clone(), config.runtime_dir.clone());
+        let ([firecracker, jailer, kernel, initramfs], boot_args) = blocking(move || {
+            let add = |name| store.add_blob_file(&folder.join(name));
+            let boot_args = std::fs::read_to_string(folder.join("boot-args"))?;
+            Ok::<_, Error>(([add("firecracker")?, add("jailer")?, add("vmlinux")?, add("initramfs.cpio")?], boot_args))
+        })
+        .await
+        .map_err(|error| error.context(format!("could not read the runtime in {}", config.runtime_dir.display())))?;
+        let release = Release::of(&firecracker.path(), pace).await?;
+        release.check(config.settings.allow_untested_firecracker)?;
+        let vmm = Vmm { firecracker: firecracker.digest(), jailer: jailer.digest(), release, cpu: cpu_kind() };
+        Ok(Self { vmm, kernel, initramfs, boot_args: boot_args.trim().into(), _programs: [firecracker, jailer] })
+    }
+
+    /// Changes whenever a template would boot differently.
+    pub fn fingerprint(&self) -> String {
+        let Self { vmm, kernel, initramfs, boot_args, .. } = self;
+        let parts = format!("{} {} {} {} {boot_args}", vmm.firecracker, vmm.cpu, kernel.digest(), initramfs.digest());
+        Digest::of(parts.as_bytes()).hex()
+    }
+}

@@ -1,0 +1,228 @@
+//! FileService.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use prost::Message;
+use sandtree_proto::v1::{self, file_service_server::FileService, upload_folder_request, write_file_request};
+use tokio_util::codec::{Decoder, LengthDelimitedCodec};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Replies, Reply, next_part, paging, replies, wire};
+use crate::{
+    error::{Error, Result},
+    files::FileCall,
+    guest::{
+        self,
+        wire::{
+            file_work::{self as work, Kind},
+            outcome,
+        },
+    },
+    limits,
+    sandbox::Sandbox,
+};
+
+/// A file call that keeps its sandbox awake.
+struct Call {
+    sandbox: Arc<Sandbox>,
+    work: FileCall,
+}
+
+/// What follows an upload's first message.
+enum Part {
+    Data(Bytes),
+    TotalBytes(u64),
+}
+
+fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
+    match mode {
+        Some(mode) if mode > 0o7777 => Err(Error::invalid(format!("the mode {mode:#o} is above 0o7777"))),
+        _ => Ok(mode),
+    }
+}
+
+fn path(sandbox: &Sandbox, given: &str) -> Result<String> {
+    if given.is_empty() {
+        return Err(Error::invalid("the path is empty; \".\" is the default folder"));
+    }
+    sandbox.view().meta.profile.defaults.resolve(given)
+}
+
+fn out_of_order() -> Status {
+    Error::invalid("an upload is one message that says where, any number of `data`, then `total_bytes`").into()
+}
+
+impl Call {
+    async fn info(self) -> Result<Option<v1::FileInfo>> {
+        self.sandbox.awake(self.work.info()).await.map(Some)
+    }
+
+    async fn outcome(self) -> Result<outcome::Kind> {
+        self.sandbox.awake(self.work.outcome()).await
+    }
+
+    fn download<T: Send + 'static>(self, message: fn(Bytes) -> T) -> Replies<T> {
+        replies(self, move |mut call| async move {
+            let data = call.sandbox.awake(call.work.read()).await?;
+            Ok(data.map(|data| (message(data), call)))
+        })
+    }
+
+    /// Closes the task's input only once the client has vouched for its length.
+    async fn upload<T>(
+        &mut self,
+        mut upload: Streaming<T>,
+        part: fn(T) -> Option<Part>,
+    ) -> std::result::Result<(), Status> {
+        let (mut received, mut held) = (0, Bytes::new());
+        loop {
+            match part(next_part(&mut upload).await?).ok_or_else(out_of_order)? {
+                Part::Data(data) => {
+                    wire::check_chunk(&data)?;
+                    received += data.len() as u64;
+                    // One chunk behind, so that the last travels with the close and a small file takes one request.
+                    let earlier = std::mem::replace(&mut held, data);
+                    if !earlier.is_empty() {
+                        self.sandbox.awake(self.work.write(earlier, false)).await?;
+                    }
+                }
+                Part::TotalBytes(total) if total == received => {
+                    return Ok(self.sandbox.awake(self.work.write(held, true)).await?);
+                }
+                Part::TotalBytes(total) => {
+                    return Err(Error::invalid(format!("the upload has {received} bytes, not {total}")).into());
+                }
+            }
+        }
+    }
+}
+
+impl Api {
+    async fn call(&self, file: Option<v1::FileRef>, kind: Kind) -> Result<Call> {
+        let file = file.ok_or_else(|| Error::invalid("the request names no file"))?;
+        let sandbox = self.sandboxes.get(&file.sandbox_id)?;
+        let (path, user) = (path(&sandbox, &file.path)?, sandbox.view().meta.profile.defaults.user_or(file.user)?);
+        let link = sandbox.woken().await?.commands.link.clone();
+        Ok(Call { work: FileCall::start(link, user, path, kind), sandbox })
+    }
+}
+
+#[tonic::async_trait]
+impl FileService for Api {
+    type ReadFileStream = Replies<v1::ReadFileResponse>;
+
+    async fn read_file(&self, request: Request<v1::ReadFileRequest>) -> Reply<Self::ReadFileStream> {
+        let v1::ReadFileRequest { file, offset, length } = request.into_inner();
+        let call = self.call(file, Kind::Read(work::Read { offset, length })).await?;
+        Ok(Response::new(call.download(|data| v1::ReadFileResponse { data })))
+    }
+
+    async fn write_file(&self, request: Request<Streaming<v1::WriteFileRequest>>) -> Reply<v1::WriteFileResponse> {
+        use write_file_request::Part as Sent;
+        let mut upload = request.into_inner();
+        let Some(Sent::Header(header)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
+        let mut call = self.call(header.file, Kind::Replace(work::Replace { mode: check_mode(header.mode)? })).await?;
+        let part = |message: v1::WriteFileRequest| match message.part? {
+            Sent::Data(data) => Some(Part::Data(data)),
+            Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
+            Sent::Header(_) => None,
+        };
+        call.upload(upload, part).await?;
+        Ok(Response::new(v1::WriteFileResponse { info: call.info().await? }))
+    }
+
+    async fn stat_file(&self, request: Request<v1::StatFileRequest>) -> Reply<v1::StatFileResponse> {
+        let v1::StatFileRequest { file, follow_links } = request.into_inner();
+        let call = self.call(file, Kind::Stat(work::Stat { follow_links })).await?;
+        Ok(Response::new(v1::StatFileResponse { info: call.info().await? }))
+    }
+
+    async fn list_folder(&self, request: Request<v1::ListFolderRequest>) -> Reply<v1::ListFolderResponse> {
+        let request = request.into_inner();
+        limits::check_size("the page token", request.page_token.len(), limits::PATH_BYTES)?;
+        let after = hex::decode(&request.page_token).map_err(|_| paging::bad_token())?.into();
+        let call =
+            self.call(request.folder, Kind::List(work::List { after, limit: paging::size(request.page_size) })).await?;
+        let outcome::Kind::Listing(listing) = call.outcome().await? else { return Err(guest::unexpected().into()) };
+        Ok(Response::new(v1::ListFolderResponse {
+            entries: listing.entries,
+            next_page_token: hex::encode(listing.cursor),
+        }))
+    }
+
+    async fn make_folder(&self, request: Request<v1::MakeFolderRequest>) -> Reply<v1::MakeFolderResponse> {
+        let v1::MakeFolderRequest { folder, mode } = request.into_inner();
+        let call = self.call(folder, Kind::MakeFolder(work::MakeFolder { mode: check_mode(mode)? })).await?;
+        Ok(Response::new(v1::MakeFolderResponse { info: call.info().await? }))
+    }
+
+    async fn move_file(&self, request: Request<v1::MoveFileRequest>) -> Reply<v1::MoveFileResponse> {
+        let v1::MoveFileRequest { file, destination } = request.into_inner();
+        let sandbox = self.sandboxes.get(file.as_ref().map_or("", |file| &file.sandbox_id))?;
+        let call = self.call(file, Kind::Move(work::Move { destination: path(&sandbox, &destination)? })).await?;
+        Ok(Response::new(v1::MoveFileResponse { info: call.info().await? }))
+    }
+
+    async fn remove_file(&self, request: Request<v1::RemoveFileRequest>) -> Reply<v1::RemoveFileResponse> {
+        let v1::RemoveFileRequest { file, recursive } = request.into_inner();
+        self.call(file, Kind::Remove(work::Remove { recursive })).await?.outcome().await?;
+        Ok(Response::new(v1::RemoveFileResponse {}))
+    }
+
+    async fn set_file_attributes(
+        &self,
+        request: Request<v1::SetFileAttributesRequest>,
+    ) -> Reply<v1::SetFileAttributesResponse> {
+        let v1::SetFileAttributesRequest { file, mode, owner } = request.into_inner();
+        limits::check_text("the owner", &owner, limits::USER_BYTES)?;
+        let call = self.call(file, Kind::SetAttributes(work::SetAttributes { mode: check_mode(mode)?, owner })).await?;
+        Ok(Response::new(v1::SetFileAttributesResponse { info: call.info().await? }))
+    }
+
+    type DownloadFolderStream = Replies<v1::DownloadFolderResponse>;
+
+    async fn download_folder(&self, request: Request<v1::DownloadFolderRequest>) -> Reply<Self::DownloadFolderStream> {
+        let call = self.call(request.into_inner().folder, Kind::Pack(work::Pack {})).await?;
+        Ok(Response::new(call.download(|data| v1::DownloadFolderResponse { data })))
+    }
+
+    async fn upload_folder(
+        &self,
+        request: Request<Streaming<v1::UploadFolderRequest>>,
+    ) -> Reply<v1::UploadFolderResponse> {
+        use upload_folder_request::Part as Sent;
+        let mut upload = request.into_inner();
+        let Some(Sent::Folder(folder)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
+        let mut call = self.call(Some(folder), Kind::Unpack(work::Unpack {})).await?;
+        let part = |message: v1::UploadFolderRequest| match message.part? {
+            Sent::Data(data) => Some(Part::Data(data)),
+            Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
+            Sent::Folder(_) => None,
+        };
+        call.upload(upload, part).await?;
+        call.outcome().await?;
+        Ok(Response::new(v1::UploadFolderResponse {}))
+    }
+
+    type WatchFolderStream = Replies<v1::WatchFolderResponse>;
+
+    async fn watch_folder(&self, request: Request<v1::WatchFolderRequest>) -> Reply<Self::WatchFolderStream> {
+        let v1::WatchFolderRequest { folder, recursive } = request.into_inner();
+        // A watch doesn't keep its sandbox awake: nothing changes in a paused one.
+        let work = self.call(folder, Kind::Watch(work::Watch { recursive })).await?.work;
+        let codec = LengthDelimitedCodec::builder().max_frame_length(v1::MAX_CHUNK_BYTES).new_codec();
+        Ok(Response::new(replies((work, codec, BytesMut::new()), |(mut work, mut codec, mut buffer)| async move {
+            loop {
+                if let Some(frame) = codec.decode(&mut buffer).map_err(|_| guest::unexpected())? {
+                    let events = v1::WatchFolderResponse::decode(frame.freeze()).map_err(|_| guest::unexpected())?;
+                    return Ok(Some((events, (work, codec, buffer))));
+                }
+                match work.read_when_ready().await? {
+                    Some(data) => buffer.extend_from_slice(&data),
+                    None => return Ok(None),
+                }
+            }
+        })))
+    }
+}

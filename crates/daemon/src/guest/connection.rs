@@ -1,0 +1,276 @@
+//! Carries a link to one VM, over as many vsock connections as it takes.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    io,
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use prost::Message;
+use sandtree_vm::Vsock;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::UnixListener,
+    time::{sleep, timeout},
+};
+use tokio_util::{codec::LengthDelimitedCodec, task::AbortOnDropHandle};
+
+use super::{
+    Link,
+    wire::{self, request, response},
+};
+
+/// How long to wait for the bell before dialling anyway. It stays silent where the agent had no connection to lose.
+const BELL_LIMIT: Duration = Duration::from_millis(500);
+/// For one attempt, from dialling to the Welcome.
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+/// Any process in the guest can ring, so this bounds how often it makes us dial.
+const REDIAL_GAP: Duration = Duration::from_millis(5);
+
+/// The way to one VM's agent.
+#[derive(Debug)]
+pub struct Dialer {
+    vsock: Vsock,
+    bell: UnixListener,
+}
+
+impl Dialer {
+    /// Must come before the VM runs, or its first ring is lost.
+    pub fn new(vsock: Vsock) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { bell: vsock.listen(wire::BELL_PORT)?, vsock }))
+    }
+
+    async fn rung(&self) {
+        if self.bell.accept().await.is_err() {
+            sleep(BELL_LIMIT).await;
+        }
+    }
+}
+
+/// What has just happened to the VM.
+#[derive(Debug)]
+pub enum Greeting {
+    /// It has booted or been restored, and takes this host name.
+    New(String),
+    /// Its connection was cut. As for a new VM, dialling before the guest has seen the reset would get no answer.
+    AfterCut,
+    /// Nothing has.
+    Again,
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    link: Arc<Link>,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Connection {
+    /// Thaws the workload and starts its clock.
+    pub fn open(link: Arc<Link>, dialer: Arc<Dialer>, greeting: Greeting) -> Self {
+        if let Greeting::New(_) = greeting {
+            link.welcome.send_replace(None);
+        }
+        link.set_running(true);
+        let carried = link.clone();
+        let task = tokio::spawn(async move {
+            tokio::join!(keep_connected(&carried, &dialer, greeting), carried.heartbeat());
+        });
+        Self { link, task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Stops the clock. Afterwards nothing reads from the guest or answers its bell.
+    pub async fn close(self) {
+        self.task.abort();
+        // It can only have been cancelled.
+        let _ = self.task.await;
+        self.link.set_running(false);
+    }
+}
+
+async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
+    let (mut dial_now, host_name) = match greeting {
+        Greeting::New(host_name) => (false, Some(host_name)),
+        Greeting::AfterCut => (false, None),
+        Greeting::Again => (true, None),
+    };
+    // A ring may be stale. Closing a connection that the agent still has would make it ring again, and so on for
+    // ever, so the last few stay open until the agent has replaced them.
+    let mut recent = VecDeque::new();
+    loop {
+        if !dial_now {
+            let _ = timeout(link.pace.scale(BELL_LIMIT), dialer.rung()).await;
+        }
+        let attempt = async {
+            let mut stream = dialer.vsock.open().await?;
+            recent.truncate(2);
+            recent.push_front(stream.as_fd().try_clone_to_owned()?);
+            timeout(link.pace.scale(ATTEMPT_LIMIT), Vsock::dial(&mut stream, wire::AGENT_PORT)).await??;
+            let host_name = host_name.clone().filter(|_| link.welcome.borrow().is_none());
+            converse(link, stream, host_name).await
+        };
+        dial_now = tokio::select! {
+            Err(error) = attempt => {
+                tracing::debug!(%error, "lost a connection to a guest");
+                false
+            }
+            // The agent has lost this connection, though nothing shows on our side.
+            () = dialer.rung() => true,
+        };
+        if dial_now {
+            sleep(REDIAL_GAP).await;
+        } else {
+            recent.clear();
+        }
+    }
+}
+
+fn hello(link: &Link, host_name: Option<String>) -> Bytes {
+    let identity = host_name.map(|host_name| wire::Identity {
+        host_name,
+        now: Some(SystemTime::now().into()),
+        entropy: Bytes::from_owner(rand::random::<[u8; 32]>()),
+    });
+    let hello = wire::Hello { version: wire::VERSION, identity, frozen: link.is_frozen() };
+    wire::Request { id: 0, body: Some(request::Body::Hello(hello)) }.encode_to_vec().into()
+}
+
+async fn converse(
+    link: &Link,
+    stream: impl AsyncRead + AsyncWrite,
+    host_name: Option<String>,
+) -> io::Result<Infallible> {
+    let (reader, writer) = tokio::io::split(stream);
+    let codec = *LengthDelimitedCodec::builder().max_frame_length(wire::MAX_FRAME_BYTES);
+    let (mut reader, mut writer) = (codec.new_read(reader), codec.new_write(writer));
+    let hello = hello(link, host_name);
+
+    let send = async {
+        writer.feed(hello).await?;
+        let mut sent = 0;
+        loop {
+            while let Some((id, message)) = link.pending_after(sent) {
+                writer.feed(message).await?;
+                sent = id;
+            }
+            SinkExt::<Bytes>::flush(&mut writer).await?;
+            link.more_queued().await;
+        }
+    };
+    let receive = async {
+        let mut greeted = false;
+        loop {
+            let frame = match greeted {
+                true => reader.next().await,
+                false => timeout(link.pace.scale(ATTEMPT_LIMIT), reader.next()).await?,
+            };
+            let mut response = wire::Response::decode(frame.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())?;
+            greeted = true;
+            if let Some(response::Body::Welcome(welcome)) = response.body.take_if(|_| response.id == 0) {
+                link.welcome.send_if_modified(|first| first.is_none() && first.replace(welcome).is_none());
+            }
+            link.deliver(response);
+        }
+    };
+    tokio::select! {
+        result = send => result,
+        result = receive => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandtree_vm::Pace;
+    use tokio::io::{AsyncWriteExt, DuplexStream};
+    use tokio_util::codec::Framed;
+
+    use super::*;
+    use crate::error::{Error, Reason};
+
+    type Peer = Framed<DuplexStream, LengthDelimitedCodec>;
+
+    fn connect(link: &Arc<Link>) -> (Peer, tokio::task::JoinHandle<io::Result<Infallible>>) {
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        let link = link.clone();
+        (
+            Framed::new(theirs, LengthDelimitedCodec::new()),
+            tokio::spawn(async move { converse(&link, ours, None).await }),
+        )
+    }
+
+    async fn next_ids(peer: &mut Peer, count: usize) -> Vec<u64> {
+        peer.take(count).map(|frame| wire::Request::decode(frame.unwrap().freeze()).unwrap().id).collect().await
+    }
+
+    async fn answer(peer: &mut Peer, id: u64, body: response::Body) {
+        peer.send(Bytes::from(wire::Response { id, body: Some(body) }.encode_to_vec())).await.unwrap();
+    }
+
+    fn kill() -> request::Body {
+        request::Body::Kill(wire::Kill { task: 1 })
+    }
+
+    #[tokio::test]
+    async fn a_new_connection_repeats_just_the_requests_that_are_still_awaited() {
+        let link = Link::new(Pace::Native);
+        let [one, two, three, four] = [(); 4].map(|()| link.call(kill()));
+        let (mut peer, connection) = connect(&link);
+        assert_eq!(next_ids(&mut peer, 5).await, [0, 1, 2, 3, 4]);
+        answer(&mut peer, 2, response::Body::Done(wire::Done {})).await;
+        two.await.unwrap();
+        drop((three, peer));
+        connection.await.unwrap().unwrap_err();
+
+        let (mut peer, _connection) = connect(&link);
+        assert_eq!(next_ids(&mut peer, 3).await, [0, 1, 4]);
+        link.end(Error::new(Reason::EpochEnded, "rolled back"));
+        assert_eq!(one.await.unwrap_err().reason, Reason::EpochEnded);
+        assert_eq!(four.await.unwrap_err().reason, Reason::EpochEnded);
+        assert_eq!(link.call(kill()).await.unwrap_err().reason, Reason::EpochEnded);
+        assert_eq!(link.pending_after(0), None);
+    }
+
+    #[tokio::test]
+    async fn a_guest_cannot_claim_a_huge_frame_or_speak_for_the_daemon() {
+        let link = Link::new(Pace::Native);
+        let call = link.call(kill());
+        let (mut peer, connection) = connect(&link);
+        let lie = wire::Failure { reason: Reason::EpochEnded.into(), ..Default::default() };
+        answer(&mut peer, 1, response::Body::Failure(lie)).await;
+        assert_eq!(call.await.unwrap_err().reason, Reason::Internal);
+        peer.get_mut().write_all(&u32::MAX.to_be_bytes()).await.unwrap();
+        assert_eq!(connection.await.unwrap().unwrap_err().kind(), io::ErrorKind::InvalidData);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_guest_fails_those_who_wait_on_it_until_it_speaks_again() {
+        let link = Link::new(Pace::Native);
+        let waiting = link.attended(link.call(kill()));
+        let error = tokio::select! {
+            result = waiting => result.unwrap_err(),
+            () = link.heartbeat() => unreachable!(),
+        };
+        assert_eq!(error.reason, Reason::GuestUnresponsive);
+        link.deliver(wire::Response::default());
+        assert!(!link.is_silent());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn running_time_stands_still_while_the_guest_does() {
+        let link = Link::new(Pace::Native);
+        link.set_running(true);
+        let started = tokio::time::Instant::now();
+        let pause = async {
+            sleep(Duration::from_secs(3)).await;
+            link.set_running(false);
+            sleep(Duration::from_secs(100)).await;
+            link.set_running(true);
+        };
+        tokio::join!(link.until(Duration::from_secs(5)), pause);
+        assert_eq!(started.elapsed().as_secs(), 105);
+    }
+}

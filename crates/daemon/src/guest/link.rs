@@ -1,0 +1,289 @@
+//! The requests to one epoch's guest that have no answer yet, and how long that guest has run.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use prost::Message;
+use sandtree_vm::Pace;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::{Instant, sleep, timeout},
+};
+
+use super::wire::{self, request, response};
+use crate::error::{Error, Reason, Result};
+
+/// For a request that a healthy agent answers at once.
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+/// A guest that won't freeze and sync delays its snapshot by this much.
+const FREEZE_LIMIT: Duration = Duration::from_secs(5);
+/// How often a quiet guest is pinged while a client waits on it, and otherwise.
+const PING_AWAITED: Duration = Duration::from_secs(5);
+const PING_IDLE: Duration = Duration::from_secs(60);
+const PING_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct Link {
+    pub(super) pace: Pace,
+    queue: Mutex<Queue>,
+    queued: Notify,
+    trouble: watch::Sender<Trouble>,
+    clock: watch::Sender<Clock>,
+    /// The first thing that the current VM said.
+    pub(super) welcome: watch::Sender<Option<wire::Welcome>>,
+}
+
+#[derive(Debug)]
+struct Queue {
+    /// 0 is each connection's Hello.
+    last_id: u64,
+    pending: BTreeMap<u64, Pending>,
+    tasks: HashSet<u64>,
+    frozen: bool,
+    heard: Instant,
+}
+
+#[derive(Debug)]
+struct Pending {
+    message: Bytes,
+    answer: Option<oneshot::Sender<response::Body>>,
+}
+
+#[derive(Debug, Default)]
+struct Trouble {
+    silent: bool,
+    ended: Option<Error>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Clock {
+    before: Duration,
+    running_since: Option<Instant>,
+}
+
+impl Clock {
+    fn now(self) -> Duration {
+        self.before + self.running_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+/// Takes a request off the link when its caller stops waiting.
+struct Withdraw(Arc<Link>, u64);
+
+impl Drop for Withdraw {
+    fn drop(&mut self) {
+        self.0.queue.lock().pending.remove(&self.1);
+    }
+}
+
+fn unresponsive(what: &str) -> Error {
+    Error::new(Reason::GuestUnresponsive, format!("the guest {what}; if it doesn't recover, roll the sandbox back"))
+}
+
+impl Link {
+    pub fn new(pace: Pace) -> Arc<Self> {
+        let queue =
+            Queue { last_id: 0, pending: BTreeMap::new(), tasks: HashSet::new(), frozen: false, heard: Instant::now() };
+        let (trouble, clock, welcome) = Default::default();
+        Arc::new(Self { pace, queue: Mutex::new(queue), queued: Notify::new(), trouble, clock, welcome })
+    }
+
+    fn enqueue(&self, body: request::Body, answer: Option<oneshot::Sender<response::Body>>) -> u64 {
+        let mut queue = self.queue.lock();
+        queue.last_id += 1;
+        let id = queue.last_id;
+        if self.trouble.borrow().ended.is_none() {
+            let message = wire::Request { id, body: Some(body) }.encode_to_vec().into();
+            queue.pending.insert(id, Pending { message, answer });
+            self.queued.notify_one();
+        }
+        id
+    }
+
+    /// Queues a request now. The answer comes whenever the guest gives it, unless the link ends first.
+    pub fn call(self: &Arc<Self>, body: request::Body) -> impl Future<Output = Result<response::Body>> + Send + use<> {
+        let (sender, answer) = oneshot::channel();
+        let request = Withdraw(self.clone(), self.enqueue(body, Some(sender)));
+        async move {
+            let request = request;
+            match answer.await {
+                Ok(response::Body::Failure(failure)) => Err(super::failure(failure)),
+                Ok(body) => Ok(body),
+                Err(_) => Err(request.0.ended().unwrap_or_else(super::unexpected)),
+            }
+        }
+    }
+
+    /// Queues a request whose answer nobody needs.
+    pub fn post(&self, body: request::Body) {
+        self.enqueue(body, None);
+    }
+
+    /// Runs `work` for a client, and gives up if the link ends or the guest falls silent.
+    pub async fn attended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut trouble = self.trouble.subscribe();
+        let troubled = async {
+            let ended =
+                trouble.wait_for(|now| now.silent || now.ended.is_some()).await.ok().and_then(|now| now.ended.clone());
+            ended.unwrap_or_else(|| unresponsive("has stopped answering"))
+        };
+        tokio::select! {
+            biased;
+            result = work => result,
+            error = troubled => Err(error),
+        }
+    }
+
+    /// As [`Self::attended`], with a limit in running time.
+    pub async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = self.attended(work) => result,
+            () = self.patience(limit) => Err(unresponsive(&format!("did not answer within {} s", self.pace.scale(limit).as_secs()))),
+        }
+    }
+
+    pub async fn promptly<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.within(ANSWER_LIMIT, work).await
+    }
+
+    /// Waits as long, in running time, as `on_hardware` is worth on this host.
+    pub async fn patience(&self, on_hardware: Duration) {
+        self.until(self.running_time() + self.pace.scale(on_hardware)).await;
+    }
+
+    /// How long the workload has run in this epoch, under this daemon.
+    pub fn running_time(&self) -> Duration {
+        self.clock.borrow().now()
+    }
+
+    pub async fn until(&self, running_time: Duration) {
+        let mut clock = self.clock.subscribe();
+        loop {
+            let now = *clock.borrow_and_update();
+            let left = running_time.saturating_sub(now.now());
+            if left.is_zero() {
+                return;
+            }
+            tokio::select! {
+                () = sleep(left), if now.running_since.is_some() => {}
+                _ = clock.changed() => {}
+            }
+        }
+    }
+
+    pub(super) fn set_running(&self, running: bool) {
+        self.clock
+            .send_modify(|clock| *clock = Clock { before: clock.now(), running_since: running.then(Instant::now) });
+        let mut queue = self.queue.lock();
+        queue.frozen = !running;
+        queue.heard = Instant::now();
+    }
+
+    /// Freezes the workload and syncs its files, if the guest will. The next connection thaws it.
+    pub async fn freeze(self: &Arc<Self>) {
+        self.set_running(false);
+        let frozen = self.attended(self.call(request::Body::Freeze(wire::Freeze {})));
+        if !matches!(timeout(self.pace.scale(FREEZE_LIMIT), frozen).await, Ok(Ok(_))) {
+            tracing::warn!("a guest did not freeze and sync; its snapshot has unsynced files in memory only");
+        }
+    }
+
+    /// Fails every request, now and later, with `why`.
+    pub fn end(&self, why: Error) {
+        let mut queue = self.queue.lock();
+        self.trouble.send_modify(|trouble| {
+            trouble.ended.get_or_insert(why);
+        });
+        queue.pending.clear();
+    }
+
+    pub fn ended(&self) -> Option<Error> {
+        self.trouble.borrow().ended.clone()
+    }
+
+    pub async fn until_ended(&self) {
+        // The sender is ours, so this can't fail.
+        let _ = self.trouble.subscribe().wait_for(|trouble| trouble.ended.is_some()).await;
+    }
+
+    /// What the current VM said when it first answered. `None` if the link ends first.
+    pub async fn welcome(&self) -> Option<wire::Welcome> {
+        let mut welcome = self.welcome.subscribe();
+        tokio::select! {
+            welcome = welcome.wait_for(Option::is_some) => welcome.ok()?.clone(),
+            () = self.until_ended() => None,
+        }
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.trouble.borrow().silent
+    }
+
+    pub(super) fn claim(&self, task: u64) {
+        self.queue.lock().tasks.insert(task);
+    }
+
+    pub(super) fn release(&self, task: u64) {
+        self.queue.lock().tasks.remove(&task);
+        self.post(request::Body::Release(wire::Release { task }));
+    }
+
+    /// Releases the guest's tasks that belonged to another epoch, sandbox or daemon.
+    pub fn release_unclaimed(&self, welcome: &wire::Welcome) {
+        for state in &welcome.tasks {
+            if !self.queue.lock().tasks.contains(&state.task) {
+                self.release(state.task);
+            }
+        }
+    }
+
+    pub(super) fn is_frozen(&self) -> bool {
+        self.queue.lock().frozen
+    }
+
+    /// The oldest unanswered request after `id`, if there is one now.
+    pub(super) fn pending_after(&self, id: u64) -> Option<(u64, Bytes)> {
+        self.queue.lock().pending.range(id + 1..).next().map(|(&id, pending)| (id, pending.message.clone()))
+    }
+
+    pub(super) async fn more_queued(&self) {
+        self.queued.notified().await;
+    }
+
+    pub(super) fn deliver(&self, response: wire::Response) {
+        let mut queue = self.queue.lock();
+        queue.heard = Instant::now();
+        let answer = queue.pending.remove(&response.id).and_then(|pending| pending.answer);
+        drop(queue);
+        self.trouble.send_if_modified(|trouble| std::mem::take(&mut trouble.silent));
+        if let Some((answer, body)) = answer.zip(response.body) {
+            // The caller may have stopped waiting just now.
+            let _ = answer.send(body);
+        }
+    }
+
+    /// Notices a guest that hangs. Never returns.
+    pub(super) async fn heartbeat(self: &Arc<Self>) {
+        let quiet = || self.queue.lock().heard.elapsed();
+        let limit = self.pace.scale(PING_LIMIT);
+        loop {
+            sleep(PING_AWAITED).await;
+            if quiet() < if self.trouble.receiver_count() > 0 { PING_AWAITED } else { PING_IDLE } {
+                continue;
+            }
+            // No task has the id 0, so this does nothing.
+            let mut ping = std::pin::pin!(self.call(request::Body::Release(wire::Release { task: 0 })));
+            while timeout(limit, &mut ping).await.is_err() {
+                if quiet() >= limit {
+                    self.trouble.send_if_modified(|trouble| !std::mem::replace(&mut trouble.silent, true));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Talking to the agent in a guest; `proto/sandtree/guest/v1/agent.proto` is the other half of this text.
+//!
+//! Snapshots cut vsock connections, and this is the only module that knows. Callers put requests on a [`Link`],
+//! which lasts an epoch. A [`Connection`] carries the link to one VM, and repeats what was not answered.
+//! All that comes back is hostile: it has a size limit, and a deadline or a heartbeat.
+
+mod connection;
+mod link;
+mod task;
+
+pub use connection::{Connection, Dialer, Greeting};
+pub use link::Link;
+pub use sandtree_proto::guest::v1 as wire;
+pub use task::Task;
+
+use crate::error::{Error, Reason};
+
+/// A guest may blame its workload, but may not pass for the daemon by saying, for one, that an epoch has ended.
+pub fn failure(failure: wire::Failure) -> Error {
+    use Reason::*;
+    let errno = Some(failure.errno).filter(|&errno| errno != 0);
+    match failure.reason() {
+        reason @ (InvalidArgument | LimitReached | CommandNotFound | ProgramNotFound | ProgramNotExecutable
+        | UserNotFound | BadWorkingFolder | GuestExhausted | InputClosed | FileNotFound | FileExists
+        | IsAFolder | NotAFolder | FolderNotEmpty | FilePermission | NoSpace | NotARegularFile
+        | FileError) => Error { reason, message: failure.message, errno },
+        _ => Error::internal(failure.message).context("the guest agent failed"),
+    }
+}
+
+pub fn unexpected() -> Error {
+    Error::internal("the guest agent's answer does not fit the request")
+}

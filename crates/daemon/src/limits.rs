@@ -1,0 +1,86 @@
+//! The limits on what clients send and hold, and the checks of plain values against them.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::error::{Error, Result};
+
+pub const MIN_CPUS: f64 = 0.1;
+pub const MEMORY_STEP_MIB: u32 = 128;
+pub const MAX_MEMORY_MIB: u32 = 64 << 10;
+pub const MIN_DISK_MIB: u32 = 64;
+pub const MAX_DISK_MIB: u32 = 1 << 20;
+pub const IMAGE_BYTES: u64 = 64 << 30;
+pub const FORKS: u32 = 64;
+
+pub const RUNNING_COMMANDS: usize = 512;
+/// A sandbox keeps this many ended commands, and this much of their output.
+pub const ENDED_COMMANDS: usize = 1000;
+pub const ENDED_COMMAND_BYTES: u64 = 256 << 20;
+/// A command's arguments and environment together.
+pub const COMMAND_TEXT_BYTES: usize = 1 << 20;
+/// Linux takes no longer argument or variable.
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+/// A sandbox's or a template's environment.
+pub const DEFAULT_ENV_BYTES: usize = 64 << 10;
+pub const DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+
+pub const PATH_BYTES: usize = 4095;
+pub const USER_BYTES: usize = 256;
+pub const REQUEST_ID_BYTES: usize = 128;
+pub const DESCRIPTION_BYTES: usize = 4096;
+pub const SCRIPT_BYTES: usize = 64 << 10;
+pub const LABELS: usize = 64;
+pub const LABEL_KEY_BYTES: usize = 128;
+pub const LABEL_VALUE_BYTES: usize = 1024;
+
+/// How long an upload may send nothing.
+pub const UPLOAD_IDLE: Duration = Duration::from_secs(600);
+
+pub type Pairs = BTreeMap<String, String>;
+
+pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<()> {
+    if bytes > limit {
+        return Err(Error::invalid(format!("{what} has {bytes} bytes, and the most is {limit}")));
+    }
+    Ok(())
+}
+
+/// For text that ends up in a system call.
+pub fn check_text(what: &str, text: &str, limit: usize) -> Result<()> {
+    if text.contains('\0') {
+        return Err(Error::invalid(format!("{what} has a NUL byte")));
+    }
+    check_size(what, text.len(), limit)
+}
+
+pub fn check_env(env: &Pairs, limit: usize) -> Result<()> {
+    let mut bytes = 0;
+    for (name, value) in env {
+        if name.is_empty() || name.contains('=') {
+            return Err(Error::invalid(format!("{name:?} can't name an environment variable")));
+        }
+        let pair = format!("{name}={value}");
+        check_text(&format!("the environment variable {name:?}"), &pair, ARGUMENT_BYTES)?;
+        bytes += pair.len() + 1;
+    }
+    check_size("the environment", bytes, limit)
+}
+
+pub fn check_labels(labels: &Pairs) -> Result<()> {
+    if labels.len() > LABELS {
+        return Err(Error::invalid(format!("there are {} labels, and the most is {LABELS}", labels.len())));
+    }
+    for (key, value) in labels {
+        if key.is_empty() || key.contains('=') {
+            return Err(Error::invalid(format!("{key:?} can't be a label's key")));
+        }
+        check_text("a label's key", key, LABEL_KEY_BYTES)?;
+        check_text(&format!("the label {key:?}"), value, LABEL_VALUE_BYTES)?;
+    }
+    Ok(())
+}
+
+/// `added` over `base`.
+pub fn merged(base: &Pairs, added: Pairs) -> Pairs {
+    base.clone().into_iter().chain(added).collect()
+}

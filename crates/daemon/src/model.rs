@@ -1,0 +1,203 @@
+//! The daemon's facts about templates, snapshots and sandboxes.
+//!
+//! The store keeps them as JSON, which makes these types part of its format: add fields with a default, and never
+//! rename or remove one.
+
+use std::time::{Duration, SystemTime};
+
+use sandtree_store::Digest;
+use sandtree_vm::{MAX_VCPUS, Release, VmId};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    commands,
+    error::{Error, Reason, Result},
+    limits::{self, Pairs},
+};
+
+pub fn decode<T: DeserializeOwned>(meta: &str) -> Result<T> {
+    serde_json::from_str(meta).map_err(|error| Error::new(Reason::Damaged, format!("unreadable metadata: {error}")))
+}
+
+pub fn encode(meta: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(meta)?)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub cpus: f64,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+/// The parts of a size that a request names.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SizeWish {
+    pub cpus: Option<f64>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl Size {
+    pub fn vcpus(self) -> u8 {
+        (1..MAX_VCPUS).find(|&count| f64::from(count) >= self.cpus).unwrap_or(MAX_VCPUS)
+    }
+
+    /// What a snapshot fixes.
+    pub fn hardware(self) -> (u8, u32, u32) {
+        (self.vcpus(), self.memory_mib, self.disk_mib)
+    }
+
+    /// This size with `wish` over it, rounded and checked.
+    pub fn with(self, wish: SizeWish, host_memory_mib: u32) -> Result<Self> {
+        let cpus = wish.cpus.unwrap_or(self.cpus);
+        if !(limits::MIN_CPUS..=MAX_VCPUS.into()).contains(&cpus) {
+            return Err(Error::invalid(format!(
+                "{cpus} CPUs is impossible: choose {} to {MAX_VCPUS}",
+                limits::MIN_CPUS
+            )));
+        }
+        let asked = wish.memory_mib.unwrap_or(self.memory_mib);
+        let most = limits::MAX_MEMORY_MIB.min(host_memory_mib) / limits::MEMORY_STEP_MIB * limits::MEMORY_STEP_MIB;
+        if !(1..=most).contains(&asked) {
+            return Err(Error::invalid(format!(
+                "{asked} MiB of memory is impossible: the most on this host is {most} MiB"
+            )));
+        }
+        let disk_mib = wish.disk_mib.unwrap_or(self.disk_mib);
+        let (least, most) = (limits::MIN_DISK_MIB, limits::MAX_DISK_MIB);
+        if !(least..=most).contains(&disk_mib) {
+            return Err(Error::invalid(format!(
+                "a disk of {disk_mib} MiB is impossible: choose {least} to {most} MiB"
+            )));
+        }
+        Ok(Self { cpus, memory_mib: asked.next_multiple_of(limits::MEMORY_STEP_MIB), disk_mib })
+    }
+
+    pub fn limits(self) -> sandtree_vm::Limits {
+        sandtree_vm::Limits { cpus: self.cpus, memory_mib: self.memory_mib }
+    }
+
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub user: String,
+    pub cwd: String,
+    pub env: Pairs,
+    pub timeout: Option<Duration>,
+}
+
+impl Defaults {
+    pub fn user_or(&self, named: String) -> Result<String> {
+        limits::check_text("the user", &named, limits::USER_BYTES)?;
+        Ok(if named.is_empty() { self.user.clone() } else { named })
+    }
+
+    /// Makes `path` absolute. An empty one is the default folder.
+    pub fn resolve(&self, path: &str) -> Result<String> {
+        let absolute = match path {
+            "" => self.cwd.clone(),
+            _ if path.starts_with('/') => path.into(),
+            _ => format!("{}/{path}", self.cwd.trim_end_matches('/')),
+        };
+        limits::check_text("the path", &absolute, limits::PATH_BYTES)?;
+        Ok(absolute)
+    }
+}
+
+/// What a sandbox takes from its template or snapshot, and hands on to its own snapshots.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    pub template: String,
+    pub image: Digest,
+    pub size: Size,
+    pub defaults: Defaults,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TemplateMeta {
+    pub profile: Profile,
+    pub description: String,
+    pub warm_script: String,
+}
+
+/// What a memory snapshot needs in order to run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Vmm {
+    pub firecracker: Digest,
+    pub jailer: Digest,
+    pub release: Release,
+    pub cpu: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotKind {
+    Requested,
+    Template,
+    Fork,
+    Pause,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SnapshotMeta {
+    pub kind: SnapshotKind,
+    pub profile: Profile,
+    pub vmm: Vmm,
+    /// The commands that it caught running.
+    pub running: Vec<commands::Record>,
+}
+
+/// How the next daemon finds a VM.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct VmRecord {
+    pub id: VmId,
+    pub uid: u32,
+    pub vmm: Vmm,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    Running(VmRecord),
+    Paused,
+    Failed(String),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SandboxMeta {
+    pub profile: Profile,
+    pub labels: Pairs,
+    pub epoch: u64,
+    pub created: SystemTime,
+    pub state: SandboxState,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEFAULT: Size = Size { cpus: 1.0, memory_mib: 512, disk_mib: 2048 };
+
+    #[test]
+    fn memory_rounds_up_and_vcpus_are_the_ceiling_of_the_quota() {
+        let wish = SizeWish { cpus: Some(1.5), memory_mib: Some(129), disk_mib: None };
+        assert_eq!(DEFAULT.with(wish, 4000).unwrap().hardware(), (2, 256, 2048));
+        assert_eq!([0.1, 1.0, 31.5, 32.0].map(|cpus| Size { cpus, ..DEFAULT }.vcpus()), [1, 1, 32, 32]);
+    }
+
+    #[test]
+    fn impossible_sizes_are_refused() {
+        let none = SizeWish::default();
+        let cpus = [f64::NAN, f64::INFINITY, -1.0, 0.09, 32.1].map(|cpus| SizeWish { cpus: Some(cpus), ..none });
+        let memory = [3969, u32::MAX].map(|mib| SizeWish { memory_mib: Some(mib), ..none });
+        let disks = [63, (1 << 20) + 1].map(|mib| SizeWish { disk_mib: Some(mib), ..none });
+        for wish in cpus.into_iter().chain(memory).chain(disks) {
+            assert_eq!(DEFAULT.with(wish, 4000).unwrap_err().reason, Reason::InvalidArgument, "{wish:?}");
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! One sandbox. Its driver task is the only thing that changes its state; handlers hold a [`Sandbox`], send it
+//! orders, and watch its [`View`].
+//!
+//! ```text
+//!              pause                         VM ends, or is gone after a restart
+//!   Paused ◀────────── Running ─────────────────────────────────────────────▶ Failed
+//!      └─────────────▶ ▲  │  ▲ ◀──────────────────────────────────────────────────┘
+//!   resume, any call,  └──┘  rollback, or resume: back to its last snapshot
+//!   or rollback        snapshot, rollback
+//! ```
+//!
+//! Every change commits one catalog row, after the new VM has answered and before the old one goes. So a failure
+//! leaves the sandbox as it was, and after a crash each VM either is named by a row or is swept away.
+
+mod driver;
+mod lifecycle;
+mod restoring;
+mod snapshotting;
+
+use std::sync::Arc;
+
+pub use driver::{Condition, Driver, Parts};
+use sandtree_store::{Name, Pin, SandboxId, SnapshotId};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{
+    commands::Commands,
+    engine::Audit,
+    error::{Error, Reason, Result},
+    limits::Pairs,
+    log::Log,
+    model::{SandboxMeta, SandboxState, SnapshotKind},
+};
+
+#[derive(Debug, Clone)]
+pub struct View {
+    pub meta: Arc<SandboxMeta>,
+    pub head: SnapshotId,
+    pub commands: Arc<Commands>,
+}
+
+#[derive(Debug)]
+pub struct SnapshotWish {
+    pub kind: SnapshotKind,
+    pub name: Option<Name>,
+    pub labels: Pairs,
+    /// The key under which the snapshot's id is recorded.
+    pub request: Option<String>,
+    pub audit: bool,
+}
+
+impl SnapshotWish {
+    pub fn new(kind: SnapshotKind) -> Self {
+        Self { kind, name: None, labels: Pairs::new(), request: None, audit: false }
+    }
+}
+
+#[derive(Debug)]
+pub enum Order {
+    Snapshot(SnapshotWish),
+    /// A snapshot of the present for forks, which a paused sandbox has already.
+    ForkPoint,
+    Rollback {
+        to: Pin,
+        request: Option<String>,
+    },
+    Pause,
+    Resume,
+    /// Resumes a paused sandbox, but not a failed one: that would lose work without being asked to.
+    Wake,
+    Delete,
+}
+
+/// What an order left.
+#[derive(Debug)]
+pub struct Outcome {
+    pub view: View,
+    pub head: Pin,
+    pub zeroed_pages: u64,
+    pub audit: Option<Audit>,
+}
+
+type Envelope = (Order, oneshot::Sender<Result<Outcome>>);
+
+#[derive(Debug)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub log: Arc<Log>,
+    view: watch::Receiver<View>,
+    orders: mpsc::Sender<Envelope>,
+}
+
+pub fn deleted(id: &SandboxId) -> Error {
+    Error::new(Reason::SandboxNotFound, format!("sandbox {id} was deleted"))
+}
+
+impl Sandbox {
+    pub fn view(&self) -> View {
+        self.view.borrow().clone()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.view.borrow().meta.state == SandboxState::Paused
+    }
+
+    /// Once queued, an order is carried out even if the caller goes away.
+    pub async fn order(&self, order: Order) -> Result<Outcome> {
+        let (reply, outcome) = oneshot::channel();
+        self.orders.send((order, reply)).await.map_err(|_| deleted(&self.id))?;
+        outcome.await.map_err(|_| deleted(&self.id))?
+    }
+
+    pub async fn until_deleted(&self) {
+        self.orders.closed().await;
+    }
+
+    /// Runs `work`, which needs the guest, and wakes the sandbox whenever it is paused meanwhile.
+    pub async fn awake<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let keep_awake = async {
+            let mut view = self.view.clone();
+            while view.wait_for(|view| view.meta.state == SandboxState::Paused).await.is_ok() {
+                self.order(Order::Wake).await?;
+            }
+            Err(deleted(&self.id))
+        };
+        tokio::select! {
+            biased;
+            result = work => result,
+            result = keep_awake => result,
+        }
+    }
+
+    /// The view of a sandbox that runs, or did a moment ago.
+    pub async fn woken(&self) -> Result<View> {
+        let view = self.view();
+        match view.meta.state {
+            SandboxState::Running(_) if view.commands.link.ended().is_none() => Ok(view),
+            // If a rollback has just ended that epoch, this waits for the next.
+            _ => Ok(self.order(Order::Wake).await?.view),
+        }
+    }
+}

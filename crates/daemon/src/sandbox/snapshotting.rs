@@ -1,0 +1,85 @@
+//! Taking a sandbox's snapshot, which is also how it pauses.
+
+use sandtree_store::{Request, SnapshotRef};
+
+use super::{Condition, Driver, Outcome, SnapshotWish};
+use crate::{
+    engine::{self, Capture},
+    error::{Error, Reason, Result, blocking},
+    limits,
+    model::{SandboxMeta, SandboxState, SnapshotKind},
+};
+
+impl Driver {
+    pub(super) async fn snapshot(&mut self, wish: SnapshotWish) -> Result<Outcome> {
+        let wish = SnapshotWish { labels: limits::merged(&self.parts.meta.labels, wish.labels), ..wish };
+        limits::check_labels(&wish.labels)?;
+        if let Some(name) = &wish.name
+            && self.engine.pin(SnapshotRef::Name(name.clone())).await.is_ok()
+        {
+            return Err(Error::new(Reason::NameTaken, format!("the name {name} is taken")));
+        }
+        let reserve = self.engine.reserve_bytes();
+        let draft = self.engine.with_store(move |store| store.begin_snapshot(reserve)).await?;
+        let Condition::Running { machine, .. } = &mut self.parts.condition else { return Err(self.refusal()) };
+
+        let captured = machine.capture(draft, wish.audit).await;
+        // While the guest stands still, or a command could end here and live on in the snapshot.
+        let running = self.parts.commands.running();
+        let pausing = wish.kind == SnapshotKind::Pause;
+        let mut capture = match captured {
+            Ok(capture) => capture,
+            Err(error) => return Err(self.run_on_after(error).await),
+        };
+        // A paused sandbox's VM must do nothing more: whatever it did would be lost.
+        if !pausing && let Err(error) = machine.resume().await {
+            return Err(self.run_on_after(error).await);
+        }
+
+        let all_memory = capture.all_memory.take();
+        let mut outcome = match self.store(capture, wish, running).await {
+            Err(error) if pausing => return Err(self.run_on_after(error).await),
+            stored => stored?,
+        };
+        if let Some(all_memory) = all_memory {
+            let head = outcome.head.clone();
+            outcome.audit = Some(blocking(move || engine::audit(&head, &all_memory)).await?);
+        }
+        Ok(outcome)
+    }
+
+    async fn store(
+        &mut self,
+        capture: Capture,
+        wish: SnapshotWish,
+        running: Vec<crate::commands::Record>,
+    ) -> Result<Outcome> {
+        let Condition::Running { machine, base } = &self.parts.condition else { return Err(self.refusal()) };
+        let (id, pausing) = (capture.draft.id().clone(), wish.kind == SnapshotKind::Pause);
+        let state = if pausing { SandboxState::Paused } else { self.parts.meta.state.clone() };
+        let meta = SandboxMeta { state, ..self.parts.meta.clone() };
+        let row = self.parts.row(&meta, &id, Some(base).filter(|_| !pausing))?;
+        let request = wish.request.map(|key| Request { key, result: id.to_string() });
+        let committed = machine.commit(capture, Some(self.parts.head.clone()), wish.kind, running, move |new| {
+            (new.name, new.labels, new.sandbox) = (wish.name, wish.labels, Some(row.id.clone()));
+            (new.advance, new.request) = (Some(row), request);
+        });
+        let (head, stats) = committed.await?;
+        (self.parts.head, self.parts.meta) = (head, meta);
+        if pausing {
+            self.enter(Condition::Paused).await;
+        }
+        self.publish();
+        self.parts.note(if pausing { format!("paused as {id}") } else { format!("took snapshot {id}") }).await;
+        Ok(Outcome { zeroed_pages: stats.zeroed_pages, ..self.outcome() })
+    }
+
+    /// Gets the VM running again after `error` cut a snapshot or a rollback short. Returns what to tell the caller.
+    pub(super) async fn run_on_after(&mut self, error: Error) -> Error {
+        let Condition::Running { machine, .. } = &mut self.parts.condition else { return error };
+        let Err(worse) = machine.recover().await else { return error };
+        let why = machine.ended_soon().await.unwrap_or_else(|| format!("{error}; then {worse}"));
+        self.fail(why).await;
+        self.refusal()
+    }
+}
