@@ -1,6 +1,6 @@
 //! The connection to the daemon: frames in, frames out, and the bell.
 
-use std::{io, os::fd::OwnedFd, rc::Rc, time::Duration};
+use std::{io, os::fd::OwnedFd, rc::Rc, task::Poll, time::Duration};
 
 use bytes::{Buf, BufMut, BytesMut};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
@@ -110,9 +110,24 @@ async fn converse(agent: Rc<Agent>, socket: OwnedFd) -> io::Result<()> {
         while let Some(Request { id, body }) = take_frame(&mut incoming)? {
             let respond = move |body: Result<_, _>| Response { id, body: Some(body.unwrap_or_else(Body::Failure)) };
             answers.push(agent.handle(body).map(respond));
+            let_woken_tasks_run().await;
         }
         tokio::task::coop::consume_budget().await;
     }
+}
+
+/// Lets a command act on one request before the next is read: a resize must not be overtaken by input.
+/// Unlike `yield_now`, this costs no system call.
+async fn let_woken_tasks_run() {
+    let mut waited = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {

@@ -20,8 +20,8 @@ use crate::{
     users::Accounts,
 };
 
-/// A process that is stuck in the kernel can outlast SIGKILL.
-const KILL_DEADLINE: Duration = Duration::from_secs(30);
+/// A process that is stuck in the kernel can outlast SIGKILL. Under emulation, a thousand take 20 s to die.
+const KILL_DEADLINE: Duration = Duration::from_secs(120);
 
 pub struct Run {
     tree: Tree,

@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeMap,
     ffi::OsStr,
     fs::{self, Permissions},
     io::{self, Read},
@@ -34,7 +35,7 @@ pub fn unpack(caller: &Caller, path: &Path) -> Result<()> {
         }
         root => root,
     };
-    let mut target = Target { caller, root: root.at("unpack into", path)?, folders: Vec::new() };
+    let mut target = Target { caller, root: root.at("unpack into", path)?, folders: BTreeMap::new() };
     let unpacked = target.unpack_all(path);
     unpacked.and(target.finish_folders(path))?;
     // The archive's padding follows its last entry, and the sender must be able to send that too.
@@ -45,7 +46,7 @@ struct Target<'a> {
     caller: &'a Caller,
     root: OwnedFd,
     /// Folders get their modes and times last, when nothing more will be put in them.
-    folders: Vec<(PathBuf, u32, Timestamps)>,
+    folders: BTreeMap<PathBuf, (u32, Timestamps)>,
 }
 
 impl Target<'_> {
@@ -80,7 +81,7 @@ impl Target<'_> {
         if kind.is_dir() {
             // It may be read-only from an earlier upload. If it is someone else's, the files in it will tell.
             let _ = fs::set_permissions(path_of(&self.make_folder(&path)?), Permissions::from_mode(mode | 0o700));
-            self.folders.push((path, mode, times));
+            self.folders.insert(path, (mode, times));
             return Ok(());
         }
         let folder = self.make_folder(parent)?;
@@ -131,10 +132,9 @@ impl Target<'_> {
         Ok(folder)
     }
 
-    fn finish_folders(&mut self, root: &Path) -> Result<()> {
+    fn finish_folders(&self, root: &Path) -> Result<()> {
         // Deepest first, while their parents can still be entered.
-        self.folders.sort_by_key(|(path, ..)| std::cmp::Reverse(path.as_os_str().len()));
-        for (path, mode, times) in &self.folders {
+        for (path, (mode, times)) in self.folders.iter().rev() {
             let finished = self.open(path).and_then(|folder| {
                 rustix::fs::utimensat(CWD, path_of(&folder), times, AtFlags::empty())?;
                 fs::set_permissions(path_of(&folder), Permissions::from_mode(*mode))

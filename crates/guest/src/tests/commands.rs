@@ -150,7 +150,8 @@ fn a_pipe_in_place_of_passwd_hangs_nothing() {
 #[test]
 fn a_signal_is_sent_once_for_each_nonce() {
     let mut guest = Guest::new();
-    let script = "trap 'echo got' USR1; echo ready; while :; do sleep 0.01 || :; done 2>/dev/null";
+    // No `sleep`: dash can lose a signal while it starts a program.
+    let script = "trap 'echo got' USR1; echo ready; while :; do :; done";
     let (task, mut offset) = (guest.start("", Work::Exec(shell(script))), 0);
     guest.expect(task, &mut offset, "ready\n");
     guest.call(Ask::Signal(wire::Signal { task, signal: libc::SIGUSR1, nonce: 1 }));
