@@ -100,7 +100,7 @@ pub struct BlobWriter {
 /// A blob that is complete, but not yet in the store.
 pub(crate) struct StagedBlob {
     file: TempFile,
-    digest: Digest,
+    pub digest: Digest,
     bytes: u64,
     xxh3: u64,
 }

@@ -115,18 +115,28 @@ pub(crate) fn index(
     Ok((builder.finish(out)?, new_bytes))
 }
 
-/// Checks every page that holds data or ought to.
-pub(crate) fn verify(layers: &Layers, file: &File, path: &Path, index: Index) -> Result<()> {
+/// Checks every page that holds data or ought to, except those shared with `sound`: an ancestor's disk and its `seq`.
+pub(crate) fn verify(
+    layers: &Layers,
+    file: &File,
+    path: &Path,
+    index: Index,
+    sound: Option<(&File, u64)>,
+) -> Result<()> {
     let len = file.metadata().at("look at", path)?.len();
     if len != index.bytes {
         return Err(Error::Damaged(format!("{} has {len} bytes instead of {}", path.display(), index.bytes)));
     }
+    let unshared = |pages| extents::Extent { pages, shift: None };
     let mut expected = Vec::new();
-    index.for_each_run(layers, BATCH_PAGES, |first, entries| {
-        expected.push(extents::Extent { pages: first..first + entries.len() as u64, shift: None });
+    index.for_each_run_after(sound.map_or(0, |(_, seq)| seq), layers, BATCH_PAGES, |first, entries| {
+        expected.push(unshared(first..first + entries.len() as u64));
         Ok(())
     })?;
-    let runs = extents::differing(&extents::list(file)?, &expected, index.pages());
+    let theirs = sound.map_or(Ok(Vec::new()), |(file, _)| extents::list(file))?;
+    let found: Vec<_> =
+        extents::differing(&extents::list(file)?, &theirs, index.pages()).into_iter().map(unshared).collect();
+    let runs = extents::differing(&found, &expected, index.pages());
     let result = compare(layers, (file, path), index, runs, |page, _| {
         Err(Error::Damaged(format!("{} fails its checksum at byte {}", path.display(), page * PAGE)))
     });

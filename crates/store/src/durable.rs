@@ -20,7 +20,7 @@ pub(crate) enum Step<'a> {
 #[cfg(not(test))]
 pub(crate) fn passed(_: Step<'_>) {}
 #[cfg(test)]
-pub(crate) fn passed(_: Step<'_>) {}
+pub(crate) use crate::tests::crash::passed;
 
 pub(crate) fn sync(file: &File, what: &Path) -> Result<()> {
     file.sync_all().at("sync", what)?;

@@ -46,7 +46,7 @@ impl FlatFiles {
         Ok(Self { folder: layout.flat.clone(), boot_id, known: Mutex::new(known) })
     }
 
-    fn path(&self, seq: u64) -> PathBuf {
+    pub fn path(&self, seq: u64) -> PathBuf {
         self.folder.join(format!("{seq}.{}", self.boot_id))
     }
 

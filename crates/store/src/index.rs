@@ -123,10 +123,21 @@ impl Index {
         &self,
         layers: &Layers,
         limit: usize,
+        visit: impl FnMut(u64, &[Entry]) -> Result<()>,
+    ) -> Result<()> {
+        self.for_each_run_after(0, layers, limit, visit)
+    }
+
+    /// As [`Self::for_each_run`], but leaves out what is inherited from the snapshot `ancestor`.
+    pub fn for_each_run_after(
+        &self,
+        ancestor: u64,
+        layers: &Layers,
+        limit: usize,
         mut visit: impl FnMut(u64, &[Entry]) -> Result<()>,
     ) -> Result<()> {
         let (mut first, mut run) = (0, Vec::new());
-        walk(layers, self.root, self.top(), 0, &mut |page, entry| {
+        walk(layers, ancestor, self.root, self.top(), 0, &mut |page, entry| {
             if !run.is_empty() && (run.len() == limit || page != first + run.len() as u64) {
                 visit(first, &run)?;
                 run.clear();
@@ -143,6 +154,7 @@ impl Index {
 
 fn walk(
     layers: &Layers,
+    ancestor: u64,
     node: Entry,
     level: u32,
     position: u64,
@@ -150,9 +162,9 @@ fn walk(
 ) -> Result<()> {
     for (below, &entry) in (position << FANOUT_BITS..).zip(layers.node(node)?.iter()) {
         match level {
-            _ if entry.is_zero() => {}
+            _ if entry.layer() <= ancestor => {}
             0 => visit(below, entry)?,
-            _ => walk(layers, entry, level - 1, below, visit)?,
+            _ => walk(layers, ancestor, entry, level - 1, below, visit)?,
         }
     }
     Ok(())
@@ -162,12 +174,13 @@ fn walk(
 pub(crate) struct Builder<'a> {
     layers: &'a Layers,
     index: Index,
-    open: Vec<Option<(u64, Node)>>,
+    /// For each level: the position of the node that is being changed, if any, and that node.
+    open: Vec<(Option<u64>, Node)>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(layers: &'a Layers, base: Index) -> Self {
-        Self { layers, index: base, open: vec![None; base.top() as usize + 1] }
+        Self { layers, index: base, open: vec![(None, [Entry::ZERO; FANOUT]); base.top() as usize + 1] }
     }
 
     pub fn set(&mut self, page: u64, entry: Entry, out: &mut LayerWriter) -> Result<()> {
@@ -183,7 +196,7 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, level: usize, position: u64, out: &mut LayerWriter) -> Result<&mut Node> {
-        if self.open[level].as_ref().is_none_or(|(at, _)| *at != position) {
+        if self.open[level].0 != Some(position) {
             // The old node goes into its parent before the parent moves on.
             self.close(level, out)?;
             let entry = if level + 1 == self.open.len() {
@@ -191,13 +204,14 @@ impl<'a> Builder<'a> {
             } else {
                 self.node(level + 1, position >> FANOUT_BITS, out)?[within_node(position)]
             };
-            self.open[level] = Some((position, *self.layers.node(entry)?));
+            self.open[level] = (Some(position), *self.layers.node(entry)?);
         }
-        Ok(&mut self.open[level].get_or_insert_with(|| (position, [Entry::ZERO; FANOUT])).1)
+        Ok(&mut self.open[level].1)
     }
 
     fn close(&mut self, level: usize, out: &mut LayerWriter) -> Result<()> {
-        let Some((position, node)) = self.open[level].take() else { return Ok(()) };
+        let Some(position) = self.open[level].0.take() else { return Ok(()) };
+        let node = self.open[level].1;
         let mut entry = Entry::ZERO;
         if node.iter().any(|entry| !entry.is_zero()) {
             entry = out.add_node(&encode_node(&node))?;
@@ -205,8 +219,8 @@ impl<'a> Builder<'a> {
             self.layers.remember(entry, node);
         }
         match self.open.get_mut(level + 1) {
-            Some(Some((_, parent))) => parent[within_node(position)] = entry,
-            _ => self.index.root = entry,
+            Some((_, parent)) => parent[within_node(position)] = entry,
+            None => self.index.root = entry,
         }
         Ok(())
     }

@@ -9,6 +9,7 @@
 mod blobs;
 mod cache;
 mod catalog;
+mod collect;
 mod disk;
 mod draft;
 mod durable;
@@ -16,6 +17,7 @@ mod error;
 mod extents;
 mod files;
 mod flat;
+mod fsck;
 mod ids;
 mod index;
 mod layer;
@@ -25,6 +27,9 @@ mod pack;
 mod pin;
 pub mod pool;
 mod store;
+#[cfg(test)]
+mod tests;
+mod transfer;
 
 pub use blobs::{BlobPin, BlobWriter};
 pub use catalog::Durability;
@@ -32,14 +37,17 @@ pub use catalog::requests::Request;
 pub use catalog::sandboxes::{Sandbox, SandboxChange, SandboxState};
 pub use catalog::snapshots::{Labels, Snapshot, SnapshotFilter};
 pub use catalog::templates::{Template, TemplateRoot};
+pub use collect::{CollectOptions, Collected};
 pub use disk::clone_disk;
 pub use draft::{Draft, NewSnapshot};
 pub use error::{Error, Result};
 pub use extents::holes_are_exact;
+pub use fsck::{DamagedSnapshot, FsckReport};
 pub use ids::{Digest, Name, SandboxId, SnapshotId, SnapshotRef};
 pub use pack::PackStats;
 pub use pin::Pin;
 pub use store::Store;
+pub use transfer::{Import, ImportOptions};
 
 /// The unit in which memory is stored, and in which memory and disks are checksummed.
 pub const PAGE_SIZE: usize = 4096;

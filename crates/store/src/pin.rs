@@ -170,7 +170,7 @@ impl Pin {
         let file = files::open_stored(&path)?;
         let stamp = Stamp::of(&file)?;
         if store.verified_disks.lock().get(self.seq()) != Some(stamp) {
-            disk::verify(&store.layers, &file, &path, self.record().disk)?;
+            disk::verify(&store.layers, &file, &path, self.record().disk, None)?;
             store.verified_disks.lock().insert(self.seq(), stamp);
         }
         Ok(file)

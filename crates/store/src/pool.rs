@@ -44,6 +44,10 @@ pub fn prepare(data_dir: &Path, pool_gib: u64) -> Result<PathBuf> {
         }
         format(&folder, &pool, pool_gib)?;
     }
+    if has_shut_down(&target) {
+        tracing::warn!(pool = %pool.display(), "the pool has shut down after an I/O error; mounting it again");
+        release(data_dir)?;
+    }
     DirBuilder::new().recursive(true).mode(0o700).create(&target).at("create", &target)?;
     if !is_mounted(data_dir, &target)? {
         // The device detaches itself when its last user goes, so it is held open until it is mounted.
@@ -58,7 +62,8 @@ pub fn prepare(data_dir: &Path, pool_gib: u64) -> Result<PathBuf> {
 /// Unmounts the pool, if there is one. Fails with [`Error::InUse`] while the store is open or a VM runs in it.
 pub fn release(data_dir: &Path) -> Result<()> {
     let target = data_dir.join(MOUNT_POINT);
-    if !data_dir.join(POOL_FILE).exists() || !target.exists() || !is_mounted(data_dir, &target)? {
+    let mounted = has_shut_down(&target) || target.exists() && is_mounted(data_dir, &target)?;
+    if !mounted || !data_dir.join(POOL_FILE).exists() {
         return Ok(());
     }
     match umount(&target) {
@@ -98,6 +103,11 @@ fn lock(data_dir: &Path) -> Result<File> {
     let folder = File::open(data_dir).at("open", data_dir)?;
     wait_for(data_dir, || Ok(try_lock(&folder, data_dir)?.then_some(())))?;
     Ok(folder)
+}
+
+/// XFS then answers nothing until it is mounted again and has replayed its journal.
+fn has_shut_down(target: &Path) -> bool {
+    fs::metadata(target).is_err_and(|error| error.raw_os_error() == Some(libc::EIO))
 }
 
 fn is_mounted(data_dir: &Path, target: &Path) -> Result<bool> {

@@ -33,6 +33,8 @@ pub(crate) struct Shared {
     pub flat: FlatFiles,
     /// Disks whose checksums were right when they looked like this.
     pub verified_disks: Mutex<Cache<u64, Stamp>>,
+    /// One collection runs at a time.
+    pub collecting: Mutex<()>,
     /// Kept open to sync it.
     pub data_folder: File,
     next_seq: AtomicU64,
@@ -73,6 +75,7 @@ impl Store {
         }
         // A killed process may have left removals of rows unsynced, and their files are about to go.
         catalog.sync()?;
+        catalog.shrink(true)?;
         remove_leftovers(&layout, &catalog)?;
         let last_seq = catalog
             .read(|db| db.one("SELECT seq FROM sqlite_sequence WHERE name = 'snapshots'", [], |row| count(row, 0)))?;
@@ -82,6 +85,7 @@ impl Store {
             blobs: Blobs::default(),
             flat: FlatFiles::open(&layout, &catalog)?,
             verified_disks: Mutex::new(Cache::new(VERIFIED_DISKS)),
+            collecting: Mutex::new(()),
             data_folder: File::open(&layout.data).at("open", &layout.data)?,
             next_seq: AtomicU64::new(last_seq.unwrap_or(0) + 1),
             catalog,

@@ -6,7 +6,7 @@ pub(crate) mod sandboxes;
 pub(crate) mod snapshots;
 pub(crate) mod templates;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use crate::{Error, Result};
 const VERSION: u32 = 1;
 /// "SNDT".
 const APPLICATION_ID: u32 = 0x534e_4454;
+/// Free pages in the catalog, from which it is shrunk.
+const WORTH_SHRINKING: i64 = 64;
 /// Owns every row, until there are tenants.
 pub(crate) const TENANT: &str = "default";
 
@@ -31,9 +33,17 @@ pub enum Durability {
 }
 
 pub(crate) struct Catalog {
+    path: PathBuf,
     /// Readers have their own connection, so that they don't wait for a writer's fsync.
     reader: Mutex<Connection>,
-    writer: Mutex<(Connection, Durability)>,
+    writer: Mutex<Writer>,
+}
+
+struct Writer {
+    db: Connection,
+    mode: Durability,
+    /// Whether a lazy transaction may not be durable yet.
+    unsynced: bool,
 }
 
 impl Catalog {
@@ -56,7 +66,11 @@ impl Catalog {
                 "BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT"
             ))?;
         }
-        Ok(Self { reader: Mutex::new(connect(path)?), writer: Mutex::new((writer, Durability::Synced)) })
+        Ok(Self {
+            path: path.into(),
+            reader: Mutex::new(connect(path)?),
+            writer: Mutex::new(Writer { db: writer, mode: Durability::Synced, unsynced: true }),
+        })
     }
 
     /// Runs `body` on one consistent view.
@@ -66,26 +80,60 @@ impl Catalog {
 
     /// Runs `body` as one transaction. Writers take turns.
     pub fn write<T>(&self, durability: Durability, body: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let (db, current) = &mut *self.writer.lock();
-        if *current != durability {
+        let Writer { db, mode, unsynced } = &mut *self.writer.lock();
+        if *mode != durability {
             db.execute_batch(match durability {
                 Durability::Synced => "PRAGMA synchronous = FULL",
                 Durability::Lazy => "PRAGMA synchronous = NORMAL",
             })?;
-            *current = durability;
+            *mode = durability;
         }
         let before = db.total_changes();
-        let value = transaction(db, body)?;
+        let value = transaction(db, |db| {
+            // SQLite syncs only a transaction that changes a page, and `body` may write what is there already.
+            if *unsynced && durability == Durability::Synced {
+                db.run("UPDATE counters SET value = value + 1 WHERE name = 'syncs'", [])?;
+            }
+            body(db)
+        })?;
         if db.total_changes() != before {
+            *unsynced = durability == Durability::Lazy;
             durable::passed(Step::Committed(durability));
         }
         Ok(value)
     }
 
-    /// Makes all earlier writes durable. SQLite syncs only a transaction that changes something.
+    /// Makes all earlier writes durable, those of an earlier process too.
     pub fn sync(&self) -> Result<()> {
-        self.write(Durability::Synced, |db| db.run("UPDATE counters SET value = value + 1 WHERE name = 'syncs'", []))?;
+        self.write(Durability::Synced, |_| Ok(()))
+    }
+
+    /// Gives free pages and the log back to the file system. That costs a few fsyncs, so unless `always` is set it waits
+    /// until it gains much, or until users have deleted all that they made.
+    pub fn shrink(&self, always: bool) -> Result<()> {
+        let log_is_empty = || std::fs::metadata(self.path.with_extension("db-wal")).is_ok_and(|log| log.len() == 0);
+        let due = |db: &Connection| {
+            let in_use = "SELECT 1 FROM sandboxes UNION ALL SELECT 1 FROM snapshots WHERE NOT implicit";
+            Ok(db.value("PRAGMA freelist_count", [])? >= Some(WORTH_SHRINKING)
+                || !db.exists(in_use, [])? && !log_is_empty())
+        };
+        if always || self.read(due)? {
+            let db = &self.writer.lock().db;
+            db.all("PRAGMA incremental_vacuum", [], |_| Ok(()))?;
+            db.all("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
+            durable::passed(Step::Committed(Durability::Synced));
+        }
         Ok(())
+    }
+
+    /// What SQLite finds wrong. It takes a while, so it has a connection of its own.
+    pub fn check(&self) -> Result<Vec<String>> {
+        let db = connect(&self.path)?;
+        let mut problems: Vec<String> = db.column("PRAGMA integrity_check", [])?;
+        problems.retain(|problem| problem != "ok");
+        let orphans = db.column::<String>("PRAGMA foreign_key_check", [])?;
+        problems.extend(orphans.iter().map(|table| format!("a row of {table} names one that is missing")));
+        Ok(problems)
     }
 }
 
