@@ -14,6 +14,7 @@ mod print;
 mod sandboxes;
 mod signals;
 mod snapshots;
+mod sync;
 mod templates;
 
 use std::{env, process::ExitCode, time::Duration};
@@ -40,6 +41,8 @@ enum Command {
     Exec(exec::Args),
     /// Copy a file or folder into or out of a sandbox
     Cp(copy::Args),
+    /// Make a local folder and one in a sandbox alike, both ways
+    Sync(sync::Args),
     /// List, follow and end a sandbox's commands
     #[command(subcommand)]
     Commands(commands::Command),
@@ -76,13 +79,14 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let result = runtime.block_on(async {
         let client = Client::from_env()?;
         match command {
             Command::Sandbox(command) => sandboxes::run(&client, command).await,
             Command::Exec(args) => exec::run(&client, args).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
+            Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
             Command::Commands(command) => commands::run(&client, command).await,
             Command::Files(args) => files::run(&client, args).await,
             Command::Snapshots(command) => snapshots::run(&client, command).await,

@@ -1,0 +1,191 @@
+//! Carries out a plan. A path that has changed since the scan is left for the next round, and a step that fails
+//! stops only itself and what is below it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+
+use super::{
+    Pair, Problems,
+    contents::Contents,
+    listing::{self, Item},
+    plan::{Conflict, Plan, Step},
+    pull, push,
+    scan::{Listings, Scan},
+    several,
+    state::State,
+    tree::{self, Entry, Side},
+};
+use crate::{failure, print};
+
+pub struct Applier<'a> {
+    pub pair: &'a Pair,
+    pub scan: &'a Scan,
+    pub contents: &'a Contents,
+    pub state: &'a mut State,
+    pub listings: &'a mut Listings,
+    pub problems: &'a mut Problems,
+    pub trash: PathBuf,
+    /// The paths whose steps were not carried out.
+    pub held: HashSet<String>,
+    /// Those of them that were held because they changed meanwhile.
+    pub stale: BTreeSet<String>,
+}
+
+impl Applier<'_> {
+    /// Gives the lines that tell what was done.
+    pub async fn apply(&mut self, plan: &Plan) -> Result<Vec<String>> {
+        let copies = plan.conflicts.iter().filter_map(|conflict| match conflict {
+            Conflict::BothChanged { path, copy, .. } => Some((path, copy)),
+            Conflict::Removed { .. } => None,
+        });
+        self.carry_out(&copies.clone().map(|(_, copy)| copy).collect::<Vec<_>>()).await?;
+        for (path, copy) in copies {
+            if self.is_held(&copy.path) {
+                self.held.insert(path.clone());
+            }
+        }
+        self.carry_out(&plan.steps.iter().collect::<Vec<_>>()).await?;
+        Ok(self.account(plan))
+    }
+
+    async fn carry_out(&mut self, steps: &[&Step]) -> Result<()> {
+        self.fetch_contents(steps).await?;
+        pull::pull(self, &self.due(steps, Side::Local))?;
+        self.check_remote(&self.due(steps, Side::Remote)).await?;
+        push::push(self, &self.due(steps, Side::Remote)).await?;
+        for step in steps {
+            match &step.want {
+                _ if self.is_held(&step.path) => None,
+                Some(want) => self.state.base.insert(step.path.clone(), want.clone()),
+                None => self.state.base.remove(&step.path),
+            };
+        }
+        Ok(())
+    }
+
+    pub fn due<'s>(&self, steps: &[&'s Step], side: Side) -> Vec<&'s Step> {
+        steps.iter().copied().filter(|step| step.changes(side) && !self.is_held(&step.path)).collect()
+    }
+
+    pub fn is_held(&self, path: &str) -> bool {
+        tree::ancestors(path).any(|path| self.held.contains(path))
+    }
+
+    /// Fails only if the whole round should.
+    pub fn record(&mut self, path: &str, result: Result<()>) -> Result<()> {
+        let Err(error) = result else { return Ok(()) };
+        self.held.insert(path.into());
+        let not_empty = failure::reason(&error) == sandtree_client::ErrorReason::FolderNotEmpty
+            || error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|e| e.kind() == std::io::ErrorKind::DirectoryNotEmpty);
+        if not_empty {
+            // Something in it is new, or has a problem of its own.
+            self.stale.insert(path.into());
+            return Ok(());
+        }
+        super::tolerate(self.problems, "can't sync", path, error)
+    }
+
+    pub fn mark_stale(&mut self, path: &str) {
+        self.held.insert(path.into());
+        self.stale.insert(path.into());
+    }
+
+    /// The scan copied only the files that had changed.
+    async fn fetch_contents(&mut self, steps: &[&Step]) -> Result<()> {
+        fn needed(step: &Step) -> Option<&str> {
+            let writes = |side| step.changes(side) && !(side == Side::Remote && step.changes_only_mode(side));
+            step.want.as_ref()?.hash().filter(|_| writes(Side::Local) || writes(Side::Remote))
+        }
+        let (pair, contents, scan) = (self.pair, self.contents, self.scan);
+        let missing: HashSet<_> = steps.iter().filter_map(|step| needed(step)).filter(|h| !contents.has(h)).collect();
+        let mut sources = HashMap::new();
+        // Local copies come last, and so win.
+        for (side, found) in [(Side::Remote, &scan.remote), (Side::Local, &scan.local)] {
+            let files = found.tree.iter().filter_map(|(path, entry)| Some((entry.hash()?, (side, path))));
+            sources.extend(files.filter(|(hash, _)| missing.contains(hash)));
+        }
+        let sources: Vec<_> = sources.into_values().collect();
+        let fetched = several(&sources, |(side, path)| contents.add(pair, *side, path)).await;
+        for ((side, path), fetched) in sources.into_iter().zip(fetched) {
+            let (known, found) = match side {
+                Side::Local => (&mut self.state.local, &scan.local),
+                Side::Remote => (&mut self.state.remote, &scan.remote),
+            };
+            if fetched.as_deref().ok() != found.tree.get(path).and_then(Entry::hash) {
+                known.remove(path);
+            }
+            if let Err(error) = fetched {
+                super::tolerate(self.problems, "can't read", path, error)?;
+            }
+        }
+        for step in steps.iter().filter(|step| needed(step).is_some_and(|hash| !contents.has(hash))) {
+            self.mark_stale(&step.path);
+        }
+        Ok(())
+    }
+
+    /// Looks again at each folder that is about to change in the sandbox.
+    async fn check_remote(&mut self, steps: &[&Step]) -> Result<()> {
+        let mut by_folder = BTreeMap::<_, Vec<_>>::new();
+        for step in steps {
+            by_folder.entry(tree::split(&step.path).0).or_default().push(&step.path);
+        }
+        let scanned = &self.scan.remote.items;
+        let folders: Vec<_> = by_folder.into_iter().collect();
+        let pair = self.pair;
+        let listings = several(&folders, async |(folder, _)| {
+            let existed = folder.is_empty() || scanned.get(*folder).is_some_and(Item::is_folder);
+            if existed { listing::remote(pair, folder).await } else { Ok(listing::Listing::new()) }
+        })
+        .await;
+        for ((folder, paths), listing) in folders.into_iter().zip(listings) {
+            self.listings.remove(folder);
+            for path in paths {
+                self.listings.remove(path);
+                if !listing.as_ref().is_ok_and(|listing| listing.get(tree::split(path).1) == scanned.get(path)) {
+                    self.mark_stale(path);
+                }
+            }
+            if let Some(fatal) = listing.err().filter(super::is_fatal) {
+                return Err(fatal);
+            }
+        }
+        Ok(())
+    }
+
+    fn account(&self, plan: &Plan) -> Vec<String> {
+        let mut lines = Vec::new();
+        for step in plan.steps.iter().filter(|step| !self.is_held(&step.path)) {
+            let slash = if step.want.iter().chain(&step.local).chain(&step.remote).next().is_some_and(Entry::is_folder)
+            {
+                "/"
+            } else {
+                ""
+            };
+            for (side, put, removed) in
+                [(Side::Remote, "sent", "removed there"), (Side::Local, "received", "removed here")]
+            {
+                if step.changes(side) {
+                    lines.push(format!("{} {}{slash}", if step.want.is_some() { put } else { removed }, step.path));
+                }
+            }
+        }
+        lines.extend(plan.conflicts.iter().filter_map(|conflict| match conflict {
+            Conflict::BothChanged { path, loser, copy } => (!self.is_held(&copy.path)).then(|| {
+                let whose = if *loser == Side::Local { "local" } else { "sandbox's" };
+                format!("conflict {path}: both sides changed it; the {whose} version is kept as {}", copy.path)
+            }),
+            Conflict::Removed { path, by } => (!self.is_held(path)).then(|| {
+                let (removed, changed) = if *by == Side::Local { ("here", "there") } else { ("there", "here") };
+                format!("conflict {path}: removed {removed} but changed {changed}; it is kept")
+            }),
+        }));
+        lines.iter().map(|line| print::escape(line)).collect()
+    }
+}

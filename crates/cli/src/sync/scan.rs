@@ -1,0 +1,245 @@
+//! Walks both sides together, so that what either side ignores is never entered on the other.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fs, io,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use sandtree_client::ErrorReason;
+
+use super::{
+    Pair, Problems,
+    contents::{self, Contents},
+    listing::{self, Item, Listing},
+    rules::{self, MAX_RULES_BYTES, Rules},
+    several,
+    state::{Hashes, Stamp, State, now_seconds},
+    tree::{self, Entry, Side, Tree},
+};
+use crate::failure;
+
+const MAX_ENTRIES: usize = 500_000;
+const MAX_DEPTH: usize = 100;
+/// Longer than a tick of the guest's clock. A write after this pause has a later time than the one that was listed.
+const TICK: Duration = Duration::from_millis(20);
+/// A local file system's times can be this coarse, so a younger stamp doesn't vouch for the content.
+const SETTLED_AFTER_SECONDS: u64 = 2;
+
+/// The sandbox's listings by folder. While watching, those that no event has touched are used again.
+pub type Listings = BTreeMap<String, Listing>;
+
+#[derive(Default)]
+pub struct Found {
+    pub tree: Tree,
+    /// By path, as they were listed.
+    pub items: BTreeMap<String, Item>,
+    pub hashes: Hashes,
+}
+
+#[derive(Default)]
+pub struct Scan {
+    pub local: Found,
+    pub remote: Found,
+    /// Each local folder that was entered, as it was just before.
+    pub folders: Vec<(String, Stamp)>,
+    /// Whether something was too fresh to trust, or changed as it was read.
+    pub unsettled: bool,
+}
+
+/// A folder to enter, on the sides that have it.
+struct Visit {
+    folder: String,
+    /// These pairs are local, then remote.
+    on: [bool; 2],
+    rules: [Rules; 2],
+}
+
+struct Entered {
+    stamp: Option<Stamp>,
+    listings: [Listing; 2],
+    rules: [Rules; 2],
+}
+
+pub struct Scanner<'a> {
+    pub pair: &'a Pair,
+    pub state: &'a State,
+    pub contents: &'a Contents,
+    pub listings: &'a mut Listings,
+    pub problems: &'a mut Problems,
+}
+
+impl Scanner<'_> {
+    pub async fn scan(mut self) -> Result<Scan> {
+        let mut scan = Scan::default();
+        self.walk(&mut scan).await?;
+        tokio::time::sleep(TICK).await;
+        self.hash(&mut scan, Side::Local).await?;
+        self.hash(&mut scan, Side::Remote).await?;
+        Ok(scan)
+    }
+
+    async fn walk(&mut self, scan: &mut Scan) -> Result<()> {
+        // The guest can edit a .gitignore, but never this.
+        let private = Rules::default().with("", rules::read_local(&self.pair.root, ".git/info/exclude")?.as_deref())?;
+        let mut visits = vec![Visit { folder: String::new(), on: [true, true], rules: Default::default() }];
+        while !visits.is_empty() {
+            // In batches, so that the limit is checked before much more than it is in memory.
+            let batch = visits.split_off(visits.len().saturating_sub(4 * super::CALLS_AT_ONCE));
+            let entered = several(&batch, |visit| self.enter(visit)).await;
+            for (visit, entered) in batch.into_iter().zip(entered) {
+                match entered {
+                    Ok(entered) => self.record(scan, visit, entered, &private, &mut visits),
+                    Err(error) if visit.folder.is_empty() => return Err(error),
+                    Err(error) => self.give_up(scan, &visit.folder, error)?,
+                }
+            }
+            let entries = scan.local.items.len().max(scan.remote.items.len());
+            ensure!(entries <= MAX_ENTRIES, "there are more than {MAX_ENTRIES} files; list some in .gitignore");
+        }
+        Ok(())
+    }
+
+    async fn enter(&self, visit: &Visit) -> Result<Entered> {
+        let Visit { folder, on: [on_local, on_remote], rules: [local_rules, remote_rules] } = visit;
+        ensure!(tree::ancestors(folder).count() < MAX_DEPTH, "it is {MAX_DEPTH} folders deep");
+        let path = self.pair.local.join(folder);
+        let stamp = on_local.then(|| fs::metadata(&path)).transpose()?.map(|metadata| Stamp::from(&metadata));
+        let local = if *on_local { listing::local(&path)? } else { Listing::new() };
+        let remote = match self.listings.get(folder) {
+            _ if !on_remote => Listing::new(),
+            Some(known) => known.clone(),
+            None => listing::remote(self.pair, folder).await?,
+        };
+
+        let rules_path = tree::join(folder, ".gitignore");
+        let local_text = match local.get(".gitignore") {
+            Some(Item::File { .. }) => rules::read_local(&self.pair.root, &rules_path)?,
+            _ => None,
+        };
+        let remote_text = match remote.get(".gitignore") {
+            Some(Item::File { stamp, .. }) => {
+                let as_ours = local_text.as_deref().map(|text| (*stamp, contents::hash(text)));
+                if as_ours.is_some() && self.state.remote.get(&rules_path) == as_ours.as_ref() {
+                    local_text.clone()
+                } else {
+                    let files = self.pair.files.clone().limit_bytes(MAX_RULES_BYTES);
+                    Some(files.read(&self.pair.remote_path(&rules_path)).await.context("can't read its .gitignore")?)
+                }
+            }
+            _ => None,
+        };
+        let rules =
+            [local_rules.with(folder, local_text.as_deref())?, remote_rules.with(folder, remote_text.as_deref())?];
+        Ok(Entered { stamp, listings: [local, remote], rules })
+    }
+
+    fn record(&mut self, scan: &mut Scan, visit: Visit, entered: Entered, private: &Rules, visits: &mut Vec<Visit>) {
+        let Entered { stamp, listings: [local, remote], rules } = entered;
+        for name in local.keys().chain(remote.keys()).collect::<BTreeSet<_>>() {
+            let (path, items) = (tree::join(&visit.folder, name), [local.get(name), remote.get(name)]);
+            let ignored =
+                |item: &&Item| rules.iter().chain([private]).any(|rules| rules.ignore(&path, item.is_folder()));
+            let mut skipped = rules::is_reserved(&path)
+                || self.pair.local.join(&path) == self.pair.home
+                || items.iter().flatten().any(ignored);
+            for item in items.iter().flatten() {
+                if let (Item::Unfit { why }, false) = (item, skipped) {
+                    self.problems.push(format!("left out {path}: {why}"));
+                }
+                skipped |= matches!(item, Item::Special | Item::Unfit { .. });
+            }
+            for (found, item) in [&mut scan.local, &mut scan.remote].into_iter().zip(items) {
+                let Some(item) = item else { continue };
+                let entry = match item {
+                    Item::Folder { mode } if !skipped => Entry::Folder { mode: *mode },
+                    Item::Link { target } if !skipped => Entry::Link { target: target.clone() },
+                    // A file too, until it has been hashed.
+                    _ => Entry::Skipped,
+                };
+                found.tree.insert(path.clone(), entry);
+                found.items.insert(path.clone(), if skipped { Item::Special } else { item.clone() });
+            }
+            let on = items.map(|item| item.is_some_and(Item::is_folder));
+            if !skipped && on.contains(&true) {
+                visits.push(Visit { folder: path, on, rules: rules.clone() });
+            }
+        }
+        if let Some(stamp) = stamp {
+            scan.unsettled |= !is_settled(stamp);
+            scan.folders.push((visit.folder.clone(), stamp));
+        }
+        if visit.on[1] {
+            self.listings.insert(visit.folder, remote);
+        }
+    }
+
+    async fn hash(&mut self, scan: &mut Scan, side: Side) -> Result<()> {
+        let (found, known) = match side {
+            Side::Local => (&mut scan.local, &self.state.local),
+            Side::Remote => (&mut scan.remote, &self.state.remote),
+        };
+        let stamp_of = |path: &String| match found.items.get(path) {
+            Some(Item::File { stamp, .. }) => Some(*stamp),
+            _ => None,
+        };
+        // Two files in the sandbox can have one stamp, and `mv` keeps it. So a stamp that left one path proves
+        // nothing at another.
+        let moved: HashSet<_> = known
+            .iter()
+            .filter(|(path, (stamp, _))| stamp_of(path) != Some(*stamp))
+            .map(|(_, (stamp, _))| *stamp)
+            .collect();
+        let files: Vec<_> = found
+            .items
+            .iter()
+            .filter_map(|(path, item)| match item {
+                Item::File { mode, stamp } => {
+                    Some((path.clone(), *mode, *stamp, side == Side::Remote || is_settled(*stamp)))
+                }
+                _ => None,
+            })
+            .collect();
+        let (pair, contents) = (self.pair, self.contents);
+        let hashes = several(&files, async |(path, _, stamp, _)| match known.get(path) {
+            Some((known, hash)) if known == stamp && !moved.contains(stamp) => Ok(hash.clone()),
+            _ => contents.add(pair, side, path).await,
+        })
+        .await;
+
+        let mut failures = Vec::new();
+        for ((path, mode, stamp, settled), hash) in files.into_iter().zip(hashes) {
+            match hash {
+                Ok(hash) => {
+                    if settled {
+                        found.hashes.insert(path.clone(), (stamp, hash.clone()));
+                    }
+                    scan.unsettled |= !settled;
+                    found.tree.insert(path, Entry::File { mode, hash });
+                }
+                Err(error) => failures.push((path, error)),
+            }
+        }
+        failures.into_iter().try_for_each(|(path, error)| self.give_up(scan, &path, error))
+    }
+
+    /// What can't be read must not look removed.
+    fn give_up(&mut self, scan: &mut Scan, path: &str, error: anyhow::Error) -> Result<()> {
+        for found in [&mut scan.local, &mut scan.remote] {
+            found.tree.entry(path.into()).and_modify(|entry| *entry = Entry::Skipped);
+        }
+        let vanished = failure::reason(&error) == ErrorReason::FileNotFound
+            || error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+        if vanished {
+            scan.unsettled = true;
+            self.listings.remove(tree::split(path).0);
+            return Ok(());
+        }
+        super::tolerate(self.problems, "left out", path, error)
+    }
+}
+
+fn is_settled(stamp: Stamp) -> bool {
+    u64::try_from(stamp.changed.0).is_ok_and(|changed| now_seconds().abs_diff(changed) > SETTLED_AFTER_SECONDS)
+}
