@@ -1,0 +1,47 @@
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+# The guest agent's and the pool's native tests change users and mount file systems.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
+# One at a time: they share one emulated host, and some look at everything on it.
+E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
+
+.PHONY: demo install test test-full lint setup setup-dev build test-native test-vm test-vm-full test-install
+.NOTPARALLEL:
+
+demo: setup
+	cargo build --locked --release --package sandtree
+	$(TARGET)/release/sandtree up
+	SANDTREE_BIN=$(TARGET)/release/sandtree scripts/demo.sh
+	@echo 'The daemon is still running. `$(TARGET)/release/sandtree down` stops it.'
+
+install: setup
+	cargo install --locked --path crates/cli --target-dir $(TARGET)
+
+test: lint test-native test-vm test-install
+
+test-full: test test-vm-full
+
+setup:
+	scripts/setup.sh
+
+setup-dev:
+	scripts/setup.sh --dev
+
+lint: setup-dev
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --test e2e -- -D warnings
+	shellcheck .ci/run scripts/*.sh tests/*.sh $$(find rootfs -name '*.sh')
+
+build: setup-dev
+	cargo build --locked --workspace --all-targets --test e2e
+
+test-native: build
+	$(AS_ROOT) cargo test --locked --workspace
+
+test-vm: build
+	scripts/with-host.sh $(E2E) --skip full::
+
+test-vm-full: build
+	scripts/with-host.sh $(E2E) full::
+
+test-install: setup-dev
+	tests/install.sh

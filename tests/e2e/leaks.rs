@@ -1,0 +1,70 @@
+//! Sandboxes are jailed, and leave nothing on the host.
+
+use sandtree_client::{CreateOptions, ErrorReason, proto};
+use sandtree_tests::{TestBox, assert_fails, client, eventually, host_inventory, on_host, stored_files};
+
+/// Waits out the collection of what earlier tests left.
+async fn settled_files() -> String {
+    eventually(true, async || {
+        let snapshots = client().snapshots(Default::default()).await.unwrap().len();
+        stored_files().matches(".disk").count() == snapshots && stored_files().matches(".layer").count() == snapshots
+    })
+    .await;
+    stored_files()
+}
+
+#[tokio::test]
+async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own() {
+    let _sandboxes = [TestBox::new().await, TestBox::new().await];
+    let found = on_host(
+        "for pid in 1 $(pidof firecracker); do
+            echo $(awk '/^Uid/ { print $2 }' /proc/$pid/status) $(cat /proc/$pid/cgroup) $(stat -Lc %d:%i /proc/$pid/root) $(readlink /proc/$pid/ns/net)
+        done",
+    );
+    let facts: std::collections::HashSet<_> = found.split_whitespace().collect();
+    assert_eq!((found.lines().count(), facts.len()), (3, 12), "{found}");
+}
+
+#[tokio::test]
+async fn nothing_is_left_after_rm() {
+    let (before, files) = (host_inventory(), settled_files().await);
+    let sandbox = TestBox::new().await;
+    sandbox.sh("seq 1000; sleep 1000 &").await;
+    sandbox.rollback(&sandbox.snap().await).await.unwrap();
+    let fork = sandbox.forks(1).await.remove(0);
+    let during = host_inventory();
+    for sign in
+        ["/comm", "pager", "userfaultfd", "/sys/fs/cgroup/sandtree", "jails/firecracker/vm-", "run/vm-", "logs/sb-"]
+    {
+        assert!(during.contains(sign) && !before.contains(sign), "{sign} in\n{during}\nbut not in\n{before}");
+    }
+    fork.pause().await.unwrap();
+    drop((sandbox, fork));
+    assert_eq!(host_inventory(), before);
+    eventually(files, async || stored_files()).await;
+}
+
+#[tokio::test]
+async fn nothing_is_left_after_a_failed_create() {
+    let client = client();
+    let base = client.template("base").await.unwrap();
+    let warm_script = "grep -q 'MemTotal: *[0-9]\\{6\\} ' /proc/meminfo || { echo too small >&2; exit 3; }".into();
+    let size = Some(proto::Size { memory_mib: 256, ..Default::default() });
+    client.put_template(proto::Template { name: "choosy".into(), warm_script, size, ..base }).await.unwrap();
+    let (before, files) = (host_inventory(), settled_files().await);
+
+    // Its VM boots, and is then found wanting.
+    let created = client.create(CreateOptions::template("choosy").memory_mib(128)).await;
+    assert_fails(created, ErrorReason::InvalidArgument, "too small");
+    assert_eq!(host_inventory(), before);
+
+    // Its jail is made, and Firecracker then fails to load the snapshot.
+    on_host("cd /var/lib/sandtree/flat && for file in *; do mv $file ../$file.away && : > $file; done");
+    let created = client.create(CreateOptions::template("choosy")).await;
+    on_host("cd /var/lib/sandtree && for file in *.away; do mv $file flat/${file%.away}; done");
+    assert_fails(created, ErrorReason::Internal, "Firecracker");
+    assert_eq!(host_inventory(), before);
+
+    assert_eq!((stored_files(), client.sandboxes(Default::default()).await.unwrap()), (files, Vec::new()));
+    client.delete_template("choosy").await.unwrap();
+}
