@@ -70,7 +70,10 @@ impl Facts {
             bail!("can't use the native engine: {obstacle}");
         }
         // The emulated host would come up empty, as if everything had been lost.
-        ensure!(self.state != Some(Engine::Native), "this home's state is the native engine's, but {obstacle}");
+        ensure!(
+            self.state != Some(Engine::Native),
+            "this home's state is the native engine's, but {obstacle}. To emulate, use a new home"
+        );
         Ok(obstacle)
     }
 }
