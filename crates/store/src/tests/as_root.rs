@@ -74,7 +74,7 @@ fn a_pool_that_is_still_in_use_elsewhere_is_not_attached_twice() {
 
 #[test]
 fn the_store_agrees_with_the_model_on_reflinks() {
-    in_data_folder(|data| assert_eq!(model::run(&pool::prepare(data, 1).unwrap(), 3, 3, 60, false), 0));
+    in_data_folder(|data| model::play_random(&pool::prepare(data, 1).unwrap(), 3, 3, 60, false));
 }
 
 fn bytes_read_by_this_thread() -> u64 {

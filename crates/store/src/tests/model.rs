@@ -267,10 +267,10 @@ impl World {
             root: store.template_root(&name("base"), "small").unwrap().map(|root| root.id),
         };
         assert!(allowed.contains(&found), "found {found:?}, allowed {allowed:?}");
-        // The collection that the crash interrupted goes on.
-        store.collect().unwrap();
         let report = store.fsck().unwrap();
         assert!(report.is_clean(), "{report:?}");
+        // The collection that the crash interrupted goes on.
+        store.collect().unwrap();
         for id in found.explicit.iter().chain(found.sandboxes.iter().flatten().flatten()).chain(&found.root) {
             let pin = store.pin(id).unwrap();
             assert_eq!(pages_in(&File::open(pin.flat_file().unwrap()).unwrap()), self.nodes[id].memory);
@@ -289,56 +289,87 @@ fn empty(store: &Store) {
 }
 
 /// Returns the number of crashes that it recovered from.
-pub(super) fn run(folder: &Path, seed: u8, cases: u32, length: usize, with_crashes: bool) -> usize {
+fn play(folder: &Path, ops: &[Op], with_crashes: bool) -> usize {
+    crash::stop_watching();
+    let root = tempfile::tempdir_in(folder).unwrap();
+    let store = Store::open(root.path()).unwrap();
+    if with_crashes {
+        crash::watch(root.path());
+    }
+    let mut world = World::new(store);
+    crash::inspect(|_, _| {});
+    // Every state since the last that was promised to be durable.
+    let mut history = vec![world.promised()];
+    let mut crashes = 0;
+    for op in ops {
+        let durable = world.run(op);
+        world.check_tree();
+        history.push(world.promised());
+        crash::inspect(|image, finished| {
+            let states = match (image.crash, finished) {
+                (Crash::NamesAhead, _) if !(durable && finished) => history.len(),
+                (_, false) => 2,
+                (_, true) => 1,
+            };
+            world.check_recovery(image.folder.path(), &history[history.len() - states..]);
+            crashes += 1;
+        });
+        if durable {
+            history = vec![world.promised()];
+        }
+    }
+    crash::stop_watching();
+    world.check_contents();
+    assert!(world.store.fsck().unwrap().is_clean());
+    world.pins.clear();
+    empty(&world.store);
+    crashes
+}
+
+pub(super) fn play_random(folder: &Path, seed: u8, cases: u32, length: usize, with_crashes: bool) {
     let config = Config { cases, failure_persistence: None, max_shrink_iters: 50, ..Config::default() };
     let mut runner = TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]));
-    let crashes = std::cell::Cell::new(0);
     let result = runner.run(&ops(length), |ops| {
-        crash::stop_watching();
-        let root = tempfile::tempdir_in(folder).unwrap();
-        let store = Store::open(root.path()).unwrap();
-        if with_crashes {
-            crash::watch(root.path());
-        }
-        let mut world = World::new(store);
-        crash::inspect(|_, _| {});
-        // Every state since the last that was promised to be durable.
-        let mut history = vec![world.promised()];
-        for op in &ops {
-            let durable = world.run(op);
-            world.check_tree();
-            history.push(world.promised());
-            crash::inspect(|image, finished| {
-                let states = match (image.crash, finished) {
-                    (Crash::NamesAhead, _) if !(durable && finished) => history.len(),
-                    (_, false) => 2,
-                    (_, true) => 1,
-                };
-                world.check_recovery(image.folder.path(), &history[history.len() - states..]);
-                crashes.set(crashes.get() + 1);
-            });
-            if durable {
-                history = vec![world.promised()];
-            }
-        }
-        crash::stop_watching();
-        world.check_contents();
-        assert!(world.store.fsck().unwrap().is_clean());
-        world.pins.clear();
-        empty(&world.store);
+        prop_assert_eq!(play(folder, &ops, with_crashes) > length, with_crashes);
         Ok(())
     });
     result.unwrap();
-    crashes.get()
 }
 
 #[test]
 fn the_store_agrees_with_the_model() {
-    run(Path::new("/dev/shm"), 1, 30, 80, false);
+    play_random(Path::new("/dev/shm"), 1, 30, 80, false);
 }
 
 #[test]
-fn a_crash_at_any_step_loses_nothing_that_was_acknowledged() {
-    let crashes = run(Path::new("/dev/shm"), 2, 2, 35, true);
-    assert!(crashes > 500, "only {crashes} crashes");
+fn a_crash_at_any_step_of_random_operations_loses_nothing() {
+    play_random(Path::new("/dev/shm"), 2, 2, 30, true);
+}
+
+/// Leaves to no chance that a rewrite, an import, the removal of a blob and a lazy move are interrupted.
+#[test]
+fn a_crash_at_any_step_of_each_kind_of_write_loses_nothing() {
+    let take = |parent, memory| Op::Take {
+        parent,
+        memory,
+        disk: vec![(1, 1)],
+        implicit: false,
+        booted: false,
+        sandbox: Some(0),
+    };
+    let ops = [
+        Op::TemplateRoot(fill(0..8, 1)),
+        take(0, fill(0..4, 2)),
+        take(1, fill(0..2, 3)),
+        Op::Transfer(2),
+        Op::ReplaceTemplate(1),
+        Op::Collect { thorough: false },
+        Op::Delete(1),
+        Op::Delete(0),
+        Op::Collect { thorough: false },
+        Op::Delete(1),
+        Op::Stand { sandbox: 0, on: None, durability: Durability::Lazy },
+        Op::Collect { thorough: true },
+    ];
+    assert!(play(Path::new("/dev/shm"), &ops, true) > 150);
 }
