@@ -45,7 +45,7 @@ impl Agent {
     fn apply(&self, request: Option<request::Body>) -> Result<Answer> {
         match request.ok_or_else(|| invalid("this sandbox's agent is too old to know the request"))? {
             request::Body::Hello(hello) => self.hello(&hello),
-            request::Body::Freeze(_) => self.freeze(),
+            request::Body::Freeze(freeze) => self.freeze(freeze),
             request::Body::Start(start) => self.start(start),
             request::Body::Poll(poll) => self.poll(poll),
             request::Body::Write(write) => self.write(&write),
@@ -92,12 +92,12 @@ impl Agent {
         now(Body::Welcome(Welcome { version: VERSION, tasks: self.tasks.borrow().iter().map(describe).collect() }))
     }
 
-    fn freeze(&self) -> Result<Answer> {
+    fn freeze(&self, freeze: wire::Freeze) -> Result<Answer> {
         self.commands.hold(true);
-        let Some(machine) = self.machine.clone() else { return done() };
+        let Some(machine) = self.machine.clone() else { return now(Body::Frozen(wire::Frozen::default())) };
         // Here and not in the future, which could run after a later Hello.
         machine.workload.set_frozen(true)?;
-        Ok(async move { machine.settle().await.map(|()| Body::Done(Done {})) }.boxed_local())
+        Ok(async move { machine.settle(freeze.working_folders).await.map(Body::Frozen) }.boxed_local())
     }
 
     fn start(&self, start: wire::Start) -> Result<Answer> {

@@ -19,6 +19,7 @@ mod cgroup;
 mod command;
 mod failure;
 mod files;
+mod git;
 mod link;
 mod machine;
 mod names;

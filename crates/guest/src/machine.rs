@@ -9,11 +9,12 @@ use std::{
 };
 
 use nix::{sys::time::TimeSpec, time::ClockId};
-use sandtree_proto::guest::v1::Identity;
+use sandtree_proto::guest::v1::{Frozen, Identity};
 
 use crate::{
     cgroup::Workload,
     failure::{Reason, Result, invalid, log, os_failure},
+    git,
     names::Names,
     sys::check,
 };
@@ -79,19 +80,21 @@ impl Machine {
     }
 
     /// Waits for a freeze to take hold, then puts the files on the disk.
-    pub async fn settle(&self) -> Result<()> {
+    pub async fn settle(&self, working_folders: Vec<String>) -> Result<Frozen> {
         let _ = tokio::time::timeout(FREEZE_DEADLINE, self.workload.frozen()).await;
         self.names.save();
         let layers = self.layers.clone();
-        match tokio::task::spawn_blocking(move || rustix::fs::syncfs(&layers.upper)).await {
-            Ok(Ok(())) => Ok(()),
+        let settled = tokio::task::spawn_blocking(move || {
+            let commit = File::open("/").ok().and_then(|root| git::commit(root, &working_folders));
+            (rustix::fs::syncfs(&layers.upper), commit)
+        });
+        let (synced, commit) = settled.await.map_err(|error| os_failure(Reason::Internal, "sync the disk", error))?;
+        match synced {
+            Ok(()) => {}
             // An earlier write that found no room. What could be written has been, and memory holds the rest.
-            Ok(Err(rustix::io::Errno::NOSPC)) => {
-                log("the disk was too full for some writes");
-                Ok(())
-            }
-            Ok(Err(errno)) => Err(os_failure(Reason::FileError, "sync the disk", errno)),
-            Err(error) => Err(os_failure(Reason::Internal, "sync the disk", error)),
+            Err(rustix::io::Errno::NOSPC) => log("the disk was too full for some writes"),
+            Err(errno) => return Err(os_failure(Reason::FileError, "sync the disk", errno)),
         }
+        Ok(Frozen { git_commit: commit.unwrap_or_default() })
     }
 }

@@ -1,5 +1,6 @@
 //! From the initramfs to an ordinary Linux.
 
+mod disk;
 mod root;
 mod system;
 

@@ -10,7 +10,7 @@ use std::{
 
 use nix::mount::{MntFlags, MsFlags};
 
-use super::mount;
+use super::{disk, mount};
 use crate::{machine::Layers, sys::Context};
 
 const IMAGE: &str = "/dev/vda";
@@ -28,9 +28,7 @@ pub fn switch() -> io::Result<Layers> {
         image_kind(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
     mount(IMAGE, "/lower", kind, MsFlags::MS_RDONLY, options)?;
 
-    open_device(DISK)?;
-    // The disk is sparse: zeroing its inode tables would only fill it, and wake an idle guest.
-    mount(DISK, "/disk", "ext4", MsFlags::MS_NOATIME, "noinit_itable")?;
+    disk::mount(open_device(DISK)?, DISK, "/disk")?;
     prepare_disk().context("prepare the disk's upper and work folders")?;
     mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, OVERLAY)?;
     let open = |path| File::open(path).context(path).map(Into::into);

@@ -73,7 +73,7 @@ fn repeated_requests_take_effect_once() {
 #[test]
 fn a_start_waits_for_the_thaw_while_other_requests_go_on() {
     let mut guest = Guest::new();
-    assert_eq!(guest.call(Ask::Freeze(wire::Freeze {})), done());
+    assert_eq!(guest.call(Ask::Freeze(wire::Freeze::default())), Answer::Frozen(wire::Frozen::default()));
     let marker = guest.home.join("ran");
     let waiting = guest.send(Some(start(100, "", Work::Exec(exec(&["touch", marker.to_str().unwrap()])))));
     guest.send(Some(start(101, "", Work::Exec(exec(&["true"])))));
