@@ -7,7 +7,7 @@ use futures::{FutureExt, future::BoxFuture};
 use sandtree_proto::v1::FileInfo;
 
 use crate::{
-    error::{Reason, Result},
+    error::{Error, Reason, Result},
     guest::{
         self, Link, Task,
         wire::{self, file_work, outcome},
@@ -50,6 +50,15 @@ impl FileCall {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Returns, with the cause, once a rollback, a deletion or a failure has ended the call's epoch.
+    pub fn cut_off(&self) -> impl Future<Output = Error> + Send + use<> {
+        let link = self.task.link.clone();
+        async move {
+            link.until_ended().await;
+            link.ended().unwrap_or_else(guest::unexpected)
+        }
     }
 
     /// The next output, or `None` once the task has succeeded.

@@ -15,6 +15,8 @@ mod error;
 mod files;
 mod grpc;
 mod guest;
+mod history;
+mod inspectors;
 mod keyed_lock;
 mod limits;
 mod log;
@@ -22,6 +24,7 @@ mod model;
 mod sandbox;
 mod sandboxes;
 mod templates;
+mod transfer;
 
 use anyhow::Context;
 pub use config::{Config, Settings};
@@ -46,6 +49,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     tokio::select! {
         result = grpc::serve(&config, engine.clone(), sandboxes) => return result,
         () = engine.collect_garbage() => {}
+        () = engine.watch_space() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

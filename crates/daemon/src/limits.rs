@@ -10,7 +10,15 @@ pub const MAX_MEMORY_MIB: u32 = 64 << 10;
 pub const MIN_DISK_MIB: u32 = 64;
 pub const MAX_DISK_MIB: u32 = 1 << 20;
 pub const IMAGE_BYTES: u64 = 64 << 30;
+/// What an export may hold, uncompressed and less its holes.
+pub const IMPORT_BYTES: u64 = 256 << 30;
+/// Exports and imports at once.
+pub const TRANSFERS: usize = 8;
 pub const FORKS: u32 = 64;
+/// Snapshots that are being read or compared at once.
+pub const INSPECTORS: usize = 16;
+/// Automatic snapshots that one sandbox keeps, and temporary ones.
+pub const KEPT_SNAPSHOTS: usize = 1000;
 
 pub const RUNNING_COMMANDS: usize = 512;
 /// A sandbox keeps this many ended commands, and this much of their output.

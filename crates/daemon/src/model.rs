@@ -5,13 +5,14 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandtree_store::Digest;
+use sandtree_store::{Digest, SnapshotId};
 use sandtree_vm::{MAX_VCPUS, Release, VmId};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     commands,
     error::{Error, Reason, Result},
+    history::History,
     limits::{self, Pairs},
 };
 
@@ -92,6 +93,15 @@ pub struct Defaults {
 }
 
 impl Defaults {
+    pub fn check(&self) -> Result<()> {
+        limits::check_text("the user", &self.user, limits::USER_BYTES)?;
+        limits::check_text("the folder", &self.cwd, limits::PATH_BYTES)?;
+        if self.timeout > Some(limits::DURATION) {
+            return Err(Error::invalid("the time-out is too long"));
+        }
+        limits::check_env(&self.env, limits::DEFAULT_ENV_BYTES)
+    }
+
     pub fn user_or(&self, named: String) -> Result<String> {
         limits::check_text("the user", &named, limits::USER_BYTES)?;
         Ok(if named.is_empty() { self.user.clone() } else { named })
@@ -141,15 +151,23 @@ pub enum SnapshotKind {
     Template,
     Fork,
     Pause,
+    Boot,
+    Automatic,
+    Temporary,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SnapshotMeta {
     pub kind: SnapshotKind,
     pub profile: Profile,
-    pub vmm: Vmm,
+    /// None where it holds only files.
+    pub vmm: Option<Vmm>,
+    /// It was imported, and `vmm` names programs that this store doesn't vouch for.
+    pub foreign: bool,
     /// The commands that it caught running.
     pub running: Vec<commands::Record>,
+    pub history: History,
+    pub git_commit: String,
 }
 
 /// How the next daemon finds a VM.
@@ -168,6 +186,34 @@ pub enum SandboxState {
     Failed(String),
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expiry {
+    Pause,
+    Delete,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Lifecycle {
+    pub lifetime: Option<(Duration, Expiry)>,
+    pub idle_time: Option<(Duration, Expiry)>,
+    pub no_wake: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckpointMode {
+    None,
+    BeforeCommand,
+    AfterSuccess,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct CheckpointPolicy {
+    pub mode: CheckpointMode,
+    pub keep: usize,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SandboxMeta {
     pub profile: Profile,
@@ -175,6 +221,14 @@ pub struct SandboxMeta {
     pub epoch: u64,
     pub created: SystemTime,
     pub state: SandboxState,
+    pub lifecycle: Lifecycle,
+    pub expires: Option<SystemTime>,
+    pub checkpoints: CheckpointPolicy,
+    /// The implicit snapshots that it holds, oldest first.
+    pub kept_checkpoints: Vec<SnapshotId>,
+    pub kept_temporaries: Vec<SnapshotId>,
+    /// The number of the last command that is in its head's history.
+    pub commands_counted: u64,
 }
 
 #[cfg(test)]

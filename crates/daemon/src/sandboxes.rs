@@ -21,8 +21,8 @@ use crate::{
     guest::Link,
     limits::Pairs,
     log::Log,
-    model::{self, Profile, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
-    sandbox::{Condition, Driver, Order, Parts, Sandbox},
+    model::{self, CheckpointPolicy, Lifecycle, Profile, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
+    sandbox::{Condition, Driver, InUse, Order, Parts, Sandbox},
 };
 
 /// From this many forks on, one flat memory file costs less than a copy of the pages in each.
@@ -34,6 +34,8 @@ pub struct Brood {
     pub from: Pin,
     pub profile: Profile,
     pub labels: Pairs,
+    pub lifecycle: Lifecycle,
+    pub checkpoints: CheckpointPolicy,
     pub count: usize,
     /// The key under which their ids are recorded, as a JSON array.
     pub request: Option<String>,
@@ -82,7 +84,8 @@ impl Sandboxes {
 
     async fn find_again(&self, row: sandtree_store::Sandbox) -> Result<Parts> {
         let engine = &self.engine;
-        let meta: SandboxMeta = model::decode(&row.meta)?;
+        let mut meta: SandboxMeta = model::decode(&row.meta)?;
+        meta.allow_for_downtime();
         let pin = async |id: Option<_>| {
             let id = id.ok_or_else(|| Error::new(Reason::Damaged, "its row names no snapshot"))?;
             engine.with_store(move |store| store.pin(&id)).await
@@ -137,6 +140,11 @@ impl Sandboxes {
         found.ok_or_else(|| Error::new(Reason::SandboxNotFound, format!("there is no sandbox {id:?}")))
     }
 
+    /// For a call that counts as use of the sandbox.
+    pub fn using(&self, id: &str) -> Result<InUse> {
+        self.get(id).map(InUse::new)
+    }
+
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
         self.by_id.lock().values().cloned().collect()
     }
@@ -163,7 +171,9 @@ impl Sandboxes {
         let snapshot: SnapshotMeta = model::decode(&brood.from.snapshot().meta)?;
         let restored = join_all((0..brood.count).map(|_| self.restore(&brood, &snapshot))).await;
         let failure = restored.iter().find_map(|result| result.as_ref().err().cloned());
-        let all: Vec<_> = restored.into_iter().flatten().collect();
+        let mut all: Vec<_> = restored.into_iter().flatten().collect();
+        // From now, since the first may have waited long for the last.
+        all.iter_mut().for_each(|parts| parts.meta.renew());
         let committed = match failure {
             Some(error) => Err(error),
             None => self.commit(&all, brood.request).await,
@@ -193,17 +203,29 @@ impl Sandboxes {
         };
         commands.reconcile(&snapshot.running, &welcome);
         let state = SandboxState::Running(machine.record());
-        let meta =
-            SandboxMeta { profile: brood.profile.clone(), labels: brood.labels.clone(), epoch: 1, created, state };
+        let mut meta = SandboxMeta {
+            profile: brood.profile.clone(),
+            labels: brood.labels.clone(),
+            epoch: 1,
+            created,
+            state,
+            lifecycle: brood.lifecycle,
+            expires: None,
+            checkpoints: brood.checkpoints,
+            kept_checkpoints: Vec::new(),
+            kept_temporaries: Vec::new(),
+            commands_counted: 0,
+        };
+        meta.begin_epoch_at(brood.from.id(), snapshot);
         let condition = Condition::Running { machine, base: brood.from.id().clone() };
         Ok(Parts { id, meta, head: brood.from.clone(), condition, commands, log })
     }
 
     async fn commit(&self, all: &[Parts], request: Option<String>) -> Result<()> {
         let insert = |parts: &Parts| {
-            Ok(SandboxChange::Insert(parts.row(&parts.meta, parts.head.id(), Some(parts.head.id()))?))
+            parts.changes(SandboxChange::Insert, &parts.meta, (parts.head.id(), Some(parts.head.id())), &[])
         };
-        let changes = all.iter().map(insert).collect::<Result<Vec<_>>>()?;
+        let changes = all.iter().map(insert).collect::<Result<Vec<_>>>()?.concat();
         let result = model::encode(&all.iter().map(|parts| &parts.id).collect::<Vec<_>>())?;
         let request = request.map(|key| Request { key, result });
         self.engine

@@ -1,17 +1,17 @@
-//! Templates, and the root snapshot that each has for every size that was asked of it.
+//! Templates, the root snapshot that each has for every size that was asked of it, and cold boots.
+//! A sandbox never boots: it restores the snapshot that a boot here has left.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use sandtree_store::{Name, Pin, Template, TemplateRoot};
+use sandtree_store::{Name, PackStats, Pin, Template, TemplateRoot};
 
 use crate::{
     commands::{CommandId, Commands, Spec},
-    engine::{CONSOLE, Engine, Guest, Machine},
+    engine::{Engine, Origin, Past, Scratch},
     error::{Error, Result, blocking},
     guest::Link,
     keyed_lock::KeyedLock,
-    log::Log,
     model::{self, Profile, Size, SizeWish, SnapshotKind, TemplateMeta},
 };
 
@@ -86,55 +86,54 @@ impl Templates {
         revision: impl Future<Output = Result<u64>>,
     ) -> Result<Pin> {
         let engine = &self.engine;
-        engine.check_room().await?;
-        let folder = format!("boot-{:016x}", rand::random::<u64>());
-        let (logs, link) = (engine.logs.join(&folder), Link::new(engine.pace));
-        let guest = Guest {
-            host_name: "sandtree".into(),
-            // A fractional quota would only slow the boot.
-            profile: Profile { size: Size { cpus: size.vcpus().into(), ..size }, ..meta.profile.clone() },
-            link: link.clone(),
-            console: Log::new(logs.join("console"), CONSOLE),
-        };
-        let commands = Commands::open(logs, 1, link, false).await;
         tracing::info!(template = meta.profile.template, ?size, "booting a template");
-        let root = match engine.boot(guest).await {
-            Ok(mut started) => {
-                let root = self.warm_and_snapshot(&mut started.machine, &commands, meta, key, revision).await;
-                started.machine.destroy().await;
-                root
+        let finish = async |scratch: &mut Scratch| {
+            if !meta.warm_script.is_empty() {
+                tokio::select! {
+                    warmed = self.warm(&scratch.commands, meta) => warmed.map_err(|error| error.context("its warm script failed"))?,
+                    how = scratch.machine.ended() => return Err(Error::invalid(scratch.machine.explain(how).await)),
+                }
             }
-            Err(error) => Err(error),
+            let capture = scratch.machine.capture(engine.begin_snapshot().await?, None, false).await?;
+            let root = Some(TemplateRoot { revision: revision.await?, key });
+            scratch
+                .machine
+                .commit(capture, None, SnapshotKind::Template, Past::default(), |new| new.template_root = root)
+                .await
         };
-        commands.end(Error::internal("the template's VM is gone")).await;
-        engine.remove_logs(&folder).await;
+        let root = self.boot_to_snapshot(Profile { size, ..meta.profile.clone() }, Origin::EmptyDisk, finish).await;
         let root = root.map_err(|error| error.context(format!("template {} did not start", meta.profile.template)))?;
         let flat = root.clone();
         blocking(move || flat.flat_file()).await?;
         Ok(root)
     }
 
-    async fn warm_and_snapshot(
+    /// Boots a snapshot's files at another size, and gives the snapshot that a sandbox then restores.
+    pub async fn boot_cold(&self, files: Pin, profile: Profile) -> Result<Pin> {
+        let past =
+            Past { history: model::decode::<model::SnapshotMeta>(&files.snapshot().meta)?.history, ..Past::default() };
+        let (parent, labels) = (Some(files.clone()), files.snapshot().labels.clone());
+        let finish = async |scratch: &mut Scratch| {
+            let capture = scratch.machine.capture(self.engine.begin_snapshot().await?, None, false).await?;
+            scratch
+                .machine
+                .commit(capture, parent, SnapshotKind::Boot, past, |new| (new.booted, new.labels) = (true, labels))
+                .await
+        };
+        self.boot_to_snapshot(profile, Origin::Files(&files), finish).await
+    }
+
+    async fn boot_to_snapshot(
         &self,
-        machine: &mut Machine,
-        commands: &Arc<Commands>,
-        meta: &TemplateMeta,
-        key: String,
-        revision: impl Future<Output = Result<u64>>,
+        profile: Profile,
+        origin: Origin<'_>,
+        finish: impl AsyncFnOnce(&mut Scratch) -> Result<(Pin, PackStats)>,
     ) -> Result<Pin> {
-        if !meta.warm_script.is_empty() {
-            tokio::select! {
-                warmed = self.warm(commands, meta) => warmed.map_err(|error| error.context("its warm script failed"))?,
-                how = machine.ended() => return Err(Error::invalid(machine.explain(how).await)),
-            }
-        }
-        let reserve = self.engine.reserve_bytes();
-        let draft = self.engine.with_store(move |store| store.begin_snapshot(reserve)).await?;
-        let capture = machine.capture(draft, false).await?;
-        let root = TemplateRoot { revision: revision.await?, key };
-        let committed =
-            machine.commit(capture, None, SnapshotKind::Template, Vec::new(), |new| new.template_root = Some(root));
-        Ok(committed.await?.0)
+        self.engine.check_room().await?;
+        let mut scratch = self.engine.scratch(profile, Link::new(self.engine.pace), origin).await?;
+        let finished = finish(&mut scratch).await;
+        scratch.destroy(&self.engine, Error::internal("the boot is over")).await;
+        Ok(finished?.0)
     }
 
     async fn warm(&self, commands: &Arc<Commands>, meta: &TemplateMeta) -> Result<()> {

@@ -28,6 +28,8 @@ pub enum Phase {
     /// It never ran.
     Refused(Error),
     Running,
+    /// It has ended, which clients learn once its checkpoint is taken.
+    Succeeded,
     Ended(Ending),
 }
 
@@ -115,6 +117,10 @@ impl Command {
         matches!(self.progress.borrow().phase, Phase::Ended(_))
     }
 
+    pub(super) fn is_in_guest(&self) -> bool {
+        matches!(self.progress.borrow().phase, Phase::Starting | Phase::Running)
+    }
+
     pub(super) fn ran(&self) -> Duration {
         let progress = self.progress.borrow();
         progress.ran_before + self.task.link.running_time().saturating_sub(progress.link_time_at_start)
@@ -181,9 +187,9 @@ impl Command {
 
     /// A command that has just ended has no need of what we wanted to tell it.
     async fn unless_ended(&self, request: impl Future<Output = Result<()>>) -> Result<()> {
-        match self.has_ended() {
-            true => Ok(()),
-            false => request.await.or_else(|error| if self.has_ended() { Ok(()) } else { Err(error) }),
+        match self.is_in_guest() {
+            true => request.await.or_else(|error| if self.is_in_guest() { Err(error) } else { Ok(()) }),
+            false => Ok(()),
         }
     }
 

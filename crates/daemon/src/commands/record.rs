@@ -97,7 +97,7 @@ pub struct Ending {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub id: CommandId,
-    /// Orders a sandbox's commands.
+    /// Orders a sandbox's commands: the start in microseconds, or just above the last command's.
     pub number: u64,
     pub spec: Spec,
     pub started: SystemTime,
@@ -111,6 +111,16 @@ pub struct Record {
 }
 
 impl Record {
+    /// For a record from an export: sums of its numbers can't overflow.
+    pub fn is_plausible_and_running(&self) -> bool {
+        let century = Duration::from_secs(100 * 366 * 24 * 3600);
+        let durations = [Some(self.ran), self.spec.timeout, self.started.duration_since(SystemTime::UNIX_EPOCH).ok()];
+        self.ending.is_none()
+            && self.id.0 != 0
+            && self.number < 1 << 60
+            && durations.iter().all(|duration| *duration < Some(century))
+    }
+
     /// Appends a line, so that a crash can't damage the record before it.
     pub fn append_to(&self, path: &Path) -> io::Result<()> {
         let line = format!("\n{}", serde_json::to_string(self)?);

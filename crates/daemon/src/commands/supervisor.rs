@@ -44,7 +44,8 @@ impl Command {
     }
 
     /// Returns when the command has ended, or its link has.
-    pub(super) async fn supervise(&self) {
+    /// A success is reported only after `checkpoint`.
+    pub(super) async fn supervise(&self, checkpoint: impl Future<Output = ()>) {
         let exit = tokio::select! {
             exit = self.pump() => exit,
             () = self.enforce_timeout() => Ok(wire::Exit { signal: Signal::SIGKILL as i32, killed: true, ..Default::default() }),
@@ -60,8 +61,12 @@ impl Command {
         let ending = ending(&exit, self.progress().stopping, self.ran());
         // The guest keeps the outcome until the release, so a daemon that dies before then loses nothing.
         self.save(Some(ending)).await;
-        self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
         self.task.release();
+        if ending.cause == Cause::Exited && ending.exit_code == 0 {
+            self.progress.send_modify(|now| now.phase = Phase::Succeeded);
+            checkpoint.await;
+        }
+        self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
     }
 
     async fn pump(&self) -> Result<wire::Exit> {

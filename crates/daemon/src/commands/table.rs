@@ -10,13 +10,14 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
 use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent};
 use crate::{
     error::{Error, Reason, Result, blocking},
     guest::{Link, wire},
-    limits,
+    history, limits,
     log::Log,
 };
 
@@ -34,6 +35,8 @@ pub struct Commands {
     list: Mutex<Vec<Arc<Command>>>,
     /// Those that an earlier daemon left running, until the guest has answered.
     unsupervised: Mutex<Vec<Arc<Command>>>,
+    /// Where to ask for a checkpoint after a success. Dropping the sender that is sent there says that it is taken.
+    pub successes: Mutex<Option<mpsc::UnboundedSender<oneshot::Sender<()>>>>,
     spent: Spent,
     supervisors: TaskTracker,
 }
@@ -86,7 +89,16 @@ impl Commands {
             records_in(&folder).filter_map(|(_, path)| Record::read_from(&path)).map(reopen).collect();
         list.sort_by_key(|command| command.number);
         let unsupervised = Mutex::new(list.iter().filter(|command| !command.has_ended()).cloned().collect());
-        Self { link, epoch, folder, list: Mutex::new(list), unsupervised, spent, supervisors: TaskTracker::new() }
+        Self {
+            link,
+            epoch,
+            folder,
+            list: Mutex::new(list),
+            unsupervised,
+            successes: Mutex::default(),
+            spent,
+            supervisors: TaskTracker::new(),
+        }
     }
 
     /// Agrees with a guest that has just answered on which commands there are: those of an earlier daemon, and those
@@ -140,7 +152,7 @@ impl Commands {
 
     /// Saves how long each command has run. The next daemon counts on from there by the wall clock.
     pub async fn note_running_times(&self) {
-        for command in self.all().iter().filter(|command| !command.has_ended()) {
+        for command in self.all().iter().filter(|command| command.is_in_guest()) {
             command.save(None).await;
         }
     }
@@ -185,7 +197,9 @@ impl Commands {
         }
 
         let now = SystemTime::now();
-        let number = list.last().map_or(1, |last| last.number + 1);
+        let micros =
+            now.duration_since(SystemTime::UNIX_EPOCH).ok().and_then(|since| u64::try_from(since.as_micros()).ok());
+        let number = list.last().map_or(1, |last| last.number + 1).max(micros.unwrap_or(0));
         let record = Record {
             id,
             number,
@@ -222,7 +236,17 @@ impl Commands {
     }
 
     async fn see_through(self: &Arc<Self>, command: &Command) {
-        command.supervise().await;
+        let checkpoint = async {
+            let (waiting, taken) = oneshot::channel();
+            let asked = self.successes.lock().as_ref().is_some_and(|successes| successes.send(waiting).is_ok());
+            if asked {
+                tokio::select! {
+                    _ = taken => {}
+                    () = self.link.until_ended() => {}
+                }
+            }
+        };
+        command.supervise(checkpoint).await;
         let surplus = self.surplus();
         if surplus.is_empty() {
             return;
@@ -253,6 +277,24 @@ impl Commands {
         self.list.lock().clone()
     }
 
+    /// A line for each command whose number is above `number`, and the highest number.
+    pub fn started_after(&self, number: u64) -> (Vec<String>, u64) {
+        let list = self.list.lock();
+        let lines = list
+            .iter()
+            .filter(|command| command.number > number)
+            .map(|command| command.spec.summary(history::LINE_BYTES));
+        (lines.collect(), list.last().map_or(number, |last| last.number.max(number)))
+    }
+
+    pub fn knows(&self, id: CommandId) -> bool {
+        self.list.lock().iter().any(|command| command.id == id) || self.spent.find(id).is_some()
+    }
+
+    pub fn last_cwd(&self) -> Option<String> {
+        self.list.lock().last().map(|command| command.spec.cwd.clone())
+    }
+
     /// By id, or the newest service of that name.
     pub fn find(&self, name: &str) -> Result<Arc<Command>> {
         let id = CommandId::parse(name);
@@ -266,7 +308,7 @@ impl Commands {
 
     /// For a snapshot. Taken while the VM is paused and its connection closed, it has every command that the guest has.
     pub fn running(&self) -> Vec<Record> {
-        let mut records: Vec<_> = self.all().iter().filter(|it| !it.has_ended()).map(|it| it.record()).collect();
+        let mut records: Vec<_> = self.all().iter().filter(|it| it.is_in_guest()).map(|it| it.record()).collect();
         // The guest has the real thing, and this copy is only for listings.
         let share = SNAPSHOT_TEXT_BYTES / records.len().max(1);
         for record in records.iter_mut().filter(|record| record.spec.text_bytes() > share) {

@@ -10,7 +10,8 @@ use super::{Engine, Guest, console, uids::Lease};
 use crate::{
     commands,
     error::{Error, Reason, Result, blocking},
-    guest::{Connection, Dialer, Greeting, wire::Welcome},
+    guest::{Connection, Dialer, Greeting, Link, wire::Welcome},
+    history::History,
     model::{self, SnapshotKind, SnapshotMeta, VmRecord, Vmm},
 };
 
@@ -34,8 +35,16 @@ pub struct Machine {
 pub struct Capture {
     pub draft: Draft,
     files: SnapshotFiles,
+    git_commit: String,
     /// For an audit.
     pub all_memory: Option<File>,
+}
+
+/// What the guest had been doing when it was captured.
+#[derive(Debug, Default)]
+pub struct Past {
+    pub running: Vec<commands::Record>,
+    pub history: History,
 }
 
 impl Machine {
@@ -93,10 +102,11 @@ impl Machine {
     }
 
     /// Leaves the VM paused. After it, call [`Self::resume`] or [`Self::destroy`]; after a failure, [`Self::recover`].
-    pub async fn capture(&mut self, mut draft: Draft, audit: bool) -> Result<Capture> {
+    pub async fn capture(&mut self, mut draft: Draft, last_cwd: Option<String>, audit: bool) -> Result<Capture> {
         // Synced files make the disk usable without the memory. Freezing comes first, or a busy writer would
         // keep the sync from ending.
-        self.guest.link.freeze().await;
+        let folders = last_cwd.into_iter().chain([self.guest.profile.defaults.cwd.clone()]).collect();
+        let git_commit = self.guest.link.freeze(folders).await;
         // Firecracker and the clone would each flush the disk inside the pause.
         let disk = self.vm.open_disk()?;
         let disk = blocking(move || disk.sync_data().map(|()| disk)).await?;
@@ -110,7 +120,7 @@ impl Machine {
         };
         // After the snapshot, which finishes the writes in flight, and before the guest can make more.
         let draft = blocking(move || draft.clone_disk(&disk).map(|()| draft)).await?;
-        Ok(Capture { draft, files, all_memory })
+        Ok(Capture { draft, files, git_commit, all_memory })
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -127,7 +137,19 @@ impl Machine {
         Ok(())
     }
 
-    /// Holds the VM still while its replacement starts. [`Self::recover`] undoes it.
+    /// Hands the guest over from the link that greeted it.
+    pub async fn relink(&mut self, link: Arc<Link>) {
+        self.disconnect().await;
+        self.guest.link = link;
+        self.connect(Greeting::AfterCut);
+    }
+
+    pub fn wrote_within(&self, period: Duration) -> bool {
+        let modified = std::fs::symlink_metadata(self.vm.disk_path()).and_then(|disk| disk.modified());
+        modified.is_ok_and(|modified| modified.elapsed().unwrap_or_default() < period)
+    }
+
+    /// Holds the VM still, as while its replacement starts. [`Self::recover`] undoes it.
     pub async fn freeze(&mut self) -> Result<()> {
         self.vm.set_frozen(true)?;
         self.disconnect().await;
@@ -140,14 +162,22 @@ impl Machine {
         capture: Capture,
         parent: Option<Pin>,
         kind: SnapshotKind,
-        running: Vec<commands::Record>,
+        Past { running, history }: Past,
         describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
     ) -> Result<(Pin, PackStats)> {
-        let Capture { draft, files, .. } = capture;
+        let Capture { draft, files, git_commit, .. } = capture;
         let profile = self.guest.profile.clone();
         let (memory_bytes, blobs) =
             (profile.size.memory_bytes(), vec![profile.image, self.vmm.firecracker, self.vmm.jailer]);
-        let meta = model::encode(&SnapshotMeta { kind, profile, vmm: self.vmm.clone(), running })?;
+        let meta = model::encode(&SnapshotMeta {
+            kind,
+            profile,
+            vmm: Some(self.vmm.clone()),
+            foreign: false,
+            running,
+            history,
+            git_commit,
+        })?;
         let (pin, stats, files) = blocking(move || {
             let mut new = NewSnapshot::new(parent.as_ref(), &files.memory, memory_bytes, &files.state);
             (new.implicit, new.blobs, new.meta) = (kind != SnapshotKind::Requested, blobs, meta);

@@ -4,6 +4,8 @@ mod audit;
 mod console;
 mod machine;
 mod runtime;
+mod scratch;
+mod space;
 mod start;
 mod uids;
 
@@ -18,12 +20,14 @@ use std::{
 
 pub use audit::{Audit, audit};
 pub use console::CONSOLE;
-pub use machine::{Capture, Machine};
+pub use machine::{Capture, Machine, Past};
 pub use runtime::Runtime;
-use sandtree_store::{Pin, SnapshotRef, Store};
+use sandtree_store::{Draft, Pin, SnapshotRef, Store};
 use sandtree_vm::{Host, Pace};
+pub use scratch::{Origin, Scratch};
+pub use space::Space;
 pub use start::{Guest, Started};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::{
     Config, Settings,
@@ -31,9 +35,6 @@ use crate::{
     model::{Size, SizeWish},
 };
 
-/// Space that snapshots and new sandboxes leave free, so that running guests can go on writing.
-const RESERVE_BYTES: u64 = 512 << 20;
-const RESERVE_BYTES_PER_VM: u64 = 16 << 20;
 /// Lets the call that freed something answer first, and many calls share one collection.
 const COLLECT_DELAY: Duration = Duration::from_secs(1);
 const COLLECT_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
@@ -45,12 +46,13 @@ pub struct Engine {
     pub runtime: Runtime,
     pub pace: Pace,
     pub settings: Settings,
-    /// Holds a folder for each sandbox, and for each template while it boots.
+    /// Holds a folder for each sandbox, and for each scratch machine.
     pub logs: PathBuf,
     /// Set while the daemon drains: no VM starts.
     pub draining: AtomicBool,
     /// Told whenever something may have stopped holding a snapshot.
     pub garbage: Notify,
+    pub space: watch::Sender<Space>,
     memory_mib: u32,
     uids: Arc<uids::Uids>,
     /// VMs that all start at once would all miss their deadlines.
@@ -87,6 +89,7 @@ impl Engine {
             settings: config.settings.clone(),
             draining: AtomicBool::new(false),
             garbage: Notify::new(),
+            space: watch::Sender::new(Space::Enough),
             memory_mib: meminfo_mib("MemTotal")?,
             uids: uids::Uids::new(config.settings.first_uid)?,
             starts: Semaphore::new(2 + 2 * std::thread::available_parallelism().map_or(1, usize::from)),
@@ -108,6 +111,12 @@ impl Engine {
         self.with_store(move |store| store.pin(&store.snapshot(&snapshot)?.id)).await
     }
 
+    /// Fails where the disk is too full for another snapshot.
+    pub async fn begin_snapshot(&self) -> Result<Draft> {
+        let reserve = self.reserve_bytes();
+        self.with_store(move |store| store.begin_snapshot(reserve)).await
+    }
+
     pub fn default_size(&self) -> Result<Size> {
         let Settings { default_cpus: cpus, default_memory_mib: memory_mib, default_disk_mib: disk_mib, .. } =
             self.settings;
@@ -116,10 +125,6 @@ impl Engine {
 
     pub fn resize(&self, size: Size, wish: SizeWish) -> Result<Size> {
         size.with(wish, self.memory_mib)
-    }
-
-    pub fn reserve_bytes(&self) -> u64 {
-        RESERVE_BYTES + RESERVE_BYTES_PER_VM * self.uids.leased() as u64
     }
 
     pub fn check_not_draining(&self) -> Result<()> {

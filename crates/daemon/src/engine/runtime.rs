@@ -6,8 +6,8 @@ use sandtree_vm::{Pace, Release, cpu_kind};
 
 use crate::{
     Config,
-    error::{Error, Result, blocking},
-    model::Vmm,
+    error::{Error, Reason, Result, blocking},
+    model::{SnapshotMeta, Vmm},
 };
 
 #[derive(Debug)]
@@ -33,6 +33,21 @@ impl Runtime {
         release.check(config.settings.allow_untested_firecracker)?;
         let vmm = Vmm { firecracker: firecracker.digest(), jailer: jailer.digest(), release, cpu: cpu_kind() };
         Ok(Self { vmm, kernel, initramfs, boot_args: boot_args.trim().into(), _programs: [firecracker, jailer] })
+    }
+
+    /// The programs that restore a snapshot's memory, or why none here can.
+    pub fn to_restore(&self, snapshot: &SnapshotMeta) -> Result<Vmm> {
+        let ours = &self.vmm;
+        let why = match &snapshot.vmm {
+            None => "it holds only files".into(),
+            Some(vmm) if vmm.cpu != ours.cpu => {
+                format!("it was saved on a CPU of the kind {:?}, and this is {:?}", vmm.cpu, ours.cpu)
+            }
+            Some(vmm) if !snapshot.foreign => return Ok(vmm.clone()),
+            Some(vmm) if vmm.firecracker == ours.firecracker => return Ok(ours.clone()),
+            Some(vmm) => format!("it was saved by another build of Firecracker ({}, {})", vmm.release, vmm.firecracker),
+        };
+        Err(Error::new(Reason::Incompatible, why))
     }
 
     /// Changes whenever a template would boot differently.

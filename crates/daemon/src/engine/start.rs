@@ -1,6 +1,12 @@
 //! The three ways to get a running machine: boot it, restore it, or adopt it.
 
-use std::{io, path::Path, process::Stdio, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::Path,
+    process::Stdio,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use sandtree_store::Pin;
 use sandtree_vm::{Boot, Launch, Memory, PageSource, VmId};
@@ -8,7 +14,7 @@ use tokio::{process::Command, time::timeout};
 
 use super::{Engine, Machine};
 use crate::{
-    error::{Error, Reason, Result, blocking},
+    error::{Error, Result, blocking},
     guest::{Greeting, Link, wire::Welcome},
     log::Log,
     model::{self, Profile, SnapshotMeta, VmRecord, Vmm},
@@ -34,20 +40,37 @@ pub struct Started {
     pub welcome: Welcome,
 }
 
-struct Pages(Pin);
+struct Pages {
+    snapshot: Pin,
+    failure: OnceLock<Error>,
+}
+
+impl Pages {
+    fn of(snapshot: Pin) -> Arc<Self> {
+        Arc::new(Self { snapshot, failure: OnceLock::new() })
+    }
+}
 
 impl PageSource for Pages {
     fn read_pages(&self, first_page: u64, pages: &mut [u8]) -> io::Result<()> {
-        self.0.read_pages(first_page, pages).map_err(io::Error::other)
+        let read = self.snapshot.read_pages(first_page, pages);
+        read.map_err(|error| {
+            io::Error::other(self.failure.get_or_init(|| Error::from(error).context(self.snapshot.id())).clone())
+        })
     }
 }
 
 impl Engine {
-    /// Boots the image on an empty disk.
-    pub async fn boot(&self, guest: Guest) -> Result<Started> {
+    /// Boots the image on a snapshot's disk, or on an empty one.
+    pub async fn boot(&self, guest: Guest, files: Option<&Pin>) -> Result<Started> {
         let (size, runtime) = (guest.profile.size, &self.runtime);
         self.start(guest, runtime.vmm.clone(), BOOT_LIMIT, async |machine| {
-            self.format_disk(&machine.vm.disk_path(), size.disk_mib).await?;
+            let (path, bytes) = (machine.vm.disk_path(), u64::from(size.disk_mib) << 20);
+            match files.cloned() {
+                // The agent grows the file system into the new space.
+                Some(files) => blocking(move || Ok::<_, Error>(files.clone_disk_to(&path)?.set_len(bytes)?)).await?,
+                None => self.format_disk(&path, bytes).await?,
+            }
             machine.add_drives(self).await?;
             let boot = Boot {
                 kernel: runtime.kernel.path(),
@@ -66,27 +89,24 @@ impl Engine {
     /// With `shared`, memory comes from a flat file: dear to build once, and then in the host's memory only once.
     pub async fn restore(&self, guest: Guest, snapshot: &Pin, shared: bool) -> Result<Started> {
         let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
-        if meta.vmm.cpu != self.runtime.vmm.cpu {
-            let (id, theirs, ours) = (snapshot.id(), &meta.vmm.cpu, &self.runtime.vmm.cpu);
-            let message = format!("the memory of {id} was saved on a CPU of the kind {theirs:?}, and this is {ours:?}");
-            return Err(Error::new(Reason::Incompatible, message));
-        }
-        self.start(guest, meta.vmm, RESTORE_LIMIT, async |machine| {
-            let (pin, disk) = (snapshot.clone(), machine.vm.disk_path());
+        let vmm = self.runtime.to_restore(&meta).map_err(|error| {
+            error.context(format!("only a cold boot can open {}, whose memory can't be restored here", snapshot.id()))
+        })?;
+        let pages = Pages::of(snapshot.clone());
+        let started = self.start(guest, vmm, RESTORE_LIMIT, async |machine| {
+            let (pin, disk, pages) = (snapshot.clone(), machine.vm.disk_path(), pages.clone());
             let (state, memory) = blocking(move || {
                 pin.clone_disk_to(&disk)?;
                 let state = pin.state()?;
                 let flat = shared || pin.has_flat_file();
-                Ok::<_, Error>((
-                    state,
-                    if flat { Memory::Flat(pin.flat_file()?) } else { Memory::Paged(Arc::new(Pages(pin))) },
-                ))
+                Ok::<_, Error>((state, if flat { Memory::Flat(pin.flat_file()?) } else { Memory::Paged(pages) }))
             })
             .await?;
             machine.add_drives(self).await?;
             Ok(machine.vm.load(&state, memory).await?)
-        })
-        .await
+        });
+        // A bad page ends the VM, which from outside looks like any other failure.
+        started.await.map_err(|error| pages.failure.get().cloned().unwrap_or(error))
     }
 
     /// Starts a jail, has `run` boot or load a VM in it, and waits for the agent. A failure leaves nothing.
@@ -132,12 +152,12 @@ impl Engine {
     /// Its pager runs when this returns, and [`Machine::recover`] comes next.
     pub async fn adopt(&self, guest: Guest, record: VmRecord, base: Pin) -> Result<Option<Machine>> {
         let (host, VmRecord { id, uid, vmm }) = (self.host.clone(), record);
-        let vm = blocking(move || host.adopt(id, uid, vmm.release, Arc::new(Pages(base)))).await?;
+        let vm = blocking(move || host.adopt(id, uid, vmm.release, Pages::of(base))).await?;
         vm.map(|vm| Machine::new(vm, self.uids.reclaim(uid), vmm, guest)).transpose()
     }
 
-    async fn format_disk(&self, path: &Path, disk_mib: u32) -> Result<()> {
-        tokio::fs::File::create(path).await?.set_len(u64::from(disk_mib) << 20).await?;
+    async fn format_disk(&self, path: &Path, bytes: u64) -> Result<()> {
+        tokio::fs::File::create(path).await?.set_len(bytes).await?;
         let mut mkfs = Command::new("mkfs.ext4");
         // The file is one hole, so nothing needs zeroing. Package folders need many inodes.
         mkfs.args(["-q", "-F", "-m", "0", "-b", "4096", "-I", "256", "-i", "8192", "-E", "lazy_journal_init=1"]);

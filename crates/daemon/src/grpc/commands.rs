@@ -13,8 +13,8 @@ use crate::{
     commands::{Cause, Command, CommandId, Event, Follow, Reader, Spec, Terminal},
     error::{Error, Reason, Result},
     limits,
-    model::Defaults,
-    sandbox::Sandbox,
+    model::{CheckpointMode, Defaults, SnapshotKind},
+    sandbox::{InUse, Order, Sandbox, SnapshotWish},
 };
 
 fn terminal(size: v1::TerminalSize) -> Result<Terminal> {
@@ -100,14 +100,14 @@ fn describe(sandbox: &SandboxId, command: &Command) -> v1::Command {
     }
 }
 
-fn output(sandbox: SandboxId, reader: Reader) -> Replies<read_output_response::Event> {
+fn output(sandbox: InUse, reader: Reader) -> Replies<read_output_response::Event> {
     replies((sandbox, reader), |(sandbox, mut reader)| async move {
         let event = reader.next().await?.map(|event| match event {
             Event::Output { is_stderr, offset, data, dropped_bytes } => {
                 let stream = if is_stderr { v1::OutputStream::Stderr } else { v1::OutputStream::Stdout };
                 read_output_response::Event::Output(v1::Output { stream: stream.into(), offset, data, dropped_bytes })
             }
-            Event::Ended => read_output_response::Event::Ended(describe(&sandbox, &reader.command)),
+            Event::Ended => read_output_response::Event::Ended(describe(&sandbox.id, &reader.command)),
         });
         Ok(event.map(|event| (event, (sandbox, reader))))
     })
@@ -130,16 +130,20 @@ impl Api {
         wire::check_chunk(&stdin)?;
         let id = CommandId::for_request(sandbox.id.as_str(), wire::request_id(request_id)?);
         let spec = spec(given.unwrap_or_default(), &sandbox.view().meta.profile.defaults)?;
-        let view = sandbox.woken().await?;
+        let mut view = sandbox.woken().await?;
+        if view.meta.checkpoints.mode == CheckpointMode::BeforeCommand && !view.commands.knows(id) {
+            let checkpoint = sandbox.order(Order::Snapshot(SnapshotWish::new(SnapshotKind::Automatic))).await;
+            view = checkpoint.map_err(|error| error.context("the checkpoint before the command failed"))?.view;
+        }
         let env = view.meta.profile.defaults.env.clone();
         let reader = view.commands.start(id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
         sandbox.awake(reader.command.wait_until_started()).await?;
         Ok(reader)
     }
 
-    fn find(&self, named: Option<v1::CommandRef>) -> Result<(Arc<Sandbox>, Arc<Command>)> {
+    fn find(&self, named: Option<v1::CommandRef>) -> Result<(InUse, Arc<Command>)> {
         let named = named.ok_or_else(|| Error::invalid("the request names no command"))?;
-        let sandbox = self.sandboxes.get(&named.sandbox_id)?;
+        let sandbox = self.sandboxes.using(&named.sandbox_id)?;
         let commands = sandbox.view().commands;
         if named.epoch != 0 && named.epoch != commands.epoch {
             let reason = if named.epoch < commands.epoch { Reason::EpochEnded } else { Reason::CommandNotFound };
@@ -153,7 +157,7 @@ impl Api {
     }
 
     /// As [`Self::find`], for a call that needs the command's guest unless it has ended.
-    async fn find_live(&self, named: Option<v1::CommandRef>) -> Result<(Arc<Sandbox>, Arc<Command>)> {
+    async fn find_live(&self, named: Option<v1::CommandRef>) -> Result<(InUse, Arc<Command>)> {
         let (sandbox, command) = self.find(named)?;
         if !command.has_ended() {
             if sandbox.is_paused() {
@@ -171,11 +175,11 @@ impl CommandService for Api {
 
     async fn run_command(&self, request: Request<v1::RunCommandRequest>) -> Reply<Self::RunCommandStream> {
         let request = request.into_inner();
-        let sandbox = self.sandboxes.get(&request.sandbox_id)?;
+        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
         let reader =
             self.start(&sandbox, &request.request_id, request.spec, request.stdin, follow(request.lossless)).await?;
         let started = run_command_response::Event::Started(describe(&sandbox.id, &reader.command));
-        let rest = output(sandbox.id.clone(), reader).map_ok(|event| match event {
+        let rest = output(sandbox, reader).map_ok(|event| match event {
             read_output_response::Event::Output(output) => run_command_response::Event::Output(output),
             read_output_response::Event::Ended(command) => run_command_response::Event::Ended(command),
         });
@@ -185,7 +189,7 @@ impl CommandService for Api {
 
     async fn start_command(&self, request: Request<v1::StartCommandRequest>) -> Reply<v1::StartCommandResponse> {
         let request = request.into_inner();
-        let sandbox = self.sandboxes.get(&request.sandbox_id)?;
+        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
         let reader = self.start(&sandbox, &request.request_id, request.spec, request.stdin, Follow::No).await?;
         Ok(Response::new(v1::StartCommandResponse { command: Some(describe(&sandbox.id, &reader.command)) }))
     }
@@ -197,7 +201,7 @@ impl CommandService for Api {
 
     async fn list_commands(&self, request: Request<v1::ListCommandsRequest>) -> Reply<v1::ListCommandsResponse> {
         let request = request.into_inner();
-        let sandbox = self.sandboxes.get(&request.sandbox_id)?;
+        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
         let after = paging::after(&request.page_token)?.unwrap_or(0);
         let all = sandbox.view().commands.all();
         let wanted =
@@ -220,8 +224,7 @@ impl CommandService for Api {
         let (sandbox, command) =
             if request.no_wait { self.find(request.command)? } else { self.find_live(request.command).await? };
         let follow = if request.no_wait { Follow::No } else { follow(request.lossless) };
-        let events =
-            output(sandbox.id.clone(), Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?);
+        let events = output(sandbox, Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?);
         Ok(Response::new(events.map_ok(|event| v1::ReadOutputResponse { event: Some(event) }).boxed()))
     }
 
@@ -245,9 +248,8 @@ impl CommandService for Api {
 
     async fn kill_command(&self, request: Request<v1::KillCommandRequest>) -> Reply<v1::KillCommandResponse> {
         let (sandbox, command) = self.find_live(request.into_inner().command).await?;
-        if !command.has_ended() {
-            command.stop(Cause::Killed);
-        }
+        // Of a command that has ended, this kills what it left in the background.
+        command.stop(Cause::Killed);
         sandbox.awake(command.wait()).await?;
         Ok(Response::new(v1::KillCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
     }

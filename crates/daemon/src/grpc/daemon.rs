@@ -10,6 +10,8 @@ use crate::{
     sandbox::{Order, SnapshotWish},
 };
 
+const MAX_DAMAGE: usize = 10_000;
+
 #[tonic::async_trait]
 impl DaemonService for Api {
     async fn get_daemon(&self, _: Request<v1::GetDaemonRequest>) -> Reply<v1::GetDaemonResponse> {
@@ -26,12 +28,38 @@ impl DaemonService for Api {
         Ok(Response::new(v1::DrainResponse { paused_sandboxes: u32::try_from(paused).unwrap_or(u32::MAX) }))
     }
 
+    async fn check_store(&self, _: Request<v1::CheckStoreRequest>) -> Reply<v1::CheckStoreResponse> {
+        use v1::damage::Subject;
+        let slot = self.transfer_slot()?;
+        let report = self.engine.with_store(move |store| store.fsck().inspect(|_| drop(slot))).await?;
+        let damage = |subject, problem| v1::Damage { subject, name: String::new(), problem };
+        let snapshots = report.snapshots.into_iter().map(|snapshot| {
+            let note = if snapshot.deleted { " (it is deleted, but a sandbox still needs it)" } else { "" };
+            let found = damage(Some(Subject::SnapshotId(snapshot.id.to_string())), snapshot.problems.join("; ") + note);
+            v1::Damage { name: wire::text(&snapshot.name), ..found }
+        });
+        let catalog = report.catalog.into_iter().map(|problem| damage(None, problem));
+        let files = report
+            .blobs
+            .into_iter()
+            .map(|(digest, problem)| damage(Some(Subject::FileDigest(digest.to_string())), problem));
+        let templates = report
+            .templates
+            .iter()
+            .map(|name| damage(Some(Subject::Template(name.to_string())), "its image is damaged".into()));
+        Ok(Response::new(v1::CheckStoreResponse {
+            checked_snapshots: report.checked_snapshots,
+            checked_files: report.checked_blobs,
+            damage: catalog.chain(files).chain(templates).chain(snapshots).take(MAX_DAMAGE).collect(),
+        }))
+    }
+
     async fn audit_snapshot(&self, request: Request<v1::AuditSnapshotRequest>) -> Reply<v1::AuditSnapshotResponse> {
         let wish = SnapshotWish { audit: true, ..SnapshotWish::new(SnapshotKind::Requested) };
-        let outcome = self.sandboxes.get(&request.get_ref().sandbox_id)?.order(Order::Snapshot(wish)).await?;
+        let outcome = self.sandboxes.using(&request.get_ref().sandbox_id)?.order(Order::Snapshot(wish)).await?;
         let audit = outcome.audit.ok_or_else(|| Error::internal("the snapshot was not audited"))?;
         Ok(Response::new(v1::AuditSnapshotResponse {
-            snapshot: Some(wire::snapshot(outcome.head.snapshot())?),
+            snapshot: Some(self.describe_snapshot(outcome.head.snapshot().clone()).await?),
             compared_pages: audit.compared_pages,
             zeroed_pages: outcome.zeroed_pages,
             differing_pages: audit.differing_pages,

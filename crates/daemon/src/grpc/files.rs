@@ -8,7 +8,11 @@ use sandtree_proto::v1::{self, file_service_server::FileService, upload_folder_r
 use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, next_part, paging, replies, wire};
+use super::{
+    Api, Replies, Reply, paging, replies,
+    upload::{Part, Upload, next_part, out_of_order},
+    wire,
+};
 use crate::{
     error::{Error, Result},
     files::FileCall,
@@ -19,20 +23,21 @@ use crate::{
             outcome,
         },
     },
+    inspectors::Inspector,
     limits,
-    sandbox::Sandbox,
+    model::Defaults,
+    sandbox::InUse,
 };
 
-/// A file call that keeps its sandbox awake.
-struct Call {
-    sandbox: Arc<Sandbox>,
-    work: FileCall,
+/// Whose files a call works on. It keeps a sandbox awake, and a snapshot's VM running.
+enum Owner {
+    Sandbox(InUse),
+    Snapshot(#[expect(dead_code, reason = "held, not read")] Arc<Inspector>),
 }
 
-/// What follows an upload's first message.
-enum Part {
-    Data(Bytes),
-    TotalBytes(u64),
+struct Call {
+    owner: Owner,
+    work: FileCall,
 }
 
 fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
@@ -42,69 +47,72 @@ fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
     }
 }
 
-fn path(sandbox: &Sandbox, given: &str) -> Result<String> {
+fn path(defaults: &Defaults, given: &str) -> Result<String> {
     if given.is_empty() {
         return Err(Error::invalid("the path is empty; \".\" is the default folder"));
     }
-    sandbox.view().meta.profile.defaults.resolve(given)
+    defaults.resolve(given)
 }
 
-fn out_of_order() -> Status {
-    Error::invalid("an upload is one message that says where, any number of `data`, then `total_bytes`").into()
+impl Owner {
+    async fn awake<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self {
+            Self::Sandbox(sandbox) => sandbox.awake(work).await,
+            Self::Snapshot(_) => work.await,
+        }
+    }
 }
 
 impl Call {
     async fn info(self) -> Result<Option<v1::FileInfo>> {
-        self.sandbox.awake(self.work.info()).await.map(Some)
+        self.owner.awake(self.work.info()).await.map(Some)
     }
 
     async fn outcome(self) -> Result<outcome::Kind> {
-        self.sandbox.awake(self.work.outcome()).await
+        self.owner.awake(self.work.outcome()).await
     }
 
     fn download<T: Send + 'static>(self, message: fn(Bytes) -> T) -> Replies<T> {
         replies(self, move |mut call| async move {
-            let data = call.sandbox.awake(call.work.read()).await?;
+            let data = call.owner.awake(call.work.read()).await?;
             Ok(data.map(|data| (message(data), call)))
         })
     }
 
     /// Closes the task's input only once the client has vouched for its length.
-    async fn upload<T>(
-        &mut self,
-        mut upload: Streaming<T>,
-        part: fn(T) -> Option<Part>,
-    ) -> std::result::Result<(), Status> {
-        let (mut received, mut held) = (0, Bytes::new());
-        loop {
-            match part(next_part(&mut upload).await?).ok_or_else(out_of_order)? {
-                Part::Data(data) => {
-                    wire::check_chunk(&data)?;
-                    received += data.len() as u64;
-                    // One chunk behind, so that the last travels with the close and a small file takes one request.
-                    let earlier = std::mem::replace(&mut held, data);
-                    if !earlier.is_empty() {
-                        self.sandbox.awake(self.work.write(earlier, false)).await?;
-                    }
-                }
-                Part::TotalBytes(total) if total == received => {
-                    return Ok(self.sandbox.awake(self.work.write(held, true)).await?);
-                }
-                Part::TotalBytes(total) => {
-                    return Err(Error::invalid(format!("the upload has {received} bytes, not {total}")).into());
-                }
+    async fn upload<T>(&mut self, mut upload: Upload<T>) -> std::result::Result<(), Status> {
+        let mut held = Bytes::new();
+        while let Some(data) = upload.next().await? {
+            // One chunk behind, so that the last travels with the close and a small file takes one request.
+            let earlier = std::mem::replace(&mut held, data);
+            if !earlier.is_empty() {
+                self.owner.awake(self.work.write(earlier, false)).await?;
             }
         }
+        Ok(self.owner.awake(self.work.write(held, true)).await?)
     }
 }
 
 impl Api {
     async fn call(&self, file: Option<v1::FileRef>, kind: Kind) -> Result<Call> {
         let file = file.ok_or_else(|| Error::invalid("the request names no file"))?;
-        let sandbox = self.sandboxes.get(&file.sandbox_id)?;
-        let (path, user) = (path(&sandbox, &file.path)?, sandbox.view().meta.profile.defaults.user_or(file.user)?);
-        let link = sandbox.woken().await?.commands.link.clone();
-        Ok(Call { work: FileCall::start(link, user, path, kind), sandbox })
+        let resolve =
+            |defaults: &Defaults| Ok::<_, Error>((path(defaults, &file.path)?, defaults.user_or(file.user.clone())?));
+        let (owner, link, (path, user)) = if file.snapshot.is_empty() {
+            let sandbox = self.sandboxes.using(&file.sandbox_id)?;
+            let resolved = resolve(&sandbox.view().meta.profile.defaults)?;
+            let link = sandbox.woken().await?.commands.link.clone();
+            (Owner::Sandbox(sandbox), link, resolved)
+        } else {
+            if !file.sandbox_id.is_empty()
+                || !matches!(kind, Kind::Read(_) | Kind::Stat(_) | Kind::List(_) | Kind::Pack(_))
+            {
+                return Err(Error::invalid("a snapshot's files can only be read, and by a call that names no sandbox"));
+            }
+            let inspector = self.inspectors.open(self.engine.pin(wire::snapshot_ref(&file.snapshot)?).await?).await?;
+            (Owner::Snapshot(inspector.clone()), inspector.link.clone(), resolve(&inspector.profile.defaults)?)
+        };
+        Ok(Call { work: FileCall::start(link, user, path, kind), owner })
     }
 }
 
@@ -128,7 +136,7 @@ impl FileService for Api {
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
             Sent::Header(_) => None,
         };
-        call.upload(upload, part).await?;
+        call.upload(Upload::new(upload, part)).await?;
         Ok(Response::new(v1::WriteFileResponse { info: call.info().await? }))
     }
 
@@ -160,7 +168,12 @@ impl FileService for Api {
     async fn move_file(&self, request: Request<v1::MoveFileRequest>) -> Reply<v1::MoveFileResponse> {
         let v1::MoveFileRequest { file, destination } = request.into_inner();
         let sandbox = self.sandboxes.get(file.as_ref().map_or("", |file| &file.sandbox_id))?;
-        let call = self.call(file, Kind::Move(work::Move { destination: path(&sandbox, &destination)? })).await?;
+        let call = self
+            .call(
+                file,
+                Kind::Move(work::Move { destination: path(&sandbox.view().meta.profile.defaults, &destination)? }),
+            )
+            .await?;
         Ok(Response::new(v1::MoveFileResponse { info: call.info().await? }))
     }
 
@@ -200,7 +213,7 @@ impl FileService for Api {
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
             Sent::Folder(_) => None,
         };
-        call.upload(upload, part).await?;
+        call.upload(Upload::new(upload, part)).await?;
         call.outcome().await?;
         Ok(Response::new(v1::UploadFolderResponse {}))
     }

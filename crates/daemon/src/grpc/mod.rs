@@ -4,23 +4,25 @@ mod commands;
 mod daemon;
 mod files;
 mod paging;
+mod policies;
 mod sandboxes;
 mod server;
 mod snapshots;
 mod templates;
+mod upload;
 mod wire;
 
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 pub use server::serve;
-use tonic::{Response, Status, Streaming};
+use tonic::{Response, Status};
 
 use crate::{
     engine::Engine,
-    error::{Error, Result, detached},
+    error::{Result, detached},
+    inspectors::Inspectors,
     keyed_lock::KeyedLock,
-    limits,
     sandboxes::Sandboxes,
     templates::Templates,
 };
@@ -34,7 +36,10 @@ struct Api {
     engine: Arc<Engine>,
     sandboxes: Arc<Sandboxes>,
     templates: Arc<Templates>,
+    inspectors: Arc<Inspectors>,
     requests: Arc<KeyedLock>,
+    /// Each export, import and check of the store holds a thread.
+    transfers: Arc<tokio::sync::Semaphore>,
     emulated: bool,
 }
 
@@ -77,12 +82,4 @@ where
     F: Future<Output = Result<Option<(T, S)>>> + Send + 'static,
 {
     futures::stream::try_unfold(state, next).map_err(Status::from).boxed()
-}
-
-/// The next message of an upload. A client that hangs up looks like one that has finished, so uploads end with a
-/// message of their own, and an end before that is an error.
-async fn next_part<T>(upload: &mut Streaming<T>) -> std::result::Result<T, Status> {
-    let idle = |_| Error::invalid(format!("the upload sent nothing for {} s", limits::UPLOAD_IDLE.as_secs()));
-    let part = tokio::time::timeout(limits::UPLOAD_IDLE, upload.message()).await.map_err(idle)??;
-    Ok(part.ok_or_else(|| Error::invalid("the upload stopped before its last message"))?)
 }

@@ -3,23 +3,31 @@
 use std::time::UNIX_EPOCH;
 
 use sandtree_proto::v1::{self, create_sandbox_request::Source, sandbox_service_server::SandboxService};
-use sandtree_store::{Pin, SandboxId};
+use sandtree_store::{Pin, SandboxId, SnapshotRef, Store};
 use tonic::{Request, Response};
 
-use super::{Api, Attempt, Replies, Reply, paging, replies, wire};
+use super::{Api, Attempt, Replies, Reply, paging, policies, replies, wire};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, blocking},
     limits::{self, Pairs},
-    model::{self, Profile, SandboxState, SizeWish, SnapshotMeta},
-    sandbox::{Order, View},
+    model::{self, Profile, SandboxState, SizeWish, SnapshotKind, SnapshotMeta},
+    sandbox::{Order, SnapshotWish, Update, View},
     sandboxes::Brood,
 };
 
 const DEFAULT_TEMPLATE: &str = "base";
 
-fn describe(id: &SandboxId, view: &View) -> v1::Sandbox {
+/// Blocks.
+fn describe(store: &Store, id: &SandboxId, view: &View) -> v1::Sandbox {
+    let nearest = match store.snapshot(&SnapshotRef::Id(view.head.clone())) {
+        Ok(head) => Some(head.id),
+        Err(_) => store.pin(&view.head).ok().and_then(|deleted| deleted.snapshot().parent.clone()),
+    };
     let meta = &*view.meta;
     let (state, failure) = match &meta.state {
+        SandboxState::Running(_) if view.commands.link.stalled().is_some() => {
+            (v1::SandboxState::Stalled, String::new())
+        }
         SandboxState::Running(_) if view.commands.link.is_silent() => (v1::SandboxState::Unresponsive, String::new()),
         SandboxState::Running(_) => (v1::SandboxState::Running, String::new()),
         SandboxState::Paused => (v1::SandboxState::Paused, String::new()),
@@ -37,62 +45,83 @@ fn describe(id: &SandboxId, view: &View) -> v1::Sandbox {
         epoch: meta.epoch,
         snapshot_id: view.head.to_string(),
         create_time: Some(meta.created.into()),
+        lifecycle: Some(meta.lifecycle.into()),
+        expire_time: meta.expires.map(Into::into),
+        checkpoints: Some(meta.checkpoints.into()),
+        tree_id: view.tree.to_string(),
+        nearest_snapshot_id: wire::text(&nearest),
     }
 }
 
 impl Api {
-    fn describe(&self, id: &str) -> Result<v1::Sandbox> {
-        let sandbox = self.sandboxes.get(id)?;
-        Ok(describe(&sandbox.id, &sandbox.view()))
+    async fn describe_view(&self, id: &SandboxId, view: View) -> Result<v1::Sandbox> {
+        let id = id.clone();
+        self.engine.with_store(move |store| Ok(describe(store, &id, &view))).await
     }
 
-    async fn order(&self, id: &str, order: Order) -> Result<v1::Sandbox> {
+    async fn describe(&self, id: &str) -> Result<v1::Sandbox> {
         let sandbox = self.sandboxes.get(id)?;
-        Ok(describe(&sandbox.id, &sandbox.order(order).await?.view))
+        self.describe_view(&sandbox.id, sandbox.view()).await
+    }
+
+    async fn order(&self, id: &str, order: Order) -> Result<Option<v1::Sandbox>> {
+        let sandbox = self.sandboxes.using(id)?;
+        self.describe_view(&sandbox.id, sandbox.order(order).await?.view).await.map(Some)
     }
 
     /// Makes the sandboxes, unless an earlier attempt has.
     async fn hatch(&self, attempt: Attempt, brood: impl Future<Output = Result<Brood>>) -> Result<Vec<v1::Sandbox>> {
-        match attempt {
-            Attempt::Repeat(ids) => model::decode::<Vec<String>>(&ids)?.iter().map(|id| self.describe(id)).collect(),
-            Attempt::First(request) => {
-                let created = self.sandboxes.create(Brood { request, ..brood.await? }).await?;
-                Ok(created.iter().map(|sandbox| describe(&sandbox.id, &sandbox.view())).collect())
+        let sandboxes = match attempt {
+            Attempt::Repeat(ids) => {
+                model::decode::<Vec<String>>(&ids)?.iter().map(|id| self.sandboxes.get(id)).collect::<Result<_>>()?
             }
-        }
+            Attempt::First(request) => self.sandboxes.create(Brood { request, ..brood.await? }).await?,
+        };
+        self.engine
+            .with_store(move |store| Ok(sandboxes.iter().map(|it| describe(store, &it.id, &it.view())).collect()))
+            .await
     }
 
-    async fn source(&self, source: Option<Source>, wish: SizeWish) -> Result<(Pin, Profile)> {
+    async fn source(&self, source: Option<Source>, wish: SizeWish, cold: bool) -> Result<(Pin, Profile)> {
         let name = match source {
-            Some(Source::Snapshot(snapshot)) => {
-                let from = self.engine.pin(wire::snapshot_ref(&snapshot)?).await?;
-                let profile = model::decode::<SnapshotMeta>(&from.snapshot().meta)?.profile;
-                let size = self.engine.resize(profile.size, wish)?;
-                if size.hardware() != profile.size.hardware() {
-                    let (vcpus, memory_mib, disk_mib) = profile.size.hardware();
-                    let fixed = format!("{vcpus} vCPUs, {memory_mib} MiB of memory and a disk of {disk_mib} MiB");
-                    return Err(Error::invalid(format!("a snapshot's size is fixed, and {} has {fixed}", from.id())));
-                }
-                return Ok((from, Profile { size, ..profile }));
-            }
+            Some(Source::Snapshot(snapshot)) => return self.snapshot_source(&snapshot, wish, cold).await,
+            _ if cold => return Err(Error::invalid("a cold boot needs a snapshot")),
             Some(Source::Template(name)) if !name.is_empty() => name,
             _ => DEFAULT_TEMPLATE.into(),
         };
         self.templates.root(super::templates::existing_name(&name)?, wish).await
     }
 
-    async fn brood_for(&self, request: v1::CreateSandboxRequest) -> Result<Brood> {
-        if let Some(policy) = request.network.filter(|policy| v1::NetworkMode::try_from(policy.mode).is_err()) {
-            return Err(Error::invalid(format!("this daemon doesn't know the network mode {}", policy.mode)));
+    async fn snapshot_source(&self, snapshot: &str, wish: SizeWish, cold: bool) -> Result<(Pin, Profile)> {
+        let from = self.engine.pin(wire::snapshot_ref(snapshot)?).await?;
+        let saved = model::decode::<SnapshotMeta>(&from.snapshot().meta)?.profile;
+        let (vcpus, memory_mib, disk_mib) = saved.size.hardware();
+        let profile = Profile { size: self.engine.resize(saved.size, wish)?, ..saved };
+        if !cold && profile.size.hardware() != (vcpus, memory_mib, disk_mib) {
+            let fixed = format!("{vcpus} vCPUs, {memory_mib} MiB of memory and a disk of {disk_mib} MiB");
+            return Err(Error::invalid(format!(
+                "a snapshot's size is fixed, except by a cold boot, and {} has {fixed}",
+                from.id()
+            )));
         }
+        if profile.size.disk_mib < disk_mib {
+            return Err(Error::invalid(format!("a disk can only grow, and that of {} has {disk_mib} MiB", from.id())));
+        }
+        Ok((if cold { self.templates.boot_cold(from, profile.clone()).await? } else { from }, profile))
+    }
+
+    async fn brood_for(&self, request: v1::CreateSandboxRequest) -> Result<Brood> {
+        policies::check_network(request.network.unwrap_or_default())?;
+        let lifecycle = policies::lifecycle(request.lifecycle.unwrap_or_default())?;
+        let checkpoints = policies::checkpoints(request.checkpoints.unwrap_or_default())?;
         limits::check_env(&request.env, limits::DEFAULT_ENV_BYTES)?;
         limits::check_labels(&request.labels)?;
-        let (from, mut profile) = self.source(request.source, wire::size_wish(request.size)).await?;
+        let (from, mut profile) = self.source(request.source, wire::size_wish(request.size), request.cold).await?;
         profile.defaults.env.extend(request.env);
         let labels = limits::merged(&from.snapshot().labels, request.labels);
-        limits::check_env(&profile.defaults.env, limits::DEFAULT_ENV_BYTES)?;
+        profile.defaults.check()?;
         limits::check_labels(&labels)?;
-        Ok(Brood { from, profile, labels, count: 1, request: None })
+        Ok(Brood { from, profile, labels, lifecycle, checkpoints, count: 1, request: None })
     }
 }
 
@@ -111,7 +140,7 @@ impl SandboxService for Api {
     }
 
     async fn get_sandbox(&self, request: Request<v1::GetSandboxRequest>) -> Reply<v1::GetSandboxResponse> {
-        Ok(Response::new(v1::GetSandboxResponse { sandbox: Some(self.describe(&request.get_ref().sandbox_id)?) }))
+        Ok(Response::new(v1::GetSandboxResponse { sandbox: Some(self.describe(&request.get_ref().sandbox_id).await?) }))
     }
 
     async fn list_sandboxes(&self, request: Request<v1::ListSandboxesRequest>) -> Reply<v1::ListSandboxesResponse> {
@@ -129,13 +158,35 @@ impl SandboxService for Api {
             }
         }
         found.sort_by(|one, other| one.0.cmp(&other.0));
-        let items = found.into_iter().map(|(key, sandbox, view)| Ok((key, describe(&sandbox.id, &view))));
-        let (sandboxes, next_page_token) = paging::page(items, request.page_size)?;
+        let store = self.engine.store.clone();
+        let items = found.into_iter().map(move |(key, sandbox, view)| Ok((key, describe(&store, &sandbox.id, &view))));
+        let (sandboxes, next_page_token) = blocking(move || paging::page(items, request.page_size)).await?;
         Ok(Response::new(v1::ListSandboxesResponse { sandboxes, next_page_token }))
     }
 
+    async fn update_sandbox(&self, request: Request<v1::UpdateSandboxRequest>) -> Reply<v1::UpdateSandboxResponse> {
+        let request = request.into_inner();
+        let update = Update {
+            lifecycle: request.lifecycle.map(policies::lifecycle).transpose()?,
+            checkpoints: request.checkpoints.map(policies::checkpoints).transpose()?,
+            renew: None,
+        };
+        Ok(Response::new(v1::UpdateSandboxResponse {
+            sandbox: self.order(&request.sandbox_id, Order::Update(update)).await?,
+        }))
+    }
+
+    async fn renew_sandbox(&self, request: Request<v1::RenewSandboxRequest>) -> Reply<v1::RenewSandboxResponse> {
+        let request = request.into_inner();
+        let lifetime = request.lifetime.map(|lifetime| wire::duration("the lifetime", lifetime)).transpose()?;
+        let sandbox = self.sandboxes.get(&request.sandbox_id)?;
+        let update = Update { renew: Some(lifetime.map(Option::unwrap_or_default)), ..Update::default() };
+        let view = sandbox.order(Order::Update(update)).await?.view;
+        Ok(Response::new(v1::RenewSandboxResponse { sandbox: Some(self.describe_view(&sandbox.id, view).await?) }))
+    }
+
     async fn delete_sandbox(&self, request: Request<v1::DeleteSandboxRequest>) -> Reply<v1::DeleteSandboxResponse> {
-        self.order(&request.get_ref().sandbox_id, Order::Delete).await?;
+        self.sandboxes.get(&request.get_ref().sandbox_id)?.order(Order::Delete).await?;
         self.engine.garbage.notify_one();
         Ok(Response::new(v1::DeleteSandboxResponse {}))
     }
@@ -145,22 +196,47 @@ impl SandboxService for Api {
         request: Request<v1::RollbackSandboxRequest>,
     ) -> Reply<v1::RollbackSandboxResponse> {
         let request = request.into_inner();
-        let id = self.sandboxes.get(&request.sandbox_id)?.id.to_string();
-        let to = wire::snapshot_ref(&request.snapshot)?;
-        let rolled_back = self.once(format!("rollback/{id}"), &request.request_id, |api, attempt| async move {
-            match attempt {
-                Attempt::Repeat(_) => api.describe(&id),
+        let (sandbox, to) = (self.sandboxes.using(&request.sandbox_id)?, wire::snapshot_ref(&request.snapshot)?);
+        let name = wire::optional(&request.keep_name)?;
+        let keep = (request.keep || name.is_some())
+            .then(|| SnapshotWish { name, ..SnapshotWish::new(SnapshotKind::Requested) });
+        let rolled_back =
+            self.once(format!("rollback/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
+                let (view, kept) = match attempt {
+                    Attempt::Repeat(kept) => (sandbox.view(), Some(kept).filter(|kept| !kept.is_empty())),
+                    Attempt::First(request) => {
+                        let outcome =
+                            sandbox.order(Order::Rollback { to: api.engine.pin(to).await?, keep, request }).await?;
+                        (outcome.view, outcome.kept.map(|kept| kept.id().to_string()))
+                    }
+                };
+                let kept = match kept {
+                    Some(id) => Some(api.snapshot(&id).await?),
+                    None => None,
+                };
+                Ok(v1::RollbackSandboxResponse { sandbox: Some(api.describe_view(&sandbox.id, view).await?), kept })
+            });
+        Ok(Response::new(rolled_back.await?))
+    }
+
+    async fn undo_command(&self, request: Request<v1::UndoCommandRequest>) -> Reply<v1::UndoCommandResponse> {
+        let request = request.into_inner();
+        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
+        let undone = self.once(format!("undo/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
+            let (view, undone_commands) = match attempt {
+                Attempt::Repeat(undone) => (sandbox.view(), model::decode(&undone)?),
                 Attempt::First(request) => {
-                    api.order(&id, Order::Rollback { to: api.engine.pin(to).await?, request }).await
+                    sandbox.order(Order::Undo { request }).await.map(|outcome| (outcome.view, outcome.undone))?
                 }
-            }
+            };
+            Ok(v1::UndoCommandResponse { sandbox: Some(api.describe_view(&sandbox.id, view).await?), undone_commands })
         });
-        Ok(Response::new(v1::RollbackSandboxResponse { sandbox: Some(rolled_back.await?) }))
+        Ok(Response::new(undone.await?))
     }
 
     async fn fork_sandbox(&self, request: Request<v1::ForkSandboxRequest>) -> Reply<v1::ForkSandboxResponse> {
         let request = request.into_inner();
-        let parent = self.sandboxes.get(&request.sandbox_id)?;
+        let parent = self.sandboxes.using(&request.sandbox_id)?;
         if request.count > limits::FORKS {
             return Err(Error::invalid(format!(
                 "{} forks were asked for, and the most is {}",
@@ -178,6 +254,8 @@ impl SandboxService for Api {
                     from: point.head,
                     profile: meta.profile.clone(),
                     labels: meta.labels.clone(),
+                    lifecycle: meta.lifecycle,
+                    checkpoints: meta.checkpoints,
                     count,
                     request: None,
                 })
@@ -188,12 +266,12 @@ impl SandboxService for Api {
     }
 
     async fn pause_sandbox(&self, request: Request<v1::PauseSandboxRequest>) -> Reply<v1::PauseSandboxResponse> {
-        let sandbox = Some(self.order(&request.get_ref().sandbox_id, Order::Pause).await?);
+        let sandbox = self.order(&request.get_ref().sandbox_id, Order::Pause).await?;
         Ok(Response::new(v1::PauseSandboxResponse { sandbox }))
     }
 
     async fn resume_sandbox(&self, request: Request<v1::ResumeSandboxRequest>) -> Reply<v1::ResumeSandboxResponse> {
-        let sandbox = Some(self.order(&request.get_ref().sandbox_id, Order::Resume).await?);
+        let sandbox = self.order(&request.get_ref().sandbox_id, Order::Resume).await?;
         Ok(Response::new(v1::ResumeSandboxResponse { sandbox }))
     }
 

@@ -16,7 +16,7 @@ use sandtree_proto::v1::{
     snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
 };
 use sha2::{Digest, Sha256};
-use tokio::net::UnixListener;
+use tokio::{net::UnixListener, sync::Semaphore};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{
     Request, Status,
@@ -30,6 +30,8 @@ use crate::{
     Config,
     engine::Engine,
     error::{Error, Reason},
+    inspectors::Inspectors,
+    limits,
     sandboxes::Sandboxes,
     templates::Templates,
 };
@@ -103,7 +105,16 @@ fn bind_unix(path: &Path) -> io::Result<UnixListener> {
 
 pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> anyhow::Result<()> {
     let templates = Arc::new(Templates::new(engine.clone()));
-    let api = Api { engine, sandboxes, templates, requests: Arc::default(), emulated: config.emulated };
+    let (inspectors, transfers) = (Inspectors::new(engine.clone()), Arc::new(Semaphore::new(limits::TRANSFERS)));
+    let api = Api {
+        engine,
+        sandboxes,
+        templates,
+        inspectors,
+        requests: Arc::default(),
+        transfers,
+        emulated: config.emulated,
+    };
     let routes = routes(api, Gate(Sha256::digest(&config.token).into())).await?;
     let unix = bind_unix(&config.socket).with_context(|| format!("could not listen on {}", config.socket.display()))?;
     let tcp = TcpIncoming::bind(config.listen).with_context(|| format!("could not listen on {}", config.listen))?;

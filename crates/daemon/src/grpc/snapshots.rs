@@ -1,46 +1,134 @@
 //! SnapshotService.
 
-use sandtree_proto::v1::{self, snapshot_service_server::SnapshotService};
-use sandtree_store::SnapshotFilter;
-use tonic::{Request, Response};
+use std::{io::BufWriter, time::SystemTime};
 
-use super::{Api, Attempt, Reply, paging, wire};
+use futures::StreamExt;
+use sandtree_proto::v1::{self, import_snapshot_request, snapshot_service_server::SnapshotService};
+use sandtree_store::{Snapshot, SnapshotFilter, SnapshotRef};
+use tokio::{io::AsyncWriteExt, sync::OwnedSemaphorePermit};
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    Api, Attempt, Replies, Reply, paging, replies,
+    upload::{Part, Upload, next_part, out_of_order},
+    wire,
+};
 use crate::{
-    error::{Error, Result},
+    engine::Engine,
+    error::{Error, Reason, Result, blocking},
     limits,
-    model::SnapshotKind,
+    model::{self, SnapshotKind, SnapshotMeta},
     sandbox::{Order, SnapshotWish},
+    transfer,
 };
 
-impl Api {
-    async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
-        let which = wire::snapshot_ref(name)?;
-        wire::snapshot(&self.engine.with_store(move |store| store.snapshot(&which)).await?)
-    }
+const PIPE_BYTES: usize = 512 << 10;
+
+/// Blocks.
+fn describe(engine: &Engine, snapshot: &Snapshot) -> Result<v1::Snapshot> {
+    let meta: SnapshotMeta = model::decode(&snapshot.meta)?;
+    // The parent may have been collected just now.
+    let parent = snapshot.parent.clone().and_then(|parent| engine.store.snapshot(&SnapshotRef::Id(parent)).ok());
+    let before = parent
+        .map(|parent| model::decode::<SnapshotMeta>(&parent.meta))
+        .transpose()?
+        .map_or(0, |parent| parent.history.total);
+    let kind = match meta.kind {
+        SnapshotKind::Requested => v1::SnapshotKind::Requested,
+        SnapshotKind::Template => v1::SnapshotKind::Template,
+        SnapshotKind::Fork => v1::SnapshotKind::Fork,
+        SnapshotKind::Pause => v1::SnapshotKind::Pause,
+        SnapshotKind::Boot => v1::SnapshotKind::Boot,
+        SnapshotKind::Automatic => v1::SnapshotKind::Automatic,
+        SnapshotKind::Temporary => v1::SnapshotKind::Temporary,
+    };
+    Ok(v1::Snapshot {
+        id: snapshot.id.to_string(),
+        name: wire::text(&snapshot.name),
+        parent_id: wire::text(&snapshot.parent),
+        tree_id: snapshot.tree.to_string(),
+        kind: kind.into(),
+        sandbox_id: wire::text(&snapshot.sandbox),
+        labels: snapshot.labels.clone(),
+        memory_bytes: snapshot.memory_bytes,
+        disk_bytes: snapshot.disk_bytes,
+        create_time: Some(snapshot.created.into()),
+        expire_time: snapshot.expires.map(Into::into),
+        cold_only_reason: wire::text(&engine.runtime.to_restore(&meta).err()),
+        commands: meta.history.after(before).to_vec(),
+        command_count: meta.history.total.saturating_sub(before),
+        git_commit: meta.git_commit,
+        size: Some(meta.profile.size.into()),
+        template: meta.profile.template,
+    })
 }
 
-/// Empty text is none.
-fn optional<T: std::str::FromStr<Err = sandtree_store::Error>>(text: &str) -> Result<Option<T>> {
-    Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose().map_err(Error::from)
+/// Blocks.
+fn list(engine: &Engine, request: v1::ListSnapshotsRequest) -> Result<v1::ListSnapshotsResponse> {
+    limits::check_labels(&request.labels)?;
+    let commit = request.git_commit.to_ascii_lowercase();
+    if matches!(commit.len(), 1..4 | 65..) || !commit.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return Err(Error::invalid("a git commit is 4 to 64 hex digits"));
+    }
+    let filter = SnapshotFilter {
+        labels: request.labels,
+        sandbox: wire::optional(&request.sandbox_id)?,
+        tree: wire::optional(&request.tree_id)?,
+    };
+    let (mut after, rows) = (paging::after(&request.page_token)?.unwrap_or(0), paging::rows(request.page_size));
+    let mut found = Vec::new();
+    while found.len() < rows {
+        let batch = engine.store.snapshots(&filter, after, rows)?;
+        let Some(last) = batch.last() else { break };
+        after = last.seq;
+        let has_commit = |snapshot: &Snapshot| {
+            model::decode::<SnapshotMeta>(&snapshot.meta).is_ok_and(|meta| meta.git_commit.starts_with(&commit))
+        };
+        found.extend(batch.into_iter().filter(|snapshot| commit.is_empty() || has_commit(snapshot)));
+    }
+    let items = found.iter().map(|snapshot| Ok((snapshot.seq, describe(engine, snapshot)?)));
+    let (snapshots, next_page_token) = paging::page(items, request.page_size)?;
+    Ok(v1::ListSnapshotsResponse { snapshots, next_page_token })
+}
+
+impl Api {
+    pub(super) async fn describe_snapshot(&self, snapshot: Snapshot) -> Result<v1::Snapshot> {
+        let engine = self.engine.clone();
+        blocking(move || describe(&engine, &snapshot)).await
+    }
+
+    pub(super) async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
+        let (engine, which) = (self.engine.clone(), wire::snapshot_ref(name)?);
+        blocking(move || describe(&engine, &engine.store.snapshot(&which)?)).await
+    }
+
+    pub(super) fn transfer_slot(&self) -> Result<OwnedSemaphorePermit> {
+        let message = format!("{} exports, imports and checks of the store are under way already", limits::TRANSFERS);
+        self.transfers.clone().try_acquire_owned().map_err(|_| Error::new(Reason::LimitReached, message))
+    }
 }
 
 #[tonic::async_trait]
 impl SnapshotService for Api {
     async fn create_snapshot(&self, request: Request<v1::CreateSnapshotRequest>) -> Reply<v1::CreateSnapshotResponse> {
         let request = request.into_inner();
-        let sandbox = self.sandboxes.get(&request.sandbox_id)?;
+        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
+        let lifetime = wire::duration("the lifetime", request.lifetime.unwrap_or_default())?;
         let wish = SnapshotWish {
-            name: optional(&request.name)?,
+            name: wire::optional(&request.name)?,
             labels: request.labels,
-            ..SnapshotWish::new(SnapshotKind::Requested)
+            expires: lifetime.map(|lifetime| SystemTime::now() + lifetime),
+            ..SnapshotWish::new(if request.temporary { SnapshotKind::Temporary } else { SnapshotKind::Requested })
         };
         let snapshot =
             self.once(format!("snapshot/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
                 match attempt {
                     Attempt::Repeat(id) => api.snapshot(&id).await,
-                    Attempt::First(request) => wire::snapshot(
-                        sandbox.order(Order::Snapshot(SnapshotWish { request, ..wish })).await?.head.snapshot(),
-                    ),
+                    Attempt::First(request) => {
+                        let taken = sandbox.order(Order::Snapshot(SnapshotWish { request, ..wish })).await?;
+                        api.describe_snapshot(taken.head.snapshot().clone()).await
+                    }
                 }
             });
         Ok(Response::new(v1::CreateSnapshotResponse { snapshot: Some(snapshot.await?) }))
@@ -51,20 +139,81 @@ impl SnapshotService for Api {
     }
 
     async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Reply<v1::ListSnapshotsResponse> {
-        let request = request.into_inner();
-        limits::check_labels(&request.labels)?;
-        let filter = SnapshotFilter { labels: request.labels, sandbox: optional(&request.sandbox_id)?, tree: None };
-        let (after, rows) = (paging::after(&request.page_token)?.unwrap_or(0), paging::rows(request.page_size));
-        let found = self.engine.with_store(move |store| store.snapshots(&filter, after, rows)).await?;
-        let items = found.iter().map(|snapshot| Ok((snapshot.seq, wire::snapshot(snapshot)?)));
-        let (snapshots, next_page_token) = paging::page(items, request.page_size)?;
-        Ok(Response::new(v1::ListSnapshotsResponse { snapshots, next_page_token }))
+        let engine = self.engine.clone();
+        Ok(Response::new(blocking(move || list(&engine, request.into_inner())).await?))
     }
 
     async fn delete_snapshot(&self, request: Request<v1::DeleteSnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {
-        let which = wire::snapshot_ref(&request.get_ref().snapshot)?;
-        self.engine.with_store(move |store| store.delete_snapshot(&which)).await?;
-        self.engine.garbage.notify_one();
-        Ok(Response::new(v1::DeleteSnapshotResponse {}))
+        let (api, which) = (self.clone(), wire::snapshot_ref(&request.get_ref().snapshot)?);
+        let delete = move |store: &sandtree_store::Store| {
+            let id = store.snapshot(&which)?.id;
+            store.delete_snapshot(&SnapshotRef::Id(id.clone())).map(|()| id)
+        };
+        let deleted = crate::error::detached(async move {
+            let id = api.engine.with_store(delete).await?;
+            for sandbox in api.sandboxes.all().into_iter().filter(|sandbox| sandbox.view().meta.kept().contains(&id)) {
+                // If this fails, the space comes back when the sandbox goes.
+                let _ = sandbox.order(Order::LetGo(id.clone())).await;
+            }
+            api.engine.garbage.notify_one();
+            Ok(v1::DeleteSnapshotResponse {})
+        });
+        Ok(Response::new(deleted.await?))
+    }
+
+    type ExportSnapshotStream = Replies<v1::ExportSnapshotResponse>;
+
+    async fn export_snapshot(&self, request: Request<v1::ExportSnapshotRequest>) -> Reply<Self::ExportSnapshotStream> {
+        let snapshot = self.engine.pin(wire::snapshot_ref(&request.get_ref().snapshot)?).await?;
+        let (slot, (writer, reader)) = (self.transfer_slot()?, tokio::io::duplex(PIPE_BYTES));
+        let out = BufWriter::with_capacity(PIPE_BYTES, SyncIoBridge::new(writer));
+        // When the client goes, so does the reader, and the next write fails.
+        let export = tokio::task::spawn_blocking(move || transfer::export(&snapshot, out).inspect(|()| drop(slot)));
+        Ok(Response::new(replies(
+            (ReaderStream::with_capacity(reader, PIPE_BYTES), export),
+            |(mut reader, export)| async move {
+                match reader.next().await {
+                    Some(data) => Ok(Some((v1::ExportSnapshotResponse { data: data? }, (reader, export)))),
+                    None => export.await?.map(|()| None),
+                }
+            },
+        )))
+    }
+
+    async fn import_snapshot(
+        &self,
+        request: Request<Streaming<v1::ImportSnapshotRequest>>,
+    ) -> Reply<v1::ImportSnapshotResponse> {
+        use import_snapshot_request::Part as Sent;
+        let mut messages = request.into_inner();
+        let Some(Sent::Header(header)) = next_part(&mut messages).await?.part else { return Err(out_of_order()) };
+        let mut upload = Upload::new(messages, |message| match message.part? {
+            Sent::Data(data) => Some(Part::Data(data)),
+            Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
+            Sent::Header(_) => None,
+        });
+        let (engine, name, slot) = (self.engine.clone(), wire::optional(&header.name)?, self.transfer_slot()?);
+        let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
+        let source = SyncIoBridge::new(reader);
+        let import =
+            blocking(move || transfer::import(&engine, source, name, header.files_only).inspect(|_| drop(slot)));
+        let feed = async move {
+            // One chunk behind, so that an upload that breaks off is a cut export, whatever it had sent.
+            let mut held = bytes::Bytes::new();
+            loop {
+                let next = upload.next().await?;
+                // If the import has stopped reading, its own error says why.
+                if writer.write_all(&held).await.is_err() {
+                    return Ok(());
+                }
+                match next {
+                    Some(data) => held = data,
+                    None => return Ok::<_, Status>(()),
+                }
+            }
+        };
+        let (fed, imported) = tokio::join!(feed, import);
+        fed?;
+        Ok(Response::new(v1::ImportSnapshotResponse { snapshot: Some(self.describe_snapshot(imported?).await?) }))
     }
 }

@@ -4,7 +4,7 @@ use sandtree_proto::v1::{self, import_image_request::Part, template_service_serv
 use sandtree_store::{Digest, Name, Template};
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Reply, next_part, paging, wire};
+use super::{Api, Reply, paging, upload::next_part, wire};
 use crate::{
     error::{Error, Reason, Result, detached},
     limits,

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use sandtree_proto::v1::{self, MAX_CHUNK_BYTES};
-use sandtree_store::{Snapshot, SnapshotRef};
+use sandtree_store::SnapshotRef;
 
 use crate::{
     error::{Error, Reason, Result},
     limits,
-    model::{self, Defaults, Size, SizeWish, SnapshotKind, SnapshotMeta},
+    model::{Defaults, Size, SizeWish},
 };
 
 pub fn request_id(id: &str) -> Result<Option<&str>> {
@@ -60,28 +60,11 @@ impl From<Defaults> for v1::Defaults {
     }
 }
 
-pub fn snapshot(snapshot: &Snapshot) -> Result<v1::Snapshot> {
-    fn text(value: &Option<impl ToString>) -> String {
-        value.as_ref().map(ToString::to_string).unwrap_or_default()
-    }
-    let meta: SnapshotMeta = model::decode(&snapshot.meta)?;
-    let kind = match meta.kind {
-        SnapshotKind::Requested => v1::SnapshotKind::Requested,
-        SnapshotKind::Template => v1::SnapshotKind::Template,
-        SnapshotKind::Fork => v1::SnapshotKind::Fork,
-        SnapshotKind::Pause => v1::SnapshotKind::Pause,
-    };
-    Ok(v1::Snapshot {
-        id: snapshot.id.to_string(),
-        name: text(&snapshot.name),
-        parent_id: text(&snapshot.parent),
-        kind: kind.into(),
-        sandbox_id: text(&snapshot.sandbox),
-        template: meta.profile.template,
-        size: Some(meta.profile.size.into()),
-        labels: snapshot.labels.clone(),
-        memory_bytes: snapshot.memory_bytes,
-        disk_bytes: snapshot.disk_bytes,
-        create_time: Some(snapshot.created.into()),
-    })
+/// Empty text is none.
+pub fn optional<T: std::str::FromStr<Err = sandtree_store::Error>>(text: &str) -> Result<Option<T>> {
+    Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose().map_err(Error::from)
+}
+
+pub fn text(value: &Option<impl ToString>) -> String {
+    value.as_ref().map(ToString::to_string).unwrap_or_default()
 }

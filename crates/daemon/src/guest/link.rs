@@ -30,6 +30,8 @@ const PING_LIMIT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct Link {
     pub(super) pace: Pace,
+    /// The workload never runs.
+    always_frozen: bool,
     queue: Mutex<Queue>,
     queued: Notify,
     trouble: watch::Sender<Trouble>,
@@ -57,6 +59,7 @@ struct Pending {
 #[derive(Debug, Default)]
 struct Trouble {
     silent: bool,
+    stalled: Option<Error>,
     ended: Option<Error>,
 }
 
@@ -87,10 +90,19 @@ fn unresponsive(what: &str) -> Error {
 
 impl Link {
     pub fn new(pace: Pace) -> Arc<Self> {
+        Self::with(pace, false)
+    }
+
+    /// A link that never thaws the workload. File calls still work.
+    pub fn frozen(pace: Pace) -> Arc<Self> {
+        Self::with(pace, true)
+    }
+
+    fn with(pace: Pace, always_frozen: bool) -> Arc<Self> {
         let queue =
             Queue { last_id: 0, pending: BTreeMap::new(), tasks: HashSet::new(), frozen: false, heard: Instant::now() };
         let (trouble, clock, welcome) = Default::default();
-        Arc::new(Self { pace, queue: Mutex::new(queue), queued: Notify::new(), trouble, clock, welcome })
+        Arc::new(Self { pace, always_frozen, queue: Mutex::new(queue), queued: Notify::new(), trouble, clock, welcome })
     }
 
     fn enqueue(&self, body: request::Body, answer: Option<oneshot::Sender<response::Body>>) -> u64 {
@@ -128,9 +140,9 @@ impl Link {
     pub async fn attended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut trouble = self.trouble.subscribe();
         let troubled = async {
-            let ended =
-                trouble.wait_for(|now| now.silent || now.ended.is_some()).await.ok().and_then(|now| now.ended.clone());
-            ended.unwrap_or_else(|| unresponsive("has stopped answering"))
+            let now = trouble.wait_for(|now| now.silent || now.stalled.is_some() || now.ended.is_some()).await;
+            let known = now.ok().and_then(|now| now.ended.clone().or_else(|| now.stalled.clone()));
+            known.unwrap_or_else(|| unresponsive("has stopped answering"))
         };
         tokio::select! {
             biased;
@@ -186,12 +198,30 @@ impl Link {
     }
 
     /// Freezes the workload and syncs its files, if the guest will. The next connection thaws it.
-    pub async fn freeze(self: &Arc<Self>) {
+    /// Gives the commit of the first of `working_folders` that is in a git repository, or nothing.
+    pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> String {
         self.set_running(false);
-        let frozen = self.attended(self.call(request::Body::Freeze(wire::Freeze {})));
-        if !matches!(timeout(self.pace.scale(FREEZE_LIMIT), frozen).await, Ok(Ok(_))) {
-            tracing::warn!("a guest did not freeze and sync; its snapshot has unsynced files in memory only");
+        let frozen = self.attended(self.call(request::Body::Freeze(wire::Freeze { working_folders })));
+        match timeout(self.pace.scale(FREEZE_LIMIT), frozen).await {
+            Ok(Ok(response::Body::Frozen(wire::Frozen { git_commit })))
+                if [40, 64].contains(&git_commit.len())
+                    && git_commit.bytes().all(|digit| digit.is_ascii_hexdigit()) =>
+            {
+                return git_commit.to_ascii_lowercase();
+            }
+            Ok(Ok(_)) => {}
+            _ => tracing::warn!("a guest did not freeze and sync; its snapshot has unsynced files in memory only"),
         }
+        String::new()
+    }
+
+    /// While it is set, those who wait on the guest fail with it.
+    pub fn set_stalled(&self, why: Option<Error>) {
+        self.trouble.send_modify(|trouble| trouble.stalled = why);
+    }
+
+    pub fn stalled(&self) -> Option<Error> {
+        self.trouble.borrow().stalled.clone()
     }
 
     /// Fails every request, now and later, with `why`.
@@ -244,7 +274,7 @@ impl Link {
     }
 
     pub(super) fn is_frozen(&self) -> bool {
-        self.queue.lock().frozen
+        self.always_frozen || self.queue.lock().frozen
     }
 
     /// The oldest unanswered request after `id`, if there is one now.

@@ -1,20 +1,26 @@
 //! The task that owns a sandbox.
 
-use std::{fmt::Display, future::pending, sync::Arc, time::SystemTime};
+use std::{
+    fmt::Display,
+    future::pending,
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use sandtree_store::{Durability, Pin, Request, SandboxChange, SandboxId, SnapshotId};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     Envelope, Order, Outcome, Sandbox, SnapshotWish, View, deleted,
+    expiry::{self, Activity},
     lifecycle::{self, Action, State, Verdict},
 };
 use crate::{
     commands::Commands,
-    engine::{Engine, Machine},
+    engine::{Engine, Machine, Space},
     error::{Error, Reason, Result},
     log::Log,
-    model::{self, SandboxMeta, SandboxState, SnapshotKind},
+    model::{self, CheckpointMode, SandboxMeta, SandboxState, SnapshotKind},
 };
 
 const QUEUED_ORDERS: usize = 64;
@@ -48,6 +54,12 @@ pub struct Driver {
     pub(super) parts: Parts,
     view: watch::Sender<View>,
     orders: mpsc::Receiver<Envelope>,
+    /// Commands that wait for a checkpoint after their success.
+    pub(super) successes: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
+    success_sender: mpsc::UnboundedSender<oneshot::Sender<()>>,
+    pub(super) activity: Arc<Activity>,
+    pub(super) expiry_retry: Instant,
+    pub(super) space: watch::Receiver<Space>,
 }
 
 pub(super) fn failed(id: &SandboxId, why: &str) -> Error {
@@ -57,7 +69,12 @@ pub(super) fn failed(id: &SandboxId, why: &str) -> Error {
 
 impl Parts {
     fn view(&self) -> View {
-        View { meta: Arc::new(self.meta.clone()), head: self.head.id().clone(), commands: self.commands.clone() }
+        View {
+            meta: Arc::new(self.meta.clone()),
+            head: self.head.id().clone(),
+            tree: self.head.snapshot().tree.clone(),
+            commands: self.commands.clone(),
+        }
     }
 
     pub fn row(
@@ -74,6 +91,19 @@ impl Parts {
         })
     }
 
+    /// The changes that write `meta`, with the snapshots that it keeps if those differ from `before`.
+    pub fn changes(
+        &self,
+        write: fn(sandtree_store::SandboxState) -> SandboxChange,
+        meta: &SandboxMeta,
+        (head, base): (&SnapshotId, Option<&SnapshotId>),
+        before: &[SnapshotId],
+    ) -> Result<Vec<SandboxChange>> {
+        let keep =
+            Some(meta.kept()).filter(|kept| kept != before).map(|kept| SandboxChange::Keep(self.id.clone(), kept));
+        Ok([write(self.row(meta, head, base)?)].into_iter().chain(keep).collect())
+    }
+
     /// Puts a line in the sandbox's log, and in the daemon's.
     pub async fn note(&self, event: impl Display) {
         let event = event.to_string();
@@ -87,12 +117,50 @@ impl Driver {
     pub fn new(engine: Arc<Engine>, parts: Parts) -> (Self, Sandbox) {
         let (view, viewer) = watch::channel(parts.view());
         let (sender, orders) = mpsc::channel(QUEUED_ORDERS);
-        let sandbox = Sandbox { id: parts.id.clone(), log: parts.log.clone(), view: viewer, orders: sender };
-        (Self { engine, parts, view, orders }, sandbox)
+        let ((success_sender, successes), activity) = (mpsc::unbounded_channel(), Arc::<Activity>::default());
+        let (id, log, mut space) = (parts.id.clone(), parts.log.clone(), engine.space.subscribe());
+        space.mark_changed();
+        let sandbox = Sandbox { id, log, view: viewer, orders: sender, activity: activity.clone() };
+        let driver = Self {
+            engine,
+            parts,
+            view,
+            orders,
+            successes,
+            success_sender,
+            activity,
+            expiry_retry: Instant::now(),
+            space,
+        };
+        driver.publish();
+        (driver, sandbox)
     }
 
     /// Returns when the sandbox is deleted. `unlist` runs just before that is acknowledged.
     pub async fn run(mut self, unlist: impl FnOnce()) {
+        while let Some((order, reply)) = self.next_order().await {
+            let deleting = matches!(order, Order::Delete);
+            let outcome = self.obey(order).await;
+            self.engine.garbage.notify_one();
+            // A caller that has gone needs no reply.
+            match (outcome, reply) {
+                (Ok(outcome), reply) if deleting => {
+                    unlist();
+                    drop(self);
+                    return reply.map_or((), |reply| drop(reply.send(Ok(outcome))));
+                }
+                (outcome, Some(reply)) => drop(reply.send(outcome)),
+                (Ok(_), None) => {}
+                (Err(error), None) => {
+                    self.expiry_retry = Instant::now() + expiry::RETRY;
+                    self.parts.note(format!("could not expire: {error}")).await;
+                }
+            }
+        }
+    }
+
+    /// Sees to all that happens by itself, until there is an order. One that an expiry gives has nobody to reply to.
+    async fn next_order(&mut self) -> Option<(Order, Option<oneshot::Sender<Result<Outcome>>>)> {
         loop {
             let vm_ended = async {
                 match &self.parts.condition {
@@ -100,31 +168,25 @@ impl Driver {
                     _ => pending().await,
                 }
             };
-            let (order, reply) = tokio::select! {
+            let expiry = self.next_expiry().map(|(left, ..)| left);
+            // In this order, so that a renewal that is waiting beats the end of the lifetime.
+            tokio::select! {
                 biased;
-                how = vm_ended => {
-                    self.vm_ended(how).await;
-                    continue;
+                how = vm_ended => self.vm_ended(how).await,
+                Ok(()) = self.space.changed() => self.mind_space().await,
+                Some(waiting) = self.successes.recv() => self.checkpoint_for(waiting).await,
+                envelope = self.orders.recv() => return envelope.map(|(order, reply)| (order, Some(reply))),
+                () = tokio::time::sleep(expiry.unwrap_or_default()), if expiry.is_some() => {
+                    if let Some((_, order, why)) = self.next_expiry().filter(|(left, ..)| left.is_zero()) {
+                        self.parts.note(why).await;
+                        return Some((order, None));
+                    }
                 }
-                envelope = self.orders.recv() => match envelope {
-                    Some(envelope) => envelope,
-                    None => return,
-                },
-            };
-            let deleting = matches!(order, Order::Delete);
-            let outcome = self.obey(order).await;
-            self.engine.garbage.notify_one();
-            // A caller that has gone needs no reply.
-            if deleting && outcome.is_ok() {
-                unlist();
-                drop(self);
-                return drop(reply.send(outcome));
             }
-            drop(reply.send(outcome));
         }
     }
 
-    async fn obey(&mut self, order: Order) -> Result<Outcome> {
+    pub(super) async fn obey(&mut self, order: Order) -> Result<Outcome> {
         let state = match self.parts.condition {
             Condition::Running { .. } => State::Running,
             Condition::Paused => State::Paused,
@@ -133,7 +195,8 @@ impl Driver {
         let action = match order {
             Order::Snapshot(_) => Action::Snapshot,
             Order::ForkPoint => Action::ForkPoint,
-            Order::Rollback { .. } => Action::Rollback,
+            Order::Rollback { .. } | Order::Undo { .. } => Action::Rollback,
+            Order::Update(_) | Order::LetGo(_) => Action::Update,
             Order::Pause => Action::Pause,
             Order::Resume => Action::Resume,
             Order::Wake => Action::Wake,
@@ -142,14 +205,23 @@ impl Driver {
         match lifecycle::admit(state, action) {
             Verdict::Do => {}
             Verdict::AlreadyDone => return Ok(self.outcome()),
-            Verdict::WakeFirst => self.wake().await?,
+            Verdict::WakeFirst => drop(Box::pin(self.obey(Order::Wake)).await?),
             Verdict::Refuse => return Err(self.refusal()),
         }
         match order {
             Order::Snapshot(wish) => return self.snapshot(wish).await,
             Order::ForkPoint => return self.snapshot(SnapshotWish::new(SnapshotKind::Fork)).await,
             Order::Pause => return self.snapshot(SnapshotWish::new(SnapshotKind::Pause)).await,
-            Order::Rollback { to, request } => self.roll_back(to, request).await?,
+            Order::Rollback { to, keep, request } => return self.roll_back_keeping(to, keep, request).await,
+            Order::Undo { request } => return self.undo(request).await,
+            Order::Update(update) => self.update(update).await?,
+            Order::LetGo(snapshot) => self.let_go(&snapshot).await?,
+            Order::Wake if self.parts.meta.lifecycle.no_wake => {
+                return Err(Error::new(
+                    Reason::WrongState,
+                    format!("sandbox {} is paused; resume it first", self.parts.id),
+                ));
+            }
             Order::Resume if state == State::Failed => self.roll_back(self.parts.head.clone(), None).await?,
             Order::Resume | Order::Wake => self.wake().await?,
             Order::Delete => self.delete().await?,
@@ -165,18 +237,47 @@ impl Driver {
     }
 
     pub(super) fn outcome(&self) -> Outcome {
-        Outcome { view: self.view.borrow().clone(), head: self.parts.head.clone(), zeroed_pages: 0, audit: None }
+        Outcome {
+            view: self.view.borrow().clone(),
+            head: self.parts.head.clone(),
+            zeroed_pages: 0,
+            audit: None,
+            kept: None,
+            undone: Vec::new(),
+        }
     }
 
     pub(super) fn publish(&self) {
+        let after_success = self.parts.meta.checkpoints.mode == CheckpointMode::AfterSuccess;
+        *self.parts.commands.successes.lock() = after_success.then(|| self.success_sender.clone());
         self.view.send_replace(self.parts.view());
     }
 
-    pub(super) async fn commit(&self, change: SandboxChange, request: Option<String>) -> Result<()> {
-        let request = request.map(|key| Request { key, result: String::new() });
-        self.engine
-            .with_store(move |store| store.change_sandboxes(&[change], request.as_ref(), Durability::Synced))
-            .await
+    /// `request` is a key and a result.
+    pub(super) async fn commit(
+        &self,
+        changes: Vec<SandboxChange>,
+        request: Option<(String, String)>,
+        synced: bool,
+    ) -> Result<()> {
+        let request = request.map(|(key, result)| Request { key, result });
+        let durability = if synced { Durability::Synced } else { Durability::Lazy };
+        self.engine.with_store(move |store| store.change_sandboxes(&changes, request.as_ref(), durability)).await
+    }
+
+    /// Commits a change to the row alone. Unless `synced`, a power cut may undo it.
+    pub(super) async fn save(&mut self, mut meta: SandboxMeta, synced: bool) -> Result<()> {
+        meta.trim_checkpoints();
+        let base = match &self.parts.condition {
+            Condition::Running { base, .. } => Some(base),
+            _ => None,
+        };
+        let changes =
+            self.parts.changes(SandboxChange::Update, &meta, (self.parts.head.id(), base), &self.parts.meta.kept())?;
+        self.commit(changes, None, synced).await?;
+        self.parts.meta = meta;
+        self.publish();
+        Ok(())
     }
 
     /// Destroys the VM that the sandbox had.
@@ -195,10 +296,10 @@ impl Driver {
 
     pub async fn fail(&mut self, why: String) {
         self.enter(Condition::Failed(why.clone())).await;
+        self.parts.commands.link.set_stalled(None);
         self.parts.meta.state = SandboxState::Failed(why.clone());
-        let row = self.parts.row(&self.parts.meta, self.parts.head.id(), None);
         // If this fails, the next daemon finds the VM gone and comes to the same state.
-        if let Err(error) = async { self.commit(SandboxChange::Update(row?), None).await }.await {
+        if let Err(error) = self.save(self.parts.meta.clone(), true).await {
             tracing::error!(sandbox = %self.parts.id, %error, "could not record a failure");
         }
         self.parts.note(format!("failed: {why}")).await;
@@ -226,7 +327,7 @@ impl Driver {
     }
 
     async fn delete(&mut self) -> Result<()> {
-        self.commit(SandboxChange::Delete(self.parts.id.clone()), None).await?;
+        self.commit(vec![SandboxChange::Delete(self.parts.id.clone())], None, true).await?;
         self.parts.commands.end(deleted(&self.parts.id)).await;
         self.enter(Condition::Paused).await;
         self.engine.remove_logs(self.parts.id.as_str()).await;

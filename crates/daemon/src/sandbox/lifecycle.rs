@@ -12,6 +12,8 @@ pub enum Action {
     Snapshot,
     ForkPoint,
     Rollback,
+    /// Changes only the sandbox's row.
+    Update,
     Pause,
     Resume,
     Wake,
@@ -31,7 +33,7 @@ pub enum Verdict {
 pub fn admit(state: State, action: Action) -> Verdict {
     use {Action::*, State::*};
     match (state, action) {
-        (_, Rollback | Delete)
+        (_, Rollback | Update | Delete)
         | (Running, Snapshot | ForkPoint | Pause)
         | (Paused, Resume | Wake)
         | (Failed, Resume) => Verdict::Do,
@@ -45,7 +47,7 @@ pub fn admit(state: State, action: Action) -> Verdict {
 mod tests {
     use super::{Action::*, State::*, *};
 
-    const ACTIONS: [Action; 7] = [Snapshot, ForkPoint, Rollback, Pause, Resume, Wake, Delete];
+    const ACTIONS: [Action; 8] = [Snapshot, ForkPoint, Rollback, Update, Pause, Resume, Wake, Delete];
 
     fn actions_where(state: State, verdict: Verdict) -> Vec<Action> {
         ACTIONS.into_iter().filter(|&action| admit(state, action) == verdict).collect()
@@ -53,7 +55,7 @@ mod tests {
 
     #[test]
     fn a_failed_sandbox_loses_its_unsaved_work_only_when_told_to() {
-        assert_eq!(actions_where(Failed, Verdict::Do), [Rollback, Resume, Delete]);
+        assert_eq!(actions_where(Failed, Verdict::Do), [Rollback, Update, Resume, Delete]);
         assert_eq!(actions_where(Failed, Verdict::Refuse), [Snapshot, ForkPoint, Pause, Wake]);
     }
 

@@ -12,14 +12,18 @@
 //! Every change commits one catalog row, after the new VM has answered and before the old one goes. So a failure
 //! leaves the sandbox as it was, and after a crash each VM either is named by a row or is swept away.
 
+mod checkpoints;
 mod driver;
+mod expiry;
 mod lifecycle;
 mod restoring;
 mod snapshotting;
+mod stalling;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 pub use driver::{Condition, Driver, Parts};
+pub use expiry::{InUse, Update};
 use sandtree_store::{Name, Pin, SandboxId, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -36,6 +40,7 @@ use crate::{
 pub struct View {
     pub meta: Arc<SandboxMeta>,
     pub head: SnapshotId,
+    pub tree: SnapshotId,
     pub commands: Arc<Commands>,
 }
 
@@ -44,6 +49,7 @@ pub struct SnapshotWish {
     pub kind: SnapshotKind,
     pub name: Option<Name>,
     pub labels: Pairs,
+    pub expires: Option<SystemTime>,
     /// The key under which the snapshot's id is recorded.
     pub request: Option<String>,
     pub audit: bool,
@@ -51,7 +57,7 @@ pub struct SnapshotWish {
 
 impl SnapshotWish {
     pub fn new(kind: SnapshotKind) -> Self {
-        Self { kind, name: None, labels: Pairs::new(), request: None, audit: false }
+        Self { kind, name: None, labels: Pairs::new(), expires: None, request: None, audit: false }
     }
 }
 
@@ -60,10 +66,19 @@ pub enum Order {
     Snapshot(SnapshotWish),
     /// A snapshot of the present for forks, which a paused sandbox has already.
     ForkPoint,
+    /// With `keep`, that snapshot is taken first. Its id is what is recorded under `request`.
     Rollback {
         to: Pin,
+        keep: Option<SnapshotWish>,
         request: Option<String>,
     },
+    /// The undone commands are recorded under `request`, as a JSON array.
+    Undo {
+        request: Option<String>,
+    },
+    Update(Update),
+    /// Stop holding a snapshot that has been deleted.
+    LetGo(SnapshotId),
     Pause,
     Resume,
     /// Resumes a paused sandbox, but not a failed one: that would lose work without being asked to.
@@ -78,6 +93,8 @@ pub struct Outcome {
     pub head: Pin,
     pub zeroed_pages: u64,
     pub audit: Option<Audit>,
+    pub kept: Option<Pin>,
+    pub undone: Vec<String>,
 }
 
 type Envelope = (Order, oneshot::Sender<Result<Outcome>>);
@@ -88,6 +105,7 @@ pub struct Sandbox {
     pub log: Arc<Log>,
     view: watch::Receiver<View>,
     orders: mpsc::Sender<Envelope>,
+    activity: Arc<expiry::Activity>,
 }
 
 pub fn deleted(id: &SandboxId) -> Error {

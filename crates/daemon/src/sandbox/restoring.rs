@@ -1,10 +1,10 @@
 //! Giving a sandbox a new VM: a rollback, or waking it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use sandtree_store::{Pin, SandboxChange};
 
-use super::{Condition, Driver};
+use super::{Condition, Driver, Outcome, SnapshotWish};
 use crate::{
     commands::Commands,
     engine::{Guest, Started},
@@ -18,25 +18,25 @@ impl Driver {
     async fn replace_vm(
         &mut self,
         from: &Pin,
-        epoch: u64,
+        mut meta: SandboxMeta,
         link: Arc<Link>,
-        request: Option<String>,
+        request: Option<(String, String)>,
     ) -> Result<Started> {
         let parts = &self.parts;
-        let guest = Guest {
-            host_name: parts.id.to_string(),
-            profile: parts.meta.profile.clone(),
-            link,
-            console: parts.log.clone(),
-        };
+        let guest =
+            Guest { host_name: parts.id.to_string(), profile: meta.profile.clone(), link, console: parts.log.clone() };
         let started = self.engine.restore(guest, from, false).await?;
-        let meta = SandboxMeta { epoch, state: SandboxState::Running(started.machine.record()), ..parts.meta.clone() };
-        let row = parts.row(&meta, from.id(), Some(from.id()));
-        if let Err(error) = async { self.commit(SandboxChange::Update(row?), request).await }.await {
+        meta.state = SandboxState::Running(started.machine.record());
+        if meta.expires.is_some_and(|expires| expires <= SystemTime::now()) {
+            meta.renew();
+        }
+        let changes = parts.changes(SandboxChange::Update, &meta, (from.id(), Some(from.id())), &parts.meta.kept());
+        if let Err(error) = async { self.commit(changes?, request, true).await }.await {
             started.machine.destroy().await;
             return Err(error);
         }
         (self.parts.meta, self.parts.head) = (meta, from.clone());
+        self.space.mark_changed();
         Ok(started)
     }
 
@@ -44,8 +44,12 @@ impl Driver {
     pub(super) async fn wake(&mut self) -> Result<()> {
         let (head, commands) = (self.parts.head.clone(), self.parts.commands.clone());
         let snapshot: SnapshotMeta = model::decode(&head.snapshot().meta)?;
-        let Started { machine, welcome } = self.replace_vm(&head, commands.epoch, commands.link.clone(), None).await?;
+        // Frozen, and on a link of its own, until the row names it. What it did before that could be lost, and then
+        // be done again, differently, in the same epoch.
+        let greeter = Link::frozen(self.engine.pace);
+        let Started { mut machine, welcome } = self.replace_vm(&head, self.parts.meta.clone(), greeter, None).await?;
         commands.reconcile(&snapshot.running, &welcome);
+        machine.relink(commands.link.clone()).await;
         self.enter(Condition::Running { machine, base: head.id().clone() }).await;
         self.publish();
         commands.note_running_times().await;
@@ -53,12 +57,42 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn roll_back(&mut self, to: Pin, request: Option<String>) -> Result<()> {
+    pub(super) async fn roll_back_keeping(
+        &mut self,
+        to: Pin,
+        keep: Option<SnapshotWish>,
+        request: Option<String>,
+    ) -> Result<Outcome> {
+        self.check_target(&to)?;
+        let kept = match keep {
+            Some(wish) => Some(Box::pin(self.obey(super::Order::Snapshot(wish))).await?.head),
+            None => None,
+        };
+        let result = kept.as_ref().map(|kept| kept.id().to_string()).unwrap_or_default();
+        self.roll_back(to, request.map(|key| (key, result))).await?;
+        Ok(Outcome { kept, ..self.outcome() })
+    }
+
+    fn check_target(&self, to: &Pin) -> Result<()> {
+        if to.snapshot().tree != self.parts.head.snapshot().tree {
+            return Err(Error::invalid(format!(
+                "{} is not in the tree of {}; create a sandbox from it instead",
+                to.id(),
+                self.parts.id
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn roll_back(&mut self, to: Pin, request: Option<(String, String)>) -> Result<()> {
         let id = self.parts.id.clone();
         let snapshot: SnapshotMeta = model::decode(&to.snapshot().meta)?;
-        if to.snapshot().tree != self.parts.head.snapshot().tree {
-            let message = format!("{} is not in the tree of {id}; create a sandbox from it instead", to.id());
-            return Err(Error::invalid(message));
+        let (epoch, link) = (self.parts.meta.epoch + 1, Link::new(self.engine.pace));
+        let mut meta = SandboxMeta { epoch, ..self.parts.meta.clone() };
+        meta.begin_epoch_at(to.id(), &snapshot);
+        // A cold boot gives one tree several sizes.
+        if snapshot.profile.size.hardware() != meta.profile.size.hardware() {
+            meta.profile.size = snapshot.profile.size;
         }
         // The old VM stays until the new one has answered, so that a failure loses nothing.
         if let Condition::Running { machine, .. } = &mut self.parts.condition
@@ -66,8 +100,7 @@ impl Driver {
         {
             return Err(self.run_on_after(error).await);
         }
-        let (epoch, link) = (self.parts.meta.epoch + 1, Link::new(self.engine.pace));
-        let Started { machine, welcome } = match self.replace_vm(&to, epoch, link.clone(), request).await {
+        let Started { machine, welcome } = match self.replace_vm(&to, meta, link.clone(), request).await {
             Ok(started) => started,
             Err(error) => return Err(self.run_on_after(error).await),
         };

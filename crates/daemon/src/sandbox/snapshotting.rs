@@ -4,10 +4,10 @@ use sandtree_store::{Request, SnapshotRef};
 
 use super::{Condition, Driver, Outcome, SnapshotWish};
 use crate::{
-    engine::{self, Capture},
+    engine::{self, Capture, Past},
     error::{Error, Reason, Result, blocking},
     limits,
-    model::{SandboxMeta, SandboxState, SnapshotKind},
+    model::{self, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
 };
 
 impl Driver {
@@ -19,13 +19,21 @@ impl Driver {
         {
             return Err(Error::new(Reason::NameTaken, format!("the name {name} is taken")));
         }
-        let reserve = self.engine.reserve_bytes();
-        let draft = self.engine.with_store(move |store| store.begin_snapshot(reserve)).await?;
+        if wish.kind == SnapshotKind::Temporary && self.parts.meta.kept_temporaries.len() >= limits::KEPT_SNAPSHOTS {
+            return Err(Error::new(
+                Reason::LimitReached,
+                format!("a sandbox keeps at most {} temporary snapshots", limits::KEPT_SNAPSHOTS),
+            ));
+        }
+        let draft = self.engine.begin_snapshot().await?;
+        self.parts.commands.link.stalled().map_or(Ok(()), Err)?;
+        let history = model::decode::<SnapshotMeta>(&self.parts.head.snapshot().meta)?.history;
         let Condition::Running { machine, .. } = &mut self.parts.condition else { return Err(self.refusal()) };
 
-        let captured = machine.capture(draft, wish.audit).await;
+        let captured = machine.capture(draft, self.parts.commands.last_cwd(), wish.audit).await;
         // While the guest stands still, or a command could end here and live on in the snapshot.
-        let running = self.parts.commands.running();
+        let (lines, commands_counted) = self.parts.commands.started_after(self.parts.meta.commands_counted);
+        let past = Past { running: self.parts.commands.running(), history: history.then(lines) };
         let pausing = wish.kind == SnapshotKind::Pause;
         let mut capture = match captured {
             Ok(capture) => capture,
@@ -37,10 +45,18 @@ impl Driver {
         }
 
         let all_memory = capture.all_memory.take();
-        let mut outcome = match self.store(capture, wish, running).await {
+        let kind = wish.kind;
+        let mut outcome = match self.store(capture, wish, past, commands_counted).await {
             Err(error) if pausing => return Err(self.run_on_after(error).await),
             stored => stored?,
         };
+        // Until this commits, being the sandbox's head is what holds the snapshot.
+        if let SnapshotKind::Automatic | SnapshotKind::Temporary = kind {
+            let (mut meta, temporary) = (self.parts.meta.clone(), kind == SnapshotKind::Temporary);
+            if temporary { &mut meta.kept_temporaries } else { &mut meta.kept_checkpoints }
+                .push(outcome.head.id().clone());
+            self.save(meta, temporary).await?;
+        }
         if let Some(all_memory) = all_memory {
             let head = outcome.head.clone();
             outcome.audit = Some(blocking(move || engine::audit(&head, &all_memory)).await?);
@@ -52,17 +68,18 @@ impl Driver {
         &mut self,
         capture: Capture,
         wish: SnapshotWish,
-        running: Vec<crate::commands::Record>,
+        past: Past,
+        commands_counted: u64,
     ) -> Result<Outcome> {
         let Condition::Running { machine, base } = &self.parts.condition else { return Err(self.refusal()) };
         let (id, pausing) = (capture.draft.id().clone(), wish.kind == SnapshotKind::Pause);
         let state = if pausing { SandboxState::Paused } else { self.parts.meta.state.clone() };
-        let meta = SandboxMeta { state, ..self.parts.meta.clone() };
+        let meta = SandboxMeta { state, commands_counted, ..self.parts.meta.clone() };
         let row = self.parts.row(&meta, &id, Some(base).filter(|_| !pausing))?;
         let request = wish.request.map(|key| Request { key, result: id.to_string() });
-        let committed = machine.commit(capture, Some(self.parts.head.clone()), wish.kind, running, move |new| {
+        let committed = machine.commit(capture, Some(self.parts.head.clone()), wish.kind, past, move |new| {
             (new.name, new.labels, new.sandbox) = (wish.name, wish.labels, Some(row.id.clone()));
-            (new.advance, new.request) = (Some(row), request);
+            (new.expires, new.advance, new.request) = (wish.expires, Some(row), request);
         });
         let (head, stats) = committed.await?;
         (self.parts.head, self.parts.meta) = (head, meta);
@@ -77,6 +94,9 @@ impl Driver {
     /// Gets the VM running again after `error` cut a snapshot or a rollback short. Returns what to tell the caller.
     pub(super) async fn run_on_after(&mut self, error: Error) -> Error {
         let Condition::Running { machine, .. } = &mut self.parts.condition else { return error };
+        // If the disk is still full, the next look at it stalls the sandbox again.
+        self.parts.commands.link.set_stalled(None);
+        self.space.mark_changed();
         let Err(worse) = machine.recover().await else { return error };
         let why = machine.ended_soon().await.unwrap_or_else(|| format!("{error}; then {worse}"));
         self.fail(why).await;

@@ -1,0 +1,63 @@
+//! A machine that belongs to no sandbox: a template or a cold boot on its way to a snapshot, or an inspector.
+//! No row names it, so the next daemon sweeps it away.
+
+use std::sync::Arc;
+
+use sandtree_store::Pin;
+
+use super::{CONSOLE, Engine, Guest, Machine};
+use crate::{
+    commands::Commands,
+    error::{Error, Result},
+    guest::Link,
+    log::Log,
+    model::{Profile, Size},
+};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Origin<'a> {
+    EmptyDisk,
+    Files(&'a Pin),
+    Memory(&'a Pin),
+}
+
+#[derive(Debug)]
+pub struct Scratch {
+    pub machine: Machine,
+    pub commands: Arc<Commands>,
+    folder: String,
+}
+
+impl Engine {
+    /// It must not be cancelled.
+    pub async fn scratch(&self, profile: Profile, link: Arc<Link>, origin: Origin<'_>) -> Result<Scratch> {
+        let folder = format!("scratch-{:016x}", rand::random::<u64>());
+        let logs = self.logs.join(&folder);
+        let guest = Guest {
+            host_name: "sandtree".into(),
+            // A fractional quota would only slow it.
+            profile: Profile { size: Size { cpus: profile.size.vcpus().into(), ..profile.size }, ..profile },
+            link: link.clone(),
+            console: Log::new(logs.join("console"), CONSOLE),
+        };
+        let commands = Commands::open(logs, 1, link, false).await;
+        let started = match origin {
+            Origin::EmptyDisk => self.boot(guest, None).await,
+            Origin::Files(snapshot) => self.boot(guest, Some(snapshot)).await,
+            Origin::Memory(snapshot) => self.restore(guest, snapshot, false).await,
+        };
+        if started.is_err() {
+            self.remove_logs(&folder).await;
+        }
+        Ok(Scratch { machine: started?.machine, commands, folder })
+    }
+}
+
+impl Scratch {
+    /// Calls that still wait on it fail with `why`.
+    pub async fn destroy(self, engine: &Engine, why: Error) {
+        self.commands.end(why).await;
+        self.machine.destroy().await;
+        engine.remove_logs(&self.folder).await;
+    }
+}

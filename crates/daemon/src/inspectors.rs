@@ -1,0 +1,120 @@
+//! Looking into snapshots. The host never parses a guest's file system, so each is restored with its workload
+//! frozen, and its agent is asked. An inspector lingers a moment for the next call.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use sandtree_store::{Pin, SnapshotId};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    engine::{Engine, Origin, Scratch},
+    error::{Error, Reason, Result, detached},
+    guest::Link,
+    keyed_lock::KeyedLock,
+    limits,
+    model::{self, Profile, SnapshotMeta},
+};
+
+const LINGER: Duration = Duration::from_secs(3);
+const QUEUE_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub struct Inspector {
+    pub link: Arc<Link>,
+    pub profile: Profile,
+    /// Its memory can't be restored here, so its files were booted, and its processes are unknown.
+    pub cold: bool,
+    /// Told of each new user.
+    used: watch::Sender<()>,
+}
+
+#[derive(Debug)]
+pub struct Inspectors {
+    engine: Arc<Engine>,
+    open: Mutex<HashMap<SnapshotId, Weak<Inspector>>>,
+    opening: KeyedLock,
+    slots: Arc<Semaphore>,
+}
+
+impl Inspectors {
+    pub fn new(engine: Arc<Engine>) -> Arc<Self> {
+        let slots = Arc::new(Semaphore::new(limits::INSPECTORS));
+        Arc::new(Self { engine, open: Mutex::default(), opening: KeyedLock::default(), slots })
+    }
+
+    /// The VM stays as long as the result is held.
+    pub async fn open(self: &Arc<Self>, snapshot: Pin) -> Result<Arc<Inspector>> {
+        let this = self.clone();
+        detached(async move {
+            let _opening = this.opening.lock(snapshot.id().as_str()).await;
+            let found = this.open.lock().get(snapshot.id()).and_then(Weak::upgrade);
+            match found {
+                Some(inspector) => {
+                    inspector.used.send_replace(());
+                    Ok(inspector)
+                }
+                None => this.start(snapshot).await,
+            }
+        })
+        .await
+    }
+
+    async fn start(self: &Arc<Self>, snapshot: Pin) -> Result<Arc<Inspector>> {
+        let engine = &self.engine;
+        let slot = timeout(engine.pace.scale(QUEUE_LIMIT), self.slots.clone().acquire_owned()).await;
+        let busy =
+            || Error::new(Reason::LimitReached, format!("{} snapshots are being read already", limits::INSPECTORS));
+        let slot = slot.map_err(|_| busy())?.map_err(|_| busy())?;
+        let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
+        let (cold, link) = (engine.runtime.to_restore(&meta).is_err(), Link::frozen(engine.pace));
+        let origin = if cold { Origin::Files(&snapshot) } else { Origin::Memory(&snapshot) };
+        let scratch = engine.scratch(meta.profile.clone(), link.clone(), origin).await?;
+        let inspector = Arc::new(Inspector { link, profile: meta.profile, cold, used: watch::Sender::default() });
+        self.open.lock().insert(snapshot.id().clone(), Arc::downgrade(&inspector));
+        tokio::spawn(self.clone().keep(snapshot, inspector.clone(), scratch, slot));
+        Ok(inspector)
+    }
+
+    async fn keep(
+        self: Arc<Self>,
+        snapshot: Pin,
+        inspector: Arc<Inspector>,
+        mut scratch: Scratch,
+        _slot: OwnedSemaphorePermit,
+    ) {
+        let mut used = inspector.used.subscribe();
+        let how = loop {
+            let ended = tokio::select! {
+                how = scratch.machine.ended() => Some(how),
+                _ = used.changed() => continue,
+                () = sleep(LINGER) => None,
+            };
+            // Under the lock, nobody can take a new reference.
+            let mut open = self.open.lock();
+            if ended.is_some() || Arc::strong_count(&inspector) == 1 {
+                open.remove(snapshot.id());
+                break ended;
+            }
+        };
+        let why = match how {
+            Some(how) => scratch.machine.explain(how).await,
+            None => "it was no longer needed".into(),
+        };
+        scratch
+            .destroy(
+                &self.engine,
+                Error::internal(why).context(format!("the VM that was reading {} ended", snapshot.id())),
+            )
+            .await;
+        drop(snapshot);
+        self.engine.garbage.notify_one();
+    }
+}

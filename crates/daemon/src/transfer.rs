@@ -1,0 +1,59 @@
+//! Exports and imports. The store owns the file's format; this decides what goes in, and believes nothing that comes out.
+
+use std::io::{Read, Write};
+
+use sandtree_store::{Import, ImportOptions, Name, Pin, Snapshot, SnapshotRef};
+
+use crate::{
+    engine::Engine,
+    error::{Error, Result},
+    limits,
+    model::{self, SizeWish, SnapshotKind, SnapshotMeta},
+};
+
+/// Blocks.
+pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
+    let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
+    Ok(snapshot.export(out, &[meta.profile.image])?)
+}
+
+/// Blocks.
+pub fn import(engine: &Engine, source: impl Read, name: Option<Name>, files_only: bool) -> Result<Snapshot> {
+    let options = ImportOptions { files_only, max_bytes: limits::IMPORT_BYTES, reserve_bytes: engine.reserve_bytes() };
+    let mut import = engine.store.import(source, options)?;
+    let mut meta =
+        checked_meta(&import).map_err(|error| Error::invalid(error.message).context("the export is not valid"))?;
+    meta.kind = SnapshotKind::Requested;
+    import.blobs = vec![meta.profile.image];
+    // The programs that an export names are never run: it could name its own image.
+    let ours = &engine.runtime.vmm;
+    match &mut meta.vmm {
+        _ if import.memory_len() == 0 => (meta.vmm, meta.running) = (None, Vec::new()),
+        Some(vmm) if vmm.firecracker == ours.firecracker => {
+            (vmm.jailer, vmm.release, meta.foreign) = (ours.jailer, ours.release, false);
+            import.blobs.extend([ours.firecracker, ours.jailer]);
+        }
+        _ => meta.foreign = true,
+    }
+    import.meta = model::encode(&meta)?;
+    let is_free = |name: &Name| engine.store.snapshot(&SnapshotRef::Name(name.clone())).is_err();
+    import.name = name.or(import.name.take().filter(is_free));
+    import.expires = None;
+    Ok(import.commit()?.0)
+}
+
+fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
+    let meta: SnapshotMeta = model::decode(&import.meta)?;
+    let (profile, size) = (&meta.profile, meta.profile.size);
+    profile.template.parse::<Name>()?;
+    profile.defaults.check()?;
+    limits::check_labels(&import.labels)?;
+    limits::check_size("the git commit", meta.git_commit.len(), 64)?;
+    let sound = size.with(SizeWish::default(), u32::MAX)? == size
+        && [0, size.memory_bytes()].contains(&import.memory_len())
+        && import.disk_len()? == u64::from(size.disk_mib) << 20
+        && import.blobs.contains(&profile.image)
+        && meta.running.len() <= limits::RUNNING_COMMANDS
+        && meta.running.iter().all(|record| record.is_plausible_and_running());
+    if sound { Ok(meta) } else { Err(Error::invalid("its description does not fit its contents")) }
+}
