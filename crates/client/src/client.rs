@@ -14,7 +14,7 @@ use crate::{
 
 /// One connection to a daemon. Clones share it.
 #[derive(Clone)]
-pub struct Client(Connection);
+pub struct Client(pub(crate) Connection);
 
 impl Client {
     /// Connects at the first call. Must be called inside a tokio runtime.

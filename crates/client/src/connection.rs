@@ -24,8 +24,9 @@ use crate::{
     Config, Error, Result, Stream,
     proto::{
         command_service_client::CommandServiceClient, daemon_service_client::DaemonServiceClient,
-        file_service_client::FileServiceClient, sandbox_service_client::SandboxServiceClient,
-        snapshot_service_client::SnapshotServiceClient, template_service_client::TemplateServiceClient,
+        diff_service_client::DiffServiceClient, file_service_client::FileServiceClient,
+        sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
+        template_service_client::TemplateServiceClient,
     },
 };
 
@@ -67,8 +68,9 @@ macro_rules! stubs {
 
 impl Raw {
     stubs!(
-        commands: CommandServiceClient, daemon: DaemonServiceClient, files: FileServiceClient, health: HealthClient,
-        sandboxes: SandboxServiceClient, snapshots: SnapshotServiceClient, templates: TemplateServiceClient
+        commands: CommandServiceClient, daemon: DaemonServiceClient, diffs: DiffServiceClient, files: FileServiceClient,
+        health: HealthClient, sandboxes: SandboxServiceClient, snapshots: SnapshotServiceClient,
+        templates: TemplateServiceClient
     );
 
     pub fn transport(&self) -> Transport {

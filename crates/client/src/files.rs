@@ -1,22 +1,18 @@
-//! A sandbox's files.
+//! A sandbox's files, or a snapshot's.
 
-use std::{
-    fmt, io,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::{fmt, os::unix::fs::PermissionsExt, path::Path};
 
 use bytes::Bytes;
 use futures::{TryStreamExt, stream};
-use tokio::io::{AsyncRead, AsyncWriteExt};
+use tokio::io::AsyncRead;
 
 use crate::{
-    Error, LocalFolder, ReadOptions, Result, Stream, WriteOptions,
+    Error, ReadOptions, Result, Stream, WriteOptions,
     connection::{Connection, call, list},
     error::required,
     pack,
     proto::{self, FileInfo, upload_folder_request, write_file_request},
-    transfer::{self, Parts},
+    transfer::{self, Destination, Parts},
     unpack,
 };
 
@@ -24,24 +20,25 @@ use crate::{
 const MAX_READ_BYTES: u64 = 1 << 30;
 const MAX_DOWNLOAD_BYTES: u64 = 64 << 30;
 
-/// File calls on one sandbox, as one user. A relative path starts from the sandbox's default folder.
+/// File calls on one sandbox or snapshot, as one user. A relative path starts from the default folder.
 #[derive(Clone)]
 pub struct Files {
     connection: Connection,
-    sandbox_id: String,
-    user: String,
+    /// All but the path.
+    place: proto::FileRef,
     limit_bytes: Option<u64>,
 }
 
 impl Files {
-    pub(crate) fn new(connection: Connection, sandbox_id: String) -> Self {
-        Self { connection, sandbox_id, user: String::new(), limit_bytes: None }
+    pub(crate) fn new(connection: Connection, place: proto::FileRef) -> Self {
+        Self { connection, place, limit_bytes: None }
     }
 
     /// Acts as this user. Empty is the sandbox's default.
     #[must_use]
-    pub fn user(self, user: impl Into<String>) -> Self {
-        Self { user: user.into(), ..self }
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.place.user = user.into();
+        self
     }
 
     /// The most that one read or download accepts from the guest. Unless told, 1 GiB for `read` and 64 GiB otherwise.
@@ -51,7 +48,7 @@ impl Files {
     }
 
     fn at(&self, path: &str) -> Option<proto::FileRef> {
-        Some(proto::FileRef { sandbox_id: self.sandbox_id.clone(), path: path.into(), user: self.user.clone() })
+        Some(proto::FileRef { path: path.into(), ..self.place.clone() })
     }
 
     /// Describes a link itself, not what it points to.
@@ -140,12 +137,7 @@ impl Files {
     }
 
     fn limited(&self, chunks: Stream<Bytes>, default_limit: u64) -> Stream<Bytes> {
-        let limit = self.limit_bytes.unwrap_or(default_limit);
-        Box::pin(stream::try_unfold((chunks, limit), move |(mut chunks, left)| async move {
-            let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
-            let left = left.checked_sub(chunk.len() as u64);
-            Ok(Some((chunk, (chunks, left.ok_or_else(|| Error::Refused(format!("more than {limit} bytes")))?))))
-        }))
+        transfer::limited(chunks, self.limit_bytes.unwrap_or(default_limit))
     }
 
     /// Makes parent folders, follows links, and lands whole or not at all.
@@ -196,26 +188,10 @@ impl Files {
     /// Copies a file out, with its permission bits. It lands whole or not at all, and replaces a link at `local`
     /// without following it. The folder of `local` must exist.
     pub async fn download_file(&self, path: &str, local: &Path) -> Result<FileInfo> {
-        let name = local.file_name().ok_or_else(|| Error::Invalid(format!("{} names no file", local.display())))?;
-        let parent = local.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-        // Landing is a rename, which would put a file in the place of `/dev/null`.
-        if tokio::fs::symlink_metadata(local).await.is_ok_and(|found| !found.is_file() && !found.is_symlink()) {
-            return Err(Error::Invalid(format!("{} is not a regular file, so it isn't replaced", local.display())));
-        }
+        let destination = Destination::check(local).await?;
         let info = self.stat_target(path).await?;
         let attempt = || async {
-            let mut chunks = self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?;
-            let (parent, name) = (parent.to_owned(), PathBuf::from(name));
-            let begin = blocking(move || LocalFolder::open(&parent)?.begin_file(&name));
-            let pending = begin.await.map_err(Error::local("write", local))?;
-            let mut file = tokio::fs::File::from(pending.file().try_clone().map_err(Error::local("write", local))?);
-            while let Some(chunk) = chunks.try_next().await? {
-                file.write_all(&chunk).await.map_err(Error::local("write", local))?;
-            }
-            file.flush().await.map_err(Error::local("write", local))?;
-            let mode = info.mode;
-            let land = blocking(move || pending.file().sync_data().and_then(|()| pending.land(mode)));
-            land.await.map_err(Error::local("write", local))
+            destination.land(self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?, info.mode).await
         };
         self.connection.repeat(attempt).await?;
         Ok(info)
@@ -262,12 +238,8 @@ impl Files {
     }
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
-
 impl fmt::Debug for Files {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Files").field("sandbox", &self.sandbox_id).field("user", &self.user).finish_non_exhaustive()
+        f.debug_struct("Files").field("place", &self.place).finish_non_exhaustive()
     }
 }

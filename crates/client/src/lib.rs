@@ -32,6 +32,7 @@ mod options;
 mod output;
 mod pack;
 mod sandbox;
+mod snapshots;
 mod transfer;
 mod unpack;
 
@@ -45,14 +46,14 @@ pub use error::{Error, Fault, Result};
 pub use files::Files;
 pub use local::{LocalFolder, PendingFile};
 pub use options::{
-    CommandOptions, CreateOptions, OutputOptions, ReadOptions, SandboxFilter, SnapshotFilter, SnapshotOptions,
-    WriteOptions,
+    CommandOptions, CreateOptions, ImportOptions, OutputOptions, ReadOptions, SandboxFilter, SnapshotFilter,
+    SnapshotOptions, WriteOptions,
 };
 pub use output::{Event, Events};
 pub use sandbox::Sandbox;
 /// The protocol's messages. They gain fields over time, so build them with `..Default::default()`.
 pub use sandtree_proto::v1 as proto;
-pub use sandtree_proto::v1::ErrorReason;
+pub use sandtree_proto::v1::{CheckpointMode, ErrorReason, ExpiryAction};
 pub use tonic::Code;
 
 /// A stream of a call's results. It ends after its first error.

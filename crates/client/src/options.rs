@@ -4,7 +4,13 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 
-use crate::proto::{self, create_sandbox_request::Source};
+use crate::proto::{self, CheckpointMode, ExpiryAction, create_sandbox_request::Source};
+
+pub(crate) fn wire_duration(duration: Duration) -> Option<prost_types::Duration> {
+    /// The most that a protobuf duration holds: ten thousand years.
+    const LONGEST: Duration = Duration::from_secs(315_576_000_000);
+    duration.min(LONGEST).try_into().ok()
+}
 
 /// For [`Client::create`](crate::Client::create). The default is the template `base` at its own size.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +57,38 @@ impl CreateOptions {
         self
     }
 
+    /// Boots the snapshot's files with none of its processes, at any size.
+    pub fn cold(mut self) -> Self {
+        self.0.cold = true;
+        self
+    }
+
+    /// Acts this long after the creation or the last [renewal](crate::Sandbox::renew). Zero is never.
+    pub fn lifetime(mut self, lifetime: Duration, then: ExpiryAction) -> Self {
+        let lifecycle = self.0.lifecycle.get_or_insert_default();
+        (lifecycle.lifetime, lifecycle.after_lifetime) = (wire_duration(lifetime), then.into());
+        self
+    }
+
+    /// Acts once no call has used the sandbox for this long. Zero is never.
+    pub fn idle_time(mut self, idle_time: Duration, then: ExpiryAction) -> Self {
+        let lifecycle = self.0.lifecycle.get_or_insert_default();
+        (lifecycle.idle_time, lifecycle.after_idle_time) = (wire_duration(idle_time), then.into());
+        self
+    }
+
+    /// While the sandbox is paused, calls that need it fail instead of waking it.
+    pub fn no_wake(mut self) -> Self {
+        self.0.lifecycle.get_or_insert_default().no_wake = true;
+        self
+    }
+
+    /// Takes snapshots by itself, and keeps the latest `keep` of them. Zero keeps 10.
+    pub fn checkpoints(mut self, mode: CheckpointMode, keep: u32) -> Self {
+        self.0.checkpoints = Some(proto::CheckpointPolicy { mode: mode.into(), keep });
+        self
+    }
+
     /// In place of a random one, for a caller that may itself restart and ask again.
     pub fn request_id(mut self, id: impl Into<String>) -> Self {
         self.0.request_id = id.into();
@@ -66,6 +104,18 @@ pub struct SnapshotOptions(pub(crate) proto::CreateSnapshotRequest);
 impl SnapshotOptions {
     pub fn named(name: impl Into<String>) -> Self {
         Self(proto::CreateSnapshotRequest { name: name.into(), ..Default::default() })
+    }
+
+    /// The snapshot is deleted after this long. Zero is never.
+    pub fn lifetime(mut self, lifetime: Duration) -> Self {
+        self.0.lifetime = wire_duration(lifetime);
+        self
+    }
+
+    /// The snapshot goes when its sandbox does, unless another stands on it.
+    pub fn temporary(mut self) -> Self {
+        self.0.temporary = true;
+        self
     }
 
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
@@ -110,6 +160,27 @@ impl SnapshotFilter {
         self.0.sandbox_id = id.into();
         self
     }
+
+    /// Only those with this `tree_id`.
+    pub fn tree(mut self, id: impl Into<String>) -> Self {
+        self.0.tree_id = id.into();
+        self
+    }
+
+    /// Only those whose git commit starts with these 4 to 64 hex digits.
+    pub fn git_commit(mut self, prefix: impl Into<String>) -> Self {
+        self.0.git_commit = prefix.into();
+        self
+    }
+}
+
+/// For [`Client::import_snapshot`](crate::Client::import_snapshot). Build it with `..Default::default()`.
+#[derive(Clone, Debug, Default)]
+pub struct ImportOptions {
+    /// In place of the exported name, which is otherwise kept unless it is taken.
+    pub name: Option<String>,
+    /// Leaves out the memory and the VM state. Firecracker trusts VM state, so set this for an export that you don't.
+    pub files_only: bool,
 }
 
 /// A command to run. The user, folder and time-out default to the sandbox's.
@@ -157,9 +228,7 @@ impl CommandOptions {
 
     /// Zero is none.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        /// The most that a protobuf duration holds: ten thousand years.
-        const LONGEST: Duration = Duration::from_secs(315_576_000_000);
-        self.spec.timeout = timeout.min(LONGEST).try_into().ok();
+        self.spec.timeout = wire_duration(timeout);
         self
     }
 

@@ -1,6 +1,6 @@
 //! Calls on one sandbox.
 
-use std::{fmt, pin::pin};
+use std::{fmt, pin::pin, time::Duration};
 
 use bytes::Bytes;
 
@@ -8,6 +8,7 @@ use crate::{
     Command, CommandOptions, Error, ErrorReason, Events, Files, Result, RunResult, SnapshotOptions, Stream, client,
     connection::{Connection, call, list, request_id},
     error::required,
+    options::wire_duration,
     proto::{self, MAX_CHUNK_BYTES, run_command_response},
 };
 
@@ -34,7 +35,7 @@ impl Sandbox {
 
     /// Its files, as its default user.
     pub fn files(&self) -> Files {
-        Files::new(self.connection.clone(), self.id.clone())
+        Files::new(self.connection.clone(), proto::FileRef { sandbox_id: self.id.clone(), ..Default::default() })
     }
 
     /// Runs a command to its end and collects its output. A non-zero exit code or a time-out is no error.
@@ -143,12 +144,55 @@ impl Sandbox {
 
     /// Goes back to a snapshot, by id or name. Calls in flight end with [`ErrorReason::EpochEnded`].
     pub async fn rollback(&self, snapshot: &str) -> Result<proto::Sandbox> {
+        required(self.send_rollback(snapshot, false, "").await?.sandbox)
+    }
+
+    /// As [`rollback`](Self::rollback), but first takes a snapshot of the state that it leaves.
+    pub async fn rollback_keeping(&self, snapshot: &str, name: Option<&str>) -> Result<proto::RollbackSandboxResponse> {
+        self.send_rollback(snapshot, true, name.unwrap_or_default()).await
+    }
+
+    async fn send_rollback(&self, snapshot: &str, keep: bool, name: &str) -> Result<proto::RollbackSandboxResponse> {
         let request = proto::RollbackSandboxRequest {
             request_id: request_id(),
             sandbox_id: self.id.clone(),
             snapshot: snapshot.into(),
+            keep,
+            keep_name: name.into(),
         };
-        required(call!(self.connection, Harmless, sandboxes.rollback_sandbox(request)).await?.sandbox)
+        call!(self.connection, Harmless, sandboxes.rollback_sandbox(request)).await
+    }
+
+    /// Rolls back to before the last command. That needs a checkpoint policy, or a snapshot taken just before it.
+    pub async fn undo(&self) -> Result<proto::UndoCommandResponse> {
+        let request = proto::UndoCommandRequest { request_id: request_id(), sandbox_id: self.id.clone() };
+        call!(self.connection, Harmless, sandboxes.undo_command(request)).await
+    }
+
+    /// Starts the lifetime again, with a new length if one is given. It wakes nothing.
+    pub async fn renew(&self, lifetime: Option<Duration>) -> Result<proto::Sandbox> {
+        let request =
+            proto::RenewSandboxRequest { sandbox_id: self.id.clone(), lifetime: lifetime.and_then(wire_duration) };
+        required(call!(self.connection, Harmless, sandboxes.renew_sandbox(request)).await?.sandbox)
+    }
+
+    /// Replaces the whole lifecycle, and starts the lifetime again.
+    pub async fn set_lifecycle(&self, lifecycle: proto::Lifecycle) -> Result<proto::Sandbox> {
+        self.update(Some(lifecycle), None).await
+    }
+
+    pub async fn set_checkpoints(&self, policy: proto::CheckpointPolicy) -> Result<proto::Sandbox> {
+        self.update(None, Some(policy)).await
+    }
+
+    /// Replaces the policies that are given: both, or after an error neither.
+    pub async fn update(
+        &self,
+        lifecycle: Option<proto::Lifecycle>,
+        checkpoints: Option<proto::CheckpointPolicy>,
+    ) -> Result<proto::Sandbox> {
+        let request = proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), lifecycle, checkpoints };
+        required(call!(self.connection, Harmless, sandboxes.update_sandbox(request)).await?.sandbox)
     }
 
     /// Makes `count` copies of the sandbox as it is now: all of them, or none.
