@@ -19,15 +19,11 @@ while True:
         caller.sendall(f"{os.getpid()} {word} {count}\n".encode())
 '
 
-ids() {
-  "$sandtree" "$@" --label "$label" | awk 'NR > 1 { print $1 }'
-}
-
 # By label, so that what an interrupted step made goes too.
 clean_up() {
   local status=$?
-  ids ls | xargs -r "$sandtree" rm || status=1
-  ids snapshots ls | xargs -r "$sandtree" snapshots rm || status=1
+  "$sandtree" rm --label "$label" || status=1
+  "$sandtree" snapshots rm --label "$label" || status=1
   rm -rf "$scratch"
   exit "$status"
 }
@@ -115,5 +111,5 @@ done
 claim "the parent still has 42, and no such file" "$(add "$box" 0), $(exists "$box:name")" "$pid $word 42, no"
 
 step "Remove all five" rm "$box" "${children[@]}"
-left=$(ids ls)
+left=$("$sandtree" ls --label "$label" | awk 'NR > 1 { print $1 }')
 claim "none is left" "$left" ""

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use sandtree_client::{Client, Files};
 
 /// `ID:PATH`. An empty path is the sandbox's default folder.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +19,50 @@ pub fn remote(text: &str) -> Result<Remote, String> {
         }
         _ => Err("expected ID:PATH, where the id starts with sb-".into()),
     }
+}
+
+/// `ID:PATH` or `SNAPSHOT:PATH`, for what only reads.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Readable {
+    Sandbox(Remote),
+    Snapshot { snapshot: String, path: String },
+}
+
+impl Readable {
+    /// Its file calls, and the path.
+    pub fn open(self, client: &Client, user: Option<String>) -> (Files, String) {
+        let (files, path) = match self {
+            Self::Sandbox(Remote { sandbox, path }) => (client.sandbox(sandbox).files(), path),
+            Self::Snapshot { snapshot, path } => (client.snapshot_files(&snapshot), path),
+        };
+        (files.user(user.unwrap_or_default()), path)
+    }
+}
+
+/// Any word before the colon can be a snapshot's name, so this is only for where no local path can stand.
+pub fn readable(text: &str) -> Result<Readable, String> {
+    remote(text).map(Readable::Sandbox).or_else(|_| match text.split_once(':') {
+        Some((snapshot, path)) if !snapshot.is_empty() && !snapshot.contains('/') => {
+            Ok(Readable::Snapshot { snapshot: snapshot.into(), path: if path.is_empty() { "." } else { path }.into() })
+        }
+        _ => Err("expected ID:PATH or SNAPSHOT:PATH".into()),
+    })
+}
+
+/// Seconds, or a number and one of the units s, m, h and d.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86_400.0)];
+    let with_unit = units.into_iter().find_map(|(unit, seconds)| Some((text.strip_suffix(unit)?, seconds)));
+    let (number, unit) = with_unit.unwrap_or((text, 1.0));
+    let plain = number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let seconds =
+        number.parse::<f64>().ok().filter(|_| plain).ok_or("expected a duration, such as 90, 90s, 10m, 2h or 7d")?
+            * unit;
+    // What rounds to zero would mean "never".
+    if seconds != 0.0 && !(0.001..=36_500.0 * 86_400.0).contains(&seconds) {
+        return Err("expected 0, or a duration from 0.001s to 36500d".into());
+    }
+    Ok(Duration::from_secs_f64(seconds))
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {
@@ -68,6 +113,25 @@ mod tests {
         assert!(["0", "-1", "nan", "inf"].iter().all(|text| cpus(text).is_err()));
         assert!(["-1", "nan", "1e400", "soon"].iter().all(|text| seconds(text).is_err()));
         assert!(["8", "17777", "+7", "u+x"].iter().all(|text| mode(text).is_err()));
+    }
+
+    #[test]
+    fn a_duration_is_seconds_unless_it_has_a_unit() {
+        let seconds = ["0", "90", "90s", "10m", "1.5h", "7d"].map(|text| duration(text).unwrap().as_secs());
+        assert_eq!(seconds, [0, 90, 90, 600, 5400, 604_800]);
+        for bad in ["", "s", ".", "-1", "+1", "1e3", "inf", "5ms", "1h30m", "1 h", "2w", "0.0000000001", "36501d"] {
+            assert!(duration(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn what_is_read_can_be_in_a_snapshot() {
+        let snapshot =
+            |snapshot: &str, path: &str| Ok(Readable::Snapshot { snapshot: snapshot.into(), path: path.into() });
+        assert_eq!(readable("sn-1:"), snapshot("sn-1", "."));
+        assert_eq!(readable("built:/a:b"), snapshot("built", "/a:b"));
+        assert_eq!(readable("sb-1:a"), remote("sb-1:a").map(Readable::Sandbox));
+        assert!(["built", ":a", "./built:a"].iter().all(|text| readable(text).is_err()));
     }
 
     #[test]

@@ -102,10 +102,7 @@ fn list(commands: &[proto::Command], as_json: bool) -> Result<()> {
     let heads = ["ID", "STATE", "CODE", "PID", "SERVICE", "RESTARTS", "AGE", "COMMAND"];
     print::listing(commands, as_json, json::command, heads, |command| {
         let spec = command.spec.clone().unwrap_or_default();
-        let mut argv = spec.argv.join(" ");
-        if let Some((cut, _)) = argv.char_indices().nth(LONGEST_SHOWN) {
-            argv.replace_range(cut.., "…");
-        }
+        let argv = print::cut(&spec.argv.join(" "), LONGEST_SHOWN);
         [
             command.r#ref.clone().unwrap_or_default().command_id,
             json::command_state(command),

@@ -16,10 +16,15 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::TryStreamExt;
 use sandtree_client::{Client, Files, ReadOptions, WriteOptions, proto::FileKind};
 
-use crate::{args, files::find, print};
+use crate::{
+    args::{self, Readable, Remote},
+    files::find,
+    print,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "One side is ID:PATH, and the other is a local path, or - for standard input or output.\n\
+                        SRC can also be SNAPSHOT:PATH.\n\
                         Folders are copied as `cp -r` copies them: end SRC with /. to copy only what is in it.")]
 pub struct Args {
     #[arg(value_name = "SRC")]
@@ -32,24 +37,50 @@ pub struct Args {
 }
 
 pub async fn run(client: &Client, Args { source, destination, user }: Args) -> Result<ExitCode> {
-    let remote = |text: &OsStr| args::remote(text.to_str()?).ok();
-    let files = |id: &str| client.sandbox(id).files().user(user.unwrap_or_default());
-    match (remote(&source), remote(&destination)) {
-        (None, Some(to)) if source == "-" => {
-            files(&to.sandbox).write_from(&to.path, tokio::io::stdin(), WriteOptions::default()).await?;
-        }
-        (Some(from), None) if destination == "-" => {
-            let mut chunks = files(&from.sandbox).read_stream(&from.path, ReadOptions::default()).await?;
-            while let Some(chunk) = chunks.try_next().await? {
-                print::stdout(chunk).await?;
+    match direction(&source, &destination)? {
+        Direction::In(to) => {
+            let files = client.sandbox(to.sandbox).files().user(user.unwrap_or_default());
+            if source == "-" {
+                files.write_from(&to.path, tokio::io::stdin(), WriteOptions::default()).await?;
+            } else {
+                upload(&files, Path::new(&source), Path::new(&to.path)).await?;
             }
         }
-        (None, Some(to)) => upload(&files(&to.sandbox), Path::new(&source), Path::new(&to.path)).await?,
-        (Some(from), None) => download(&files(&from.sandbox), &from.path, Path::new(&destination)).await?,
-        (None, None) => bail!("one side must be ID:PATH, where the id starts with sb-"),
-        (Some(_), Some(_)) => bail!("one side must be local; write a local name that starts with sb- as ./NAME"),
+        Direction::Out(from) => {
+            let (files, path) = from.open(client, user);
+            if destination == "-" {
+                let mut chunks = files.read_stream(&path, ReadOptions::default()).await?;
+                while let Some(chunk) = chunks.try_next().await? {
+                    print::stdout(chunk).await?;
+                }
+            } else {
+                download(&files, &path, Path::new(&destination)).await?;
+            }
+        }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+#[derive(Debug, PartialEq)]
+enum Direction {
+    In(Remote),
+    Out(Readable),
+}
+
+/// An id before the colon always makes a side remote. A snapshot's name does so only where the copy would otherwise
+/// have two local sides, so `12:30.log` can still be copied in and out.
+fn direction(source: &OsStr, destination: &OsStr) -> Result<Direction> {
+    let parse = |text: &OsStr| args::readable(text.to_str()?).ok();
+    let by_id = |side: &Readable| !matches!(side, Readable::Snapshot { snapshot, .. } if !snapshot.starts_with("sn-"));
+    match (parse(source), parse(destination).filter(by_id)) {
+        (Some(from), None) => Ok(Direction::Out(from)),
+        (Some(from), Some(_)) if by_id(&from) => {
+            bail!("one side must be local; write a local name that starts with sb- or sn- as ./NAME")
+        }
+        (_, Some(Readable::Sandbox(to))) => Ok(Direction::In(to)),
+        (_, Some(Readable::Snapshot { .. })) => bail!("a snapshot can't be changed; copy into a sandbox"),
+        (None, None) => bail!("one side must be ID:PATH, where the id starts with sb-, or SRC must be SNAPSHOT:PATH"),
+    }
 }
 
 /// Where the copy of `source` goes. Its name comes from what the user typed, never from the guest.
@@ -136,6 +167,19 @@ mod tests {
     fn lands(source: &str, is_folder: bool, destination: &str, into_folder: bool) -> Option<String> {
         let target = target(Path::new(source), is_folder, Path::new(destination), into_folder).ok()?;
         Some(target.to_str()?.to_owned())
+    }
+
+    #[test]
+    fn a_name_with_a_colon_is_a_snapshot_only_if_no_side_has_an_id() {
+        let direction = |source: &str, destination: &str| direction(source.as_ref(), destination.as_ref()).ok();
+        let out = |from| Some(Direction::Out(args::readable(from).unwrap()));
+        assert_eq!(direction("built:app", "."), out("built:app"));
+        assert_eq!(direction("sn-1:app", "12:30.log"), out("sn-1:app"));
+        assert_eq!(direction("sb-1:app", "12:30.log"), out("sb-1:app"));
+        assert_eq!(direction("12:30.log", "sb-1:"), Some(Direction::In(args::remote("sb-1:").unwrap())));
+        for (source, destination) in [("sn-1:a", "sb-1:"), ("sb-1:a", "sb-2:"), ("a", "sn-1:"), ("a", "built:b")] {
+            assert_eq!(direction(source, destination), None, "{source} {destination}");
+        }
     }
 
     #[test]

@@ -44,6 +44,14 @@ pub async fn for_each<T>(items: &[T], action: impl AsyncFn(&T) -> Result<()>) ->
     code
 }
 
+/// For what was found by a listing, and may have gone by itself since.
+pub fn unless_gone(result: sandtree_client::Result<()>) -> sandtree_client::Result<()> {
+    match result {
+        Err(error) if matches!(error.reason(), ErrorReason::SandboxNotFound | ErrorReason::SnapshotNotFound) => Ok(()),
+        result => result,
+    }
+}
+
 pub fn reason(error: &Error) -> ErrorReason {
     let from_client = error.chain().find_map(|cause| cause.downcast_ref::<sandtree_client::Error>());
     from_client.map(sandtree_client::Error::reason).unwrap_or_default()
@@ -73,6 +81,7 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
             "`sandtree logs ID` shows its console, and `sandtree rollback ID SNAPSHOT` revives it."
         }
         ErrorReason::HostFull => "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.",
+        ErrorReason::Incompatible => "`sandtree create --from SNAPSHOT --cold` boots its files.",
         ErrorReason::ShuttingDown => "Run `sandtree up` once it has stopped.",
         _ => return None,
     })

@@ -10,7 +10,7 @@ use sandtree_client::{
 };
 
 use crate::{
-    args::{self, Remote},
+    args::{self, Readable, Remote},
     failure, json, print,
 };
 
@@ -27,16 +27,18 @@ pub struct Args {
 enum Command {
     /// List a folder
     Ls {
-        #[arg(value_name = "ID:PATH", value_parser = args::remote)]
-        folder: Remote,
+        /// In a sandbox or a snapshot
+        #[arg(value_name = "ID:PATH", value_parser = args::readable)]
+        folder: Readable,
         /// Print a JSON array
         #[arg(long)]
         json: bool,
     },
     /// Describe a file, folder or link
     Stat {
-        #[arg(value_name = "ID:PATH", value_parser = args::remote)]
-        file: Remote,
+        /// In a sandbox or a snapshot
+        #[arg(value_name = "ID:PATH", value_parser = args::readable)]
+        file: Readable,
         /// Describe what a link points to
         #[arg(short = 'L', long)]
         follow: bool,
@@ -104,10 +106,13 @@ struct Paths {
 pub async fn run(client: &Client, Args { user, command }: Args) -> Result<ExitCode> {
     let files = |at: &Remote| client.sandbox(&at.sandbox).files().user(user.clone().unwrap_or_default());
     match command {
-        Command::Ls { folder, json } => list(&files(&folder), &folder.path, json).await?,
+        Command::Ls { folder, json } => {
+            let (files, path) = folder.open(client, user);
+            list(&files, &path, json).await?;
+        }
         Command::Stat { file, follow, json } => {
-            let files = files(&file);
-            let info = if follow { files.stat_target(&file.path).await? } else { files.stat(&file.path).await? };
+            let (files, path) = file.open(client, user);
+            let info = if follow { files.stat_target(&path).await? } else { files.stat(&path).await? };
             print::line(if json { format!("{:#}", json::file(&info)) } else { describe(&info) })?;
         }
         Command::Mv { source, destination } => rename(&files(&source), &source, destination).await?,

@@ -29,6 +29,18 @@ pub fn event_kind(event: &proto::FileEvent) -> String {
     word(event.kind().as_str_name(), "FILE_EVENT_KIND_")
 }
 
+pub fn change_kind(kind: proto::ChangeKind) -> String {
+    word(kind.as_str_name(), "CHANGE_KIND_")
+}
+
+pub fn process_change_kind(change: &proto::ProcessChange) -> String {
+    match change.kind() {
+        proto::ChangeKind::Added => "started".into(),
+        proto::ChangeKind::Removed => "ended".into(),
+        kind => change_kind(kind),
+    }
+}
+
 fn time(time: Option<Timestamp>) -> Value {
     time.map(|time| time.to_string()).into()
 }
@@ -64,7 +76,34 @@ pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
         "epoch": sandbox.epoch,
         "snapshot_id": sandbox.snapshot_id,
         "create_time": time(sandbox.create_time),
+        "lifecycle": lifecycle(sandbox.lifecycle.unwrap_or_default()),
+        "expire_time": time(sandbox.expire_time),
+        "checkpoints": checkpoints(sandbox.checkpoints.unwrap_or_default()),
+        "tree_id": sandbox.tree_id,
+        "nearest_snapshot_id": sandbox.nearest_snapshot_id,
     })
+}
+
+fn lifecycle(lifecycle: proto::Lifecycle) -> Value {
+    let action = |action, default| match action {
+        proto::ExpiryAction::Unspecified => String::from(default),
+        action => word(action.as_str_name(), "EXPIRY_ACTION_"),
+    };
+    let or_never = |duration: Option<Duration>| seconds(duration.filter(|duration| *duration != Duration::default()));
+    json!({
+        "lifetime_seconds": or_never(lifecycle.lifetime),
+        "after_lifetime": action(lifecycle.after_lifetime(), "delete"),
+        "idle_time_seconds": or_never(lifecycle.idle_time),
+        "after_idle_time": action(lifecycle.after_idle_time(), "pause"),
+        "no_wake": lifecycle.no_wake,
+    })
+}
+
+fn checkpoints(policy: proto::CheckpointPolicy) -> Value {
+    match policy.mode() {
+        proto::CheckpointMode::Unspecified => Value::Null,
+        mode => json!({"mode": word(mode.as_str_name(), "CHECKPOINT_MODE_"), "keep": policy.keep}),
+    }
 }
 
 pub fn snapshot(snapshot: &proto::Snapshot) -> Value {
@@ -80,6 +119,45 @@ pub fn snapshot(snapshot: &proto::Snapshot) -> Value {
         "memory_bytes": snapshot.memory_bytes,
         "disk_bytes": snapshot.disk_bytes,
         "create_time": time(snapshot.create_time),
+        "expire_time": time(snapshot.expire_time),
+        "tree_id": snapshot.tree_id,
+        "commands": snapshot.commands,
+        "command_count": snapshot.command_count,
+        "git_commit": snapshot.git_commit,
+        "cold_only_reason": snapshot.cold_only_reason,
+    })
+}
+
+pub fn diff(diff: &proto::DiffSnapshotsResponse) -> Value {
+    let files = diff
+        .files
+        .iter()
+        .map(|change| json!({"kind": change_kind(change.kind()), "file": change.file.as_ref().map(file)}));
+    let processes = diff
+        .processes
+        .iter()
+        .map(|change| json!({"kind": process_change_kind(change), "pid": change.pid, "argv": change.argv}));
+    json!({"files": files.collect::<Value>(), "processes": processes.collect::<Value>()})
+}
+
+pub fn store_check(report: &proto::CheckStoreResponse) -> Value {
+    use proto::damage::Subject;
+    let damage = report.damage.iter().map(|damage| {
+        let mut entry = json!({
+            "snapshot_id": "", "template": "", "file_digest": "", "name": damage.name, "problem": damage.problem,
+        });
+        match &damage.subject {
+            Some(Subject::SnapshotId(id)) => entry["snapshot_id"] = json!(id),
+            Some(Subject::Template(name)) => entry["template"] = json!(name),
+            Some(Subject::FileDigest(digest)) => entry["file_digest"] = json!(digest),
+            None => {}
+        }
+        entry
+    });
+    json!({
+        "checked_snapshots": report.checked_snapshots,
+        "checked_files": report.checked_files,
+        "damage": damage.collect::<Value>(),
     })
 }
 

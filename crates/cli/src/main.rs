@@ -5,17 +5,21 @@
 mod args;
 mod commands;
 mod copy;
+mod diff;
 mod exec;
 mod failure;
 mod files;
+mod fsck;
 mod json;
 mod operate;
+mod policies;
 mod print;
 mod sandboxes;
 mod signals;
 mod snapshots;
 mod sync;
 mod templates;
+mod tree;
 
 use std::{env, process::ExitCode, time::Duration};
 
@@ -39,7 +43,7 @@ enum Command {
     Sandbox(sandboxes::Command),
     /// Run a command in a sandbox
     Exec(exec::Args),
-    /// Copy a file or folder into or out of a sandbox
+    /// Copy a file or folder into or out of a sandbox, or out of a snapshot
     Cp(copy::Args),
     /// Make a local folder and one in a sandbox alike, both ways
     Sync(sync::Args),
@@ -48,7 +52,13 @@ enum Command {
     Commands(commands::Command),
     /// Look at and change a sandbox's files
     Files(files::Args),
-    /// List and remove snapshots
+    /// Draw the snapshots, and where each sandbox stands
+    Tree(tree::Args),
+    /// Show the files and processes that differ between two snapshots
+    Diff(diff::Args),
+    /// Check everything in the store, and name what is damaged
+    Fsck(fsck::Args),
+    /// List, remove, export and import snapshots
     #[command(subcommand)]
     Snapshots(snapshots::Command),
     /// List and remove templates
@@ -89,7 +99,10 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
             Command::Commands(command) => commands::run(&client, command).await,
             Command::Files(args) => files::run(&client, args).await,
-            Command::Snapshots(command) => snapshots::run(&client, command).await,
+            Command::Tree(args) => tree::run(&client, args).await,
+            Command::Diff(args) => diff::run(&client, args).await,
+            Command::Fsck(args) => fsck::run(&client, args).await,
+            Command::Snapshots(command) => signals::until_stopped(snapshots::run(&client, command)).await,
             Command::Templates(command) => templates::run(&client, command).await,
         }
     });

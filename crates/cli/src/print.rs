@@ -3,13 +3,14 @@
 use std::{
     fmt::Display,
     fs::File,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     os::fd::AsFd,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use futures::TryStreamExt;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use prost_types::Timestamp;
 
@@ -63,6 +64,19 @@ pub async fn stdout(data: Bytes) -> Result<()> {
 
 pub async fn stderr(data: Bytes) -> Result<()> {
     tokio::task::spawn_blocking(move || write_all(io::stderr(), &data)).await?
+}
+
+/// Text that a guest wrote, on standard output: escaped for a terminal, and otherwise as it is.
+pub async fn guest_text(mut chunks: sandtree_client::Stream<Bytes>) -> Result<()> {
+    let mut escaper = io::stdout().is_terminal().then(Escaper::default);
+    while let Some(chunk) = chunks.try_next().await? {
+        stdout(match &mut escaper {
+            Some(escaper) => escaper.push(&chunk).into(),
+            None => chunk,
+        })
+        .await?;
+    }
+    stdout(escaper.map(Escaper::finish).unwrap_or_default().into()).await
 }
 
 fn push_escaped(text: &mut String, character: char) {
@@ -141,12 +155,31 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
 /// How long ago, in its largest unit.
 pub fn age(time: Option<Timestamp>) -> String {
     let Some(time) = time.and_then(|time| SystemTime::try_from(time).ok()) else { return String::new() };
-    match time.elapsed().unwrap_or_default().as_secs() {
+    span(time.elapsed().unwrap_or_default())
+}
+
+/// How long from now, in its largest unit.
+pub fn time_left(time: Option<Timestamp>) -> String {
+    let Some(time) = time.and_then(|time| SystemTime::try_from(time).ok()) else { return String::new() };
+    span(time.duration_since(SystemTime::now()).unwrap_or_default())
+}
+
+fn span(span: Duration) -> String {
+    match span.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
     }
+}
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The first `longest` characters, and a mark if there were more.
+pub fn cut(text: &str, longest: usize) -> String {
+    text.char_indices().nth(longest).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {

@@ -1,16 +1,16 @@
 //! The commands of a sandbox's life, from `create` to `rm`.
 
-use std::{
-    io::{self, IsTerminal},
-    process::ExitCode,
-};
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::value_parser;
-use futures::TryStreamExt;
 use sandtree_client::{Client, CreateOptions, Sandbox, SandboxFilter, SnapshotOptions, proto};
 
-use crate::{args, failure, json, print};
+use crate::{
+    args, failure, json,
+    policies::{Policies, Update},
+    print,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,9 +25,32 @@ pub enum Command {
         /// Add a label to the sandbox's
         #[arg(long, value_name = "K=V", value_parser = args::pair)]
         label: Vec<(String, String)>,
+        /// Remove the snapshot after this long, such as 90s, 10m, 2h or 7d
+        #[arg(long, value_name = "D", value_parser = args::duration)]
+        lifetime: Option<Duration>,
     },
     /// Put a sandbox back to a snapshot of its tree
-    Rollback { id: String, snapshot: String },
+    Rollback {
+        id: String,
+        snapshot: String,
+        /// First take a snapshot of the state that it leaves, and print its id
+        #[arg(long)]
+        keep: bool,
+        /// As --keep, and name that snapshot
+        #[arg(long, value_name = "NAME")]
+        keep_name: Option<String>,
+    },
+    /// Take back a sandbox's last command, and print what was undone
+    Undo { id: String },
+    /// Start a sandbox's lifetime again
+    Renew {
+        id: String,
+        /// A new length, such as 90s, 10m, 2h or 7d; 0 is for ever
+        #[arg(long, value_name = "D", value_parser = args::duration)]
+        lifetime: Option<Duration>,
+    },
+    /// Change a sandbox's lifetime, idle time or checkpoints
+    Update(Update),
     /// Copy a sandbox as it is now, and print an id per line
     Fork {
         id: String,
@@ -41,8 +64,11 @@ pub enum Command {
     Resume { id: String },
     /// End sandboxes; their snapshots stay
     Rm {
-        #[arg(required = true, value_name = "ID")]
+        #[arg(required_unless_present = "label", value_name = "ID")]
         ids: Vec<String>,
+        /// End all that have this label; repeat it to require several
+        #[arg(long, value_name = "K=V", value_parser = args::pair, conflicts_with = "ids")]
+        label: Vec<(String, String)>,
     },
     /// List the sandboxes
     Ls {
@@ -63,12 +89,20 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
+#[command(
+    mut_arg("after_lifetime", |arg| arg.requires("lifetime")),
+    mut_arg("after_idle", |arg| arg.requires("idle_time")),
+    mut_arg("keep", |arg| arg.requires("checkpoint"))
+)]
 pub struct Create {
     /// [default: base]
     template: Option<String>,
     /// Restore this snapshot in place of a template
     #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
     from: Option<String>,
+    /// Boot the snapshot's files with none of its processes, at any size
+    #[arg(long, requires = "from", conflicts_with = "template")]
+    cold: bool,
     /// A decimal quota; the machine has as many vCPUs as its ceiling
     #[arg(long, value_name = "N", value_parser = args::cpus)]
     cpus: Option<f64>,
@@ -87,6 +121,8 @@ pub struct Create {
     /// What the sandbox can reach
     #[arg(long, value_name = "POLICY")]
     network: Option<Network>,
+    #[command(flatten)]
+    policies: Policies,
 }
 
 #[derive(Clone, clap::ValueEnum)]
@@ -97,6 +133,7 @@ enum Network {
 impl Create {
     fn options(self) -> CreateOptions {
         let mut options = match (self.from, self.template) {
+            (Some(snapshot), _) if self.cold => CreateOptions::snapshot(snapshot).cold(),
             (Some(snapshot), _) => CreateOptions::snapshot(snapshot),
             (None, Some(template)) => CreateOptions::template(template),
             (None, None) => CreateOptions::default(),
@@ -106,6 +143,7 @@ impl Create {
         options = self.disk.into_iter().fold(options, CreateOptions::disk_mib);
         options = self.env.into_iter().fold(options, |options, (name, value)| options.env(name, value));
         options = self.label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
+        options = self.policies.add_to(options);
         match self.network {
             Some(Network::None) => options.network(proto::NetworkPolicy { mode: proto::NetworkMode::None.into() }),
             None => options,
@@ -116,32 +154,53 @@ impl Create {
 pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
         Command::Create(create) => print::line(client.create(create.options()).await?.id())?,
-        Command::Snapshot { id, name, label } => {
+        Command::Snapshot { id, name, label, lifetime } => {
             let options = name.map(SnapshotOptions::named).unwrap_or_default();
             let options = label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
+            let options = lifetime.into_iter().fold(options, SnapshotOptions::lifetime);
             print::line(client.sandbox(id).snapshot(options).await?.id)?;
         }
-        Command::Rollback { id, snapshot } => drop(client.sandbox(id).rollback(&snapshot).await?),
+        Command::Rollback { id, snapshot, keep: false, keep_name: None } => {
+            client.sandbox(id).rollback(&snapshot).await?;
+        }
+        Command::Rollback { id, snapshot, keep_name, .. } => {
+            let response = client.sandbox(id).rollback_keeping(&snapshot, keep_name.as_deref()).await?;
+            print::line(response.kept.context("the daemon rolled back, but kept no snapshot")?.id)?;
+        }
+        Command::Undo { id } => {
+            let undone = client.sandbox(id).undo().await?.undone_commands;
+            undone.iter().try_for_each(|command| print::line(print::escape(command)))?;
+        }
+        Command::Renew { id, lifetime } => drop(client.sandbox(id).renew(lifetime).await?),
+        Command::Update(update) => update.run(client).await?,
         Command::Fork { id, n } => {
             client.sandbox(id).fork(n).await?.iter().try_for_each(|child| print::line(child.id()))?;
         }
         Command::Pause { id } => drop(client.sandbox(id).pause().await?),
         Command::Resume { id } => drop(client.sandbox(id).resume().await?),
-        Command::Rm { ids } => {
+        Command::Rm { label, .. } if !label.is_empty() => {
+            let ids: Vec<_> = client.sandboxes(labelled(label)).await?.into_iter().map(|found| found.id).collect();
+            let remove = async |id: &String| {
+                failure::unless_gone(client.sandbox(id).delete().await).context(format!("can't remove {id}"))
+            };
+            return Ok(failure::for_each(&ids, remove).await);
+        }
+        Command::Rm { ids, .. } => {
             let remove = async |id: &String| client.sandbox(id).delete().await.context(format!("can't remove {id}"));
             return Ok(failure::for_each(&ids, remove).await);
         }
-        Command::Ls { label, json } => {
-            let filter = label.into_iter().fold(SandboxFilter::default(), |all, (key, value)| all.label(key, value));
-            list(&client.sandboxes(filter).await?, json)?;
-        }
+        Command::Ls { label, json } => list(&client.sandboxes(labelled(label)).await?, json)?,
         Command::Logs { id, follow } => logs(&client.sandbox(id), follow).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
+fn labelled(labels: Vec<(String, String)>) -> SandboxFilter {
+    labels.into_iter().fold(SandboxFilter::default(), |filter, (key, value)| filter.label(key, value))
+}
+
 fn list(sandboxes: &[proto::Sandbox], as_json: bool) -> Result<()> {
-    let heads = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "SNAPSHOT", "AGE", "LABELS"];
+    let heads = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "SNAPSHOT", "AGE", "EXPIRES", "LABELS"];
     print::listing(sandboxes, as_json, json::sandbox, heads, |sandbox| {
         let size = sandbox.size.unwrap_or_default();
         [
@@ -152,24 +211,19 @@ fn list(sandboxes: &[proto::Sandbox], as_json: bool) -> Result<()> {
             format!("{} MiB", size.memory_mib),
             sandbox.snapshot_id.clone(),
             print::age(sandbox.create_time),
+            print::time_left(sandbox.expire_time),
             print::labels(&sandbox.labels),
         ]
     })?;
     for sandbox in sandboxes.iter().filter(|sandbox| !as_json && !sandbox.failure.is_empty()) {
         print::note(format_args!("{} failed: {}", sandbox.id, sandbox.failure));
     }
+    if !as_json && sandboxes.iter().any(|sandbox| sandbox.state() == proto::SandboxState::Stalled) {
+        print::note("the host's disk is full; stalled sandboxes run on once you remove snapshots or sandboxes");
+    }
     Ok(())
 }
 
 async fn logs(sandbox: &Sandbox, follow: bool) -> Result<()> {
-    let mut chunks = if follow { sandbox.follow_logs().await? } else { sandbox.logs().await? };
-    let mut escaper = io::stdout().is_terminal().then(print::Escaper::default);
-    while let Some(chunk) = chunks.try_next().await? {
-        print::stdout(match &mut escaper {
-            Some(escaper) => escaper.push(&chunk).into(),
-            None => chunk,
-        })
-        .await?;
-    }
-    print::stdout(escaper.map(print::Escaper::finish).unwrap_or_default().into()).await
+    print::guest_text(if follow { sandbox.follow_logs().await? } else { sandbox.logs().await? }).await
 }
