@@ -1,0 +1,127 @@
+"""When a call is tried again, and what is undone when its caller is interrupted."""
+
+import random
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sandtree._config import Endpoint
+from sandtree._wire import A, Q, Rpc
+from sandtree.errors import NotFoundError, SandtreeError, TooLargeError, UnreachableError
+
+from . import runtime
+
+T = TypeVar("T")
+
+MAX_LIST_ITEMS = 1_000_000
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex
+
+
+def never_sent(error: SandtreeError) -> bool:
+    return isinstance(error, UnreachableError) and not error.sent
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, retry_for: float) -> None:
+        self.endpoint = endpoint
+        self.transport = runtime.Transport(endpoint)
+        self.retry_for = retry_for
+        # A daemon that has never answered is not restarting, so it isn't waited for.
+        self.answered = False
+
+    async def repeat(self, attempt: Callable[[], Awaitable[T]], *, harmless: bool = True) -> T:
+        """Makes the attempt until the daemon answers. Unless that is `harmless`, only while it was never sent."""
+        patience = Patience(self)
+        while True:
+            try:
+                result = await attempt()
+            except SandtreeError as error:
+                await patience.after(error, harmless or never_sent(error))
+            else:
+                self.answered = True
+                return result
+
+    async def call(self, rpc: Rpc[Q, A], request: Q) -> A:
+        """For a request that does no harm if the daemon gets it twice. An empty request id is filled in."""
+        message: Any = request
+        if getattr(message, "request_id", None) == "":
+            message.request_id = new_request_id()
+        return await self.repeat(lambda: self.transport.unary(rpc, request))
+
+    async def call_once(self, rpc: Rpc[Q, A], request: Q) -> A:
+        return await self.repeat(lambda: self.transport.unary(rpc, request), harmless=False)
+
+    async def create(self, rpc: Rpc[Q, A], request: Q, undo: Callable[[A], Awaitable[None]]) -> A:
+        """For a request with an id that makes something. A caller who is interrupted can't remove it, so this does."""
+        try:
+            return await self.call(rpc, request)
+        except Exception:
+            raise
+        except BaseException:
+
+            async def find_and_undo() -> None:
+                with suppress(SandtreeError):
+                    await undo(await self.call(rpc, request))
+
+            await runtime.finish(find_and_undo)
+            raise
+
+    async def delete(self, rpc: Rpc[Q, A], request: Q, *, missing_ok: bool) -> None:
+        async def attempt() -> None:
+            nonlocal missing_ok
+            try:
+                await self.transport.unary(rpc, request)
+            except NotFoundError:
+                if not missing_ok:
+                    raise
+            except SandtreeError as error:
+                # If the repeat finds nothing, this attempt did the work and its answer was lost.
+                missing_ok = missing_ok or not never_sent(error)
+                raise
+
+        await self.repeat(attempt)
+
+    async def pages(self, rpc: Rpc[Q, A], request: Q, items: Callable[[A], Iterable[T]]) -> list[T]:
+        paged: Any = request
+        paged.page_size = 1000
+        found: list[T] = []
+        while True:
+            page: Any = await self.call(rpc, request)
+            before = len(found)
+            found.extend(items(page))
+            if not page.next_page_token:
+                return found
+            if len(found) > MAX_LIST_ITEMS or (len(found), page.next_page_token) == (before, paged.page_token):
+                raise TooLargeError(f"the list doesn't end within {MAX_LIST_ITEMS} entries")
+            paged.page_token = page.next_page_token
+
+
+class Patience:
+    """How long one call has waited for the daemon to come back."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._first_failure: float | None = None
+
+    async def after(self, error: SandtreeError, repeatable: bool = True) -> None:
+        """Waits before the next attempt, or raises the error if there should be none."""
+        if not isinstance(error, UnreachableError):
+            self._connection.answered = True
+        if self._first_failure is None:
+            self._first_failure = time.monotonic()
+        failing_for = time.monotonic() - self._first_failure
+        transient = repeatable and error.code == "UNAVAILABLE" and self._connection.answered
+        if not transient or failing_for >= self._connection.retry_for:
+            raise error
+        # Not the shared generator: a retry must not disturb a caller who has seeded it.
+        await runtime.sleep(min(max(failing_for / 2, 0.05), 1) * random.SystemRandom().uniform(0.5, 1))
+
+    def reset(self) -> None:
+        """The call made progress, so the next failure starts a new wait."""
+        self._connection.answered = True
+        self._first_failure = None

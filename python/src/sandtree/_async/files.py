@@ -1,0 +1,218 @@
+"""A sandbox's files."""
+
+import os
+import stat
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from pathlib import Path
+
+from sandtree import _proto as pb
+from sandtree._data import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, Limit, Whole, chunks
+from sandtree._local import LocalFolder
+from sandtree._pack import pack
+from sandtree._proto import rpc
+from sandtree._unpack import unpack
+from sandtree._wire import decode
+from sandtree.errors import InvalidArgumentError, ProtocolError
+from sandtree.types import FileEvent, FileInfo
+
+from . import runtime
+from .connection import Connection
+
+AnyPath = str | os.PathLike[str]
+# In the class, `list` is a method.
+FileInfos = list[FileInfo]
+
+
+class AsyncFiles:
+    """File calls on one sandbox, with one user's permissions. A relative path starts from its default folder."""
+
+    def __init__(self, connection: Connection, sandbox_id: str, user: str = "") -> None:
+        self._connection = connection
+        self._transport = connection.transport
+        self._sandbox_id = sandbox_id
+        self._user = user
+
+    def as_user(self, user: str | None) -> "AsyncFiles":
+        """The same calls as another user. None is the sandbox's default."""
+        return AsyncFiles(self._connection, self._sandbox_id, user or "")
+
+    async def read(
+        self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_READ_BYTES
+    ) -> bytes:
+        """A file, or a range of it. More than `limit` bytes is a TooLargeError."""
+
+        async def attempt() -> bytes:
+            async with aclosing(self.stream(path, offset=offset, length=length, limit=limit)) as pieces:
+                return b"".join([piece async for piece in pieces])
+
+        return await self._connection.repeat(attempt)
+
+    async def read_text(self, path: AnyPath, *, encoding: str = "utf-8", errors: str = "strict") -> str:
+        """Line ends are left as they are."""
+        return (await self.read(path)).decode(encoding, errors)
+
+    async def stream(
+        self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_DOWNLOAD_BYTES
+    ) -> AsyncGenerator[bytes, None]:
+        """A file in pieces. A broken connection is an error, since the file may have changed meanwhile."""
+        request, counted = pb.ReadFileRequest(file=self._at(path), offset=offset, length=length), Limit(limit)
+        async with self._transport.stream(rpc.READ_FILE, request) as messages:
+            async for message in messages:
+                yield counted.take(message.data)
+
+    async def write(self, path: AnyPath, data: runtime.Source, *, mode: int | None = None) -> FileInfo:
+        """Makes parent folders, follows links, keeps the mode and owner, and lands whole or not at all.
+
+        `data` is text, bytes, a binary file or an iterable of bytes. The last two are never sent a second time.
+        """
+        if isinstance(data, Whole):
+            return await self._connection.repeat(lambda: self._write(path, chunks(data), mode))
+        return await self._write(path, runtime.blocking_chunks(data), mode)
+
+    async def stat(self, path: AnyPath, *, follow_links: bool = False) -> FileInfo:
+        request = pb.StatFileRequest(file=self._at(path), follow_links=follow_links)
+        return decode(FileInfo, (await self._connection.call(rpc.STAT_FILE, request)).info)
+
+    async def exists(self, path: AnyPath) -> bool:
+        """A link exists even if its target doesn't."""
+        try:
+            await self.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    async def list(self, path: AnyPath = ".") -> FileInfos:
+        """One folder's entries, sorted by name. The guest chose their paths."""
+        request = pb.ListFolderRequest(folder=self._at(path))
+        entries = await self._connection.pages(rpc.LIST_FOLDER, request, lambda page: page.entries)
+        return [decode(FileInfo, entry) for entry in entries]
+
+    async def make_folder(self, path: AnyPath, *, mode: int | None = None) -> FileInfo:
+        """Makes parent folders too. A folder that exists is no error."""
+        request = pb.MakeFolderRequest(folder=self._at(path), mode=mode)
+        return decode(FileInfo, (await self._connection.call(rpc.MAKE_FOLDER, request)).info)
+
+    async def move(self, path: AnyPath, destination: AnyPath) -> FileInfo:
+        """Replaces a file at the destination."""
+        request = pb.MoveFileRequest(file=self._at(path), destination=os.fspath(destination))
+        return decode(FileInfo, (await self._connection.call_once(rpc.MOVE_FILE, request)).info)
+
+    async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
+        await self._connection.call_once(
+            rpc.REMOVE_FILE, pb.RemoveFileRequest(file=self._at(path), recursive=recursive)
+        )
+
+    async def set_attributes(self, path: AnyPath, *, mode: int | None = None, owner: str | None = None) -> FileInfo:
+        """`owner` is USER, USER:GROUP or :GROUP, by name or number."""
+        request = pb.SetFileAttributesRequest(file=self._at(path), mode=mode, owner=owner)
+        return decode(FileInfo, (await self._connection.call(rpc.SET_FILE_ATTRIBUTES, request)).info)
+
+    async def upload(self, local: AnyPath, path: AnyPath) -> FileInfo:
+        """Copies a local file in, with its permission bits."""
+        mode = (await runtime.blocking(lambda: os.stat(local))).st_mode
+        if not stat.S_ISREG(mode):
+            raise InvalidArgumentError(f"{os.fspath(local)} is not a regular file; for a folder, use upload_folder")
+        return await self._connection.repeat(lambda: self._write(path, file_chunks(local), mode & 0o777))
+
+    async def download(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> FileInfo:
+        """Copies a file out, with its permission bits and time, into a folder that exists.
+
+        It lands whole or not at all, and replaces a link at `local` without following it.
+        """
+        target = Path(local)
+        info = await self.stat(path, follow_links=True)
+
+        def save(messages: Iterator[pb.ReadFileResponse]) -> None:
+            # Landing is a rename, which would put a file in the place of /dev/null.
+            if target.exists() and not target.is_file() and not target.is_symlink():
+                raise InvalidArgumentError(f"{target} is not a regular file, so it isn't replaced")
+            with closing(LocalFolder(target.parent)) as folder:
+                folder.write((target.name,), _limited(messages, limit), info.mode, info.modify_time.timestamp())
+
+        request = pb.ReadFileRequest(file=self._at(path))
+        await self._connection.repeat(lambda: self._transport.download(rpc.READ_FILE, request, save))
+        return info
+
+    async def upload_folder(self, local: AnyPath, path: AnyPath) -> None:
+        """Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times."""
+        await runtime.blocking(lambda: os.scandir(local).close())
+        await self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path))
+
+    async def upload_archive(self, archive: runtime.Source, path: AnyPath) -> None:
+        """Unpacks an uncompressed tar archive into `path`."""
+        await self._upload_archive(runtime.blocking_chunks(archive), path)
+
+    async def download_folder(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> None:
+        """Copies a folder's contents into `local`, which is made if need be, keeping links, modes and times.
+
+        Whatever the guest sends, nothing outside `local` is touched, and no setuid bit or device is made. Links can
+        point anywhere. Each file lands whole; after an error, the files before it stay.
+        """
+
+        def save(messages: Iterator[pb.DownloadFolderResponse]) -> None:
+            unpack(_limited(messages, limit), local)
+
+        request = pb.DownloadFolderRequest(folder=self._at(path))
+        await self._connection.repeat(lambda: self._transport.download(rpc.DOWNLOAD_FOLDER, request, save))
+
+    async def download_archive(self, path: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> AsyncGenerator[bytes, None]:
+        """A folder's contents as a tar archive, in pieces. The guest wrote it: treat it as hostile."""
+        request, counted = pb.DownloadFolderRequest(folder=self._at(path)), Limit(limit)
+        async with self._transport.stream(rpc.DOWNLOAD_FOLDER, request) as messages:
+            async for message in messages:
+                yield counted.take(message.data)
+
+    @asynccontextmanager
+    async def watch(self, path: AnyPath, *, recursive: bool = False) -> AsyncIterator[AsyncIterator[FileEvent]]:
+        """Gives a folder's changes from the start of the block. A broken connection is an error: events were lost."""
+        request = pb.WatchFolderRequest(folder=self._at(path), recursive=recursive)
+        async with AsyncExitStack() as calls:
+
+            async def attempt() -> AsyncIterator[pb.WatchFolderResponse]:
+                messages = await calls.enter_async_context(self._transport.stream(rpc.WATCH_FOLDER, request))
+                if await anext(messages, None) is None:
+                    raise ProtocolError("the daemon didn't say that the watch was in place")
+                return messages
+
+            opened = await self._connection.repeat(attempt)
+            yield (decode(FileEvent, event) async for message in opened for event in message.events)
+
+    def _at(self, path: AnyPath) -> pb.FileRef:
+        return pb.FileRef(sandbox_id=self._sandbox_id, path=os.fspath(path), user=self._user)
+
+    async def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None) -> FileInfo:
+        header = pb.WriteFileHeader(file=self._at(path), mode=mode)
+
+        def requests() -> Iterator[pb.WriteFileRequest]:
+            yield pb.WriteFileRequest(header=header)
+            total = 0
+            for piece in pieces:
+                total += len(piece)
+                yield pb.WriteFileRequest(data=piece)
+            yield pb.WriteFileRequest(total_bytes=total)
+
+        return decode(FileInfo, (await self._transport.upload(rpc.WRITE_FILE, requests())).info)
+
+    async def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath) -> None:
+        folder = self._at(path)
+
+        def requests() -> Iterator[pb.UploadFolderRequest]:
+            yield pb.UploadFolderRequest(folder=folder)
+            total = 0
+            for piece in pieces:
+                total += len(piece)
+                yield pb.UploadFolderRequest(data=piece)
+            yield pb.UploadFolderRequest(total_bytes=total)
+
+        await self._transport.upload(rpc.UPLOAD_FOLDER, requests())
+
+
+def file_chunks(path: AnyPath) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from chunks(file)
+
+
+def _limited(messages: Iterator[pb.ReadFileResponse | pb.DownloadFolderResponse], limit: int) -> Iterator[bytes]:
+    counted = Limit(limit)
+    return (counted.take(message.data) for message in messages)

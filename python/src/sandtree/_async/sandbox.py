@@ -1,0 +1,192 @@
+"""Calls on one sandbox."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Self
+
+from sandtree import _proto as pb
+from sandtree._proto import rpc
+from sandtree._wire import decode, duration, encode, snapshot_key
+from sandtree.errors import InvalidArgumentError, SandtreeError
+from sandtree.types import CommandInfo, Output, RunResult, SandboxInfo, Snapshot, SnapshotAudit, TerminalSize
+
+from . import launch, runtime
+from .command import AsyncCommand
+from .connection import Connection, new_request_id
+from .files import AsyncFiles
+
+
+class AsyncSandbox:
+    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection = connection
+        self.id = id
+        self.files = AsyncFiles(connection, id)
+
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox {self.id}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            await runtime.finish(lambda: self.destroy(missing_ok=True))
+        except SandtreeError as failure:
+            if error is None:
+                raise
+            error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+
+    async def info(self) -> SandboxInfo:
+        response = await self._connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    async def destroy(self, *, missing_ok: bool = False) -> None:
+        """Ends the sandbox. Its snapshots stay."""
+        request = pb.DeleteSandboxRequest(sandbox_id=self.id)
+        await self._connection.delete(rpc.DELETE_SANDBOX, request, missing_ok=missing_ok)
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: runtime.Source | None = None,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        on_output: Callable[[Output], object] | None = None,
+        request_id: str | None = None,
+    ) -> RunResult:
+        """Runs a command to its end. A non-zero exit code or a time-out is a result, not an error.
+
+        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds: None is the
+        sandbox's default, and 0 is no limit. `on_output` gets every byte as it comes, and the command waits for it.
+        If this call is interrupted or cancelled, the command is ended.
+        """
+        spec = pb.CommandSpec(env=env, cwd=cwd, user=user, timeout=duration(timeout))
+        request = pb.StartCommandRequest(request_id=request_id or new_request_id(), sandbox_id=self.id, spec=spec)
+        return await launch.Run(self._connection, request, b"" if stdin is None else stdin, on_output).complete(command)
+
+    async def start(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        open_stdin: bool = False,
+        terminal: TerminalSize | None = None,
+        service: str | None = None,
+        request_id: str | None = None,
+    ) -> AsyncCommand:
+        """Starts a command in the background, with no time-out unless told, and answers once its program runs.
+
+        With `open_stdin` or a `terminal`, its input stays open for `write`. A `service` has that name, and restarts
+        when it dies, until it is killed.
+        """
+        spec = pb.CommandSpec(
+            env=env,
+            cwd=cwd,
+            user=user,
+            timeout=duration(timeout),
+            background=True,
+            open_stdin=open_stdin,
+            terminal=encode(pb.TerminalSize, terminal) if terminal else None,
+            service=service,
+        )
+        request = pb.StartCommandRequest(request_id=request_id or new_request_id(), sandbox_id=self.id, spec=spec)
+        return await launch.with_argv(command, request, lambda: launch.start(self._connection, request))
+
+    async def command(self, id: str, *, epoch: int = 0) -> AsyncCommand:
+        """Finds a command by its id or its service's name. The handle stays with its epoch; 0 is the current one."""
+        request = pb.GetCommandRequest(command=pb.CommandRef(sandbox_id=self.id, epoch=epoch, command_id=id))
+        return AsyncCommand(self._connection, (await self._connection.call(rpc.GET_COMMAND, request)).command.ref)
+
+    async def commands(self, *, running_only: bool = False) -> list[CommandInfo]:
+        """The commands of the current epoch, oldest first."""
+        request = pb.ListCommandsRequest(sandbox_id=self.id, running_only=running_only)
+        found = await self._connection.pages(rpc.LIST_COMMANDS, request, lambda page: page.commands)
+        return [decode(CommandInfo, command) for command in found]
+
+    async def snapshot(
+        self, name: str | None = None, *, labels: Mapping[str, str] | None = None, request_id: str | None = None
+    ) -> Snapshot:
+        """Keeps the memory, processes and files as they are now. Answers once that is durable."""
+        request = pb.CreateSnapshotRequest(request_id=request_id, sandbox_id=self.id, name=name, labels=labels)
+        response = await self._connection.create(
+            rpc.CREATE_SNAPSHOT, request, lambda made: self._delete_snapshot(made.snapshot.id)
+        )
+        return decode(Snapshot, response.snapshot)
+
+    async def rollback(self, snapshot: Snapshot | str, *, request_id: str | None = None) -> SandboxInfo:
+        """Goes back to any snapshot of the sandbox's tree. Calls in flight end with EpochEndedError."""
+        request = pb.RollbackSandboxRequest(request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot))
+        return decode(SandboxInfo, (await self._connection.call(rpc.ROLLBACK_SANDBOX, request)).sandbox)
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[Snapshot]:
+        """Rolls back if the block raises, and lets the exception through.
+
+        Its snapshot is deleted afterwards, unless the rollback fails: then it is the only way back.
+        """
+        before = await self.snapshot()
+
+        async def undo() -> None:
+            try:
+                await self.rollback(before)
+            except SandtreeError as failure:
+                # A sandbox that the block destroyed has nothing to undo.
+                if failure.reason != "SANDBOX_NOT_FOUND":
+                    failure.add_note(f"the attempt was not rolled back to its snapshot, {before.id}")
+                    raise
+            await self._delete_snapshot(before.id)
+
+        try:
+            yield before
+        except BaseException:
+            await runtime.finish(undo)
+            raise
+        await runtime.finish(lambda: self._delete_snapshot(before.id))
+
+    async def fork(self, count: int = 1, *, request_id: str | None = None) -> list["AsyncSandbox"]:
+        """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself."""
+        if count < 0:
+            raise InvalidArgumentError(f"can't make {count} forks")
+        # On the wire, 0 means 1.
+        if count == 0:
+            return []
+
+        async def undo(made: pb.ForkSandboxResponse) -> None:
+            for child in made.sandboxes:
+                await AsyncSandbox(self._connection, child.id).destroy(missing_ok=True)
+
+        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count)
+        response = await self._connection.create(rpc.FORK_SANDBOX, request, undo)
+        return [AsyncSandbox(self._connection, child.id) for child in response.sandboxes]
+
+    async def pause(self) -> SandboxInfo:
+        """Snapshots the sandbox and frees its memory. Commands and file calls wake it again."""
+        response = await self._connection.call(rpc.PAUSE_SANDBOX, pb.PauseSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    async def resume(self) -> SandboxInfo:
+        response = await self._connection.call(rpc.RESUME_SANDBOX, pb.ResumeSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    async def logs(self, *, follow: bool = False) -> AsyncGenerator[bytes, None]:
+        """The guest's console and the changes of state. The guest chose these bytes: escape them for a terminal."""
+        request = pb.ReadSandboxLogRequest(sandbox_id=self.id, follow=follow)
+        async with self._connection.transport.stream(rpc.READ_SANDBOX_LOG, request) as messages:
+            async for message in messages:
+                yield message.data
+
+    async def audit_snapshot(self) -> SnapshotAudit:
+        """For operators: takes a snapshot, and has the daemon compare it with all of the VM's memory."""
+        request = pb.AuditSnapshotRequest(sandbox_id=self.id)
+        return decode(SnapshotAudit, await self._connection.call_once(rpc.AUDIT_SNAPSHOT, request))
+
+    async def _delete_snapshot(self, id: str) -> None:
+        await self._connection.delete(rpc.DELETE_SNAPSHOT, pb.DeleteSnapshotRequest(snapshot=id), missing_ok=True)

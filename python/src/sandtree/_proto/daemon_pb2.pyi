@@ -1,0 +1,79 @@
+from sandtree._proto import snapshots_pb2 as _snapshots_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetDaemonRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetDaemonResponse(_message.Message):
+    __slots__ = ("version", "emulated", "firecracker_version")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EMULATED_FIELD_NUMBER: _ClassVar[int]
+    FIRECRACKER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    emulated: bool
+    firecracker_version: str
+    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ("paused_sandboxes",)
+    PAUSED_SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+    paused_sandboxes: int
+    def __init__(self, paused_sandboxes: _Optional[int] = ...) -> None: ...
+
+class AuditSnapshotRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class AuditSnapshotResponse(_message.Message):
+    __slots__ = ("snapshot", "compared_pages", "zeroed_pages", "differing_pages", "differing_bytes")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ZEROED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DIFFERING_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DIFFERING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    snapshot: _snapshots_pb2.Snapshot
+    compared_pages: int
+    zeroed_pages: int
+    differing_pages: int
+    differing_bytes: int
+    def __init__(self, snapshot: _Optional[_Union[_snapshots_pb2.Snapshot, _Mapping]] = ..., compared_pages: _Optional[int] = ..., zeroed_pages: _Optional[int] = ..., differing_pages: _Optional[int] = ..., differing_bytes: _Optional[int] = ...) -> None: ...
+
+class CheckStoreRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Damage(_message.Message):
+    __slots__ = ("snapshot_id", "template", "file_digest", "name", "problem")
+    SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    FILE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    snapshot_id: str
+    template: str
+    file_digest: str
+    name: str
+    problem: str
+    def __init__(self, snapshot_id: _Optional[str] = ..., template: _Optional[str] = ..., file_digest: _Optional[str] = ..., name: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class CheckStoreResponse(_message.Message):
+    __slots__ = ("checked_snapshots", "checked_files", "damage")
+    CHECKED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_FILES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    checked_snapshots: int
+    checked_files: int
+    damage: _containers.RepeatedCompositeFieldContainer[Damage]
+    def __init__(self, checked_snapshots: _Optional[int] = ..., checked_files: _Optional[int] = ..., damage: _Optional[_Iterable[_Union[Damage, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,76 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from typing import ClassVar as _ClassVar
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ERROR_REASON_UNSPECIFIED: _ClassVar[ErrorReason]
+    ERROR_REASON_INVALID_ARGUMENT: _ClassVar[ErrorReason]
+    ERROR_REASON_UNAUTHENTICATED: _ClassVar[ErrorReason]
+    ERROR_REASON_SANDBOX_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_SNAPSHOT_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_TEMPLATE_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_IMAGE_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_COMMAND_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_NAME_TAKEN: _ClassVar[ErrorReason]
+    ERROR_REASON_WRONG_STATE: _ClassVar[ErrorReason]
+    ERROR_REASON_LIMIT_REACHED: _ClassVar[ErrorReason]
+    ERROR_REASON_EPOCH_ENDED: _ClassVar[ErrorReason]
+    ERROR_REASON_PROGRAM_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_PROGRAM_NOT_EXECUTABLE: _ClassVar[ErrorReason]
+    ERROR_REASON_USER_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_BAD_WORKING_FOLDER: _ClassVar[ErrorReason]
+    ERROR_REASON_GUEST_EXHAUSTED: _ClassVar[ErrorReason]
+    ERROR_REASON_INPUT_CLOSED: _ClassVar[ErrorReason]
+    ERROR_REASON_FILE_NOT_FOUND: _ClassVar[ErrorReason]
+    ERROR_REASON_FILE_EXISTS: _ClassVar[ErrorReason]
+    ERROR_REASON_IS_A_FOLDER: _ClassVar[ErrorReason]
+    ERROR_REASON_NOT_A_FOLDER: _ClassVar[ErrorReason]
+    ERROR_REASON_FOLDER_NOT_EMPTY: _ClassVar[ErrorReason]
+    ERROR_REASON_FILE_PERMISSION: _ClassVar[ErrorReason]
+    ERROR_REASON_NO_SPACE: _ClassVar[ErrorReason]
+    ERROR_REASON_NOT_A_REGULAR_FILE: _ClassVar[ErrorReason]
+    ERROR_REASON_FILE_ERROR: _ClassVar[ErrorReason]
+    ERROR_REASON_SANDBOX_FAILED: _ClassVar[ErrorReason]
+    ERROR_REASON_GUEST_UNRESPONSIVE: _ClassVar[ErrorReason]
+    ERROR_REASON_HOST_FULL: _ClassVar[ErrorReason]
+    ERROR_REASON_INCOMPATIBLE: _ClassVar[ErrorReason]
+    ERROR_REASON_DAMAGED: _ClassVar[ErrorReason]
+    ERROR_REASON_SHUTTING_DOWN: _ClassVar[ErrorReason]
+    ERROR_REASON_INTERNAL: _ClassVar[ErrorReason]
+ERROR_REASON_UNSPECIFIED: ErrorReason
+ERROR_REASON_INVALID_ARGUMENT: ErrorReason
+ERROR_REASON_UNAUTHENTICATED: ErrorReason
+ERROR_REASON_SANDBOX_NOT_FOUND: ErrorReason
+ERROR_REASON_SNAPSHOT_NOT_FOUND: ErrorReason
+ERROR_REASON_TEMPLATE_NOT_FOUND: ErrorReason
+ERROR_REASON_IMAGE_NOT_FOUND: ErrorReason
+ERROR_REASON_COMMAND_NOT_FOUND: ErrorReason
+ERROR_REASON_NAME_TAKEN: ErrorReason
+ERROR_REASON_WRONG_STATE: ErrorReason
+ERROR_REASON_LIMIT_REACHED: ErrorReason
+ERROR_REASON_EPOCH_ENDED: ErrorReason
+ERROR_REASON_PROGRAM_NOT_FOUND: ErrorReason
+ERROR_REASON_PROGRAM_NOT_EXECUTABLE: ErrorReason
+ERROR_REASON_USER_NOT_FOUND: ErrorReason
+ERROR_REASON_BAD_WORKING_FOLDER: ErrorReason
+ERROR_REASON_GUEST_EXHAUSTED: ErrorReason
+ERROR_REASON_INPUT_CLOSED: ErrorReason
+ERROR_REASON_FILE_NOT_FOUND: ErrorReason
+ERROR_REASON_FILE_EXISTS: ErrorReason
+ERROR_REASON_IS_A_FOLDER: ErrorReason
+ERROR_REASON_NOT_A_FOLDER: ErrorReason
+ERROR_REASON_FOLDER_NOT_EMPTY: ErrorReason
+ERROR_REASON_FILE_PERMISSION: ErrorReason
+ERROR_REASON_NO_SPACE: ErrorReason
+ERROR_REASON_NOT_A_REGULAR_FILE: ErrorReason
+ERROR_REASON_FILE_ERROR: ErrorReason
+ERROR_REASON_SANDBOX_FAILED: ErrorReason
+ERROR_REASON_GUEST_UNRESPONSIVE: ErrorReason
+ERROR_REASON_HOST_FULL: ErrorReason
+ERROR_REASON_INCOMPATIBLE: ErrorReason
+ERROR_REASON_DAMAGED: ErrorReason
+ERROR_REASON_SHUTTING_DOWN: ErrorReason
+ERROR_REASON_INTERNAL: ErrorReason

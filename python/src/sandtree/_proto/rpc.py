@@ -1,0 +1,71 @@
+# Generated from proto/ by scripts/python-generate.sh. Do not edit.
+from sandtree import _proto as pb
+from sandtree._wire import Rpc
+
+RUN_COMMAND = Rpc("/sandtree.v1.CommandService/RunCommand", pb.RunCommandRequest, pb.RunCommandResponse)
+START_COMMAND = Rpc("/sandtree.v1.CommandService/StartCommand", pb.StartCommandRequest, pb.StartCommandResponse)
+GET_COMMAND = Rpc("/sandtree.v1.CommandService/GetCommand", pb.GetCommandRequest, pb.GetCommandResponse)
+LIST_COMMANDS = Rpc("/sandtree.v1.CommandService/ListCommands", pb.ListCommandsRequest, pb.ListCommandsResponse)
+WAIT_COMMAND = Rpc("/sandtree.v1.CommandService/WaitCommand", pb.WaitCommandRequest, pb.WaitCommandResponse)
+READ_OUTPUT = Rpc("/sandtree.v1.CommandService/ReadOutput", pb.ReadOutputRequest, pb.ReadOutputResponse)
+WRITE_INPUT = Rpc("/sandtree.v1.CommandService/WriteInput", pb.WriteInputRequest, pb.WriteInputResponse)
+SIGNAL_COMMAND = Rpc("/sandtree.v1.CommandService/SignalCommand", pb.SignalCommandRequest, pb.SignalCommandResponse)
+KILL_COMMAND = Rpc("/sandtree.v1.CommandService/KillCommand", pb.KillCommandRequest, pb.KillCommandResponse)
+RESIZE_TERMINAL = Rpc("/sandtree.v1.CommandService/ResizeTerminal", pb.ResizeTerminalRequest, pb.ResizeTerminalResponse)
+CREATE_SNAPSHOT = Rpc(
+    "/sandtree.v1.SnapshotService/CreateSnapshot", pb.CreateSnapshotRequest, pb.CreateSnapshotResponse
+)
+GET_SNAPSHOT = Rpc("/sandtree.v1.SnapshotService/GetSnapshot", pb.GetSnapshotRequest, pb.GetSnapshotResponse)
+LIST_SNAPSHOTS = Rpc("/sandtree.v1.SnapshotService/ListSnapshots", pb.ListSnapshotsRequest, pb.ListSnapshotsResponse)
+DELETE_SNAPSHOT = Rpc(
+    "/sandtree.v1.SnapshotService/DeleteSnapshot", pb.DeleteSnapshotRequest, pb.DeleteSnapshotResponse
+)
+EXPORT_SNAPSHOT = Rpc(
+    "/sandtree.v1.SnapshotService/ExportSnapshot", pb.ExportSnapshotRequest, pb.ExportSnapshotResponse
+)
+IMPORT_SNAPSHOT = Rpc(
+    "/sandtree.v1.SnapshotService/ImportSnapshot", pb.ImportSnapshotRequest, pb.ImportSnapshotResponse
+)
+GET_DAEMON = Rpc("/sandtree.v1.DaemonService/GetDaemon", pb.GetDaemonRequest, pb.GetDaemonResponse)
+DRAIN = Rpc("/sandtree.v1.DaemonService/Drain", pb.DrainRequest, pb.DrainResponse)
+AUDIT_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/AuditSnapshot", pb.AuditSnapshotRequest, pb.AuditSnapshotResponse)
+CHECK_STORE = Rpc("/sandtree.v1.DaemonService/CheckStore", pb.CheckStoreRequest, pb.CheckStoreResponse)
+READ_FILE = Rpc("/sandtree.v1.FileService/ReadFile", pb.ReadFileRequest, pb.ReadFileResponse)
+WRITE_FILE = Rpc("/sandtree.v1.FileService/WriteFile", pb.WriteFileRequest, pb.WriteFileResponse)
+STAT_FILE = Rpc("/sandtree.v1.FileService/StatFile", pb.StatFileRequest, pb.StatFileResponse)
+LIST_FOLDER = Rpc("/sandtree.v1.FileService/ListFolder", pb.ListFolderRequest, pb.ListFolderResponse)
+MAKE_FOLDER = Rpc("/sandtree.v1.FileService/MakeFolder", pb.MakeFolderRequest, pb.MakeFolderResponse)
+MOVE_FILE = Rpc("/sandtree.v1.FileService/MoveFile", pb.MoveFileRequest, pb.MoveFileResponse)
+REMOVE_FILE = Rpc("/sandtree.v1.FileService/RemoveFile", pb.RemoveFileRequest, pb.RemoveFileResponse)
+SET_FILE_ATTRIBUTES = Rpc(
+    "/sandtree.v1.FileService/SetFileAttributes", pb.SetFileAttributesRequest, pb.SetFileAttributesResponse
+)
+DOWNLOAD_FOLDER = Rpc("/sandtree.v1.FileService/DownloadFolder", pb.DownloadFolderRequest, pb.DownloadFolderResponse)
+UPLOAD_FOLDER = Rpc("/sandtree.v1.FileService/UploadFolder", pb.UploadFolderRequest, pb.UploadFolderResponse)
+WATCH_FOLDER = Rpc("/sandtree.v1.FileService/WatchFolder", pb.WatchFolderRequest, pb.WatchFolderResponse)
+DIFF_SNAPSHOTS = Rpc("/sandtree.v1.DiffService/DiffSnapshots", pb.DiffSnapshotsRequest, pb.DiffSnapshotsResponse)
+GET_PATCH = Rpc("/sandtree.v1.DiffService/GetPatch", pb.GetPatchRequest, pb.GetPatchResponse)
+CREATE_SANDBOX = Rpc("/sandtree.v1.SandboxService/CreateSandbox", pb.CreateSandboxRequest, pb.CreateSandboxResponse)
+GET_SANDBOX = Rpc("/sandtree.v1.SandboxService/GetSandbox", pb.GetSandboxRequest, pb.GetSandboxResponse)
+LIST_SANDBOXES = Rpc("/sandtree.v1.SandboxService/ListSandboxes", pb.ListSandboxesRequest, pb.ListSandboxesResponse)
+UPDATE_SANDBOX = Rpc("/sandtree.v1.SandboxService/UpdateSandbox", pb.UpdateSandboxRequest, pb.UpdateSandboxResponse)
+RENEW_SANDBOX = Rpc("/sandtree.v1.SandboxService/RenewSandbox", pb.RenewSandboxRequest, pb.RenewSandboxResponse)
+DELETE_SANDBOX = Rpc("/sandtree.v1.SandboxService/DeleteSandbox", pb.DeleteSandboxRequest, pb.DeleteSandboxResponse)
+ROLLBACK_SANDBOX = Rpc(
+    "/sandtree.v1.SandboxService/RollbackSandbox", pb.RollbackSandboxRequest, pb.RollbackSandboxResponse
+)
+UNDO_COMMAND = Rpc("/sandtree.v1.SandboxService/UndoCommand", pb.UndoCommandRequest, pb.UndoCommandResponse)
+FORK_SANDBOX = Rpc("/sandtree.v1.SandboxService/ForkSandbox", pb.ForkSandboxRequest, pb.ForkSandboxResponse)
+PAUSE_SANDBOX = Rpc("/sandtree.v1.SandboxService/PauseSandbox", pb.PauseSandboxRequest, pb.PauseSandboxResponse)
+RESUME_SANDBOX = Rpc("/sandtree.v1.SandboxService/ResumeSandbox", pb.ResumeSandboxRequest, pb.ResumeSandboxResponse)
+READ_SANDBOX_LOG = Rpc(
+    "/sandtree.v1.SandboxService/ReadSandboxLog", pb.ReadSandboxLogRequest, pb.ReadSandboxLogResponse
+)
+IMPORT_IMAGE = Rpc("/sandtree.v1.TemplateService/ImportImage", pb.ImportImageRequest, pb.ImportImageResponse)
+GET_IMAGE = Rpc("/sandtree.v1.TemplateService/GetImage", pb.GetImageRequest, pb.GetImageResponse)
+PUT_TEMPLATE = Rpc("/sandtree.v1.TemplateService/PutTemplate", pb.PutTemplateRequest, pb.PutTemplateResponse)
+GET_TEMPLATE = Rpc("/sandtree.v1.TemplateService/GetTemplate", pb.GetTemplateRequest, pb.GetTemplateResponse)
+LIST_TEMPLATES = Rpc("/sandtree.v1.TemplateService/ListTemplates", pb.ListTemplatesRequest, pb.ListTemplatesResponse)
+DELETE_TEMPLATE = Rpc(
+    "/sandtree.v1.TemplateService/DeleteTemplate", pb.DeleteTemplateRequest, pb.DeleteTemplateResponse
+)

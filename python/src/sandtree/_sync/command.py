@@ -1,0 +1,189 @@
+# Generated from _async/command.py by scripts/python-generate.sh. Do not edit.
+"""Calls on one command, and its output as one stream, however many calls it takes to read it."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+
+from sandtree import _proto as pb
+from sandtree._data import Capture
+from sandtree._proto import rpc
+from sandtree._wire import decode
+from sandtree.errors import ProtocolError, SandtreeError, UnreachableError
+from sandtree.types import CommandInfo, CommandResult, Output, OutputStream, RunResult
+
+from . import runtime
+from .connection import Connection, Patience
+
+
+class Command:
+    """A handle to a command in one epoch of one sandbox. Dropping it leaves the command running."""
+
+    def __init__(self, connection: Connection, ref: pb.CommandRef, input_offset: int | None = None) -> None:
+        self._connection = connection
+        self._ref = ref
+        self._input_offset = input_offset
+        self._input_lock = runtime.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Command {self.id} of {self._ref.sandbox_id}, epoch {self.epoch}>"
+
+    @property
+    def id(self) -> str:
+        return self._ref.command_id
+
+    @property
+    def epoch(self) -> int:
+        return self._ref.epoch
+
+    def info(self) -> CommandInfo:
+        response = self._connection.call(rpc.GET_COMMAND, pb.GetCommandRequest(command=self._ref))
+        return decode(CommandInfo, response.command)
+
+    def wait(self, timeout: float | None = None) -> CommandResult:
+        """Answers when the command has ended. After `timeout` seconds it raises TimeoutError; the command runs on."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        request = pb.WaitCommandRequest(command=self._ref)
+        patience = Patience(self._connection)
+        while deadline is None or deadline > time.monotonic():
+            try:
+                # A longer deadline than a day would only risk an overflow in gRPC.
+                left = None if deadline is None else min(deadline - time.monotonic(), 86_400)
+                response = self._connection.transport.unary(rpc.WAIT_COMMAND, request, left)
+                return decode(CommandResult, response.command.result)
+            except SandtreeError as error:
+                # The daemon's gRPC server reports a deadline that it noticed first as CANCELLED.
+                if deadline is None or error.reason or error.code not in ("DEADLINE_EXCEEDED", "CANCELLED"):
+                    patience.after(error)
+                    self._regain(patience, error)
+        if (result := (self.info()).result) is None:
+            raise TimeoutError(f"command {self.id} is still running after {timeout} s")
+        return result
+
+    def output(
+        self, *, stdout_offset: int = 0, stderr_offset: int = 0, follow: bool = True, lossless: bool = False
+    ) -> Generator[Output, None]:
+        """The output from these offsets, carrying on if the connection breaks. No byte comes twice.
+
+        Without `follow`, it stops at what is there now. With `lossless`, the command waits for this reader, as it would
+        for a pipe, so nothing more is dropped.
+        """
+        request = pb.ReadOutputRequest(
+            command=self._ref,
+            stdout_offset=stdout_offset,
+            stderr_offset=stderr_offset,
+            lossless=lossless,
+            no_wait=not follow,
+        )
+        with closing(self._events(request)) as events:
+            for event in events:
+                if isinstance(event, Output):
+                    yield event
+
+    def collect(self) -> RunResult:
+        """Waits for the end, and returns the result with the output."""
+        return self._collect(None, None)
+
+    def write(self, data: runtime.Source) -> None:
+        """Answers when the guest has taken all of `data` as input. A command should have one writer at a time."""
+        with self._input_lock:
+            for chunk in runtime.chunks(data):
+                self._send(chunk, close=False)
+
+    def close_input(self) -> None:
+        """Ends the input. A terminal gets its end-of-file character."""
+        with self._input_lock:
+            self._send(b"", close=True)
+
+    def signal(self, number: int) -> None:
+        """Sends a Linux signal to the command's process group."""
+        self._connection.call_once(rpc.SIGNAL_COMMAND, pb.SignalCommandRequest(command=self._ref, signal=number))
+
+    def kill(self) -> CommandResult:
+        """Ends the whole process tree, a service's too, and answers when it is gone."""
+        response = self._connection.call(rpc.KILL_COMMAND, pb.KillCommandRequest(command=self._ref))
+        return decode(CommandResult, response.command.result)
+
+    def resize(self, rows: int, columns: int) -> None:
+        request = pb.ResizeTerminalRequest(command=self._ref, size=pb.TerminalSize(rows=rows, columns=columns))
+        self._connection.call(rpc.RESIZE_TERMINAL, request)
+
+    def _send(self, data: bytes, *, close: bool) -> None:
+        # Taken out, so that the write after a failed or cancelled one asks the daemon where the input stands.
+        offset, self._input_offset = self._input_offset, None
+        if offset is None:
+            offset = (self.info()).stdin_bytes
+        request = pb.WriteInputRequest(command=self._ref, offset=offset, data=data, close=close)
+        taken = (self._connection.call(rpc.WRITE_INPUT, request)).next_offset
+        if taken < offset + len(data):
+            raise ProtocolError(f"the daemon took input up to byte {taken} of {offset + len(data)}")
+        self._input_offset = taken
+
+    def _regain(self, patience: Patience, error: SandtreeError) -> None:
+        """A silent command can outlast many restarts, so a short call shows that the daemon is back."""
+        if isinstance(error, UnreachableError):
+            self.info()
+            patience.reset()
+
+    def _collect(
+        self, opened: Iterator[pb.RunCommandResponse] | None, on_output: Callable[[Output], object] | None
+    ) -> RunResult:
+        stdout, stderr = Capture(), Capture()
+        request = pb.ReadOutputRequest(command=self._ref, lossless=on_output is not None)
+        with closing(self._events(request, opened)) as events:
+            while isinstance(event := next(events), Output):
+                (stdout if event.stream is OutputStream.STDOUT else stderr).push(event.dropped_bytes, event.data)
+                if on_output is not None:
+                    on_output(event)
+        return RunResult(
+            **vars(event),
+            stdout_bytes=stdout.data,
+            stderr_bytes=stderr.data,
+            stdout_dropped=stdout.dropped,
+            stderr_dropped=stderr.dropped,
+            stdout_dropped_at=stdout.dropped_at,
+            stderr_dropped_at=stderr.dropped_at,
+        )
+
+    def _events(
+        self, request: pb.ReadOutputRequest, opened: Iterator[pb.RunCommandResponse] | None = None
+    ) -> Generator[Output | CommandResult, None]:
+        """Reads on from `opened`, if given. The request's offsets are always those of the next bytes."""
+        patience = Patience(self._connection)
+        while True:
+            try:
+                with closing(self._messages(request, opened)) as messages:
+                    for message in messages:
+                        patience.reset()
+                        if message.HasField("ended"):
+                            yield decode(CommandResult, message.ended.result)
+                            return
+                        output = decode(Output, message.output)
+                        if output.stream is not OutputStream.UNSPECIFIED:
+                            _advance(request, output)
+                            yield output
+                if request.no_wait:
+                    return
+                raise ProtocolError("the daemon stopped the output with no end")
+            except SandtreeError as error:
+                opened = None
+                patience.after(error)
+                self._regain(patience, error)
+
+    def _messages(
+        self, request: pb.ReadOutputRequest, opened: Iterator[pb.RunCommandResponse] | None
+    ) -> Generator[pb.RunCommandResponse | pb.ReadOutputResponse, None]:
+        if opened is not None:
+            for first in opened:
+                yield first
+            return
+        with self._connection.transport.stream(rpc.READ_OUTPUT, request) as messages:
+            for message in messages:
+                yield message
+
+
+def _advance(request: pb.ReadOutputRequest, output: Output) -> None:
+    field = f"{output.stream}_offset"
+    if (offset := getattr(request, field)) + output.dropped_bytes != output.offset:
+        raise ProtocolError(f"the daemon's output jumped from byte {offset} to byte {output.offset}")
+    setattr(request, field, output.offset + len(output.data))

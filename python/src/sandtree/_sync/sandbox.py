@@ -1,0 +1,193 @@
+# Generated from _async/sandbox.py by scripts/python-generate.sh. Do not edit.
+"""Calls on one sandbox."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self
+
+from sandtree import _proto as pb
+from sandtree._proto import rpc
+from sandtree._wire import decode, duration, encode, snapshot_key
+from sandtree.errors import InvalidArgumentError, SandtreeError
+from sandtree.types import CommandInfo, Output, RunResult, SandboxInfo, Snapshot, SnapshotAudit, TerminalSize
+
+from . import launch, runtime
+from .command import Command
+from .connection import Connection, new_request_id
+from .files import Files
+
+
+class Sandbox:
+    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection = connection
+        self.id = id
+        self.files = Files(connection, id)
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            runtime.finish(lambda: self.destroy(missing_ok=True))
+        except SandtreeError as failure:
+            if error is None:
+                raise
+            error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+
+    def info(self) -> SandboxInfo:
+        response = self._connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    def destroy(self, *, missing_ok: bool = False) -> None:
+        """Ends the sandbox. Its snapshots stay."""
+        request = pb.DeleteSandboxRequest(sandbox_id=self.id)
+        self._connection.delete(rpc.DELETE_SANDBOX, request, missing_ok=missing_ok)
+
+    def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: runtime.Source | None = None,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        on_output: Callable[[Output], object] | None = None,
+        request_id: str | None = None,
+    ) -> RunResult:
+        """Runs a command to its end. A non-zero exit code or a time-out is a result, not an error.
+
+        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds: None is the
+        sandbox's default, and 0 is no limit. `on_output` gets every byte as it comes, and the command waits for it.
+        If this call is interrupted or cancelled, the command is ended.
+        """
+        spec = pb.CommandSpec(env=env, cwd=cwd, user=user, timeout=duration(timeout))
+        request = pb.StartCommandRequest(request_id=request_id or new_request_id(), sandbox_id=self.id, spec=spec)
+        return launch.Run(self._connection, request, b"" if stdin is None else stdin, on_output).complete(command)
+
+    def start(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        open_stdin: bool = False,
+        terminal: TerminalSize | None = None,
+        service: str | None = None,
+        request_id: str | None = None,
+    ) -> Command:
+        """Starts a command in the background, with no time-out unless told, and answers once its program runs.
+
+        With `open_stdin` or a `terminal`, its input stays open for `write`. A `service` has that name, and restarts
+        when it dies, until it is killed.
+        """
+        spec = pb.CommandSpec(
+            env=env,
+            cwd=cwd,
+            user=user,
+            timeout=duration(timeout),
+            background=True,
+            open_stdin=open_stdin,
+            terminal=encode(pb.TerminalSize, terminal) if terminal else None,
+            service=service,
+        )
+        request = pb.StartCommandRequest(request_id=request_id or new_request_id(), sandbox_id=self.id, spec=spec)
+        return launch.with_argv(command, request, lambda: launch.start(self._connection, request))
+
+    def command(self, id: str, *, epoch: int = 0) -> Command:
+        """Finds a command by its id or its service's name. The handle stays with its epoch; 0 is the current one."""
+        request = pb.GetCommandRequest(command=pb.CommandRef(sandbox_id=self.id, epoch=epoch, command_id=id))
+        return Command(self._connection, (self._connection.call(rpc.GET_COMMAND, request)).command.ref)
+
+    def commands(self, *, running_only: bool = False) -> list[CommandInfo]:
+        """The commands of the current epoch, oldest first."""
+        request = pb.ListCommandsRequest(sandbox_id=self.id, running_only=running_only)
+        found = self._connection.pages(rpc.LIST_COMMANDS, request, lambda page: page.commands)
+        return [decode(CommandInfo, command) for command in found]
+
+    def snapshot(
+        self, name: str | None = None, *, labels: Mapping[str, str] | None = None, request_id: str | None = None
+    ) -> Snapshot:
+        """Keeps the memory, processes and files as they are now. Answers once that is durable."""
+        request = pb.CreateSnapshotRequest(request_id=request_id, sandbox_id=self.id, name=name, labels=labels)
+        response = self._connection.create(
+            rpc.CREATE_SNAPSHOT, request, lambda made: self._delete_snapshot(made.snapshot.id)
+        )
+        return decode(Snapshot, response.snapshot)
+
+    def rollback(self, snapshot: Snapshot | str, *, request_id: str | None = None) -> SandboxInfo:
+        """Goes back to any snapshot of the sandbox's tree. Calls in flight end with EpochEndedError."""
+        request = pb.RollbackSandboxRequest(request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot))
+        return decode(SandboxInfo, (self._connection.call(rpc.ROLLBACK_SANDBOX, request)).sandbox)
+
+    @contextmanager
+    def attempt(self) -> Iterator[Snapshot]:
+        """Rolls back if the block raises, and lets the exception through.
+
+        Its snapshot is deleted afterwards, unless the rollback fails: then it is the only way back.
+        """
+        before = self.snapshot()
+
+        def undo() -> None:
+            try:
+                self.rollback(before)
+            except SandtreeError as failure:
+                # A sandbox that the block destroyed has nothing to undo.
+                if failure.reason != "SANDBOX_NOT_FOUND":
+                    failure.add_note(f"the attempt was not rolled back to its snapshot, {before.id}")
+                    raise
+            self._delete_snapshot(before.id)
+
+        try:
+            yield before
+        except BaseException:
+            runtime.finish(undo)
+            raise
+        runtime.finish(lambda: self._delete_snapshot(before.id))
+
+    def fork(self, count: int = 1, *, request_id: str | None = None) -> list["Sandbox"]:
+        """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself."""
+        if count < 0:
+            raise InvalidArgumentError(f"can't make {count} forks")
+        # On the wire, 0 means 1.
+        if count == 0:
+            return []
+
+        def undo(made: pb.ForkSandboxResponse) -> None:
+            for child in made.sandboxes:
+                Sandbox(self._connection, child.id).destroy(missing_ok=True)
+
+        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count)
+        response = self._connection.create(rpc.FORK_SANDBOX, request, undo)
+        return [Sandbox(self._connection, child.id) for child in response.sandboxes]
+
+    def pause(self) -> SandboxInfo:
+        """Snapshots the sandbox and frees its memory. Commands and file calls wake it again."""
+        response = self._connection.call(rpc.PAUSE_SANDBOX, pb.PauseSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    def resume(self) -> SandboxInfo:
+        response = self._connection.call(rpc.RESUME_SANDBOX, pb.ResumeSandboxRequest(sandbox_id=self.id))
+        return decode(SandboxInfo, response.sandbox)
+
+    def logs(self, *, follow: bool = False) -> Generator[bytes, None]:
+        """The guest's console and the changes of state. The guest chose these bytes: escape them for a terminal."""
+        request = pb.ReadSandboxLogRequest(sandbox_id=self.id, follow=follow)
+        with self._connection.transport.stream(rpc.READ_SANDBOX_LOG, request) as messages:
+            for message in messages:
+                yield message.data
+
+    def audit_snapshot(self) -> SnapshotAudit:
+        """For operators: takes a snapshot, and has the daemon compare it with all of the VM's memory."""
+        request = pb.AuditSnapshotRequest(sandbox_id=self.id)
+        return decode(SnapshotAudit, self._connection.call_once(rpc.AUDIT_SNAPSHOT, request))
+
+    def _delete_snapshot(self, id: str) -> None:
+        self._connection.delete(rpc.DELETE_SNAPSHOT, pb.DeleteSnapshotRequest(snapshot=id), missing_ok=True)

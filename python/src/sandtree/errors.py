@@ -1,0 +1,185 @@
+"""What can go wrong, and whose fault it is: every error is a CallerError, a WorkloadError or a ServiceError.
+
+Messages can quote text that a guest chose. Failures of the caller's own files are plain `OSError`s.
+"""
+
+import errno as _errno
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from sandtree.types import RunResult
+
+
+class SandtreeError(Exception):
+    def __init__(
+        self, message: str, reason: str = "", code: str = "", metadata: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.reason = reason
+        """The daemon's reason, such as `SANDBOX_NOT_FOUND`. Empty if the error arose in the SDK."""
+        self.code = code
+        """The gRPC status code, such as `NOT_FOUND`. Empty if the error arose in the SDK."""
+        self.metadata = dict(metadata or {})
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.reason, self.code, self.metadata), self.__dict__
+
+
+class CallerError(SandtreeError):
+    """The request can't be served as it is."""
+
+
+class WorkloadError(SandtreeError):
+    """The cause is what is or runs in the sandbox."""
+
+
+class ServiceError(SandtreeError):
+    """Sandtree's own failure: the daemon, its host, the VM or the connection."""
+
+
+class InvalidArgumentError(CallerError, ValueError):
+    pass
+
+
+class AuthenticationError(CallerError):
+    pass
+
+
+class NotFoundError(CallerError, LookupError):
+    """No such sandbox, snapshot, template, image or command; `reason` says which."""
+
+
+class NameTakenError(CallerError):
+    pass
+
+
+class WrongStateError(CallerError):
+    pass
+
+
+class LimitReachedError(CallerError):
+    pass
+
+
+class EpochEndedError(CallerError):
+    """A rollback ended the history that the call belonged to."""
+
+
+class CommandFailedError(WorkloadError):
+    """Raised by `RunResult.check`."""
+
+    result: "RunResult"
+
+
+class UserNotFoundError(WorkloadError):
+    pass
+
+
+class BadWorkingFolderError(WorkloadError):
+    pass
+
+
+class GuestExhaustedError(WorkloadError):
+    """The guest has no memory, process ids or descriptors left."""
+
+
+class RefusedError(WorkloadError):
+    """The guest sent something malformed or unsafe."""
+
+
+class TooLargeError(RefusedError):
+    """The guest sent more than the call's limit."""
+
+
+class GuestOSError(WorkloadError, OSError):
+    """An error from the guest's kernel. Each subclass is also the built-in exception of its kind."""
+
+    _number: ClassVar[int] = _errno.EIO
+
+    def __init__(
+        self, message: str, reason: str = "", code: str = "", metadata: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message, reason, code, metadata)
+        number = self.metadata.get("errno", "")
+        self.errno = int(number) if number.isdecimal() else self._number
+        self.strerror = message
+
+
+class ProgramNotFoundError(GuestOSError, FileNotFoundError):
+    _number = _errno.ENOENT
+
+
+class ProgramNotExecutableError(GuestOSError, PermissionError):
+    _number = _errno.EACCES
+
+
+class InputClosedError(GuestOSError, BrokenPipeError):
+    _number = _errno.EPIPE
+
+
+class PathNotFoundError(GuestOSError, FileNotFoundError):
+    _number = _errno.ENOENT
+
+
+class PathExistsError(GuestOSError, FileExistsError):
+    _number = _errno.EEXIST
+
+
+class IsAFolderError(GuestOSError, IsADirectoryError):
+    _number = _errno.EISDIR
+
+
+class NotAFolderError(GuestOSError, NotADirectoryError):
+    _number = _errno.ENOTDIR
+
+
+class FolderNotEmptyError(GuestOSError):
+    _number = _errno.ENOTEMPTY
+
+
+class FilePermissionError(GuestOSError, PermissionError):
+    _number = _errno.EACCES
+
+
+class NoSpaceError(GuestOSError):
+    _number = _errno.ENOSPC
+
+
+class NotARegularFileError(GuestOSError):
+    _number = _errno.EINVAL
+
+
+class UnreachableError(ServiceError, ConnectionError):
+    """No daemon is set up, or it did not answer."""
+
+    sent = True
+    """Whether the request may have taken effect."""
+
+
+class SandboxFailedError(ServiceError):
+    """The VM ended. A rollback revives the sandbox."""
+
+
+class GuestUnresponsiveError(ServiceError):
+    pass
+
+
+class HostFullError(ServiceError):
+    pass
+
+
+class IncompatibleError(ServiceError):
+    """The snapshot's memory needs another CPU kind or Firecracker build."""
+
+
+class DamagedError(ServiceError):
+    pass
+
+
+class ProtocolError(ServiceError):
+    """The daemon's answer breaks the protocol."""

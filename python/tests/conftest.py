@@ -1,0 +1,55 @@
+import os
+import uuid
+from collections.abc import AsyncIterator, Iterator
+
+import pytest
+from support import Relay
+
+from sandtree import AsyncClient, AsyncSandbox, Client, Sandbox
+
+# Whatever the developer's shell says, the tests talk to the daemon in SANDTREE_HOME and the frameworks to nobody.
+for name in list(os.environ):
+    if name in ("SANDTREE_URL", "SANDTREE_TOKEN") or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
+        del os.environ[name]
+os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
+
+
+@pytest.fixture(scope="session")
+def client() -> Iterator[Client]:
+    with Client() as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def box(client: Client) -> Iterator[Sandbox]:
+    """Shared, since a sandbox costs more than most tests."""
+    with client.create() as box:
+        yield box
+
+
+@pytest.fixture
+async def abox(box: Sandbox) -> AsyncIterator[AsyncSandbox]:
+    async with AsyncClient() as client:
+        yield client.sandbox(box.id)
+
+
+@pytest.fixture
+def unique() -> str:
+    return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def labels(client: Client, unique: str) -> Iterator[dict[str, str]]:
+    """Whatever has them is removed after the test."""
+    labels = {"test": unique}
+    yield labels
+    for sandbox in client.sandboxes(labels=labels):
+        client.sandbox(sandbox.id).destroy()
+    for snapshot in client.snapshots(labels=labels):
+        client.delete_snapshot(snapshot, missing_ok=True)
+
+
+@pytest.fixture
+def relay(client: Client) -> Iterator[Relay]:
+    with Relay(client.url) as relay:
+        yield relay

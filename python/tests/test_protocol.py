@@ -1,0 +1,110 @@
+"""The SDK keeps up with the protocol. No daemon is needed."""
+
+import ast
+import dataclasses
+import importlib
+import math
+import pickle
+import pkgutil
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+import sandtree
+from sandtree import _proto as pb
+from sandtree import _status, _wire, errors, types
+from sandtree._proto import rpc
+
+MODULES = [importlib.import_module(f"{pb.__name__}.{module.name}") for module in pkgutil.iter_modules(pb.__path__)]
+FILES = [m.DESCRIPTOR for m in MODULES if hasattr(m, "DESCRIPTOR") and m.DESCRIPTOR.package == "sandtree.v1"]
+METHODS = [method for file in FILES for service in file.services_by_name.values() for method in service.methods]
+ENUMS = {name: enum for file in FILES for name, enum in file.enum_types_by_name.items()}
+# Dataclasses whose message has another name. RunResult has none.
+MESSAGE_OF = {
+    "CommandInfo": "Command",
+    "DaemonInfo": "GetDaemonResponse",
+    "RunResult": None,
+    "SandboxInfo": "Sandbox",
+    "SnapshotAudit": "AuditSnapshotResponse",
+}
+# Set through an attribute: by `Connection.pages`, and by `Run`.
+SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv"}
+
+
+def nodes(folder: str) -> list[ast.AST]:
+    paths = (Path(sandtree.__file__).parent / folder).glob("*.py")
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+@pytest.mark.parametrize("folder", ["_async", "_sync"])
+def test_every_call_is_made_somewhere(folder):
+    names = [
+        node.attr for node in nodes(folder) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "rpc"
+    ]
+    assert len(METHODS) > 40
+    wanted = {f"/{method.containing_service.full_name}/{method.name}" for method in METHODS}
+    assert {getattr(rpc, name).path for name in names} == wanted
+
+
+def test_every_field_of_every_request_is_set_somewhere():
+    calls = [node for node in nodes("_async") if isinstance(node, ast.Call)]
+    given = {f"{ast.unparse(call.func).removeprefix('pb.')}.{word.arg}" for call in calls for word in call.keywords}
+    messages = [method.input_type for method in METHODS] + [pb.CommandSpec.DESCRIPTOR, pb.WriteFileHeader.DESCRIPTOR]
+    wanted = {f"{m.name}.{field.name}" for m in messages for field in m.fields if field.name not in SET_LATER}
+    assert wanted - given - SET_LATER == set()
+
+
+def test_every_dataclass_has_all_of_its_messages_fields():
+    for name, kind in vars(types).items():
+        if dataclasses.is_dataclass(kind) and (message_name := MESSAGE_OF.get(name, name)):
+            message = getattr(pb, message_name)
+            assert {field.name for field in dataclasses.fields(kind)} == set(message.DESCRIPTOR.fields_by_name), name
+            assert isinstance(_wire.decode(kind, message()), kind)
+
+
+def test_every_enum_has_all_of_its_values_and_every_reason_an_exception():
+    for name, enum in ENUMS.items():
+        values = {value.name.removeprefix(_wire.enum_prefix(name)) for value in enum.values}
+        known = {"UNSPECIFIED", *_status.BY_REASON} if name == "ErrorReason" else set(getattr(types, name).__members__)
+        assert known == values
+
+
+def test_each_reason_blames_the_party_that_the_protocol_groups_it_under():
+    for reason, kind in _status.BY_REASON.items():
+        number = pb.ErrorReason.Value(f"ERROR_REASON_{reason}")
+        party = errors.CallerError if number < 20 else errors.WorkloadError if number < 60 else errors.ServiceError
+        assert issubclass(kind, party), reason
+
+
+def test_every_public_class_is_exported():
+    for module in (errors, types):
+        assert set(re.findall(r"^class (\w+)", Path(module.__file__).read_text(), re.M)) <= set(sandtree.__all__)
+
+
+def test_errors_keep_their_kind_between_processes():
+    for reason, kind in _status.BY_REASON.items():
+        error = kind("why", reason, "CODE", {"errno": "30"})
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), copy.reason) == (kind, "why", reason)
+        assert not isinstance(copy, OSError) or copy.errno == 30
+
+
+def test_values_from_a_newer_daemon_or_an_odd_guest_still_decode():
+    info = _wire.decode(types.FileInfo, pb.FileInfo(kind=99, modify_time={"seconds": 2**62}))
+    assert (info.kind, info.modify_time) == (types.FileKind.UNSPECIFIED, datetime.max.replace(tzinfo=UTC))
+
+
+def test_a_template_survives_the_wire():
+    defaults = types.Defaults(user="u", env={"A": "b"}, timeout=1.5)
+    template = types.Template(name="n", image_digest="d", size=types.Size(cpus=0.5), defaults=defaults)
+    assert _wire.decode(types.Template, _wire.encode(pb.Template, template)) == template
+
+
+def test_no_time_out_is_rounded_down_to_none_and_bad_ones_are_refused():
+    assert _wire.duration(1e-12).ToNanoseconds() == 1
+    assert _wire.duration(math.inf).ToNanoseconds() == 0
+    for bad in (-1, math.nan, 1e30):
+        with pytest.raises(errors.InvalidArgumentError, match="no duration"):
+            _wire.duration(bad)

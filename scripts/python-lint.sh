@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Checks the style of all Python in the repository, the SDK's types, and that its generated code is current.
+# Usage: scripts/python-lint.sh
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/python-env.sh
+PATH=$PWD/target/python/venv/bin:$PATH
+export RUFF_CACHE_DIR=$PWD/target/python/ruff MYPY_CACHE_DIR=$PWD/target/python/mypy
+
+# Python alone: ruff would also format the samples in Markdown.
+ruff=(--config python/pyproject.toml --config 'include = ["*.py", "*.pyi"]' .)
+ruff check "${ruff[@]}"
+ruff format --check "${ruff[@]}"
+scripts/python-generate.sh --check
+mypy --config-file python/pyproject.toml python/src
