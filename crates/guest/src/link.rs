@@ -15,6 +15,9 @@ use crate::{agent::Agent, failure::log, sys::register};
 
 /// Answers are made only while less than this waits to be sent, so a slow daemon costs no memory.
 const SEND_AHEAD_BYTES: usize = 64 << 10;
+/// Linux spreads a vsock packet of about 32 KiB or more over several descriptors. If the daemon's socket fills up between
+/// two of them, Firecracker 1.12 sends the first again, and so corrupts the stream (firecracker-microvm/firecracker#5475).
+const MAX_WRITE_BYTES: usize = 28 << 10;
 const RING_DEADLINE: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -101,7 +104,7 @@ async fn converse(agent: Rc<Agent>, socket: OwnedFd) -> io::Result<()> {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
         if !outgoing.is_empty() {
-            let sent = unless_blocked(socket.try_write(&outgoing))?;
+            let sent = unless_blocked(socket.try_write(&outgoing[..outgoing.len().min(MAX_WRITE_BYTES)]))?;
             outgoing.advance(sent.unwrap_or(0));
         }
         if unless_blocked(socket.try_read_buf(&mut incoming))? == Some(0) {
