@@ -4,7 +4,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GN
 # One at a time: they share one emulated host, and some look at everything on it.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 
-.PHONY: demo install test test-full lint setup setup-dev build test-native test-vm test-vm-full test-install
+.PHONY: demo install test test-full chaos lint setup setup-dev build test-native test-vm test-vm-full test-install
 .NOTPARALLEL:
 
 demo: setup
@@ -42,6 +42,9 @@ test-vm: build
 
 test-vm-full: build
 	scripts/with-host.sh $(E2E) full::
+
+chaos: build
+	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
 
 test-install: setup-dev
 	tests/install.sh

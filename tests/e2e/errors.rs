@@ -60,7 +60,7 @@ async fn reflection_lists_the_public_services_and_the_unix_socket_listens() {
     assert!(listed.contains("sandtree.v1.SnapshotService") && listed.contains("grpc.health.v1.Health"), "{listed}");
 
     let token = sandtree_tests::home().token().unwrap();
-    let program = "/proc/1/exe";
+    let program = "/proc/$(cat /run/daemon.pid)/exe";
     let listed =
         on_host(&format!("SANDTREE_URL=unix:///run/sandtree.sock SANDTREE_TOKEN={token} {program} templates ls"));
     assert!(listed.contains("base"), "{listed}");

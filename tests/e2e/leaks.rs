@@ -1,20 +1,13 @@
 //! Sandboxes are jailed, and leave nothing on the host.
 
 use sandtree_client::{CreateOptions, ErrorReason, proto};
-use sandtree_tests::{TestBox, assert_fails, client, eventually, host_inventory, on_host, stored_files};
-
-/// Waits out the collection of what earlier tests left.
-async fn settled_files() -> String {
-    eventually(true, async || {
-        let snapshots = client().snapshots(Default::default()).await.unwrap().len();
-        stored_files().matches(".disk").count() == snapshots && stored_files().matches(".layer").count() == snapshots
-    })
-    .await;
-    stored_files()
-}
+use sandtree_tests::{
+    TestBox, VmLimit, assert_fails, client, eventually, host_inventory, on_host, settle, stored_files,
+};
 
 #[tokio::test]
 async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own() {
+    settle().await;
     let _sandboxes = [TestBox::new().await, TestBox::new().await];
     let found = on_host(
         "for pid in 1 $(pidof firecracker); do
@@ -27,7 +20,7 @@ async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own()
 
 #[tokio::test]
 async fn nothing_is_left_after_rm() {
-    let (before, files) = (host_inventory(), settled_files().await);
+    let (before, files) = (settle().await, stored_files());
     let sandbox = TestBox::new().await;
     sandbox.sh("seq 1000; sleep 1000 &").await;
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
@@ -51,20 +44,31 @@ async fn nothing_is_left_after_a_failed_create() {
     let warm_script = "grep -q 'MemTotal: *[0-9]\\{6\\} ' /proc/meminfo || { echo too small >&2; exit 3; }".into();
     let size = Some(proto::Size { memory_mib: 256, ..Default::default() });
     client.put_template(proto::Template { name: "choosy".into(), warm_script, size, ..base }).await.unwrap();
-    let (before, files) = (host_inventory(), settled_files().await);
+    let (before, files) = (settle().await, stored_files());
 
     // Its VM boots, and is then found wanting.
     let created = client.create(CreateOptions::template("choosy").memory_mib(128)).await;
     assert_fails(created, ErrorReason::InvalidArgument, "too small");
     assert_eq!(host_inventory(), before);
 
-    // Its jail is made, and Firecracker then fails to load the snapshot.
-    on_host("cd /var/lib/sandtree/flat && for file in *; do mv $file ../$file.away && : > $file; done");
-    let created = client.create(CreateOptions::template("choosy")).await;
-    on_host("cd /var/lib/sandtree && for file in *.away; do mv $file flat/${file%.away}; done");
-    assert_fails(created, ErrorReason::Internal, "Firecracker");
+    // Its jail is half made.
+    let crowded = VmLimit::allow(0);
+    assert_fails(client.create(CreateOptions::template("choosy")).await, ErrorReason::Internal, "cgroup");
+    drop(crowded);
     assert_eq!(host_inventory(), before);
 
     assert_eq!((stored_files(), client.sandboxes(Default::default()).await.unwrap()), (files, Vec::new()));
     client.delete_template("choosy").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_fork_that_fails_for_one_child_leaves_none() {
+    settle().await;
+    let parent = TestBox::new().await;
+    let before = host_inventory();
+    let crowded = VmLimit::allow(2);
+    assert_fails(parent.fork(2).await, ErrorReason::Internal, "cgroup");
+    drop(crowded);
+    assert_eq!(host_inventory(), before);
+    assert_eq!(parent.sh("echo fine").await, "fine");
 }

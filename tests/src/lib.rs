@@ -2,6 +2,8 @@
 //! `scripts/with-host.sh` provides, and fail where there is none.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod host;
+
 use std::{
     fmt::Debug,
     io::Write,
@@ -10,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use host::*;
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 use sandtree_client::{Client, CommandOptions, CreateOptions, ErrorReason, Sandbox, SnapshotOptions};
 use sandtree_host::{Home, emulated};
@@ -158,23 +161,4 @@ impl Drop for TestBox {
             .filter_map(|snapshot| snapshot["id"].as_str());
         printed(&["snapshots", "rm"].into_iter().chain(own).collect::<Vec<_>>());
     }
-}
-
-/// Everything on the emulated host that a sandbox could leave behind, one thing a line.
-/// It means something only while no other test runs.
-pub fn host_inventory() -> String {
-    on_host(
-        "grep -l '^firecracker\\|^jailer' /proc/[0-9]*/comm 2>/dev/null
-        cut -d' ' -f5 /proc/1/mountinfo
-        for link in /proc/[0-9]*/ns/net /proc/[0-9]*/ns/mnt; do readlink $link; done 2>/dev/null | sort -u
-        ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o 'net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|/var/lib/sandtree/\\(run\\|jails\\)/.*' | sort
-        grep -h pager /proc/[0-9]*/task/*/comm 2>/dev/null
-        find /sys/fs/cgroup -type d
-        cd /var/lib/sandtree && find jails run logs tmp | sort",
-    )
-}
-
-/// The store's snapshot files. Collection removes them a moment after nothing needs them.
-pub fn stored_files() -> String {
-    on_host("cd /var/lib/sandtree && find data flat -type f | sort")
 }

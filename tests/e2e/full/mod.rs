@@ -1,0 +1,8 @@
+//! The slow tests, which only `make test-full` runs.
+
+mod chaos;
+mod commands;
+mod diffs;
+mod faults;
+mod files;
+mod tree;
