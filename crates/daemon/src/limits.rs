@@ -25,7 +25,7 @@ pub const RUNNING_COMMANDS: usize = 512;
 pub const ENDED_COMMANDS: usize = 1000;
 pub const ENDED_COMMAND_BYTES: u64 = 256 << 20;
 /// A command's arguments and environment together.
-pub const COMMAND_TEXT_BYTES: usize = 1 << 20;
+pub const COMMAND_TEXT_BYTES: usize = 3 << 19;
 /// Linux takes no longer argument or variable.
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// A sandbox's or a template's environment.

@@ -128,7 +128,9 @@ pub(crate) fn pack(mut tarball: impl Read, into: &Path) -> Result<()> {
     let paths = squash::convert(BufReader::with_capacity(1 << 20, head.chain(tarball)), &into.join(IMAGE))?;
 
     let has = |path: &str| paths.contains(Path::new(path));
-    if has("bin/sh") || has("usr/bin/sh") {
+    let has_program = |name: &&str| has(&format!("bin/{name}")) || has(&format!("usr/bin/{name}"));
+    // What adding the account `user` takes.
+    if ["sh", "mkdir", "chown"].iter().all(has_program) {
         fs::write(into.join(HAS_SHELL), "")?;
     } else if has("oci-layout") || has("manifest.json") {
         bail!("it is a container image, not a root file system; `docker export` makes one");

@@ -204,7 +204,7 @@ impl Host {
         let mut command = Command::new(&launch.jailer);
         command.args(["--id", &id.to_string(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
         command.args(["--cgroup-version", "2", "--exec-file"]).arg(&program).arg("--chroot-base-dir").arg(&self.jails);
-        command.args(["--", "--level", "Warning", "--api-sock"]).arg(jail::inside(api::SOCKET));
+        command.args(["--", "--level", "Error", "--api-sock"]).arg(jail::inside(api::SOCKET));
         command.env_clear().stdin(Stdio::null()).stdout(stdout).stderr(stderr);
         let enter = move || {
             setsid()?;
