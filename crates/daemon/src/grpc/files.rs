@@ -82,7 +82,11 @@ impl Call {
     /// Closes the task's input only once the client has vouched for its length.
     async fn upload<T>(&mut self, mut upload: Upload<T>) -> std::result::Result<(), Status> {
         let mut held = Bytes::new();
-        while let Some(data) = upload.next().await? {
+        while let Some(data) = tokio::select! {
+            data = upload.next() => data?,
+            // A client with nothing to send just now would not hear of a rollback otherwise.
+            why = self.work.cut_off() => return Err(why.into()),
+        } {
             // One chunk behind, so that the last travels with the close and a small file takes one request.
             let earlier = std::mem::replace(&mut held, data);
             if !earlier.is_empty() {
