@@ -10,6 +10,7 @@
 
 mod commands;
 mod config;
+mod diff;
 mod engine;
 mod error;
 mod files;

@@ -33,7 +33,8 @@ impl Agent {
     pub fn new(etc: PathBuf, machine: Option<Machine>) -> std::io::Result<Self> {
         let machine = machine.map(Rc::new);
         let commands = Rc::new(Commands::new(etc.clone(), machine.clone())?);
-        Ok(Self { machine, commands, files: Rc::new(Files::new(etc)), tasks: RefCell::default() })
+        let files = Rc::new(Files::new(etc, machine.as_ref().map(|machine| machine.layers.clone())));
+        Ok(Self { machine, commands, files, tasks: RefCell::default() })
     }
 
     pub fn handle(&self, request: Option<request::Body>) -> Answer {

@@ -26,11 +26,12 @@ const MAX_ENTROPY_BYTES: usize = 512;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
-/// The two halves of the root overlay, which no path reaches any more.
+/// Views of the root overlay that no path reaches any more.
 pub struct Layers {
+    /// What has been written over the image.
     pub upper: OwnedFd,
-    #[expect(dead_code, reason = "can only be opened during boot, and old snapshots will be asked for diffs")]
-    pub lower: OwnedFd,
+    /// The whole overlay, with nothing mounted on it.
+    pub merged: OwnedFd,
 }
 
 pub struct Machine {

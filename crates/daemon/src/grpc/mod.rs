@@ -2,6 +2,7 @@
 
 mod commands;
 mod daemon;
+mod diffs;
 mod files;
 mod paging;
 mod policies;

@@ -12,8 +12,9 @@ use std::{
 use anyhow::Context;
 use sandtree_proto::v1::{
     DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
-    file_service_server::FileServiceServer, sandbox_service_server::SandboxServiceServer,
-    snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
+    diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
+    sandbox_service_server::SandboxServiceServer, snapshot_service_server::SnapshotServiceServer,
+    template_service_server::TemplateServiceServer,
 };
 use sha2::{Digest, Sha256};
 use tokio::{net::UnixListener, sync::Semaphore};
@@ -83,6 +84,7 @@ async fn routes(api: Api, gate: Gate) -> anyhow::Result<Routes> {
         SnapshotServiceServer,
         CommandServiceServer,
         FileServiceServer,
+        DiffServiceServer,
         TemplateServiceServer,
         DaemonServiceServer
     );

@@ -31,8 +31,9 @@ pub fn switch() -> io::Result<Layers> {
     disk::mount(open_device(DISK)?, DISK, "/disk")?;
     prepare_disk().context("prepare the disk's upper and work folders")?;
     mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, OVERLAY)?;
+    mount("/overlay", "/merged", "overlay", MsFlags::MS_BIND, "")?;
     let open = |path| File::open(path).context(path).map(Into::into);
-    let layers = Layers { upper: open("/disk/upper")?, lower: open("/lower")? };
+    let layers = Layers { upper: open("/disk/upper")?, merged: open("/merged")? };
 
     for path in ["/dev", "/proc", "/sys"] {
         nix::mount::umount2(path, MntFlags::MNT_DETACH).context(format_args!("unmount {path}"))?;

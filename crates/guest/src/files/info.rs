@@ -40,7 +40,6 @@ pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
         _ => FileKind::Other,
     };
     let target = if kind == FileKind::Link { fs::read_link(path).unwrap_or_default() } else { Default::default() };
-    let name = |name: Option<&str>| name.filter(|name| name.len() <= MAX_OWNER_BYTES).unwrap_or_default().to_owned();
     FileInfo {
         path: path.to_string_lossy().into_owned(),
         kind: kind.into(),
@@ -48,14 +47,18 @@ pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
         mode: metadata.mode() & 0o7777,
         uid: metadata.uid(),
         gid: metadata.gid(),
-        owner: name(caller.accounts.user_name(metadata.uid())),
-        group: name(caller.accounts.group_name(metadata.gid())),
+        owner: owner_name(caller.accounts.user_name(metadata.uid())),
+        group: owner_name(caller.accounts.group_name(metadata.gid())),
         modify_time: Some(prost_types::Timestamp {
             seconds: metadata.mtime(),
             nanos: i32::try_from(metadata.mtime_nsec()).unwrap_or(0),
         }),
         link_target: target.to_string_lossy().into_owned(),
     }
+}
+
+pub fn owner_name(name: Option<&str>) -> String {
+    name.filter(|name| name.len() <= MAX_OWNER_BYTES).unwrap_or_default().to_owned()
 }
 
 /// Holds only one page of names, however large the folder.

@@ -5,10 +5,12 @@ mod change;
 mod error;
 mod info;
 mod pack;
+mod processes;
 mod read;
 mod rename;
 mod replace;
 mod staged;
+mod survey;
 mod unpack;
 mod walk;
 mod watch;
@@ -26,6 +28,7 @@ use tokio::sync::{Semaphore, oneshot};
 use self::{caller::Caller, error::At};
 use crate::{
     failure::{Reason, Result, failure, invalid, os_failure},
+    machine::Layers,
     task::Task,
 };
 
@@ -37,15 +40,17 @@ const WATCHES_AT_ONCE: usize = 64;
 
 pub struct Files {
     etc: PathBuf,
+    layers: Option<Arc<Layers>>,
     transfers: Semaphore,
     calls: Semaphore,
     watches: Semaphore,
 }
 
 impl Files {
-    pub fn new(etc: PathBuf) -> Self {
+    pub fn new(etc: PathBuf, layers: Option<Arc<Layers>>) -> Self {
         Self {
             etc,
+            layers,
             transfers: Semaphore::new(TRANSFERS_AT_ONCE),
             calls: Semaphore::new(CALLS_AT_ONCE),
             watches: Semaphore::new(WATCHES_AT_ONCE),
@@ -68,7 +73,7 @@ impl Files {
         let kind = work.kind.ok_or_else(|| invalid("this sandbox's agent is too old to know the file call"))?;
         let path = absolute(work.path)?;
         let queue = match kind {
-            Kind::Read(_) | Kind::Replace(_) | Kind::Pack(_) | Kind::Unpack(_) => &self.transfers,
+            Kind::Read(_) | Kind::Replace(_) | Kind::Pack(_) | Kind::Unpack(_) | Kind::Survey(_) => &self.transfers,
             Kind::Watch(_) if self.watches.available_permits() == 0 => {
                 return Err(failure(
                     Reason::LimitReached,
@@ -85,8 +90,8 @@ impl Files {
         };
         let (bell, rope) = io::pipe().at("start on", &path)?;
         let (sender, mut receiver) = oneshot::channel();
-        let (etc, shared) = (self.etc.clone(), task.clone());
-        let work = move || perform(&Caller::assume(&etc, &user, shared)?, &path, kind, &bell);
+        let (etc, layers, shared) = (self.etc.clone(), self.layers.clone(), task.clone());
+        let work = move || perform(&Caller::assume(&etc, &user, shared)?, layers.as_deref(), &path, kind, &bell);
         std::thread::Builder::new()
             .spawn(move || drop(sender.send(work())))
             .map_err(|error| os_failure(Reason::GuestExhausted, "start a thread for a file call", error))?;
@@ -102,7 +107,13 @@ impl Files {
     }
 }
 
-fn perform(caller: &Caller, path: &Path, kind: Kind, bell: &PipeReader) -> Result<outcome::Kind> {
+fn perform(
+    caller: &Caller,
+    layers: Option<&Layers>,
+    path: &Path,
+    kind: Kind,
+    bell: &PipeReader,
+) -> Result<outcome::Kind> {
     let done = |()| outcome::Kind::Done(Done {});
     let info = |path: &Path, follow| info::stat(caller, path, follow).map(outcome::Kind::Info);
     match kind {
@@ -130,6 +141,10 @@ fn perform(caller: &Caller, path: &Path, kind: Kind, bell: &PipeReader) -> Resul
         Kind::Pack(_) => pack::pack(caller, path).map(done),
         Kind::Unpack(_) => unpack::unpack(caller, path).map(done),
         Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
+        Kind::Survey(survey) => {
+            let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;
+            survey::survey(caller, layers, path, survey).map(done)
+        }
     }
 }
 
