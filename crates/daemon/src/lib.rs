@@ -35,7 +35,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::{engine::Engine, sandboxes::Sandboxes};
 
 /// Serves until SIGTERM or SIGINT. VMs run on, and the next daemon adopts them.
-pub async fn serve(config: Config) -> anyhow::Result<()> {
+pub fn serve(config: Config) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(run(config));
+    // A blocking call to a stalled VM must not keep the daemon from ending.
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(config: Config) -> anyhow::Result<()> {
     anyhow::ensure!(!config.token.is_empty(), "the token is empty");
     // Each sandbox takes about ten descriptors.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;

@@ -74,11 +74,7 @@ impl Launch {
                 sandtree_daemon::Config { data_dir, runtime_dir, socket, listen, token, emulated: false, settings }
             }
         };
-        let runtime = tokio::runtime::Runtime::new()?;
-        let result = runtime.block_on(sandtree_daemon::serve(config));
-        // A blocking call to a stalled VM must not keep the daemon from ending.
-        runtime.shutdown_background();
-        result
+        sandtree_daemon::serve(config)
     }
 }
 
