@@ -30,6 +30,7 @@ lint: setup-dev
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --test e2e -- -D warnings
 	shellcheck .ci/run scripts/*.sh tests/*.sh $$(find rootfs -name '*.sh')
+	scripts/python-lint.sh
 
 build: setup-dev
 	cargo build --locked --workspace --all-targets --test e2e
@@ -38,10 +39,10 @@ test-native: build
 	$(AS_ROOT) cargo test --locked --workspace
 
 test-vm: build
-	scripts/with-host.sh $(E2E) --skip full::
+	scripts/with-host.sh sh -c 'scripts/python-test.sh && $(E2E) --skip full::'
 
 test-vm-full: build
-	scripts/with-host.sh $(E2E) full::
+	scripts/with-host.sh sh -c 'scripts/python-test.sh --full -m full && $(E2E) full::'
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
