@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 from collections.abc import AsyncIterator, Iterator
 
@@ -12,6 +13,31 @@ for name in list(os.environ):
     if name in ("SANDTREE_URL", "SANDTREE_TOKEN") or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
         del os.environ[name]
 os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
+
+DIALLED: list[str] = []
+
+
+def refuse_other_hosts(event: str, arguments: tuple) -> None:
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in (None, "localhost", "127.0.0.1", "::1"):
+        DIALLED.append(host)
+        raise ConnectionRefusedError(f"tests may not dial {host}")
+
+
+sys.addaudithook(refuse_other_hosts)
+
+
+@pytest.fixture(autouse=True)
+def nothing_dials_out() -> Iterator[None]:
+    """Telemetry swallows its errors, so a refusal alone would go unseen."""
+    yield
+    hosts, DIALLED[:] = list(DIALLED), []
+    assert hosts == []
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,7 @@ def test_every_call_is_made_somewhere(folder):
     ]
     assert len(METHODS) > 40
     wanted = {f"/{method.containing_service.full_name}/{method.name}" for method in METHODS}
-    assert {getattr(rpc, name).path for name in names} == wanted
+    assert {getattr(rpc, name).path for name in names if name.isupper()} == wanted
 
 
 def test_every_field_of_every_request_is_set_somewhere():

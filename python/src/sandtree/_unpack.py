@@ -31,6 +31,8 @@ def unpack(chunks: Iterable[bytes], target: str | os.PathLike[str]) -> None:
     source = _Input(chunks)
     # Read first, so that a call that fails at once leaves no empty target behind.
     entry = _next_entry(source)
+    if entry is None:
+        source.finish()
     os.makedirs(target, exist_ok=True)
     with closing(LocalFolder(target)) as root:
         unpacker = _Unpacker(root, source)
