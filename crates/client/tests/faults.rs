@@ -183,6 +183,37 @@ async fn a_download_that_fails_leaves_the_old_file_and_nothing_else() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_export_that_fails_leaves_no_file() {
+    let server = Script::default()
+        .stream("ExportSnapshot", |_: ExportSnapshotRequest| {
+            stream::iter([Ok(ExportSnapshotResponse { data: "half".into() }), Err(failure(Code::DataLoss, "DAMAGED"))])
+        })
+        .serve();
+    let folder = tempfile::tempdir().unwrap();
+    let error = client(&server).export_snapshot("sn-1", &folder.path().join("f")).await.unwrap_err();
+    assert_eq!((error.reason(), folder.path().read_dir().unwrap().count()), (ErrorReason::Damaged, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_import_that_may_have_arrived_is_not_sent_again() {
+    let arrived = Arc::new(Mutex::new(0));
+    let count = arrived.clone();
+    let server = Script::default()
+        .duplex("ImportSnapshot", move |parts: tonic::Streaming<ImportSnapshotRequest>| {
+            let count = count.clone();
+            stream::once(async move {
+                parts.count().await;
+                *count.lock().unwrap() += 1;
+                Err::<ImportSnapshotResponse, _>(failure(Code::Unavailable, "SHUTTING_DOWN"))
+            })
+        })
+        .serve();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let error = client(&server).import_snapshot(file.path(), Default::default()).await.unwrap_err();
+    assert_eq!((error.code(), *arrived.lock().unwrap()), (Code::Unavailable, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn streams_that_nobody_reads_do_not_block_another() {
     let server = Script::default()
         .stream("ReadFile", |_: ReadFileRequest| stream::repeat(Ok(ReadFileResponse { data: vec![0; 1 << 18].into() })))
@@ -206,5 +237,7 @@ fn futures_are_send(client: Client, path: &std::path::Path) -> impl Send {
         let _ = (files.upload_folder(path, "").await, files.download_folder("", path).await, files.read("").await);
         let _ = (files.upload_file(path, "").await, files.download_file("", path).await, files.watch("", true).await);
         let _ = (client.import_image(path, "", drop).await, sandbox.command_in_epoch(0, "").wait().await);
+        let _ = (client.export_snapshot("", path).await, client.import_snapshot(path, Default::default()).await);
+        let _ = (client.diff("", "", None).await, client.patch("", "", None).await, sandbox.undo().await);
     }
 }
