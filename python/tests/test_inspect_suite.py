@@ -9,11 +9,18 @@ from sandtree.inspect_ai import SandtreeEnvironment
 pytestmark = [pytest.mark.full, pytest.mark.asyncio(loop_scope="module")]
 
 
+class PatientWithSetUp(SandtreeEnvironment):
+    """Three checks give `adduser` 10 s to prepare for them, which one busy emulated CPU can't promise."""
+
+    async def exec(self, cmd, **options):
+        return await super().exec(cmd, **(options | {"timeout": 300} if cmd[0] == "adduser" else options))
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def sandbox_env():
-    environments = await SandtreeEnvironment.sample_init("self_check", None, {})
+    environments = await PatientWithSetUp.sample_init("self_check", None, {})
     try:
         assert (await environments["default"].exec(["whoami"])).stdout == "user\n"
         yield environments["default"]
     finally:
-        await SandtreeEnvironment.sample_cleanup("self_check", None, environments, False)
+        await PatientWithSetUp.sample_cleanup("self_check", None, environments, False)
