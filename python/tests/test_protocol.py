@@ -25,9 +25,11 @@ ENUMS = {name: enum for file in FILES for name, enum in file.enum_types_by_name.
 MESSAGE_OF = {
     "CommandInfo": "Command",
     "DaemonInfo": "GetDaemonResponse",
+    "Diff": "DiffSnapshotsResponse",
     "RunResult": None,
     "SandboxInfo": "Sandbox",
     "SnapshotAudit": "AuditSnapshotResponse",
+    "StoreCheck": "CheckStoreResponse",
 }
 # Set through an attribute: by `Connection.pages`, and by `Run`.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv"}

@@ -103,7 +103,11 @@ def _encode_value(value: Any, field: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return _encode_fields(value, field.message_type)
     if field.enum_type is not None and isinstance(value, str):
-        return enum_prefix(field.enum_type.name) + value.upper()
+        prefix = enum_prefix(field.enum_type.name)
+        if prefix + value.upper() not in field.enum_type.values_by_name:
+            known = ", ".join(known.name.removeprefix(prefix).lower() for known in field.enum_type.values[1:])
+            raise InvalidArgumentError(f"{field.name} is one of {known}, not {value!r}")
+        return prefix + value.upper()
     if field.message_type is not None and field.message_type.full_name == Duration.DESCRIPTOR.full_name:
         return duration(value)
     return value

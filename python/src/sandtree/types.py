@@ -21,6 +21,8 @@ class SandboxState(StrEnum):
     PAUSED = auto()
     FAILED = auto()
     UNRESPONSIVE = auto()
+    STALLED = auto()
+    """Held still until the host's disk has room."""
 
 
 class SnapshotKind(StrEnum):
@@ -29,6 +31,32 @@ class SnapshotKind(StrEnum):
     TEMPLATE = auto()
     FORK = auto()
     PAUSE = auto()
+    BOOT = auto()
+    AUTOMATIC = auto()
+    TEMPORARY = auto()
+
+
+class ExpiryAction(StrEnum):
+    UNSPECIFIED = auto()
+    """DELETE at the end of a lifetime, and PAUSE after an idle time."""
+    PAUSE = auto()
+    DELETE = auto()
+
+
+class CheckpointMode(StrEnum):
+    UNSPECIFIED = auto()
+    """No checkpoints."""
+    BEFORE_COMMAND = auto()
+    AFTER_SUCCESS = auto()
+
+
+class ChangeKind(StrEnum):
+    """A process that is ADDED has started, and one that is REMOVED has ended."""
+
+    UNSPECIFIED = auto()
+    ADDED = auto()
+    CHANGED = auto()
+    REMOVED = auto()
 
 
 class NetworkMode(StrEnum):
@@ -92,6 +120,26 @@ class NetworkPolicy:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lifecycle:
+    """When a sandbox goes by itself. Zero is never."""
+
+    lifetime: float = 0
+    after_lifetime: ExpiryAction = ExpiryAction.UNSPECIFIED
+    idle_time: float = 0
+    after_idle_time: ExpiryAction = ExpiryAction.UNSPECIFIED
+    no_wake: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    """Automatic snapshots. The default is none."""
+
+    mode: CheckpointMode = CheckpointMode.UNSPECIFIED
+    keep: int = 0
+    """How many of the latest stay. 0 means 10, and the most is 1,000."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SandboxInfo:
     id: str
     state: SandboxState
@@ -106,6 +154,12 @@ class SandboxInfo:
     snapshot_id: str
     """The snapshot that it last took or was restored from."""
     create_time: datetime
+    lifecycle: Lifecycle
+    expire_time: datetime | None
+    checkpoints: CheckpointPolicy
+    tree_id: str
+    nearest_snapshot_id: str
+    """The nearest snapshot at or above `snapshot_id` that is not deleted, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +176,32 @@ class Snapshot:
     """With `disk_bytes`, what this snapshot added to the store."""
     disk_bytes: int
     create_time: datetime
+    expire_time: datetime | None
+    tree_id: str
+    commands: list[str] = field(hash=False)
+    """The last 64 of the `command_count` that were started since the parent."""
+    command_count: int
+    git_commit: str
+    cold_only_reason: str
+    """Why this daemon can't restore the memory; empty if it can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Damage:
+    """With no snapshot, template or file, it is the catalog's."""
+
+    snapshot_id: str
+    template: str
+    file_digest: str
+    name: str
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreCheck:
+    checked_snapshots: int
+    checked_files: int
+    damage: list[Damage]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,3 +371,45 @@ class FileEvent:
     path: str
     """Relative to the watched folder."""
     is_folder: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileChange:
+    kind: ChangeKind
+    file: FileInfo
+    """As it is afterwards, or as it was if it is removed."""
+
+    def __str__(self) -> str:
+        slash = "/" if self.file.kind is FileKind.FOLDER and self.file.path != "/" else ""
+        return f"{self.kind:7}  {_printable(self.file.path)}{slash}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessChange:
+    kind: ChangeKind
+    pid: int
+    argv: list[str]
+
+    def __str__(self) -> str:
+        verb = {ChangeKind.ADDED: "started", ChangeKind.REMOVED: "ended"}.get(self.kind, self.kind)
+        line = " ".join(self.argv)
+        return f"{verb:7}  {self.pid} {_printable(line[:200])}{'…' if len(line) > 200 else ''}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diff:
+    """What differs between two snapshots. It prints as a line per change, and is false if there is none."""
+
+    files: list[FileChange]
+    processes: list[ProcessChange]
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.processes)
+
+    def __str__(self) -> str:
+        return "\n".join(str(change) for change in (*self.files, *self.processes)) or "no changes"
+
+
+def _printable(text: str) -> str:
+    """A guest chose it, so it must neither add a line nor drive a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,4 +1,4 @@
-"""A sandbox's files."""
+"""A sandbox's files, or a snapshot's."""
 
 import os
 import stat
@@ -25,17 +25,18 @@ FileInfos = list[FileInfo]
 
 
 class AsyncFiles:
-    """File calls on one sandbox, with one user's permissions. A relative path starts from its default folder."""
+    """File calls on one sandbox or snapshot, as one user. A relative path starts from its default folder."""
 
-    def __init__(self, connection: Connection, sandbox_id: str, user: str = "") -> None:
+    def __init__(self, connection: Connection, sandbox_id: str, user: str = "", *, snapshot: str = "") -> None:
         self._connection = connection
         self._transport = connection.transport
         self._sandbox_id = sandbox_id
+        self._snapshot = snapshot
         self._user = user
 
     def as_user(self, user: str | None) -> "AsyncFiles":
         """The same calls as another user. None is the sandbox's default."""
-        return AsyncFiles(self._connection, self._sandbox_id, user or "")
+        return AsyncFiles(self._connection, self._sandbox_id, user or "", snapshot=self._snapshot)
 
     async def read(
         self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_READ_BYTES
@@ -124,11 +125,7 @@ class AsyncFiles:
         info = await self.stat(path, follow_links=True)
 
         def save(messages: Iterator[pb.ReadFileResponse]) -> None:
-            # Landing is a rename, which would put a file in the place of /dev/null.
-            if target.exists() and not target.is_file() and not target.is_symlink():
-                raise InvalidArgumentError(f"{target} is not a regular file, so it isn't replaced")
-            with closing(LocalFolder(target.parent)) as folder:
-                folder.write((target.name,), _limited(messages, limit), info.mode, info.modify_time.timestamp())
+            land(target, _limited(messages, limit), info.mode, info.modify_time.timestamp())
 
         request = pb.ReadFileRequest(file=self._at(path))
         await self._connection.repeat(lambda: self._transport.download(rpc.READ_FILE, request, save))
@@ -179,7 +176,7 @@ class AsyncFiles:
             yield (decode(FileEvent, event) async for message in opened for event in message.events)
 
     def _at(self, path: AnyPath) -> pb.FileRef:
-        return pb.FileRef(sandbox_id=self._sandbox_id, path=os.fspath(path), user=self._user)
+        return pb.FileRef(sandbox_id=self._sandbox_id, snapshot=self._snapshot, path=os.fspath(path), user=self._user)
 
     async def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None) -> FileInfo:
         header = pb.WriteFileHeader(file=self._at(path), mode=mode)
@@ -206,6 +203,14 @@ class AsyncFiles:
             yield pb.UploadFolderRequest(total_bytes=total)
 
         await self._transport.upload(rpc.UPLOAD_FOLDER, requests())
+
+
+def land(target: Path, pieces: Iterable[bytes], mode: int, modified: float) -> None:
+    # Landing is a rename, which would put a file in the place of /dev/null.
+    if target.exists() and not target.is_file() and not target.is_symlink():
+        raise InvalidArgumentError(f"{target} is not a regular file, so it isn't replaced")
+    with closing(LocalFolder(target.parent)) as folder:
+        folder.write((target.name,), pieces, mode, modified)
 
 
 def file_chunks(path: AnyPath) -> Iterator[bytes]:

@@ -8,19 +8,34 @@ from sandtree import _proto as pb
 from sandtree._proto import rpc
 from sandtree._wire import decode, duration, encode, snapshot_key
 from sandtree.errors import InvalidArgumentError, SandtreeError
-from sandtree.types import CommandInfo, Output, RunResult, SandboxInfo, Snapshot, SnapshotAudit, TerminalSize
+from sandtree.types import (
+    CheckpointPolicy,
+    CommandInfo,
+    ExpiryAction,
+    Output,
+    RunResult,
+    SandboxInfo,
+    Snapshot,
+    SnapshotAudit,
+    TerminalSize,
+)
 
-from . import launch, runtime
+from . import launch, policies, runtime
 from .command import AsyncCommand
 from .connection import Connection, new_request_id
 from .files import AsyncFiles
 
 
 class AsyncSandbox:
-    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running."""
+    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
-    def __init__(self, connection: Connection, id: str) -> None:
+    Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
+    process dies. Forks outlive the block's end, and then have a lifetime only if the caller chose one.
+    """
+
+    def __init__(self, connection: Connection, id: str, *, lifetime_chosen: bool = False) -> None:
         self._connection = connection
+        self._lifetime_chosen = lifetime_chosen
         self.id = id
         self.files = AsyncFiles(connection, id)
 
@@ -28,24 +43,76 @@ class AsyncSandbox:
         return f"<AsyncSandbox {self.id}>"
 
     async def __aenter__(self) -> Self:
+        try:
+            await policies.hold(self._connection, self.id, chosen=self._lifetime_chosen)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        forks = self._connection.leases.end(self.id)
+
+        async def leave() -> None:
+            try:
+                await self.destroy(missing_ok=True)
+            except SandtreeError as failure:
+                if error is None:
+                    raise
+                error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+            finally:
+                await policies.release(self._connection, forks)
+
         try:
-            await runtime.finish(lambda: self.destroy(missing_ok=True))
+            await runtime.finish(leave)
         except SandtreeError as failure:
             if error is None:
                 raise
-            error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+            error.add_note("; ".join([str(failure), *getattr(failure, "__notes__", [])]))
 
     async def info(self) -> SandboxInfo:
-        response = await self._connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=self.id))
-        return decode(SandboxInfo, response.sandbox)
+        return await policies.info(self._connection, self.id)
+
+    async def update(
+        self,
+        *,
+        lifetime: float | None = None,
+        after_lifetime: ExpiryAction | str | None = None,
+        idle_time: float | None = None,
+        after_idle_time: ExpiryAction | str | None = None,
+        no_wake: bool | None = None,
+        checkpoints: CheckpointPolicy | None = None,
+    ) -> SandboxInfo:
+        """Changes the policies that are given. Any but `checkpoints` also starts the lifetime again.
+
+        The sandbox is deleted after its `lifetime`, and paused when no call has used it for its `idle_time`, unless
+        told to "pause" or "delete" instead; 0 is never. With `no_wake`, calls fail while it is paused.
+        """
+        lifecycle = policies.changed(
+            (await self.info()).lifecycle,
+            lifetime=lifetime,
+            after_lifetime=after_lifetime,
+            idle_time=idle_time,
+            after_idle_time=after_idle_time,
+            no_wake=no_wake,
+        )
+        return self._note_choice(lifetime, await policies.update(self._connection, self.id, lifecycle, checkpoints))
+
+    async def renew(self, lifetime: float | None = None) -> SandboxInfo:
+        """Starts the lifetime again, with a new length if one is given. It wakes nothing."""
+        return self._note_choice(lifetime, await policies.renew(self._connection, self.id, lifetime))
+
+    def _note_choice(self, lifetime: float | None, info: SandboxInfo) -> SandboxInfo:
+        if lifetime is not None:
+            self._lifetime_chosen = True
+            self._connection.leases.chosen(self.id, info.lifecycle.lifetime)
+        return info
 
     async def destroy(self, *, missing_ok: bool = False) -> None:
         """Ends the sandbox. Its snapshots stay."""
         request = pb.DeleteSandboxRequest(sandbox_id=self.id)
         await self._connection.delete(rpc.DELETE_SANDBOX, request, missing_ok=missing_ok)
+        self._connection.leases.drop(self.id)
 
     async def run(
         self,
@@ -112,10 +179,26 @@ class AsyncSandbox:
         return [decode(CommandInfo, command) for command in found]
 
     async def snapshot(
-        self, name: str | None = None, *, labels: Mapping[str, str] | None = None, request_id: str | None = None
+        self,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        lifetime: float | None = None,
+        temporary: bool = False,
+        request_id: str | None = None,
     ) -> Snapshot:
-        """Keeps the memory, processes and files as they are now. Answers once that is durable."""
-        request = pb.CreateSnapshotRequest(request_id=request_id, sandbox_id=self.id, name=name, labels=labels)
+        """Keeps the memory, processes and files as they are now. Answers once that is durable.
+
+        It is deleted after its `lifetime`, if it has one. A `temporary` one goes when this sandbox does.
+        """
+        request = pb.CreateSnapshotRequest(
+            request_id=request_id,
+            sandbox_id=self.id,
+            name=name,
+            labels=labels,
+            lifetime=duration(lifetime),
+            temporary=temporary,
+        )
         response = await self._connection.create(
             rpc.CREATE_SNAPSHOT, request, lambda made: self._delete_snapshot(made.snapshot.id)
         )
@@ -126,13 +209,31 @@ class AsyncSandbox:
         request = pb.RollbackSandboxRequest(request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot))
         return decode(SandboxInfo, (await self._connection.call(rpc.ROLLBACK_SANDBOX, request)).sandbox)
 
+    async def rollback_keeping(
+        self, snapshot: Snapshot | str, name: str | None = None, *, request_id: str | None = None
+    ) -> Snapshot:
+        """As `rollback`, but first takes a snapshot of the state that it leaves, and returns that."""
+        request = pb.RollbackSandboxRequest(
+            request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot), keep=True, keep_name=name
+        )
+        return decode(Snapshot, (await self._connection.call(rpc.ROLLBACK_SANDBOX, request)).kept)
+
+    async def undo(self, *, request_id: str | None = None) -> list[str]:
+        """Rolls back to before the last command, and returns the commands that were undone.
+
+        That needs a checkpoint policy, or a snapshot taken just before the command.
+        """
+        request = pb.UndoCommandRequest(request_id=request_id, sandbox_id=self.id)
+        return list((await self._connection.call(rpc.UNDO_COMMAND, request)).undone_commands)
+
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[Snapshot]:
         """Rolls back if the block raises, and lets the exception through.
 
         Its snapshot is deleted afterwards, unless the rollback fails: then it is the only way back.
+        It is temporary, so at the latest it goes with the sandbox.
         """
-        before = await self.snapshot()
+        before = await self.snapshot(temporary=True)
 
         async def undo() -> None:
             try:
@@ -164,8 +265,11 @@ class AsyncSandbox:
                 await AsyncSandbox(self._connection, child.id).destroy(missing_ok=True)
 
         request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count)
-        response = await self._connection.create(rpc.FORK_SANDBOX, request, undo)
-        return [AsyncSandbox(self._connection, child.id) for child in response.sandboxes]
+        lease = self._connection.leases.for_forks(self.id)
+        ids = [child.id for child in (await self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
+        if lease and not self._connection.leases.adopt(ids, lease):
+            await policies.release(self._connection, dict.fromkeys(ids, lease))
+        return [AsyncSandbox(self._connection, id, lifetime_chosen=self._lifetime_chosen) for id in ids]
 
     async def pause(self) -> SandboxInfo:
         """Snapshots the sandbox and frees its memory. Commands and file calls wake it again."""

@@ -2,22 +2,43 @@
 """Calls that concern no single sandbox."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import Self
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Self, TypeVar
 
 from sandtree import _config
 from sandtree import _proto as pb
+from sandtree._data import MAX_READ_BYTES, Limit
+from sandtree._leases import BLOCK_LIFETIME
 from sandtree._proto import rpc
-from sandtree._wire import Rpc, decode, encode, snapshot_key
-from sandtree.errors import InvalidArgumentError
-from sandtree.types import DaemonInfo, Image, NetworkPolicy, SandboxInfo, Snapshot, Template
+from sandtree._wire import A, Q, Rpc, decode, duration, encode, snapshot_key
+from sandtree.errors import InvalidArgumentError, TooLargeError
+from sandtree.types import (
+    CheckpointPolicy,
+    DaemonInfo,
+    Diff,
+    ExpiryAction,
+    Image,
+    Lifecycle,
+    NetworkPolicy,
+    SandboxInfo,
+    Snapshot,
+    StoreCheck,
+    Template,
+)
 
-from .connection import Connection
-from .files import AnyPath, file_chunks
+from . import policies
+from .connection import MAX_LIST_ITEMS, Connection
+from .files import AnyPath, Files, file_chunks, land
 from .sandbox import Sandbox
+
+T = TypeVar("T")
 
 _HEALTH = Rpc("/grpc.health.v1.Health/Check", pb.HealthCheckRequest, pb.HealthCheckResponse)
 _SERVING = 1
+_MAX_DIFF_BYTES = 256 << 20
 
 
 class Client:
@@ -25,10 +46,19 @@ class Client:
 
     `url` is http://HOST:PORT or unix:///PATH. It and `token` default to SANDTREE_URL and SANDTREE_TOKEN, and then to
     what `sandtree up` left in SANDTREE_HOME. A call waits `retry_for` seconds for a daemon that has answered before.
+    A sandbox in a `with` block outlasts this process by `block_lifetime` seconds, unless it has a lifetime of its own.
     """
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, retry_for: float = 60) -> None:
-        self._connection = Connection(_config.find(url, token), retry_for)
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_for: float = 60,
+        block_lifetime: float = BLOCK_LIFETIME,
+    ) -> None:
+        duration(block_lifetime)  # Refused now, and not once a sandbox has been made.
+        self._connection = Connection(_config.find(url, token), retry_for, block_lifetime)
 
     def __repr__(self) -> str:
         return f"<Client {self.url}>"
@@ -58,11 +88,29 @@ class Client:
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         network: NetworkPolicy | None = None,
+        cold: bool = False,
+        lifetime: float | None = None,
+        after_lifetime: ExpiryAction | str | None = None,
+        idle_time: float | None = None,
+        after_idle_time: ExpiryAction | str | None = None,
+        no_wake: bool | None = None,
+        checkpoints: CheckpointPolicy | None = None,
         request_id: str | None = None,
     ) -> Sandbox:
-        """A new sandbox from a template or a snapshot; with neither, from the template `base`."""
+        """A new sandbox from a template or a snapshot; with neither, from the template `base`.
+
+        `cold` boots a snapshot's files with none of its processes. For the policies, see `Sandbox.update`.
+        """
         if template is not None and snapshot is not None:
             raise InvalidArgumentError("give a template or a snapshot, not both")
+        lifecycle = policies.changed(
+            Lifecycle(),
+            lifetime=lifetime,
+            after_lifetime=after_lifetime,
+            idle_time=idle_time,
+            after_idle_time=after_idle_time,
+            no_wake=no_wake,
+        )
         request = pb.CreateSandboxRequest(
             request_id=request_id,
             template=template,
@@ -71,11 +119,14 @@ class Client:
             env=env,
             labels=labels,
             network=encode(pb.NetworkPolicy, network) if network else None,
+            cold=cold,
+            lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
+            checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
         )
         response = self._connection.create(
             rpc.CREATE_SANDBOX, request, lambda made: self.sandbox(made.sandbox.id).destroy()
         )
-        return self.sandbox(response.sandbox.id)
+        return Sandbox(self._connection, response.sandbox.id, lifetime_chosen=lifetime is not None)
 
     def sandbox(self, id: str) -> Sandbox:
         """A handle to a sandbox that exists. Makes no call."""
@@ -92,9 +143,16 @@ class Client:
         request = pb.GetSnapshotRequest(snapshot=snapshot_key(snapshot))
         return decode(Snapshot, (self._connection.call(rpc.GET_SNAPSHOT, request)).snapshot)
 
-    def snapshots(self, *, labels: Mapping[str, str] | None = None, sandbox_id: str | None = None) -> list[Snapshot]:
-        """Those that have all of these labels and that this sandbox took, oldest first."""
-        request = pb.ListSnapshotsRequest(labels=labels, sandbox_id=sandbox_id)
+    def snapshots(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        sandbox_id: str | None = None,
+        tree_id: str | None = None,
+        git_commit: str | None = None,
+    ) -> list[Snapshot]:
+        """Those that match all that is given, oldest first. `git_commit` is the first 4 or more hex digits."""
+        request = pb.ListSnapshotsRequest(labels=labels, sandbox_id=sandbox_id, tree_id=tree_id, git_commit=git_commit)
         found = self._connection.pages(rpc.LIST_SNAPSHOTS, request, lambda page: page.snapshots)
         return [decode(Snapshot, snapshot) for snapshot in found]
 
@@ -102,6 +160,67 @@ class Client:
         """Harms no other snapshot and no sandbox."""
         request = pb.DeleteSnapshotRequest(snapshot=snapshot_key(snapshot))
         self._connection.delete(rpc.DELETE_SNAPSHOT, request, missing_ok=missing_ok)
+
+    def snapshot_files(self, snapshot: Snapshot | str) -> Files:
+        """A snapshot's files, which can be read, listed and downloaded, but not changed. Makes no call."""
+        return Files(self._connection, "", snapshot=snapshot_key(snapshot))
+
+    def diff(self, before: Snapshot | str, after: Snapshot | str, path: AnyPath = "") -> Diff:
+        """The files and processes that differ between any two snapshots; with a `path`, only that folder's files."""
+        request = pb.DiffSnapshotsRequest(
+            from_snapshot=snapshot_key(before), to_snapshot=snapshot_key(after), path=os.fspath(path)
+        )
+
+        def collect(messages: Iterator[pb.DiffSnapshotsResponse]) -> Diff:
+            whole, size = pb.DiffSnapshotsResponse(), 0
+            for message in messages:
+                whole.MergeFrom(message)
+                size += message.ByteSize()
+                if size > _MAX_DIFF_BYTES or len(whole.files) + len(whole.processes) > MAX_LIST_ITEMS:
+                    raise TooLargeError("the diff has over a million changes or 256 MiB; compare one folder")
+            return decode(Diff, whole)
+
+        return self._download(rpc.DIFF_SNAPSHOTS, request, collect)
+
+    def patch(
+        self, before: Snapshot | str, after: Snapshot | str, path: AnyPath = "", *, limit: int = MAX_READ_BYTES
+    ) -> bytes:
+        """The changes in a folder, or in the default one, for `git apply`. It leaves out what `.gitignore` names."""
+        request = pb.GetPatchRequest(
+            from_snapshot=snapshot_key(before), to_snapshot=snapshot_key(after), path=os.fspath(path)
+        )
+
+        def collect(messages: Iterator[pb.GetPatchResponse]) -> bytes:
+            counted = Limit(limit)
+            return b"".join(counted.take(message.data) for message in messages)
+
+        return self._download(rpc.GET_PATCH, request, collect)
+
+    def export_snapshot(self, snapshot: Snapshot | str, local: AnyPath) -> None:
+        """Writes a snapshot and its image to one file, which lands whole or not at all."""
+
+        def save(messages: Iterator[pb.ExportSnapshotResponse]) -> None:
+            # It holds a machine's memory, and so its secrets.
+            land(Path(local), (message.data for message in messages), 0o600, time.time())
+
+        self._download(rpc.EXPORT_SNAPSHOT, pb.ExportSnapshotRequest(snapshot=snapshot_key(snapshot)), save)
+
+    def import_snapshot(self, local: AnyPath, *, name: str | None = None, files_only: bool = False) -> Snapshot:
+        """Adds an export as the root of a new tree. For one that you don't trust, take its `files_only`."""
+
+        def requests() -> Iterator[pb.ImportSnapshotRequest]:
+            yield pb.ImportSnapshotRequest(header=pb.ImportSnapshotHeader(name=name, files_only=files_only))
+            total = 0
+            for chunk in file_chunks(local):
+                total += len(chunk)
+                yield pb.ImportSnapshotRequest(data=chunk)
+            yield pb.ImportSnapshotRequest(total_bytes=total)
+
+        # A repeat would add a second tree.
+        response = self._connection.repeat(
+            lambda: self._connection.transport.upload(rpc.IMPORT_SNAPSHOT, requests()), harmless=False
+        )
+        return decode(Snapshot, response.snapshot)
 
     def template(self, name: str) -> Template:
         response = self._connection.call(rpc.GET_TEMPLATE, pb.GetTemplateRequest(name=name))
@@ -145,3 +264,10 @@ class Client:
     def drain(self) -> int:
         """For operators: pauses every sandbox, has the daemon start no more VMs, and says how many it paused."""
         return (self._connection.call(rpc.DRAIN, pb.DrainRequest())).paused_sandboxes
+
+    def check_store(self) -> StoreCheck:
+        """For operators: has the daemon read its whole store against the checksums. Damage is a result."""
+        return decode(StoreCheck, self._connection.call(rpc.CHECK_STORE, pb.CheckStoreRequest()))
+
+    def _download(self, call: Rpc[Q, A], request: Q, consume: Callable[[Iterator[A]], T]) -> T:
+        return self._connection.repeat(lambda: self._connection.transport.download(call, request, consume))

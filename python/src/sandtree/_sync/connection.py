@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from sandtree._config import Endpoint
+from sandtree._leases import BLOCK_LIFETIME, Leases
 from sandtree._wire import A, Q, Rpc
 from sandtree.errors import NotFoundError, SandtreeError, TooLargeError, UnreachableError
 
@@ -28,10 +29,12 @@ def never_sent(error: SandtreeError) -> bool:
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, retry_for: float) -> None:
+    def __init__(self, endpoint: Endpoint, retry_for: float, block_lifetime: float = BLOCK_LIFETIME) -> None:
         self.endpoint = endpoint
         self.transport = runtime.Transport(endpoint)
         self.retry_for = retry_for
+        self.block_lifetime = block_lifetime
+        self.leases = Leases(endpoint)
         # A daemon that has never answered is not restarting, so it isn't waited for.
         self.answered = False
 

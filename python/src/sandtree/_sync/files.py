@@ -1,5 +1,5 @@
 # Generated from _async/files.py by scripts/python-generate.sh. Do not edit.
-"""A sandbox's files."""
+"""A sandbox's files, or a snapshot's."""
 
 import os
 import stat
@@ -26,17 +26,18 @@ FileInfos = list[FileInfo]
 
 
 class Files:
-    """File calls on one sandbox, with one user's permissions. A relative path starts from its default folder."""
+    """File calls on one sandbox or snapshot, as one user. A relative path starts from its default folder."""
 
-    def __init__(self, connection: Connection, sandbox_id: str, user: str = "") -> None:
+    def __init__(self, connection: Connection, sandbox_id: str, user: str = "", *, snapshot: str = "") -> None:
         self._connection = connection
         self._transport = connection.transport
         self._sandbox_id = sandbox_id
+        self._snapshot = snapshot
         self._user = user
 
     def as_user(self, user: str | None) -> "Files":
         """The same calls as another user. None is the sandbox's default."""
-        return Files(self._connection, self._sandbox_id, user or "")
+        return Files(self._connection, self._sandbox_id, user or "", snapshot=self._snapshot)
 
     def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_READ_BYTES) -> bytes:
         """A file, or a range of it. More than `limit` bytes is a TooLargeError."""
@@ -121,11 +122,7 @@ class Files:
         info = self.stat(path, follow_links=True)
 
         def save(messages: Iterator[pb.ReadFileResponse]) -> None:
-            # Landing is a rename, which would put a file in the place of /dev/null.
-            if target.exists() and not target.is_file() and not target.is_symlink():
-                raise InvalidArgumentError(f"{target} is not a regular file, so it isn't replaced")
-            with closing(LocalFolder(target.parent)) as folder:
-                folder.write((target.name,), _limited(messages, limit), info.mode, info.modify_time.timestamp())
+            land(target, _limited(messages, limit), info.mode, info.modify_time.timestamp())
 
         request = pb.ReadFileRequest(file=self._at(path))
         self._connection.repeat(lambda: self._transport.download(rpc.READ_FILE, request, save))
@@ -176,7 +173,7 @@ class Files:
             yield (decode(FileEvent, event) for message in opened for event in message.events)
 
     def _at(self, path: AnyPath) -> pb.FileRef:
-        return pb.FileRef(sandbox_id=self._sandbox_id, path=os.fspath(path), user=self._user)
+        return pb.FileRef(sandbox_id=self._sandbox_id, snapshot=self._snapshot, path=os.fspath(path), user=self._user)
 
     def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None) -> FileInfo:
         header = pb.WriteFileHeader(file=self._at(path), mode=mode)
@@ -203,6 +200,14 @@ class Files:
             yield pb.UploadFolderRequest(total_bytes=total)
 
         self._transport.upload(rpc.UPLOAD_FOLDER, requests())
+
+
+def land(target: Path, pieces: Iterable[bytes], mode: int, modified: float) -> None:
+    # Landing is a rename, which would put a file in the place of /dev/null.
+    if target.exists() and not target.is_file() and not target.is_symlink():
+        raise InvalidArgumentError(f"{target} is not a regular file, so it isn't replaced")
+    with closing(LocalFolder(target.parent)) as folder:
+        folder.write((target.name,), pieces, mode, modified)
 
 
 def file_chunks(path: AnyPath) -> Iterator[bytes]:

@@ -9,19 +9,34 @@ from sandtree import _proto as pb
 from sandtree._proto import rpc
 from sandtree._wire import decode, duration, encode, snapshot_key
 from sandtree.errors import InvalidArgumentError, SandtreeError
-from sandtree.types import CommandInfo, Output, RunResult, SandboxInfo, Snapshot, SnapshotAudit, TerminalSize
+from sandtree.types import (
+    CheckpointPolicy,
+    CommandInfo,
+    ExpiryAction,
+    Output,
+    RunResult,
+    SandboxInfo,
+    Snapshot,
+    SnapshotAudit,
+    TerminalSize,
+)
 
-from . import launch, runtime
+from . import launch, policies, runtime
 from .command import Command
 from .connection import Connection, new_request_id
 from .files import Files
 
 
 class Sandbox:
-    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running."""
+    """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
-    def __init__(self, connection: Connection, id: str) -> None:
+    Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
+    process dies. Forks outlive the block's end, and then have a lifetime only if the caller chose one.
+    """
+
+    def __init__(self, connection: Connection, id: str, *, lifetime_chosen: bool = False) -> None:
         self._connection = connection
+        self._lifetime_chosen = lifetime_chosen
         self.id = id
         self.files = Files(connection, id)
 
@@ -29,24 +44,76 @@ class Sandbox:
         return f"<Sandbox {self.id}>"
 
     def __enter__(self) -> Self:
+        try:
+            policies.hold(self._connection, self.id, chosen=self._lifetime_chosen)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        forks = self._connection.leases.end(self.id)
+
+        def leave() -> None:
+            try:
+                self.destroy(missing_ok=True)
+            except SandtreeError as failure:
+                if error is None:
+                    raise
+                error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+            finally:
+                policies.release(self._connection, forks)
+
         try:
-            runtime.finish(lambda: self.destroy(missing_ok=True))
+            runtime.finish(leave)
         except SandtreeError as failure:
             if error is None:
                 raise
-            error.add_note(f"sandbox {self.id} was not destroyed: {failure}")
+            error.add_note("; ".join([str(failure), *getattr(failure, "__notes__", [])]))
 
     def info(self) -> SandboxInfo:
-        response = self._connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=self.id))
-        return decode(SandboxInfo, response.sandbox)
+        return policies.info(self._connection, self.id)
+
+    def update(
+        self,
+        *,
+        lifetime: float | None = None,
+        after_lifetime: ExpiryAction | str | None = None,
+        idle_time: float | None = None,
+        after_idle_time: ExpiryAction | str | None = None,
+        no_wake: bool | None = None,
+        checkpoints: CheckpointPolicy | None = None,
+    ) -> SandboxInfo:
+        """Changes the policies that are given. Any but `checkpoints` also starts the lifetime again.
+
+        The sandbox is deleted after its `lifetime`, and paused when no call has used it for its `idle_time`, unless
+        told to "pause" or "delete" instead; 0 is never. With `no_wake`, calls fail while it is paused.
+        """
+        lifecycle = policies.changed(
+            (self.info()).lifecycle,
+            lifetime=lifetime,
+            after_lifetime=after_lifetime,
+            idle_time=idle_time,
+            after_idle_time=after_idle_time,
+            no_wake=no_wake,
+        )
+        return self._note_choice(lifetime, policies.update(self._connection, self.id, lifecycle, checkpoints))
+
+    def renew(self, lifetime: float | None = None) -> SandboxInfo:
+        """Starts the lifetime again, with a new length if one is given. It wakes nothing."""
+        return self._note_choice(lifetime, policies.renew(self._connection, self.id, lifetime))
+
+    def _note_choice(self, lifetime: float | None, info: SandboxInfo) -> SandboxInfo:
+        if lifetime is not None:
+            self._lifetime_chosen = True
+            self._connection.leases.chosen(self.id, info.lifecycle.lifetime)
+        return info
 
     def destroy(self, *, missing_ok: bool = False) -> None:
         """Ends the sandbox. Its snapshots stay."""
         request = pb.DeleteSandboxRequest(sandbox_id=self.id)
         self._connection.delete(rpc.DELETE_SANDBOX, request, missing_ok=missing_ok)
+        self._connection.leases.drop(self.id)
 
     def run(
         self,
@@ -113,10 +180,26 @@ class Sandbox:
         return [decode(CommandInfo, command) for command in found]
 
     def snapshot(
-        self, name: str | None = None, *, labels: Mapping[str, str] | None = None, request_id: str | None = None
+        self,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        lifetime: float | None = None,
+        temporary: bool = False,
+        request_id: str | None = None,
     ) -> Snapshot:
-        """Keeps the memory, processes and files as they are now. Answers once that is durable."""
-        request = pb.CreateSnapshotRequest(request_id=request_id, sandbox_id=self.id, name=name, labels=labels)
+        """Keeps the memory, processes and files as they are now. Answers once that is durable.
+
+        It is deleted after its `lifetime`, if it has one. A `temporary` one goes when this sandbox does.
+        """
+        request = pb.CreateSnapshotRequest(
+            request_id=request_id,
+            sandbox_id=self.id,
+            name=name,
+            labels=labels,
+            lifetime=duration(lifetime),
+            temporary=temporary,
+        )
         response = self._connection.create(
             rpc.CREATE_SNAPSHOT, request, lambda made: self._delete_snapshot(made.snapshot.id)
         )
@@ -127,13 +210,31 @@ class Sandbox:
         request = pb.RollbackSandboxRequest(request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot))
         return decode(SandboxInfo, (self._connection.call(rpc.ROLLBACK_SANDBOX, request)).sandbox)
 
+    def rollback_keeping(
+        self, snapshot: Snapshot | str, name: str | None = None, *, request_id: str | None = None
+    ) -> Snapshot:
+        """As `rollback`, but first takes a snapshot of the state that it leaves, and returns that."""
+        request = pb.RollbackSandboxRequest(
+            request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot), keep=True, keep_name=name
+        )
+        return decode(Snapshot, (self._connection.call(rpc.ROLLBACK_SANDBOX, request)).kept)
+
+    def undo(self, *, request_id: str | None = None) -> list[str]:
+        """Rolls back to before the last command, and returns the commands that were undone.
+
+        That needs a checkpoint policy, or a snapshot taken just before the command.
+        """
+        request = pb.UndoCommandRequest(request_id=request_id, sandbox_id=self.id)
+        return list((self._connection.call(rpc.UNDO_COMMAND, request)).undone_commands)
+
     @contextmanager
     def attempt(self) -> Iterator[Snapshot]:
         """Rolls back if the block raises, and lets the exception through.
 
         Its snapshot is deleted afterwards, unless the rollback fails: then it is the only way back.
+        It is temporary, so at the latest it goes with the sandbox.
         """
-        before = self.snapshot()
+        before = self.snapshot(temporary=True)
 
         def undo() -> None:
             try:
@@ -165,8 +266,11 @@ class Sandbox:
                 Sandbox(self._connection, child.id).destroy(missing_ok=True)
 
         request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count)
-        response = self._connection.create(rpc.FORK_SANDBOX, request, undo)
-        return [Sandbox(self._connection, child.id) for child in response.sandboxes]
+        lease = self._connection.leases.for_forks(self.id)
+        ids = [child.id for child in (self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
+        if lease and not self._connection.leases.adopt(ids, lease):
+            policies.release(self._connection, dict.fromkeys(ids, lease))
+        return [Sandbox(self._connection, id, lifetime_chosen=self._lifetime_chosen) for id in ids]
 
     def pause(self) -> SandboxInfo:
         """Snapshots the sandbox and frees its memory. Commands and file calls wake it again."""

@@ -1,0 +1,76 @@
+"""A sandbox's policies, and the lifetime that a `with` block lends it."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from sandtree import _proto as pb
+from sandtree._leases import Lease
+from sandtree._proto import rpc
+from sandtree._wire import decode, duration, encode
+from sandtree.errors import InvalidArgumentError, NotFoundError, SandtreeError
+from sandtree.types import CheckpointPolicy, Lifecycle, SandboxInfo
+
+from .connection import Connection
+
+
+def changed(lifecycle: Lifecycle, **changes: Any) -> Lifecycle | None:
+    """With the changes that are not None. None if there are none, as sending a lifecycle restarts the lifetime."""
+    given = {name: value for name, value in changes.items() if value is not None}
+    lifecycle = replace(lifecycle, **given)
+    for time in ("lifetime", "idle_time"):
+        # The daemon forgets an action that has no time.
+        if f"after_{time}" in given and not getattr(lifecycle, time):
+            raise InvalidArgumentError(f"after_{time} needs {time} too")
+    return lifecycle if given else None
+
+
+async def info(connection: Connection, id: str) -> SandboxInfo:
+    return decode(SandboxInfo, (await connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=id))).sandbox)
+
+
+async def update(
+    connection: Connection, id: str, lifecycle: Lifecycle | None, checkpoints: CheckpointPolicy | None = None
+) -> SandboxInfo:
+    request = pb.UpdateSandboxRequest(
+        sandbox_id=id,
+        lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
+        checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
+    )
+    return decode(SandboxInfo, (await connection.call(rpc.UPDATE_SANDBOX, request)).sandbox)
+
+
+async def renew(connection: Connection, id: str, lifetime: float | None = None) -> SandboxInfo:
+    request = pb.RenewSandboxRequest(sandbox_id=id, lifetime=duration(lifetime))
+    return decode(SandboxInfo, (await connection.call(rpc.RENEW_SANDBOX, request)).sandbox)
+
+
+async def hold(connection: Connection, id: str, *, chosen: bool) -> None:
+    """Begins a block. A lifetime of zero stays if the caller has `chosen` it."""
+    lifecycle = (await info(connection, id)).lifecycle
+    lent = not (lifecycle.lifetime or chosen)
+    if lent:
+        lifecycle = (await update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
+    elif lifecycle.lifetime:
+        await renew(connection, id)
+    connection.leases.begin(id, lifecycle.lifetime, lent=lent)
+
+
+async def release(connection: Connection, forks: dict[str, Lease]) -> None:
+    """Lets forks outlive their block: a lifetime that was lent is taken away, and one that was chosen starts again."""
+    failures = {}
+    for id, lease in forks.items():
+        try:
+            with suppress(NotFoundError):
+                lifecycle = (await info(connection, id)).lifecycle
+                # Another client may have chosen one since.
+                if lease.lent and math.isclose(lifecycle.lifetime, connection.block_lifetime, abs_tol=0.001):
+                    await update(connection, id, replace(lifecycle, lifetime=0))
+                elif lifecycle.lifetime:
+                    await renew(connection, id)
+        except SandtreeError as failure:
+            failures[id] = failure
+    for error in failures.values():
+        error.add_note(f"these forks still have the block's lifetime, and go unless renewed: {', '.join(failures)}")
+        raise error
