@@ -36,7 +36,7 @@ async fn huge_files_and_many_files_are_compared() {
     let (client, sandbox) = (client(), TestBox::new().await);
     sandbox.sh("truncate -s 1T same differs grows; mkdir many; cd many; mkdir $(seq 600); touch {1..600}/{1..5}").await;
     let from = sandbox.snap().await;
-    let script = "touch same; echo >> grows; echo x | dd of=differs bs=1G seek=500 conv=notrunc; echo x > many/300/3";
+    let script = "touch same; echo >> grows; echo x | dd of=differs bs=1K seek=500M conv=notrunc; echo x > many/300/3";
     sandbox.sh(script).await;
     let to = sandbox.snap().await;
     let expected = ["~ /home/user/differs", "~ /home/user/grows", "~ /home/user/many/300/3"];
