@@ -110,7 +110,8 @@ def test_long_output_keeps_its_start_and_end_and_counts_the_rest(box):
 
 @pytest.mark.full
 def test_running_out_of_memory_is_reported(client):
-    with client.create() as box:
+    # An emulated host fills only a few MiB a second.
+    with client.create(memory_mib=128) as box:
         assert box.run(["tail", "/dev/zero"], timeout=0).out_of_memory
         assert box.run(["true"]).ok
 
