@@ -1,6 +1,13 @@
 //! What each request does. The effect comes at once, in order of arrival; only answers wait.
 
-use std::{cell::RefCell, collections::BTreeMap, panic::AssertUnwindSafe, path::PathBuf, rc::Rc, sync::Arc};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    panic::AssertUnwindSafe,
+    path::PathBuf,
+    rc::Rc,
+    sync::{Arc, Weak},
+};
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use sandtree_proto::guest::v1::{
@@ -25,6 +32,8 @@ pub struct Agent {
     commands: Rc<Commands>,
     files: Rc<Files>,
     tasks: RefCell<BTreeMap<u64, Arc<Task>>>,
+    /// Released tasks, for as long as they have processes that a Kill could be meant for.
+    lingering: RefCell<BTreeMap<u64, Weak<Task>>>,
 }
 
 impl Agent {
@@ -34,7 +43,7 @@ impl Agent {
         let machine = machine.map(Rc::new);
         let commands = Rc::new(Commands::new(etc.clone(), machine.clone())?);
         let files = Rc::new(Files::new(etc, machine.as_ref().map(|machine| machine.layers.clone())));
-        Ok(Self { machine, commands, files, tasks: RefCell::default() })
+        Ok(Self { machine, commands, files, tasks: RefCell::default(), lingering: RefCell::default() })
     }
 
     pub fn handle(&self, request: Option<request::Body>) -> Answer {
@@ -52,7 +61,8 @@ impl Agent {
             request::Body::Write(write) => self.write(&write),
             request::Body::Signal(signal) => self.signal(&signal),
             request::Body::Kill(kill) => {
-                self.task(kill.task)?.update(|state| state.stopped = true);
+                let lingering = self.lingering.borrow().get(&kill.task).and_then(Weak::upgrade);
+                self.task(kill.task).or_else(|unknown| lingering.ok_or(unknown))?.update(|state| state.stopped = true);
                 done()
             }
             request::Body::Resize(resize) => self.resize(&resize),
@@ -63,6 +73,10 @@ impl Agent {
                         // What the command left in the background keeps the task, but needs no output.
                         state.outputs.iter_mut().for_each(|output| output.acknowledge(output.len()));
                     });
+                    let mut lingering = self.lingering.borrow_mut();
+                    lingering.insert(release.task, Arc::downgrade(&task));
+                    drop(task);
+                    lingering.retain(|_, task| task.strong_count() > 0);
                 }
                 done()
             }
