@@ -3,6 +3,8 @@
 set -eu
 
 useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+# It is every command's default folder, whoever the command runs as.
+chmod 0755 /home/user
 # Sandboxes are named after their ids, which sudo must not wait to resolve.
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user

@@ -237,6 +237,29 @@ mod tests {
 
     const DEFAULT: Size = Size { cpus: 1.0, memory_mib: 512, disk_mib: 2048 };
 
+    /// What the first release stored. These files never change.
+    #[test]
+    fn metadata_of_format_1_is_read_whole() {
+        fn check<T: DeserializeOwned + Serialize>(stored: &str) {
+            fn contains(whole: &serde_json::Value, part: &serde_json::Value) -> bool {
+                match (whole, part) {
+                    (serde_json::Value::Object(_), serde_json::Value::Object(fields)) => {
+                        fields.iter().all(|(name, field)| contains(&whole[name], field))
+                    }
+                    (serde_json::Value::Array(all), serde_json::Value::Array(items)) => {
+                        all.len() == items.len() && all.iter().zip(items).all(|(one, item)| contains(one, item))
+                    }
+                    _ => whole == part,
+                }
+            }
+            let read = serde_json::to_value(decode::<T>(stored).unwrap()).unwrap();
+            assert!(contains(&read, &decode(stored).unwrap()), "{read}");
+        }
+        check::<TemplateMeta>(include_str!("../fixtures/1/template.json"));
+        check::<SnapshotMeta>(include_str!("../fixtures/1/snapshot.json"));
+        check::<Vec<SandboxMeta>>(include_str!("../fixtures/1/sandboxes.json"));
+    }
+
     #[test]
     fn memory_rounds_up_and_vcpus_are_the_ceiling_of_the_quota() {
         let wish = SizeWish { cpus: Some(1.5), memory_mib: Some(129), disk_mib: None };

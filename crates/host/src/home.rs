@@ -111,15 +111,22 @@ impl Home {
         Ok(remove_if_present(&self.root.join("client.json"))?)
     }
 
-    /// The configured port, or else the default one, or else any that is free.
+    /// The configured port, or else the last one or the default one, or else any that is free.
     pub fn choose_port(&self, configured: Option<u16>) -> Result<u16> {
         let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+        // Clients that are waiting for the daemon to come back know only that one.
+        let last = std::fs::read_to_string(self.run_file("last-port")).ok().and_then(|port| port.parse().ok());
         let listener = match configured {
             Some(port) => bind(port)
                 .with_context(|| format!("can't listen on port {port}, which {} names", self.config_file().display())),
-            None => bind(DEFAULT_PORT).or_else(|_| bind(0)).context("can't listen on 127.0.0.1"),
+            None => bind(last.unwrap_or(DEFAULT_PORT)).or_else(|_| bind(0)).context("can't listen on 127.0.0.1"),
         };
-        Ok(listener?.local_addr()?.port())
+        let port = listener?.local_addr()?.port();
+        if configured.is_none() {
+            // Without the note, the next start only has to choose again.
+            let _ = std::fs::write(self.run_file("last-port"), port.to_string());
+        }
+        Ok(port)
     }
 
     /// Keeps `up` and `down` from running at once. Dropping the file releases it.

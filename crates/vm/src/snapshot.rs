@@ -56,6 +56,7 @@ impl Vm {
             fs::rename(io.path(UNFINISHED), io.path(DIFF))?;
             let mut state = Vec::new();
             jail::open_regular(&io.path(STATE))?.take(MAX_STATE_BYTES).read_to_end(&mut state)?;
+            fs::remove_file(io.path(STATE))?;
             io::Result::Ok(SnapshotFiles { state, memory: jail::open_regular(&io.path(DIFF))? })
         };
         collect().step("read the snapshot's files")

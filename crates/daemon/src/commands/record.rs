@@ -64,9 +64,13 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// The arguments as one line of about `bytes` at most.
+    /// The arguments quoted as for a shell, in about `bytes` at most.
     pub fn summary(&self, bytes: usize) -> String {
-        let line = self.argv.join(" ");
+        let is_plain =
+            |word: &str| !word.is_empty() && word.chars().all(|it| it.is_alphanumeric() || "-_./:=,+@%".contains(it));
+        let quote =
+            |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+        let line = self.argv.iter().map(quote).collect::<Vec<_>>().join(" ");
         if line.len() <= bytes { line } else { format!("{}...", &line[..line.floor_char_boundary(bytes)]) }
     }
 

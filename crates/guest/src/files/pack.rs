@@ -23,9 +23,9 @@ use crate::failure::Result;
 const MAX_LINKED_FILES: usize = 20_000;
 
 pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
-    let mut archive = Builder::new(BufWriter::with_capacity(BLOCK_BYTES, caller));
+    let mut archive = Builder::new(Unsealed(Some(BufWriter::with_capacity(BLOCK_BYTES, caller))));
     let mut first_names = HashMap::<_, PathBuf>::new();
-    walk(caller, root, "pack", |name, metadata| {
+    let walked = walk(caller, root, "pack", |name, metadata| {
         let identity = (metadata.dev(), metadata.ino());
         if metadata.is_dir() {
             archive.append_data(&mut header(EntryType::Directory, metadata), name, io::empty())
@@ -45,8 +45,25 @@ pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
             }
             archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
         }
-    })?;
+    });
+    if walked.is_err() {
+        archive.get_mut().0 = None;
+    }
+    walked?;
     archive.into_inner().and_then(|mut output| output.flush()).at("pack", root)
+}
+
+/// A dropped `Builder` writes the trailer, which would make a failed archive look whole. Emptied, this takes no more.
+struct Unsealed<W>(Option<W>);
+
+impl<W: Write> Write for Unsealed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.as_mut().map_or(Ok(()), Write::flush)
+    }
 }
 
 fn header(kind: EntryType, metadata: &Metadata) -> Header {
