@@ -55,6 +55,7 @@ async fn run(config: Config) -> anyhow::Result<()> {
     // However this function ends, dropping the sandboxes must not end their VMs.
     let _leave = Leave(&engine);
     let sandboxes = Sandboxes::recover(engine.clone()).await?;
+    engine.host.take_charge();
     tokio::select! {
         result = grpc::serve(&config, engine.clone(), sandboxes) => return result,
         () = engine.collect_garbage() => {}

@@ -41,8 +41,8 @@ pub const LABELS: usize = 64;
 pub const LABEL_KEY_BYTES: usize = 128;
 pub const LABEL_VALUE_BYTES: usize = 1024;
 
-/// How long an upload may send nothing.
-pub const UPLOAD_IDLE: Duration = Duration::from_secs(600);
+/// How long an upload may send nothing, and an export may go unread.
+pub const TRANSFER_IDLE: Duration = Duration::from_secs(600);
 
 pub type Pairs = BTreeMap<String, String>;
 

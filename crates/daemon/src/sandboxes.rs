@@ -123,7 +123,12 @@ impl Sandboxes {
         blocking(move || {
             engine.host.sweep(&vms);
             let paths = std::fs::read_dir(&engine.logs)?.flatten().map(|entry| entry.path());
-            paths.filter(|path| !folders.contains(path)).try_for_each(std::fs::remove_dir_all)
+            for path in paths.filter(|path| !folders.contains(path)) {
+                if let Err(error) = std::fs::remove_dir_all(&path) {
+                    tracing::warn!(?path, %error, "could not remove old logs");
+                }
+            }
+            Ok::<_, Error>(())
         })
         .await
     }
@@ -245,19 +250,18 @@ impl Sandboxes {
     pub async fn drain(&self) -> Result<usize> {
         let _no_new_ones = self.making.write().await;
         self.engine.draining.store(true, Ordering::SeqCst);
-        let mut paused = 0;
+        let (mut paused, mut failure) = (0, None);
         // One at a time, since each needs the disk, and none can start again meanwhile.
         for sandbox in self.all() {
             let was_running = matches!(sandbox.view().meta.state, SandboxState::Running(_));
             match sandbox.order(Order::Pause).await {
                 Ok(_) => paused += usize::from(was_running),
                 Err(error) if matches!(error.reason, Reason::SandboxNotFound | Reason::SandboxFailed) => {}
-                Err(error) => {
-                    self.engine.draining.store(false, Ordering::SeqCst);
-                    return Err(error.context(format!("could not pause {}", sandbox.id)));
-                }
+                // The host may stop all the same, so the others must still be saved.
+                Err(error) => failure = Some(error.context(format!("could not pause {}", sandbox.id))),
             }
         }
-        Ok(paused)
+        self.engine.draining.store(failure.is_none(), Ordering::SeqCst);
+        failure.map_or(Ok(paused), Err)
     }
 }

@@ -1,6 +1,7 @@
 //! Takes a snapshot in two steps, so that the VM is paused only for the cloning of its disk.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -41,6 +42,8 @@ pub struct NewSnapshot<'a> {
     pub meta: String,
     /// Updates a sandbox's row in the same transaction. It may name [`Draft::id`].
     pub advance: Option<SandboxState>,
+    /// With `advance`, replaces the snapshots that the sandbox keeps. It may name [`Draft::id`] too.
+    pub keeps: Option<Vec<SnapshotId>>,
     /// Recorded in the same transaction.
     pub request: Option<Request>,
     /// Set in the same transaction. A root is always implicit: its template holds it.
@@ -63,6 +66,7 @@ impl<'a> NewSnapshot<'a> {
             blobs: Vec::new(),
             meta: String::new(),
             advance: None,
+            keeps: None,
             request: None,
             template_root: None,
         }
@@ -103,13 +107,20 @@ pub struct Draft {
     id: SnapshotId,
     disk: TempFile,
     has_disk: bool,
+    reserve_bytes: u64,
 }
 
 impl Store {
     /// Call before pausing the VM. Fails with [`Error::NoSpace`] if less than `reserve_bytes` is free.
     pub fn begin_snapshot(&self, reserve_bytes: u64) -> Result<Draft> {
         self.check_space(reserve_bytes)?;
-        Ok(Draft { store: self.clone(), id: SnapshotId::random(), disk: self.0.layout.temp_file()?, has_disk: false })
+        Ok(Draft {
+            store: self.clone(),
+            id: SnapshotId::random(),
+            disk: self.0.layout.temp_file()?,
+            has_disk: false,
+            reserve_bytes,
+        })
     }
 }
 
@@ -137,6 +148,9 @@ impl Draft {
         }
         limits::check("the size of the VM state", new.state.len(), limits::STATE_BYTES)?;
         let base = new.base(store)?;
+        // The layer is no larger than the file's data, and running guests need the reserve while it is written.
+        let most_bytes = new.memory.metadata().doing("look at the memory file")?.blocks() * 512;
+        store.check_space(self.reserve_bytes.saturating_add(most_bytes))?;
         let description = Description {
             id: self.id,
             name: new.name,
@@ -159,7 +173,10 @@ impl Draft {
         let parts = Parts { layer, memory, state: new.state, disk: self.disk, parent: new.parent };
         let pin = store.publish(parts, &description, &|_| Ok(()), |db| {
             if let Some(state) = new.advance {
-                sandboxes::apply(db, &store.0.holds, &SandboxChange::Update(state))?;
+                let keep = new.keeps.map(|keeps| SandboxChange::Keep(state.id.clone(), keeps));
+                for change in [SandboxChange::Update(state)].into_iter().chain(keep) {
+                    sandboxes::apply(db, &store.0.holds, &change)?;
+                }
             }
             new.request.iter().try_for_each(|request| requests::put(db, request))?;
             new.template_root.iter().try_for_each(|root| templates::set_root(db, root, seq))

@@ -53,7 +53,9 @@ impl Cgroup {
 
     /// `copies` is how many files of all the guest's memory may be in the tmpfs, which is charged to the VM.
     pub fn limit(&self, limits: Limits, copies: u64) -> io::Result<()> {
-        let memory_mib = u64::from(limits.memory_mib) * (1 + copies) + OVERHEAD_MIB;
+        let pages_mib = u64::from(limits.memory_mib) * (1 + copies);
+        // Page tables and the tmpfs's index grow with the memory.
+        let memory_mib = pages_mib + pages_mib / 64 + OVERHEAD_MIB;
         fs::write(self.0.join("memory.max"), (memory_mib << 20).to_string())?;
         // The vCPU count already holds a whole number of CPUs, and a quota would also throttle snapshots.
         if limits.cpus.fract() != 0.0 {

@@ -81,7 +81,12 @@ impl Host {
             .step("enable the cpu and memory controllers of cgroup v2")?;
         // Several daemons may share a machine, and each must find its own VMs again.
         let cgroup = Path::new(cgroup::ROOT).join(format!("sandtree-{:x}-{:x}", outer.dev(), outer.ino()));
-        Ok(Arc::new(Self { jails, run, cgroup: Mutex::new(cgroup), pace, leaving: AtomicBool::new(false) }))
+        Ok(Arc::new(Self { jails, run, cgroup: Mutex::new(cgroup), pace, leaving: AtomicBool::new(true) }))
+    }
+
+    /// From now on a dropped [`Vm`] is destroyed. Until now it ran on, so that a start-up that fails ends no VM.
+    pub fn take_charge(&self) {
+        self.leaving.store(false, Ordering::SeqCst);
     }
 
     /// From now on a dropped [`Vm`] runs on, for the next daemon to adopt. With no VMs, this unmounts the tmpfs.

@@ -1,7 +1,7 @@
 //! The faults that take long to stage or to notice.
 
 use sandtree_client::{CommandOptions, ErrorReason, SnapshotFilter, SnapshotOptions, proto::SandboxState};
-use sandtree_tests::{TestBox, assert_fails, client, restart_daemon};
+use sandtree_tests::{TestBox, assert_fails, client, eventually, on_host, restart_daemon};
 
 #[tokio::test]
 async fn a_daemon_killed_in_the_middle_of_a_snapshot_loses_no_page_and_the_retry_takes_it_once() {
@@ -25,6 +25,33 @@ async fn a_daemon_killed_in_the_middle_of_a_snapshot_loses_no_page_and_the_retry
         sandbox.rollback(&snapshot.id).await.unwrap();
         assert_eq!(sandbox.sh("sha256sum < /dev/shm/data").await, hash);
     }
+}
+
+#[tokio::test]
+async fn a_daemon_that_fails_to_start_ends_no_sandbox() {
+    let sandbox = TestBox::new().await;
+    // The daemon adopts its VMs, and then can't listen. Its keeper tries again until the folder is gone.
+    let failures = "rm /run/sandtree.sock; mkdir /run/sandtree.sock; touch /var/lib/sandtree/logs/stray
+        for attempt in 1 2; do
+            pid=$(cat /run/daemon.pid); [ $attempt = 2 ] || kill -9 $pid
+            while [ \"$(cat /run/daemon.pid)\" = $pid ]; do sleep 0.2; done
+        done
+        rmdir /run/sandtree.sock; rm /var/lib/sandtree/logs/stray";
+    on_host(failures);
+    eventually(true, async || client().health().await.unwrap_or(false)).await;
+    assert_eq!((sandbox.sh("echo fine").await, sandbox.info().await.unwrap().epoch), ("fine".into(), 1));
+}
+
+#[tokio::test]
+async fn a_rollback_keeps_the_commands_that_it_restored_though_the_daemon_dies_before_saving_them() {
+    let sandbox = TestBox::new().await;
+    let sleeper = sandbox.background("sleep 100000").await;
+    sandbox.rollback(&sandbox.snap().await).await.unwrap();
+    // As if it had died just after the rollback's commit.
+    let record = format!("/var/lib/sandtree/logs/{}/2/{}.json", sandbox.id(), sleeper.id());
+    restart_daemon("KILL", format!("rm {record} 2>/dev/null")).await;
+    eventually(1, async || sandbox.running_commands().await.unwrap().len()).await;
+    assert_eq!(sandbox.sh("pgrep -c sleep").await, "1");
 }
 
 #[tokio::test]

@@ -141,11 +141,14 @@ impl Commands {
     }
 
     /// For an adopted VM, whose guest may take any time to answer.
-    pub fn reconcile_later(self: &Arc<Self>) {
+    /// `caught` is from the snapshot that it was restored from: the last daemon may have died before it saved those.
+    pub fn reconcile_later(self: &Arc<Self>, mut caught: Vec<Record>) {
+        caught.retain(|record| self.list.lock().iter().all(|command| command.id != record.id));
         let table = self.clone();
         self.supervisors.spawn(async move {
             if let Some(welcome) = table.link.welcome().await {
-                table.reconcile(&[], &welcome);
+                caught.retain(|record| welcome.tasks.iter().any(|state| state.task == record.id.0));
+                table.reconcile(&caught, &welcome);
             }
         });
     }

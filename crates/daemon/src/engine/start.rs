@@ -95,10 +95,11 @@ impl Engine {
         let pages = Pages::of(snapshot.clone());
         let started = self.start(guest, vmm, RESTORE_LIMIT, async |machine| {
             let (pin, disk, pages) = (snapshot.clone(), machine.vm.disk_path(), pages.clone());
+            let (store, reserve) = (self.store.clone(), self.reserve_bytes());
             let (state, memory) = blocking(move || {
                 pin.clone_disk_to(&disk)?;
                 let state = pin.state()?;
-                let flat = shared || pin.has_flat_file();
+                let flat = pin.has_flat_file() || shared && store.check_space(reserve + pin.memory_len()).is_ok();
                 Ok::<_, Error>((state, if flat { Memory::Flat(pin.flat_file()?) } else { Memory::Paged(pages) }))
             })
             .await?;

@@ -1,6 +1,9 @@
 //! SnapshotService.
 
-use std::{io::BufWriter, time::SystemTime};
+use std::{
+    io::{self, BufWriter},
+    time::SystemTime,
+};
 
 use futures::StreamExt;
 use sandtree_proto::v1::{self, import_snapshot_request, snapshot_service_server::SnapshotService};
@@ -24,6 +27,20 @@ use crate::{
 };
 
 const PIPE_BYTES: usize = 512 << 10;
+
+/// Gives up on a client that has stopped reading, which would hold its slot and its snapshot for ever.
+struct Impatient(tokio::io::DuplexStream);
+
+impl io::Write for Impatient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        tokio::runtime::Handle::current()
+            .block_on(async { tokio::time::timeout(limits::TRANSFER_IDLE, self.0.write(bytes)).await? })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// Blocks.
 fn describe(engine: &Engine, snapshot: &Snapshot) -> Result<v1::Snapshot> {
@@ -115,6 +132,9 @@ impl SnapshotService for Api {
         let request = request.into_inner();
         let sandbox = self.sandboxes.using(&request.sandbox_id)?;
         let lifetime = wire::duration("the lifetime", request.lifetime.unwrap_or_default())?;
+        if request.temporary && lifetime.is_some() {
+            return Err(Error::invalid("a temporary snapshot goes with its sandbox, and takes no lifetime").into());
+        }
         let wish = SnapshotWish {
             name: wire::optional(&request.name)?,
             labels: request.labels,
@@ -166,7 +186,7 @@ impl SnapshotService for Api {
     async fn export_snapshot(&self, request: Request<v1::ExportSnapshotRequest>) -> Reply<Self::ExportSnapshotStream> {
         let snapshot = self.engine.pin(wire::snapshot_ref(&request.get_ref().snapshot)?).await?;
         let (slot, (writer, reader)) = (self.transfer_slot()?, tokio::io::duplex(PIPE_BYTES));
-        let out = BufWriter::with_capacity(PIPE_BYTES, SyncIoBridge::new(writer));
+        let out = BufWriter::with_capacity(PIPE_BYTES, Impatient(writer));
         // When the client goes, so does the reader, and the next write fails.
         let export = tokio::task::spawn_blocking(move || transfer::export(&snapshot, out).inspect(|()| drop(slot)));
         Ok(Response::new(replies(

@@ -51,7 +51,7 @@ impl<T> Upload<T> {
 /// The next message of an upload. A client that hangs up looks like one that has finished, so uploads end with a
 /// message of their own, and an end before that is an error.
 pub async fn next_part<T>(upload: &mut Streaming<T>) -> Result<T, Status> {
-    let idle = |_| Error::invalid(format!("the upload sent nothing for {} s", limits::UPLOAD_IDLE.as_secs()));
-    let part = tokio::time::timeout(limits::UPLOAD_IDLE, upload.message()).await.map_err(idle)??;
+    let idle = |_| Error::invalid(format!("the upload sent nothing for {} s", limits::TRANSFER_IDLE.as_secs()));
+    let part = tokio::time::timeout(limits::TRANSFER_IDLE, upload.message()).await.map_err(idle)??;
     Ok(part.ok_or_else(|| Error::invalid("the upload stopped before its last message"))?)
 }

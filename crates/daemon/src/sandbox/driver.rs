@@ -169,19 +169,26 @@ impl Driver {
                 }
             };
             let expiry = self.next_expiry().map(|(left, ..)| left);
-            // In this order, so that a renewal that is waiting beats the end of the lifetime.
+            let due = async {
+                // Even a sleep of no time is not ready at once.
+                if let Some(left) = expiry.filter(|left| !left.is_zero()) {
+                    tokio::time::sleep(left).await;
+                }
+            };
+            // In this order, so that a renewal that is waiting beats the end of the lifetime, and so that commands that
+            // keep succeeding keep out neither.
             tokio::select! {
                 biased;
                 how = vm_ended => self.vm_ended(how).await,
                 Ok(()) = self.space.changed() => self.mind_space().await,
-                Some(waiting) = self.successes.recv() => self.checkpoint_for(waiting).await,
                 envelope = self.orders.recv() => return envelope.map(|(order, reply)| (order, Some(reply))),
-                () = tokio::time::sleep(expiry.unwrap_or_default()), if expiry.is_some() => {
+                () = due, if expiry.is_some() => {
                     if let Some((_, order, why)) = self.next_expiry().filter(|(left, ..)| left.is_zero()) {
                         self.parts.note(why).await;
                         return Some((order, None));
                     }
                 }
+                Some(waiting) = self.successes.recv() => self.checkpoint_for(waiting).await,
             }
         }
     }
@@ -311,8 +318,13 @@ impl Driver {
     /// Gets the sandbox going again under a new daemon.
     pub async fn take_over(&mut self) {
         match &mut self.parts.condition {
-            Condition::Running { machine, .. } => match machine.recover().await {
-                Ok(()) => self.parts.commands.reconcile_later(),
+            Condition::Running { machine, base } => match machine.recover().await {
+                Ok(()) => {
+                    let base = base.clone();
+                    let base = self.engine.with_store(move |store| store.pin(&base)).await;
+                    let meta = base.and_then(|base| model::decode::<model::SnapshotMeta>(&base.snapshot().meta));
+                    self.parts.commands.reconcile_later(meta.map(|meta| meta.running).unwrap_or_default());
+                }
                 Err(error) => self.fail(format!("the new daemon could not take over its VM: {error}")).await,
             },
             Condition::Paused => {}

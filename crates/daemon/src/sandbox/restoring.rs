@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use sandtree_store::{Pin, SandboxChange};
+use sandtree_store::{Pin, SandboxChange, Store};
 
 use super::{Condition, Driver, Outcome, SnapshotWish};
 use crate::{
@@ -44,6 +44,8 @@ impl Driver {
     pub(super) async fn wake(&mut self) -> Result<()> {
         let (head, commands) = (self.parts.head.clone(), self.parts.commands.clone());
         let snapshot: SnapshotMeta = model::decode(&head.snapshot().meta)?;
+        // Or a daemon that died just after the commit would count the whole pause against their time-outs.
+        commands.note_running_times().await;
         // Frozen, and on a link of its own, until the row names it. What it did before that could be lost, and then
         // be done again, differently, in the same epoch.
         let greeter = Link::frozen(self.engine.pace);
@@ -65,12 +67,23 @@ impl Driver {
     ) -> Result<Outcome> {
         self.check_target(&to)?;
         let kept = match keep {
-            Some(wish) => Some(Box::pin(self.obey(super::Order::Snapshot(wish))).await?.head),
+            Some(wish) => Some(self.snapshot_once(wish, request.as_ref().map(|key| format!("keep/{key}"))).await?),
             None => None,
         };
         let result = kept.as_ref().map(|kept| kept.id().to_string()).unwrap_or_default();
         self.roll_back(to, request.map(|key| (key, result))).await?;
         Ok(Outcome { kept, ..self.outcome() })
+    }
+
+    /// The rollback may fail after its snapshot is taken, and be retried.
+    async fn snapshot_once(&mut self, wish: SnapshotWish, request: Option<String>) -> Result<Pin> {
+        if let Some(key) = request.clone() {
+            let find = move |store: &Store| store.request(&key)?.map(|id| store.pin(&id.parse()?)).transpose();
+            if let Some(earlier) = self.engine.with_store(find).await? {
+                return Ok(earlier);
+            }
+        }
+        Ok(Box::pin(self.obey(super::Order::Snapshot(SnapshotWish { request, ..wish }))).await?.head)
     }
 
     fn check_target(&self, to: &Pin) -> Result<()> {

@@ -45,18 +45,10 @@ impl Driver {
         }
 
         let all_memory = capture.all_memory.take();
-        let kind = wish.kind;
         let mut outcome = match self.store(capture, wish, past, commands_counted).await {
             Err(error) if pausing => return Err(self.run_on_after(error).await),
             stored => stored?,
         };
-        // Until this commits, being the sandbox's head is what holds the snapshot.
-        if let SnapshotKind::Automatic | SnapshotKind::Temporary = kind {
-            let (mut meta, temporary) = (self.parts.meta.clone(), kind == SnapshotKind::Temporary);
-            if temporary { &mut meta.kept_temporaries } else { &mut meta.kept_checkpoints }
-                .push(outcome.head.id().clone());
-            self.save(meta, temporary).await?;
-        }
         if let Some(all_memory) = all_memory {
             let head = outcome.head.clone();
             outcome.audit = Some(blocking(move || engine::audit(&head, &all_memory)).await?);
@@ -74,12 +66,19 @@ impl Driver {
         let Condition::Running { machine, base } = &self.parts.condition else { return Err(self.refusal()) };
         let (id, pausing) = (capture.draft.id().clone(), wish.kind == SnapshotKind::Pause);
         let state = if pausing { SandboxState::Paused } else { self.parts.meta.state.clone() };
-        let meta = SandboxMeta { state, commands_counted, ..self.parts.meta.clone() };
+        let mut meta = SandboxMeta { state, commands_counted, ..self.parts.meta.clone() };
+        match wish.kind {
+            SnapshotKind::Automatic => meta.kept_checkpoints.push(id.clone()),
+            SnapshotKind::Temporary => meta.kept_temporaries.push(id.clone()),
+            _ => {}
+        }
+        meta.trim_checkpoints();
+        let keeps = Some(meta.kept()).filter(|kept| *kept != self.parts.meta.kept());
         let row = self.parts.row(&meta, &id, Some(base).filter(|_| !pausing))?;
         let request = wish.request.map(|key| Request { key, result: id.to_string() });
         let committed = machine.commit(capture, Some(self.parts.head.clone()), wish.kind, past, move |new| {
             (new.name, new.labels, new.sandbox) = (wish.name, wish.labels, Some(row.id.clone()));
-            (new.expires, new.advance, new.request) = (wish.expires, Some(row), request);
+            (new.expires, new.advance, new.keeps, new.request) = (wish.expires, Some(row), keeps, request);
         });
         let (head, stats) = committed.await?;
         (self.parts.head, self.parts.meta) = (head, meta);
