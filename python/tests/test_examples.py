@@ -29,4 +29,4 @@ def test_the_manuals_first_sample_runs_as_written(client, capsys):
     names = {}
     exec(sample, names)
     client.delete_snapshot(names["before"])
-    assert capsys.readouterr().out == "42\n" * 2
+    assert capsys.readouterr().out == "changed  /home/user/app.py\n" + "42\n" * 2

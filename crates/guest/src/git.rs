@@ -104,7 +104,7 @@ impl Files<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
+    use std::process::{Command, Stdio};
 
     use super::*;
 
@@ -112,10 +112,12 @@ mod tests {
         let prelude = "git() { command git -c user.name=t -c user.email=t@example.invalid \"$@\"; }
             repo() { git init -q \"$@\"; git -C \"$1\" commit -q --allow-empty -m \"$1\"; }\n";
         let mut shell = Command::new("sh");
-        shell.args(["-ec", &format!("{prelude}{script}")]).current_dir(root).env("GIT_CONFIG_GLOBAL", "/dev/null");
-        let output = shell.output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+        shell.args(["-ec", &format!("{prelude}{script}\necho done")]).current_dir(root);
+        let mut child = shell.env("GIT_CONFIG_GLOBAL", "/dev/null").stdout(Stdio::piped()).spawn().unwrap();
+        let output = std::io::read_to_string(child.stdout.take().unwrap()).unwrap();
+        // The agent in other tests reaps every child of this process, so the last word stands in for the status.
+        let _ = child.wait();
+        output.strip_suffix("done\n").expect("the script failed").trim().to_owned()
     }
 
     /// What `script` prints is the commit expected for `folders`.
