@@ -1,7 +1,7 @@
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 # The guest agent's and the pool's native tests change users and mount file systems.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
-# One at a time: they share one emulated host, and some look at everything on it.
+# One at a time: they share one emulated host, and some look at everything on it, so they come before Python's.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 
 .PHONY: demo install test test-full chaos lint setup setup-dev build test-native test-vm test-vm-full test-install
@@ -39,10 +39,10 @@ test-native: build
 	$(AS_ROOT) cargo test --locked --workspace
 
 test-vm: build
-	scripts/with-host.sh sh -c 'scripts/python-test.sh && $(E2E) --skip full::'
+	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/python-test.sh'
 
 test-vm-full: build
-	scripts/with-host.sh sh -c 'scripts/python-test.sh --full -m full && $(E2E) full::'
+	scripts/with-host.sh sh -c '$(E2E) full:: && scripts/python-test.sh --full -m full'
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos

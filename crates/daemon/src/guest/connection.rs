@@ -120,6 +120,10 @@ async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
             }
             // The agent has lost this connection, though nothing shows on our side.
             () = dialer.rung() => true,
+            () = link.doubt.notified() => {
+                tracing::warn!("a guest does not answer; dialling it again");
+                true
+            }
         };
         if dial_now {
             sleep(REDIAL_GAP).await;
@@ -257,6 +261,16 @@ mod tests {
         assert_eq!(error.reason, Reason::GuestUnresponsive);
         link.deliver(wire::Response::default());
         assert!(!link.is_silent());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_unanswered_ping_casts_doubt_on_the_connection_before_the_guest_counts_as_silent() {
+        let link = Link::new(Pace::Native);
+        tokio::select! {
+            result = link.attended(link.call(kill())) => panic!("{result:?}"),
+            () = link.heartbeat() => unreachable!(),
+            () = link.doubt.notified() => assert!(!link.is_silent()),
+        }
     }
 
     #[tokio::test(start_paused = true)]

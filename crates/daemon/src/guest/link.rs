@@ -25,6 +25,8 @@ const FREEZE_LIMIT: Duration = Duration::from_secs(5);
 /// How often a quiet guest is pinged while a client waits on it, and otherwise.
 const PING_AWAITED: Duration = Duration::from_secs(5);
 const PING_IDLE: Duration = Duration::from_secs(60);
+/// A connection can die in silence with its ring lost too, so an unanswered ping makes us dial again, first after this long.
+const DOUBT_AFTER: Duration = Duration::from_secs(1);
 const PING_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -34,6 +36,8 @@ pub struct Link {
     always_frozen: bool,
     queue: Mutex<Queue>,
     queued: Notify,
+    /// Told when the current connection may be dead.
+    pub(super) doubt: Notify,
     trouble: watch::Sender<Trouble>,
     clock: watch::Sender<Clock>,
     /// The first thing that the current VM said.
@@ -102,7 +106,16 @@ impl Link {
         let queue =
             Queue { last_id: 0, pending: BTreeMap::new(), tasks: HashSet::new(), frozen: false, heard: Instant::now() };
         let (trouble, clock, welcome) = Default::default();
-        Arc::new(Self { pace, always_frozen, queue: Mutex::new(queue), queued: Notify::new(), trouble, clock, welcome })
+        Arc::new(Self {
+            pace,
+            always_frozen,
+            queue: Mutex::new(queue),
+            queued: Notify::new(),
+            doubt: Notify::new(),
+            trouble,
+            clock,
+            welcome,
+        })
     }
 
     fn enqueue(&self, body: request::Body, answer: Option<oneshot::Sender<response::Body>>) -> u64 {
@@ -309,10 +322,15 @@ impl Link {
             }
             // No task has the id 0, so this does nothing.
             let mut ping = std::pin::pin!(self.call(request::Body::Release(wire::Release { task: 0 })));
-            while timeout(limit, &mut ping).await.is_err() {
+            let mut wait = self.pace.scale(DOUBT_AFTER);
+            while timeout(wait, &mut ping).await.is_err() {
+                if quiet() >= wait {
+                    self.doubt.notify_waiters();
+                }
                 if quiet() >= limit {
                     self.trouble.send_if_modified(|trouble| !std::mem::replace(&mut trouble.silent, true));
                 }
+                wait = (wait * 2).min(limit / 3);
             }
         }
     }
