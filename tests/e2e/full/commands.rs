@@ -65,8 +65,9 @@ async fn a_flood_that_nobody_reads_takes_bounded_memory_and_disk() {
         assert!(now < before + 64, "after {mib} MiB of output, the daemon went from {before} MiB to {now} MiB");
     }
     let total = flood.kill().await.unwrap().stdout_bytes;
-    let stored = on_host(&format!("du -sm /var/lib/sandtree/logs/{} | cut -f1", sandbox.id()));
-    assert!((16..=32).contains(&stored.parse::<u32>().unwrap()), "{stored} MiB");
+    // By length, since XFS lends a growing file more blocks for a while.
+    let stored = on_host(&format!("stat -c %s /var/lib/sandtree/logs/{}/*/*", sandbox.id()));
+    assert_eq!(stored.lines().map(|bytes| bytes.parse::<u64>().unwrap()).sum::<u64>() >> 20, 16, "{stored}");
 
     let (mut read, mut dropped) = (0, 0);
     while let Event::Stdout(output) = stalled.next().await.unwrap().unwrap() {
