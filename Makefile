@@ -28,12 +28,13 @@ setup-dev:
 
 lint: setup-dev
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test e2e -- -D warnings
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test e2e -- -D warnings
 	shellcheck .ci/run scripts/*.sh tests/*.sh $$(find rootfs -name '*.sh')
 	scripts/python-lint.sh
 
 build: setup-dev
-	cargo build --locked --workspace --all-targets --test e2e
+	cargo build --locked --workspace --all-targets
 
 test-native: build
 	$(AS_ROOT) cargo test --locked --workspace
