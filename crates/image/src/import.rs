@@ -129,9 +129,11 @@ pub(crate) fn pack(mut tarball: impl Read, into: &Path) -> Result<()> {
 
     let has = |path: &str| paths.contains(Path::new(path));
     let has_program = |name: &&str| has(&format!("bin/{name}")) || has(&format!("usr/bin/{name}"));
-    // What adding the account `user` takes.
-    if ["sh", "mkdir", "chown"].iter().all(has_program) {
-        fs::write(into.join(HAS_SHELL), "")?;
+    if has_program(&"sh") {
+        // What else adding the account `user` takes.
+        if ["mkdir", "chown"].iter().all(has_program) {
+            fs::write(into.join(HAS_SHELL), "")?;
+        }
     } else if has("oci-layout") || has("manifest.json") {
         bail!("it is a container image, not a root file system; `docker export` makes one");
     } else if let Some(shell) = paths.iter().find(|path| path.ends_with("bin/sh"))

@@ -102,7 +102,6 @@ fn owners_modes_links_and_capabilities_survive() {
     assert_eq!(bench.shell(&format!("{unpack}; stat -c %h out/usr/bin/dash; cat out/usr/bin/dash")), b"2\nshell");
     // Only root could unpack a capability, so look for it in the image, where that table is not compressed.
     assert!(fs::read(&image.path).unwrap().windows(CAPABILITY.len()).any(|bytes| bytes == CAPABILITY));
-    assert!(image.warm_script.is_some());
 }
 
 #[test]
@@ -139,8 +138,10 @@ fn long_names_and_sparse_files_survive_each_of_tars_formats() {
 }
 
 #[test]
-fn a_tarball_with_no_shell_gets_no_script() {
-    assert_eq!(Bench::new().import(&files(&["/app"])).unwrap().warm_script, None);
+fn only_a_tarball_that_can_run_it_gets_the_script() {
+    let has_script = |names: &[&str]| Bench::new().import(&files(names)).unwrap().warm_script.is_some();
+    assert!(!has_script(&["/app"]) && !has_script(&["bin/sh"]));
+    assert!(has_script(&["bin/sh", "bin/mkdir", "usr/bin/chown"]));
 }
 
 #[test]
