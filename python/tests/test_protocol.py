@@ -28,7 +28,7 @@ MESSAGE_OF = {
     "Diff": "DiffSnapshotsResponse",
     "RunResult": None,
     "SandboxInfo": "Sandbox",
-    "SnapshotAudit": "AuditSnapshotResponse",
+    "SnapshotVerification": "VerifySnapshotResponse",
     "StoreCheck": "CheckStoreResponse",
 }
 # Set through an attribute: by `Connection.pages`, and by `Run`.

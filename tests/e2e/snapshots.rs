@@ -120,22 +120,22 @@ async fn memory_rebuilt_from_layers_equals_a_full_snapshot_from_the_same_pause()
             echo.write_input(random_bytes(seed, 128 << 10)).await.unwrap();
         }
     };
-    let audit = async {
+    let verification = async {
         eventually(true, async || disk.info().await.unwrap().stdout_bytes > 0).await;
         for _ in 0..3 {
             sandbox.snap().await;
         }
         sandbox.sh("dd if=/dev/zero of=/dev/shm/soon-zero bs=1M count=4 conv=notrunc status=none").await;
-        sandbox.audit_snapshot().await.unwrap()
+        sandbox.verify_snapshot().await.unwrap()
     };
-    let audit = tokio::select! {
+    let verification = tokio::select! {
         () = vsock => unreachable!(),
-        audit = audit => audit,
+        verification = verification => verification,
     };
-    assert_eq!(audit.compared_pages, 256 * 256);
-    assert!(audit.zeroed_pages >= 1024, "{audit:?}");
+    assert_eq!(verification.compared_pages, 256 * 256);
+    assert!(verification.zeroed_pages >= 1024, "{verification:?}");
     // The second snapshot's own vsock event: an index and an entry in the used ring.
-    assert!(audit.differing_pages <= 2 && audit.differing_bytes <= 12, "{audit:?}");
+    assert!(verification.differing_pages <= 2 && verification.differing_bytes <= 12, "{verification:?}");
     for load in [memory, disk, echo] {
         assert_eq!(load.info().await.unwrap().result, None);
     }

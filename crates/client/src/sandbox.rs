@@ -137,9 +137,9 @@ impl Sandbox {
     }
 
     /// Takes a snapshot, and has the daemon compare it with all of the VM's memory.
-    pub async fn audit_snapshot(&self) -> Result<proto::AuditSnapshotResponse> {
-        let request = proto::AuditSnapshotRequest { sandbox_id: self.id.clone() };
-        call!(self.connection, Harmful, daemon.audit_snapshot(request)).await
+    pub async fn verify_snapshot(&self) -> Result<proto::VerifySnapshotResponse> {
+        let request = proto::VerifySnapshotRequest { sandbox_id: self.id.clone() };
+        call!(self.connection, Harmful, daemon.verify_snapshot(request)).await
     }
 
     /// Goes back to a snapshot, by id or name. Calls in flight end with [`ErrorReason::EpochEnded`].

@@ -205,7 +205,7 @@ class StoreCheck:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SnapshotAudit:
+class SnapshotVerification:
     snapshot: Snapshot
     compared_pages: int
     zeroed_pages: int

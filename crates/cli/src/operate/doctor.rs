@@ -20,7 +20,7 @@ use super::{Configuration, block_on, client, template, up, watched};
 const TRIAL_DEADLINE: Duration = Duration::from_secs(600);
 /// On a tmpfs, and on the overlay disk.
 const MARKS: [(&str, &str); 2] = [("memory", "/dev/shm/doctor"), ("disk", "/doctor")];
-/// As `AuditSnapshotResponse` explains.
+/// As `VerifySnapshotResponse` explains.
 const PAGES_THAT_MAY_DIFFER: u64 = 3;
 
 #[derive(Default)]
@@ -154,17 +154,17 @@ async fn exercise(client: &Client, made: &mut Made, findings: &mut Findings) -> 
     };
     findings.timed("fork", fork).await?;
 
-    let audit = async {
-        let audit = sandbox.audit_snapshot().await?;
-        made.snapshots.extend(audit.snapshot.map(|snapshot| snapshot.id));
-        let (differing, compared) = (audit.differing_pages, audit.compared_pages);
+    let verification = async {
+        let verification = sandbox.verify_snapshot().await?;
+        made.snapshots.extend(verification.snapshot.map(|snapshot| snapshot.id));
+        let (differing, compared) = (verification.differing_pages, verification.compared_pages);
         ensure!(
             compared > 0 && differing <= PAGES_THAT_MAY_DIFFER,
             "{differing} of {compared} pages were stored wrongly"
         );
         Ok(())
     };
-    findings.timed("memory audit", audit).await
+    findings.timed("memory verification", verification).await
 }
 
 async fn mark(sandbox: &Sandbox, text: &'static str) -> Result<()> {

@@ -36,7 +36,7 @@ pub struct Capture {
     pub draft: Draft,
     files: SnapshotFiles,
     git_commit: String,
-    /// For an audit.
+    /// For a verification.
     pub all_memory: Option<File>,
 }
 
@@ -102,7 +102,7 @@ impl Machine {
     }
 
     /// Leaves the VM paused. After it, call [`Self::resume`] or [`Self::destroy`]; after a failure, [`Self::recover`].
-    pub async fn capture(&mut self, mut draft: Draft, last_cwd: Option<String>, audit: bool) -> Result<Capture> {
+    pub async fn capture(&mut self, mut draft: Draft, last_cwd: Option<String>, verify: bool) -> Result<Capture> {
         // Synced files make the disk usable without the memory. Freezing comes first, or a busy writer would
         // keep the sync from ending.
         let folders = last_cwd.into_iter().chain([self.guest.profile.defaults.cwd.clone()]).collect();
@@ -114,7 +114,7 @@ impl Machine {
         // Only now: the agent must hold a connection in the snapshot, or no reset would make it ring.
         self.disconnect().await;
         let files = self.vm.write_snapshot().await?;
-        let all_memory = match audit {
+        let all_memory = match verify {
             true => Some(self.vm.write_all_memory(self.guest.profile.size.limits()).await?),
             false => None,
         };

@@ -1,6 +1,5 @@
 //! Joins the store to VMs: boots, restores and snapshots machines. It knows no sandbox's state.
 
-mod audit;
 mod console;
 mod machine;
 mod runtime;
@@ -8,6 +7,7 @@ mod scratch;
 mod space;
 mod start;
 mod uids;
+mod verify;
 
 use std::{
     path::PathBuf,
@@ -18,7 +18,6 @@ use std::{
     time::Duration,
 };
 
-pub use audit::{Audit, audit};
 pub use console::CONSOLE;
 pub use machine::{Capture, Machine, Past};
 pub use runtime::Runtime;
@@ -28,6 +27,7 @@ pub use scratch::{Origin, Scratch};
 pub use space::Space;
 pub use start::{Guest, Started};
 use tokio::sync::{Notify, Semaphore, watch};
+pub use verify::{Verification, verify};
 
 use crate::{
     Config, Settings,

@@ -54,16 +54,16 @@ impl DaemonService for Api {
         }))
     }
 
-    async fn audit_snapshot(&self, request: Request<v1::AuditSnapshotRequest>) -> Reply<v1::AuditSnapshotResponse> {
-        let wish = SnapshotWish { audit: true, ..SnapshotWish::new(SnapshotKind::Requested) };
+    async fn verify_snapshot(&self, request: Request<v1::VerifySnapshotRequest>) -> Reply<v1::VerifySnapshotResponse> {
+        let wish = SnapshotWish { verify: true, ..SnapshotWish::new(SnapshotKind::Requested) };
         let outcome = self.sandboxes.using(&request.get_ref().sandbox_id)?.order(Order::Snapshot(wish)).await?;
-        let audit = outcome.audit.ok_or_else(|| Error::internal("the snapshot was not audited"))?;
-        Ok(Response::new(v1::AuditSnapshotResponse {
+        let verification = outcome.verification.ok_or_else(|| Error::internal("the snapshot was not verified"))?;
+        Ok(Response::new(v1::VerifySnapshotResponse {
             snapshot: Some(self.describe_snapshot(outcome.head.snapshot().clone()).await?),
-            compared_pages: audit.compared_pages,
+            compared_pages: verification.compared_pages,
             zeroed_pages: outcome.zeroed_pages,
-            differing_pages: audit.differing_pages,
-            differing_bytes: audit.differing_bytes,
+            differing_pages: verification.differing_pages,
+            differing_bytes: verification.differing_bytes,
         }))
     }
 }

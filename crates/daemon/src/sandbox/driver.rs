@@ -248,7 +248,7 @@ impl Driver {
             view: self.view.borrow().clone(),
             head: self.parts.head.clone(),
             zeroed_pages: 0,
-            audit: None,
+            verification: None,
             kept: None,
             undone: Vec::new(),
         }

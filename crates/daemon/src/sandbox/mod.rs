@@ -29,7 +29,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     commands::Commands,
-    engine::Audit,
+    engine::Verification,
     error::{Error, Reason, Result},
     limits::Pairs,
     log::Log,
@@ -52,12 +52,12 @@ pub struct SnapshotWish {
     pub expires: Option<SystemTime>,
     /// The key under which the snapshot's id is recorded.
     pub request: Option<String>,
-    pub audit: bool,
+    pub verify: bool,
 }
 
 impl SnapshotWish {
     pub fn new(kind: SnapshotKind) -> Self {
-        Self { kind, name: None, labels: Pairs::new(), expires: None, request: None, audit: false }
+        Self { kind, name: None, labels: Pairs::new(), expires: None, request: None, verify: false }
     }
 }
 
@@ -92,7 +92,7 @@ pub struct Outcome {
     pub view: View,
     pub head: Pin,
     pub zeroed_pages: u64,
-    pub audit: Option<Audit>,
+    pub verification: Option<Verification>,
     pub kept: Option<Pin>,
     pub undone: Vec<String>,
 }

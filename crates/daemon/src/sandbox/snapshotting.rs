@@ -30,7 +30,7 @@ impl Driver {
         let history = model::decode::<SnapshotMeta>(&self.parts.head.snapshot().meta)?.history;
         let Condition::Running { machine, .. } = &mut self.parts.condition else { return Err(self.refusal()) };
 
-        let captured = machine.capture(draft, self.parts.commands.last_cwd(), wish.audit).await;
+        let captured = machine.capture(draft, self.parts.commands.last_cwd(), wish.verify).await;
         // While the guest stands still, or a command could end here and live on in the snapshot.
         let (lines, commands_counted) = self.parts.commands.started_after(self.parts.meta.commands_counted);
         let past = Past { running: self.parts.commands.running(), history: history.then(lines) };
@@ -51,7 +51,7 @@ impl Driver {
         };
         if let Some(all_memory) = all_memory {
             let head = outcome.head.clone();
-            outcome.audit = Some(blocking(move || engine::audit(&head, &all_memory)).await?);
+            outcome.verification = Some(blocking(move || engine::verify(&head, &all_memory)).await?);
         }
         Ok(outcome)
     }

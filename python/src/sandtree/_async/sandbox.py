@@ -16,7 +16,7 @@ from sandtree.types import (
     RunResult,
     SandboxInfo,
     Snapshot,
-    SnapshotAudit,
+    SnapshotVerification,
     TerminalSize,
 )
 
@@ -287,10 +287,10 @@ class AsyncSandbox:
             async for message in messages:
                 yield message.data
 
-    async def audit_snapshot(self) -> SnapshotAudit:
+    async def verify_snapshot(self) -> SnapshotVerification:
         """For operators: takes a snapshot, and has the daemon compare it with all of the VM's memory."""
-        request = pb.AuditSnapshotRequest(sandbox_id=self.id)
-        return decode(SnapshotAudit, await self._connection.call_once(rpc.AUDIT_SNAPSHOT, request))
+        request = pb.VerifySnapshotRequest(sandbox_id=self.id)
+        return decode(SnapshotVerification, await self._connection.call_once(rpc.VERIFY_SNAPSHOT, request))
 
     async def _delete_snapshot(self, id: str) -> None:
         await self._connection.delete(rpc.DELETE_SNAPSHOT, pb.DeleteSnapshotRequest(snapshot=id), missing_ok=True)

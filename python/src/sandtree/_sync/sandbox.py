@@ -17,7 +17,7 @@ from sandtree.types import (
     RunResult,
     SandboxInfo,
     Snapshot,
-    SnapshotAudit,
+    SnapshotVerification,
     TerminalSize,
 )
 
@@ -288,10 +288,10 @@ class Sandbox:
             for message in messages:
                 yield message.data
 
-    def audit_snapshot(self) -> SnapshotAudit:
+    def verify_snapshot(self) -> SnapshotVerification:
         """For operators: takes a snapshot, and has the daemon compare it with all of the VM's memory."""
-        request = pb.AuditSnapshotRequest(sandbox_id=self.id)
-        return decode(SnapshotAudit, self._connection.call_once(rpc.AUDIT_SNAPSHOT, request))
+        request = pb.VerifySnapshotRequest(sandbox_id=self.id)
+        return decode(SnapshotVerification, self._connection.call_once(rpc.VERIFY_SNAPSHOT, request))
 
     def _delete_snapshot(self, id: str) -> None:
         self._connection.delete(rpc.DELETE_SNAPSHOT, pb.DeleteSnapshotRequest(snapshot=id), missing_ok=True)

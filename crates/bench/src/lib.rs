@@ -1,0 +1,1 @@
+//! Sandtree's benchmark.
