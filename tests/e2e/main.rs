@@ -3,6 +3,7 @@
 //! start it again.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod bounds;
 mod cli;
 mod commands;
 mod diffs;
@@ -11,10 +12,17 @@ mod files;
 mod full;
 mod images;
 mod leaks;
+mod limits;
+mod network;
+mod operations;
+mod ports;
 mod snapshots;
 mod storage;
 mod sync;
+mod tenants;
 mod terminal;
+mod tokens;
 mod tree;
 mod z_faults;
 mod z_restarts;
+mod z_settings;

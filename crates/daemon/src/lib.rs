@@ -8,20 +8,29 @@
 //!
 //! It never builds an image, and never mounts or parses a file system that a guest wrote.
 
+mod access;
+mod admission;
 mod commands;
 mod config;
 mod diff;
 mod engine;
 mod error;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod grpc;
 mod guest;
 mod history;
+#[cfg(test)]
+mod hostile;
 mod inspectors;
 mod keyed_lock;
 mod limits;
 mod log;
 mod model;
+mod network;
+mod ops;
+mod ports;
 mod sandbox;
 mod sandboxes;
 mod templates;

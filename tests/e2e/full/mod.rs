@@ -5,4 +5,5 @@ mod commands;
 mod diffs;
 mod faults;
 mod files;
+mod network;
 mod tree;

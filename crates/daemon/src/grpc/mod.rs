@@ -4,12 +4,17 @@ mod commands;
 mod daemon;
 mod diffs;
 mod files;
+mod gate;
+mod network;
+mod operations;
 mod paging;
 mod policies;
+mod ports;
 mod sandboxes;
 mod server;
 mod snapshots;
 mod templates;
+mod tokens;
 mod upload;
 mod wire;
 
