@@ -145,7 +145,9 @@ impl Create {
         options = self.label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
         options = self.policies.add_to(options);
         match self.network {
-            Some(Network::None) => options.network(proto::NetworkPolicy { mode: proto::NetworkMode::None.into() }),
+            Some(Network::None) => {
+                options.network(proto::NetworkPolicy { mode: proto::NetworkMode::None.into(), ..Default::default() })
+            }
             None => options,
         }
     }

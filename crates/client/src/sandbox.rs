@@ -191,7 +191,8 @@ impl Sandbox {
         lifecycle: Option<proto::Lifecycle>,
         checkpoints: Option<proto::CheckpointPolicy>,
     ) -> Result<proto::Sandbox> {
-        let request = proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), lifecycle, checkpoints };
+        let request =
+            proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), lifecycle, checkpoints, ..Default::default() };
         required(call!(self.connection, Harmless, sandboxes.update_sandbox(request)).await?.sandbox)
     }
 
@@ -201,7 +202,12 @@ impl Sandbox {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let request = proto::ForkSandboxRequest { request_id: request_id(), sandbox_id: self.id.clone(), count };
+        let request = proto::ForkSandboxRequest {
+            request_id: request_id(),
+            sandbox_id: self.id.clone(),
+            count,
+            ..Default::default()
+        };
         let response = call!(self.connection, Harmless, sandboxes.fork_sandbox(request)).await?;
         Ok(response.sandboxes.into_iter().map(|child| Self::new(self.connection.clone(), child.id)).collect())
     }
