@@ -29,6 +29,10 @@ impl Error {
         Self::new(Reason::InvalidArgument, message)
     }
 
+    pub fn denied(message: impl Into<String>) -> Self {
+        Self::new(Reason::PermissionDenied, message)
+    }
+
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(Reason::Internal, message)
     }
@@ -90,13 +94,15 @@ fn code(reason: Reason) -> Code {
         InvalidArgument => Code::InvalidArgument,
         Unauthenticated => Code::Unauthenticated,
         SandboxNotFound | SnapshotNotFound | TemplateNotFound | ImageNotFound | CommandNotFound | ProgramNotFound
-        | UserNotFound | FileNotFound => Code::NotFound,
-        NameTaken | FileExists => Code::AlreadyExists,
+        | UserNotFound | FileNotFound | TokenNotFound | SecretNotFound => Code::NotFound,
+        NameTaken | FileExists | PortTaken => Code::AlreadyExists,
         WrongState | ProgramNotExecutable | BadWorkingFolder | InputClosed | IsAFolder | NotAFolder
-        | FolderNotEmpty | NotARegularFile | FileError | SandboxFailed | Incompatible => Code::FailedPrecondition,
-        LimitReached | GuestExhausted | NoSpace | HostFull => Code::ResourceExhausted,
-        EpochEnded => Code::Aborted,
-        FilePermission => Code::PermissionDenied,
+        | FolderNotEmpty | NotARegularFile | FileError | PortClosed | SandboxFailed | Incompatible => {
+            Code::FailedPrecondition
+        }
+        LimitReached | RateLimited | QuotaExceeded | GuestExhausted | NoSpace | HostFull => Code::ResourceExhausted,
+        EpochEnded | ConnectionLost => Code::Aborted,
+        PermissionDenied | FilePermission => Code::PermissionDenied,
         GuestUnresponsive => Code::DeadlineExceeded,
         Damaged => Code::DataLoss,
         ShuttingDown => Code::Unavailable,

@@ -170,6 +170,14 @@ pub struct SnapshotMeta {
     pub git_commit: String,
 }
 
+impl SnapshotMeta {
+    /// Of a guest that has run nothing, captured now.
+    pub fn new(kind: SnapshotKind, profile: Profile, vmm: Option<Vmm>) -> Self {
+        let (running, history, git_commit) = Default::default();
+        Self { kind, profile, vmm, foreign: false, running, history, git_commit }
+    }
+}
+
 /// How the next daemon finds a VM.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct VmRecord {

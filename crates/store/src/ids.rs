@@ -137,6 +137,32 @@ impl FromStr for Name {
     }
 }
 
+string_type!(
+    /// Who owns a sandbox, a snapshot or a template: a DNS label. The default is the operator's own.
+    Tenant
+);
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
+impl FromStr for Tenant {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let valid = (1..=DNS_LABEL_BYTES).contains(&text.len())
+            && text.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
+            && !text.starts_with('-')
+            && !text.ends_with('-');
+        if !valid {
+            return Err(invalid(text, "a tenant: up to 63 small letters, digits and `-`, with no `-` at either end"));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
 /// A snapshot's id or its name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SnapshotRef {

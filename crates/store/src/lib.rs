@@ -43,7 +43,7 @@ pub use draft::{Draft, NewSnapshot};
 pub use error::{Error, Result};
 pub use extents::holes_are_exact;
 pub use fsck::{DamagedSnapshot, FsckReport};
-pub use ids::{Digest, Name, SandboxId, SnapshotId, SnapshotRef};
+pub use ids::{Digest, Name, SandboxId, SnapshotId, SnapshotRef, Tenant};
 pub use pack::PackStats;
 pub use pin::Pin;
 pub use store::Store;

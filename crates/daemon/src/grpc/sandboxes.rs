@@ -41,7 +41,7 @@ fn describe(store: &Store, id: &SandboxId, view: &View) -> v1::Sandbox {
         size: Some(meta.profile.size.into()),
         defaults: Some(meta.profile.defaults.clone().into()),
         labels: meta.labels.clone(),
-        network: Some(v1::NetworkPolicy { mode: v1::NetworkMode::None.into() }),
+        network: Some(v1::NetworkPolicy { mode: v1::NetworkMode::None.into(), ..Default::default() }),
         epoch: meta.epoch,
         snapshot_id: view.head.to_string(),
         create_time: Some(meta.created.into()),
@@ -50,6 +50,7 @@ fn describe(store: &Store, id: &SandboxId, view: &View) -> v1::Sandbox {
         checkpoints: Some(meta.checkpoints.into()),
         tree_id: view.tree.to_string(),
         nearest_snapshot_id: wire::text(&nearest),
+        ..Default::default()
     }
 }
 
@@ -214,7 +215,11 @@ impl SandboxService for Api {
                     Some(id) => Some(api.snapshot(&id).await?),
                     None => None,
                 };
-                Ok(v1::RollbackSandboxResponse { sandbox: Some(api.describe_view(&sandbox.id, view).await?), kept })
+                Ok(v1::RollbackSandboxResponse {
+                    sandbox: Some(api.describe_view(&sandbox.id, view).await?),
+                    kept,
+                    side_effects: None,
+                })
             });
         Ok(Response::new(rolled_back.await?))
     }
@@ -229,7 +234,11 @@ impl SandboxService for Api {
                     sandbox.order(Order::Undo { request }).await.map(|outcome| (outcome.view, outcome.undone))?
                 }
             };
-            Ok(v1::UndoCommandResponse { sandbox: Some(api.describe_view(&sandbox.id, view).await?), undone_commands })
+            Ok(v1::UndoCommandResponse {
+                sandbox: Some(api.describe_view(&sandbox.id, view).await?),
+                undone_commands,
+                side_effects: None,
+            })
         });
         Ok(Response::new(undone.await?))
     }

@@ -26,6 +26,7 @@ fn describe(template: &Template) -> Result<v1::Template> {
         defaults: Some(profile.defaults.into()),
         warm_script,
         create_time: Some(template.created.into()),
+        ..Default::default()
     })
 }
 
