@@ -1,1 +1,58 @@
-//! Sandtree's benchmark.
+//! Sandtree's benchmark. `docs/performance.md` has the method.
+//!
+//! It times a home's running daemon through the public API, and beside it drives Firecracker directly. The baselines
+//! share no code with the daemon, so that tuning one side never moves the other.
+//!
+//! ```text
+//! run ─┬─ rows ─┬─ product ──gRPC──▶ daemon ─▶ Firecracker ┐
+//!      │        └─ bare ───────────────────▶ Firecracker ┴─▶ workload
+//!      └─ store
+//! ```
+//!
+//! `rows` must run on the daemon's host, so for the emulated engine this program starts itself in there.
+//! Everything is synchronous, and whatever is made is removed when its owner is dropped.
+
+mod bare;
+mod emulated;
+mod meter;
+mod options;
+mod plot;
+mod product;
+mod report;
+mod rows;
+mod site;
+mod stats;
+mod stop;
+mod store;
+mod workload;
+
+use anyhow::{Result, bail, ensure};
+pub use emulated::run_inside;
+pub use options::{Measure, Options};
+pub use plot::plot;
+pub use report::{Report, Row};
+use sandtree_host::{Engine, Home};
+use site::Site;
+pub use stop::signal as stopped_by;
+
+/// Measures, and says how it is going on standard error. A signal makes it clean up and return early.
+pub fn run(home: &Home, options: &Options) -> Result<Report> {
+    stop::catch()?;
+    let mut report = Report::default();
+    if options.wants_daemon() {
+        report = match home.running() {
+            None => bail!("no daemon is running in {}; `sandtree up` starts one", home.root().display()),
+            Some(Engine::Emulated) => emulated::run_outside(home, options)?,
+            Some(Engine::Native) => {
+                ensure!(nix::unistd::geteuid().is_root(), "the baselines start Firecracker, which needs root");
+                let (socket, _open) = home.socket("daemon.sock")?;
+                rows::run(&Site::native(home, socket)?, options)?
+            }
+        };
+    }
+    if options.wants(Measure::Store) {
+        home.create()?;
+        report.section("the store alone", |report| store::run(home.root(), options, report));
+    }
+    Ok(report)
+}

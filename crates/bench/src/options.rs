@@ -1,0 +1,102 @@
+//! What to measure, and at which scale.
+
+use serde::{Deserialize, Serialize};
+
+/// A row of the table, or a few that belong together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Measure {
+    /// Create a sandbox
+    Create,
+    /// Create one from a warm pool
+    Warm,
+    /// Create many, back to back
+    Burst,
+    /// Roll back
+    Rollback,
+    /// The longest gap that a guest process sees in a snapshot
+    Gap,
+    /// Snapshot, against a full copy
+    Snapshot,
+    /// Roll back, read, step and snapshot
+    Search,
+    /// Snapshot and rollback deep in a chain
+    Depth,
+    /// Snapshot and rollback with 2 GiB
+    Size,
+    /// Growth of the store per step
+    Growth,
+    /// Fork many
+    Fork,
+    /// Memory per idle sandbox
+    Idle,
+    /// Memory of forks that read the same data
+    Sharing,
+    /// Run `true`
+    True,
+    /// File transfer, both ways
+    Transfer,
+    /// The store alone, with few snapshots and with many; needs no daemon
+    Store,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, clap::Args)]
+pub struct Options {
+    /// Fewer runs at a smaller scale, and nothing with 2 GiB
+    #[arg(long)]
+    pub quick: bool,
+    /// Measure only these
+    #[arg(long, value_name = "MEASURE,...", value_delimiter = ',')]
+    pub only: Vec<Measure>,
+    /// Runs of each side; slow measures get a sixth as many [default: 30, or 5 with --quick]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=300))]
+    pub runs: Option<u16>,
+}
+
+impl Options {
+    pub fn wants(&self, measure: Measure) -> bool {
+        self.only.contains(&measure) || self.only.is_empty() && !(self.quick && measure == Measure::Size)
+    }
+
+    pub(crate) fn wants_any(&self, measures: &[Measure]) -> bool {
+        measures.iter().any(|&measure| self.wants(measure))
+    }
+
+    pub(crate) fn wants_daemon(&self) -> bool {
+        self.only.is_empty() || self.only.iter().any(|&measure| measure != Measure::Store)
+    }
+
+    pub(crate) fn runs(&self) -> usize {
+        self.runs.unwrap_or(self.scale(30, 5)).into()
+    }
+
+    pub(crate) fn slow_runs(&self) -> usize {
+        self.runs().div_ceil(SLOW_EVERY)
+    }
+
+    pub(crate) fn scale<T>(&self, full: T, quick: T) -> T {
+        if self.quick { quick } else { full }
+    }
+}
+
+/// A slow side takes part in one round of this many.
+pub(crate) const SLOW_EVERY: usize = 6;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_run_has_thirty_runs_and_five_slow_ones() {
+        let full = Options::default();
+        assert_eq!((full.runs(), full.slow_runs()), (30, 5));
+        assert_eq!(Options { runs: Some(1), ..full }.slow_runs(), 1);
+    }
+
+    #[test]
+    fn a_quick_run_leaves_out_the_large_size_unless_it_is_named() {
+        let quick = Options { quick: true, ..Options::default() };
+        assert!(quick.wants(Measure::Create) && !quick.wants(Measure::Size));
+        let named = Options { only: vec![Measure::Size], ..quick };
+        assert!(named.wants(Measure::Size) && !named.wants(Measure::Create));
+    }
+}

@@ -1,0 +1,103 @@
+//! The rows that need the daemon, in an order that lets them share their set-up.
+
+mod checkpoints;
+mod memory;
+mod starts;
+mod traffic;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    Measure::*,
+    Options, Report,
+    bare::{Bare, Saved, Vm},
+    meter::{self, Meter},
+    product::Product,
+    report::say,
+    site::{self, Scratch, Site},
+};
+
+const MEMORY_MIB: u32 = 512;
+const PRODUCT: &str = "sandtree";
+const BARE: &str = "bare";
+
+struct Bench<'a> {
+    options: &'a Options,
+    site: &'a Site,
+    meter: Meter,
+    product: &'a Product,
+    bare: &'a Bare,
+}
+
+/// The same guest on both sides.
+struct Pair<'a> {
+    template: String,
+    saved: Saved,
+    /// The bare VM that was booted.
+    vm: Vm<'a>,
+}
+
+impl<'a> Bench<'a> {
+    fn pair(&self, memory_mib: u32) -> Result<Pair<'a>> {
+        say(format_args!("Booting both sides with {memory_mib} MiB, and filling half of it"));
+        let template = self.product.template(memory_mib, 0)?;
+        let (saved, vm) = self.bare.boot(memory_mib)?;
+        Ok(Pair { template, saved, vm })
+    }
+
+    /// Ends the product's sandboxes and snapshots, and waits until their space is free.
+    fn clear(&self) -> Result<()> {
+        self.product.clear()?;
+        self.meter.rest()
+    }
+}
+
+type Section = for<'a> fn(&Bench<'a>, &mut Pair<'a>, &mut Report) -> Result<()>;
+
+const SECTIONS: [(&str, &[crate::Measure], Section); 10] = [
+    ("`true`", &[True], traffic::run_true),
+    ("file transfer", &[Transfer], traffic::transfer),
+    ("create", &[Create, Warm], starts::create),
+    ("the gap in a snapshot", &[Gap], checkpoints::gap),
+    ("the search loop", &[Search], checkpoints::search),
+    ("creates back to back", &[Burst], starts::burst),
+    ("fork", &[Fork], starts::fork),
+    ("idle sandboxes", &[Idle], memory::idle),
+    ("forks that read the same memory", &[Sharing], memory::sharing),
+    // Last, since it fills the page cache and leaves the most to collect.
+    ("snapshot and rollback", &[Snapshot, Rollback, Growth, Depth, Size], checkpoints::cycle),
+];
+
+/// Must run as root, on the daemon's host.
+pub fn run(site: &Site, options: &Options) -> Result<Report> {
+    // The thread's mounts and working folder become its own.
+    std::thread::scope(|scope| scope.spawn(|| measure(site, options)).join()).ok().context("the benchmark panicked")?
+}
+
+fn measure(site: &Site, options: &Options) -> Result<Report> {
+    let _scratch = Scratch::enter(site)?;
+    check_room(site, options).context("the daemon's host is too small for the benchmark")?;
+    let product = Product::connect(site)?;
+    let bare = Bare::like(&product, site)?;
+    let bench = Bench { options, site, meter: Meter::new()?, product: &product, bare: &bare };
+    let (start, cpu_ms) = (Instant::now(), meter::cpu_ms()?);
+    let mut pair = bench.pair(MEMORY_MIB)?;
+    let mut report = Report { emulated: site.emulated, ..Report::default() };
+    for (name, measures, section) in SECTIONS {
+        if options.wants_any(measures) {
+            report.section(name, |report| bench.clear().and_then(|()| section(&bench, &mut pair, report)));
+        }
+    }
+    let (seconds, cpu_seconds) = (start.elapsed().as_secs(), (meter::cpu_ms()? - cpu_ms) / 1e3);
+    say(format_args!("Cleaning up, after {seconds} s and {cpu_seconds:.0} s of the host's CPU"));
+    Ok(report)
+}
+
+fn check_room(site: &Site, options: &Options) -> Result<()> {
+    let (memory_gib, disk_gib) = if options.wants(Size) { (5, 12) } else { (3, 8) };
+    let available_gib = meter::memory_mib("MemAvailable")? / 1024.0;
+    ensure!(available_gib >= memory_gib.into(), "it needs {memory_gib} GiB of memory, and {available_gib:.1} are free");
+    site::check_disk(&site.store(), disk_gib)
+}
