@@ -132,6 +132,7 @@ impl Agent {
         let work = match start.work.ok_or_else(|| invalid("this sandbox's agent is too old to know the work"))? {
             Work::Exec(exec) => self.commands.start(&task, start.user, exec)?.boxed_local(),
             Work::File(work) => self.files.start(&task, start.user, work).boxed_local(),
+            _ => return Err(invalid("this sandbox's agent is too old to know the work")),
         };
         self.tasks.borrow_mut().insert(start.task, task.clone());
         let watched = task.clone();
