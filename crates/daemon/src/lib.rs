@@ -65,15 +65,17 @@ async fn run(config: Config) -> anyhow::Result<()> {
     let _leave = Leave(&engine);
     let sandboxes = Sandboxes::recover(engine.clone()).await?;
     engine.host.take_charge();
-    tokio::select! {
-        result = grpc::serve(&config, engine.clone(), sandboxes) => return result,
-        () = engine.collect_garbage() => {}
-        () = engine.watch_space() => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+    let stopped = tokio::select! {
+        result = grpc::serve(&config, engine.clone(), sandboxes) => result,
+        () = engine.collect_garbage() => Ok(()),
+        () = engine.watch_space() => Ok(()),
+        () = engine.keep_spares() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
     tracing::info!("stopping; running sandboxes wait for the next daemon");
-    Ok(())
+    engine.stand_down().await;
+    stopped
 }
 
 struct Leave<'a>(&'a Engine);

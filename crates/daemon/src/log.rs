@@ -78,6 +78,11 @@ impl Log {
         Arc::new(Self { path, shape, extent: watch::Sender::default(), access: Mutex::default() })
     }
 
+    /// Keeps nothing.
+    pub fn discarding() -> Arc<Self> {
+        Self::new("/dev/null".into(), Shape { head_bytes: 0, tail_bytes: u64::from(u32::MAX) })
+    }
+
     /// Continues what an earlier daemon wrote, if anything. Blocks.
     pub fn reopen(path: PathBuf, shape: Shape) -> Arc<Self> {
         let log = Self::new(path, shape);

@@ -33,9 +33,12 @@ impl Api {
         self.request(Method::PUT, path, serde_json::to_vec(body).step("encode a request")?).await.map(drop)
     }
 
+    pub async fn patch(&self, path: &str, body: &impl Serialize) -> Result<()> {
+        self.request(Method::PATCH, path, serde_json::to_vec(body).step("encode a request")?).await.map(drop)
+    }
+
     pub async fn set_state(&self, state: models::VmState) -> Result<()> {
-        let body = serde_json::to_vec(&models::Vm { state }).step("encode a request")?;
-        self.request(Method::PATCH, "/vm", body).await.map(drop)
+        self.patch("/vm", &models::Vm { state }).await
     }
 
     pub async fn state(&self) -> Result<models::InstanceState> {

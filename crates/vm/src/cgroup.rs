@@ -65,6 +65,15 @@ impl Cgroup {
         Ok(())
     }
 
+    pub fn cpu_time(&self) -> Option<Duration> {
+        let stat = fs::read_to_string(self.0.join("cpu.stat")).ok()?;
+        stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).map(Duration::from_micros)
+    }
+
+    pub fn memory_bytes(&self) -> Option<u64> {
+        fs::read_to_string(self.0.join("memory.current")).ok()?.trim().parse().ok()
+    }
+
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         fs::write(self.0.join("cgroup.freeze"), if frozen { "1" } else { "0" })
     }

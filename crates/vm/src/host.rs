@@ -52,6 +52,16 @@ pub struct Launch {
     pub network_namespace: OwnedFd,
 }
 
+/// What one VM has used since it started. All of it is 0 once the VM is gone.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    /// Now, with the page cache that it has filled.
+    pub memory_bytes: u64,
+    /// The data on its overlay disk now, whether or not snapshots share it.
+    pub disk_bytes: u64,
+}
+
 #[derive(Debug)]
 pub struct Host {
     jails: PathBuf,
@@ -122,6 +132,16 @@ impl Host {
 
     pub(crate) fn cgroup(&self, id: VmId) -> Cgroup {
         Cgroup(self.cgroup.lock().join(id.to_string()))
+    }
+
+    /// Asks no Firecracker and no guest. Blocks.
+    pub fn usage(&self, id: VmId) -> Usage {
+        let (cgroup, disk) = (self.cgroup(id), fs::symlink_metadata(self.chroot(id).join(crate::vm::DISK)));
+        Usage {
+            cpu: cgroup.cpu_time().unwrap_or_default(),
+            memory_bytes: cgroup.memory_bytes().unwrap_or(0),
+            disk_bytes: disk.map_or(0, |disk| disk.blocks() * 512),
+        }
     }
 
     /// Starts a jailed Firecracker, and waits until it takes requests.

@@ -4,6 +4,7 @@
 use std::{
     fs,
     io::{self, IoSliceMut},
+    ops::Range,
     os::{
         fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
         unix::net::UnixListener,
@@ -21,15 +22,22 @@ use nix::{
 use serde::{Deserialize, Serialize};
 use vm_memory::{Address, GuestAddress};
 
-use crate::{PAGE_BYTES, process::Process, uffd::Uffd};
+use crate::{
+    PAGE_BYTES,
+    process::Process,
+    readahead::{self, CLUSTER_BYTES, ReadAhead},
+    uffd::{Fault, Uffd},
+};
 
 pub const SOCKET: &str = "pager.sock";
-/// A fault brings in the aligned run of this many bytes around it. Guests touch neighbouring pages together.
-const CLUSTER_BYTES: usize = 16 * PAGE_BYTES;
+/// One write to a protected page frees the aligned run of this many clusters around it.
+const UNPROTECT_CLUSTERS: u64 = 16;
 const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
 
 /// A snapshot's memory.
 pub trait PageSource: Send + Sync {
+    fn bytes(&self) -> u64;
+
     /// Fills `pages` from the page numbered `first_page`. An error ends the VM.
     fn read_pages(&self, first_page: u64, pages: &mut [u8]) -> io::Result<()>;
 }
@@ -43,22 +51,24 @@ struct Region {
     offset: u64,
 }
 
-#[derive(Debug, PartialEq)]
-struct Cluster {
-    host_address: u64,
-    position: GuestAddress,
-    bytes: usize,
-}
-
 impl Region {
-    fn cluster_around(&self, host_address: u64) -> Option<Cluster> {
+    /// The clusters that it has a part of.
+    fn clusters(&self) -> Range<u64> {
+        self.offset / CLUSTER_BYTES..self.offset.saturating_add(self.size).div_ceil(CLUSTER_BYTES)
+    }
+
+    fn position_of(&self, host_address: u64) -> Option<GuestAddress> {
         let within = host_address.checked_sub(self.base_host_virt_addr).filter(|&within| within < self.size)?;
-        let start = within - within % CLUSTER_BYTES as u64;
-        Some(Cluster {
-            host_address: self.base_host_virt_addr + start,
-            position: GuestAddress(self.offset).checked_add(start)?,
-            bytes: usize::try_from(self.size - start).ok()?.min(CLUSTER_BYTES),
-        })
+        GuestAddress(self.offset).checked_add(within)
+    }
+
+    /// Its part of some clusters: the address in Firecracker, the position in the snapshot, and the bytes.
+    fn part_of(&self, clusters: &Range<u64>) -> (u64, u64, u64) {
+        let inside = |cluster: u64| {
+            cluster.saturating_mul(CLUSTER_BYTES).clamp(self.offset, self.offset.saturating_add(self.size))
+        };
+        let (start, end) = (inside(clusters.start), inside(clusters.end));
+        (self.base_host_virt_addr.wrapping_add(start - self.offset), start, end - start)
     }
 }
 
@@ -68,11 +78,12 @@ pub fn start(
     record: PathBuf,
     process: Arc<Process>,
     pages: Arc<dyn PageSource>,
+    ahead: ReadAhead,
 ) -> io::Result<JoinHandle<()>> {
     spawn(process, move |process| {
         let Some((uffd, regions)) = handshake(&listener, process)? else { return Ok(()) };
         fs::write(record, serde_json::to_vec(&regions)?)?;
-        serve(&uffd, &regions, process, &*pages)
+        serve(&uffd, &regions, process, &*pages, ahead)
     })
 }
 
@@ -92,7 +103,8 @@ pub fn revive(record: &Path, process: Arc<Process>, pages: Arc<dyn PageSource>) 
     for region in &regions {
         uffd.wake(region.base_host_virt_addr, region.size)?;
     }
-    spawn(process, move |process| serve(&uffd, &regions, process, &*pages)).map(Some)
+    let ahead = ReadAhead::new(Default::default(), Default::default());
+    spawn(process, move |process| serve(&uffd, &regions, process, &*pages, ahead)).map(Some)
 }
 
 fn spawn(
@@ -106,19 +118,20 @@ fn spawn(
     })
 }
 
-/// Waits for `fd`. False means that the process has ended instead.
-fn readable(fd: &impl AsFd, process: &Process) -> io::Result<bool> {
+/// Whether `fd` is readable within `limit`. `None` means that the process has ended.
+fn readable(fd: &impl AsFd, process: &Process, limit: PollTimeout) -> io::Result<Option<bool>> {
     let mut fds = [fd.as_fd(), process.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-    while let Err(error) = poll(&mut fds, PollTimeout::NONE) {
+    while let Err(error) = poll(&mut fds, limit) {
         if error != Errno::EINTR {
             return Err(error.into());
         }
     }
-    Ok(fds[1].any() != Some(true))
+    let [readable, ended] = fds.map(|fd| fd.any() == Some(true));
+    Ok((!ended).then_some(readable))
 }
 
 fn handshake(listener: &UnixListener, process: &Process) -> io::Result<Option<(Uffd, Vec<Region>)>> {
-    if !readable(listener, process)? {
+    if readable(listener, process, PollTimeout::NONE)?.is_none() {
         return Ok(None);
     }
     let (stream, _) = listener.accept()?;
@@ -138,27 +151,88 @@ fn handshake(listener: &UnixListener, process: &Process) -> io::Result<Option<(U
     Ok(Some((Uffd(uffd), serde_json::from_slice(&text[..length])?)))
 }
 
-fn serve(uffd: &Uffd, regions: &[Region], process: &Process, pages: &dyn PageSource) -> io::Result<()> {
-    let mut buffer = vec![0; CLUSTER_BYTES];
-    while readable(uffd, process)? {
-        let Some(address) = uffd.next_fault()? else { continue };
-        let cluster = regions.iter().find_map(|region| region.cluster_around(address));
-        let cluster = cluster.ok_or_else(|| io::Error::other("a fault is outside the guest's memory"))?;
-        let buffer = &mut buffer[..cluster.bytes];
-        pages.read_pages(cluster.position.raw_value() / PAGE_BYTES as u64, buffer)?;
+fn serve(
+    uffd: &Uffd,
+    regions: &[Region],
+    process: &Process,
+    pages: &dyn PageSource,
+    mut ahead: ReadAhead,
+) -> io::Result<()> {
+    let end = regions.iter().map(|region| region.offset.saturating_add(region.size)).max();
+    if end > Some(pages.bytes()) {
+        return Err(io::Error::other("Firecracker asks for more memory than the snapshot has"));
+    }
+    // KVM counts a writable page as changed once the guest has read it, so what a scan brings in is protected until
+    // it is written. Otherwise the next snapshot would cost all that the guest had read.
+    let can_protect = regions.iter().all(|it| uffd.allow_protection(it.base_host_virt_addr, it.size).is_ok());
+    let mut filler = Filler { uffd, pages, buffer: Vec::new() };
+    loop {
+        let limit = if ahead.has_unasked() { PollTimeout::ZERO } else { PollTimeout::NONE };
+        let Some(faulted) = readable(uffd, process, limit)? else { return Ok(()) };
+        let served = if !faulted {
+            let Some(cluster) = ahead.next_unasked() else { continue };
+            regions.iter().try_for_each(|region| filler.fill(region, &(cluster..cluster + 1), false))
+        } else if let Some(Fault { address, protected }) = uffd.next_fault()? {
+            let found = regions.iter().find_map(|region| Some((region, region.position_of(address)?)));
+            let (region, position) = found.ok_or_else(|| io::Error::other("a fault is outside the guest's memory"))?;
+            let cluster = position.raw_value() / CLUSTER_BYTES;
+            if protected {
+                let first = cluster - cluster % UNPROTECT_CLUSTERS;
+                let (address, _, bytes) = region.part_of(&(first..first + UNPROTECT_CLUSTERS));
+                uffd.unprotect(address, bytes).map_err(io::Error::from)
+            } else {
+                let clusters = ahead.around(cluster, region.clusters());
+                if can_protect && readahead::is_scan(&clusters) {
+                    // The page that faulted is asked for as writable, even for a read.
+                    let rest =
+                        if cluster == clusters.start { cluster + 1..clusters.end } else { clusters.start..cluster };
+                    filler.fill(region, &rest, true).and_then(|()| filler.fill(region, &(cluster..cluster + 1), false))
+                } else {
+                    filler.fill(region, &clusters, false)
+                }
+            }
+        } else {
+            continue;
+        };
+        match served {
+            // The process is on its way out, and its exit status will say why.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => return Ok(()),
+            other => other?,
+        }
+    }
+}
+
+struct Filler<'a> {
+    uffd: &'a Uffd,
+    pages: &'a dyn PageSource,
+    buffer: Vec<u8>,
+}
+
+impl Filler<'_> {
+    fn fill(&mut self, region: &Region, clusters: &Range<u64>, protect: bool) -> io::Result<()> {
+        let (address, position, bytes) = region.part_of(clusters);
+        let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        if self.buffer.len() < bytes {
+            self.buffer = vec![0; bytes];
+        }
+        let buffer = &mut self.buffer[..bytes];
+        self.pages.read_pages(position / PAGE_BYTES as u64, buffer)?;
+        // Memory that was never used is about to be written.
+        let protect = protect && buffer.iter().step_by(509).any(|&byte| byte != 0);
         let mut done = 0;
         while let Some(rest) = buffer.get(done..).filter(|rest| !rest.is_empty()) {
-            match uffd.copy(cluster.host_address.wrapping_add(done as u64), rest) {
+            match self.uffd.copy(address.wrapping_add(done as u64), rest, protect) {
                 Ok(copied) => done += copied,
-                // Another thread's fault brought this page in, and woke all who waited for it.
+                // Whatever brought this page in woke all who waited for it.
                 Err(Errno::EEXIST) => done += PAGE_BYTES,
-                // The process is on its way out, and its exit status will say why.
-                Err(Errno::ESRCH | Errno::ENOENT) => return Ok(()),
                 Err(error) => return Err(error.into()),
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -166,13 +240,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cluster_stays_inside_its_region() {
+    fn clusters_are_cut_to_their_region() {
         let region = Region { base_host_virt_addr: 0x7000_1000, size: 0x1_3000, offset: 3 << 30 };
-        let cluster =
-            |host_address, position, bytes| Some(Cluster { host_address, position: GuestAddress(position), bytes });
-        assert_eq!(region.cluster_around(0x7000_0fff), None);
-        assert_eq!(region.cluster_around(0x7001_0fff), cluster(0x7000_1000, 3 << 30, 0x1_0000));
-        assert_eq!(region.cluster_around(0x7001_3fff), cluster(0x7001_1000, (3 << 30) + 0x1_0000, 0x3000));
-        assert_eq!(region.cluster_around(0x7001_4000), None);
+        let first = (3 << 30) / CLUSTER_BYTES;
+        assert_eq!(region.clusters(), first..first + 5);
+        assert_eq!([0x7000_0fff, 0x7001_4000].map(|address| region.position_of(address)), [None, None]);
+        assert_eq!(region.position_of(0x7000_2001), Some(GuestAddress((3 << 30) + 0x1001)));
+        assert_eq!(region.part_of(&(first - 2..first + 1)), (0x7000_1000, 3 << 30, 0x4000));
+        assert_eq!(region.part_of(&(first + 4..first + 9)), (0x7001_1000, (3 << 30) + 0x1_0000, 0x3000));
+        assert_eq!(region.part_of(&(0..1)).2, 0);
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
     unistd::Pid,
 };
@@ -51,6 +52,10 @@ impl Process {
         self.ending.get_or_init(|| why);
         // SAFETY: a null `siginfo` is allowed. The call fails only for a process that has ended already.
         unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.fd.as_raw_fd(), libc::SIGKILL, 0usize, 0) };
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
     /// Waits for the end, and says how it came.

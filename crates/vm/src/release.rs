@@ -35,6 +35,11 @@ impl Release {
         Err(Error::Unsupported(format!("Firecracker {self} {objection}; use {}", TESTED[1])))
     }
 
+    /// Whether a Diff can lack packets that the guest has received since the last snapshot.
+    pub(crate) fn diffs_miss_packets(self) -> bool {
+        self < Self(1, 13, 0)
+    }
+
     /// The field of a load request that turns on dirty tracking.
     pub(crate) fn dirty_tracking_field(self) -> &'static str {
         if self >= Self(1, 13, 0) { "track_dirty_pages" } else { "enable_diff_snapshots" }

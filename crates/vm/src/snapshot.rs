@@ -42,11 +42,12 @@ impl Vm {
     }
 
     /// Needs a paused VM. Succeed or fail, it cuts every vsock connection.
-    pub async fn write_snapshot(&self) -> Result<SnapshotFiles> {
+    /// `received` says whether the guest may have received a packet since its last snapshot.
+    pub async fn write_snapshot(&self, received: bool) -> Result<SnapshotFiles> {
         let io = &self.api.io;
         let kind = match fs::rename(io.path(DIFF), io.path(UNFINISHED)) {
-            Ok(()) => SnapshotType::Diff,
-            Err(_) => SnapshotType::Full,
+            Ok(()) if !(received && self.release.diffs_miss_packets()) => SnapshotType::Diff,
+            _ => SnapshotType::Full,
         };
         if let Err(error) = self.create(kind, UNFINISHED).await {
             let _ = fs::remove_file(io.path(UNFINISHED));
@@ -84,7 +85,8 @@ impl Vm {
         let paused = self.api.state().await? == InstanceState::Paused;
         ignore_missing(fs::remove_file(self.api.io.path(FULL))).step("remove the Full snapshot")?;
         if paused {
-            if let Err(error) = self.write_snapshot().await {
+            // The next snapshot covers any packets that this one misses.
+            if let Err(error) = self.write_snapshot(false).await {
                 tracing::warn!(vm = %self.id, ?error, "the snapshot before resuming failed");
             }
             self.resume().await?;

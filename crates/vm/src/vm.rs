@@ -15,19 +15,22 @@ use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
 use crate::{
-    Error, Host, Limits, PageSource, Release, Result, Step, VmId, Vsock,
+    Error, Host, Limits, PageSource, Release, Result, Step, VmId, Vsock, WorkingSet,
     api::{self, Api, models},
     blocking,
     jail::{self, IoFolder},
     pager,
     process::Process,
+    readahead::ReadAhead,
     snapshot, vsock,
 };
 
 // A snapshot reopens its drives at their saved paths, so these never change.
 const IMAGE: &str = "image";
-const DISK: &str = "disk";
+pub(crate) const DISK: &str = "disk";
 const STATE: &str = "restored.state";
+/// The pages that a guest touches this soon after a restore are its working set.
+const EARLY: Duration = Duration::from_millis(150);
 
 /// A cold boot. The files must be on the host folder's file system, and readable by all.
 #[derive(Debug)]
@@ -45,7 +48,8 @@ pub struct Boot {
 pub enum Memory {
     /// Mapped privately, so that all who map this file share its page cache.
     Flat(PathBuf),
-    Paged(Arc<dyn PageSource>),
+    /// Brought in as the guest touches it, and the working set ahead of that.
+    Paged(Arc<dyn PageSource>, WorkingSet),
 }
 
 #[derive(Debug)]
@@ -53,7 +57,7 @@ pub struct Vm {
     pub(crate) host: Arc<Host>,
     pub(crate) id: VmId,
     uid: u32,
-    release: Release,
+    pub(crate) release: Release,
     pub(crate) api: Api,
     process: Arc<Process>,
     pager: Mutex<Option<JoinHandle<()>>>,
@@ -107,6 +111,14 @@ impl Vm {
         self.id
     }
 
+    pub fn pid(&self) -> Pid {
+        self.process.pid
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.process.has_ended()
+    }
+
     pub fn vsock(&self) -> Vsock {
         Vsock(self.api.io.clone())
     }
@@ -128,8 +140,9 @@ impl Vm {
     /// Links the image in, hands the disk to Firecracker's user, and applies the limits.
     pub async fn add_drives(&self, image: PathBuf, limits: Limits) -> Result<()> {
         let (disk, uid, cgroup, io) = (self.open_disk()?, self.uid, self.host.cgroup(self.id), self.api.io.clone());
-        self.link(image, IMAGE).await?;
+        let link = self.host.chroot(self.id).join(IMAGE);
         blocking(move || {
+            fs::hard_link(image, link).step("link the image into the jail")?;
             fchown(&disk, Some(uid), Some(uid)).step("hand over the overlay disk")?;
             disk.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))
                 .step("hand over the overlay disk")?;
@@ -137,6 +150,11 @@ impl Vm {
             cgroup.limit(limits, 1).step("set the VM's limits")
         })
         .await
+    }
+
+    /// Replaces the limits that [`Self::add_drives`] applied.
+    pub fn limit(&self, limits: Limits) -> Result<()> {
+        self.host.cgroup(self.id).limit(limits, 1).step("set the VM's limits")
     }
 
     /// Returns the path that Firecracker sees.
@@ -200,9 +218,10 @@ impl Vm {
                 backend_type: models::BackendType::File,
                 backend_path: self.link(path, "memory").await?,
             },
-            Memory::Paged(pages) => {
+            Memory::Paged(pages, working_set) => {
+                let ahead = ReadAhead::new(working_set, self.host.pace.scale(EARLY));
                 let listener = io.listen(pager::SOCKET).step("listen for the userfaultfd")?;
-                let thread = pager::start(listener, self.regions_path(), self.process.clone(), pages);
+                let thread = pager::start(listener, self.regions_path(), self.process.clone(), pages, ahead);
                 *self.pager.lock() = Some(thread.step("start the pager")?);
                 models::MemoryBackend {
                     backend_type: models::BackendType::Uffd,

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{UnixListener, UnixStream},
 };
 
@@ -23,7 +23,7 @@ impl Vsock {
     }
 
     /// Puts `stream` through to a port of the guest. A snapshot can swallow the attempt, so give it a deadline.
-    pub async fn dial(stream: &mut UnixStream, port: u32) -> io::Result<()> {
+    pub async fn dial(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), port: u32) -> io::Result<()> {
         stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
         // A byte at a time, since what follows the newline is the guest's.
         let mut greeting = Vec::new();

@@ -3,14 +3,17 @@
 use std::{fs::File, sync::Arc, time::Duration};
 
 use sandtree_store::{Draft, NewSnapshot, PackStats, Pin};
-use sandtree_vm::{SnapshotFiles, Vm};
-use tokio_util::task::AbortOnDropHandle;
+use sandtree_vm::{Pace, SnapshotFiles, Vm};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::{Engine, Guest, console, uids::Lease};
+use super::{Engine, Guest, console, jail::Jail, laps::Laps, turns::Turns, uids::Lease};
 use crate::{
     commands,
     error::{Error, Reason, Result, blocking},
-    guest::{Connection, Dialer, Greeting, Link, wire::Welcome},
+    guest::{
+        Connection, Dialer, Greeting, Link, Task,
+        wire::{self, Welcome},
+    },
     history::History,
     model::{self, SnapshotKind, SnapshotMeta, VmRecord, Vmm},
 };
@@ -19,6 +22,8 @@ use crate::{
 const CONSOLE_LIMIT: Duration = Duration::from_secs(5);
 /// A dying process closes its sockets before it has ended.
 const ENDING_LIMIT: Duration = Duration::from_secs(5);
+/// Time for a new VM's first command, on a host whose one CPU the old VM's end would take from it.
+const YIELD: Duration = Duration::from_millis(40);
 
 #[derive(Debug)]
 pub struct Machine {
@@ -29,6 +34,9 @@ pub struct Machine {
     connection: Option<Connection>,
     console: AbortOnDropHandle<()>,
     lease: Lease,
+    pace: Pace,
+    turns: Arc<Turns>,
+    leaving: TaskTracker,
 }
 
 /// A snapshot that is out of the VM, and not yet in the store.
@@ -36,6 +44,7 @@ pub struct Capture {
     pub draft: Draft,
     files: SnapshotFiles,
     git_commit: String,
+    laps: Laps,
     /// For a verification.
     pub all_memory: Option<File>,
 }
@@ -48,9 +57,32 @@ pub struct Past {
 }
 
 impl Machine {
-    pub(super) fn new(vm: Vm, lease: Lease, vmm: Vmm, guest: Guest) -> Result<Self> {
-        let console = AbortOnDropHandle::new(tokio::spawn(console::copy(vm.console()?, guest.console.clone())));
-        Ok(Self { dialer: Dialer::new(vm.vsock())?, vm, guest, vmm, connection: None, console, lease })
+    pub(super) fn new(engine: &Engine, Jail { vm, vmm, lease, dialer }: Jail, guest: Guest) -> Result<Self> {
+        let console = copy_console(&vm, &guest)?;
+        let (pace, turns, leaving) = (engine.pace, engine.starts.clone(), engine.leaving.clone());
+        Ok(Self { vm, guest, vmm, dialer, connection: None, console, lease, pace, turns, leaving })
+    }
+
+    /// Readies the machine for a warm pool. A command brings in the pages that the next one will need.
+    pub(super) async fn stand_by(&mut self) -> Result<()> {
+        let (link, defaults) = (self.guest.link.clone(), self.guest.profile.defaults.clone());
+        let task = Task::claim(link.clone(), rand::random::<u64>().max(1));
+        let exec = wire::Exec { argv: vec!["true".into()], env: defaults.env, cwd: defaults.cwd, ..Default::default() };
+        let _started = task.start(defaults.user, wire::start::Work::Exec(exec));
+        // An image need not have the program, and looking for it does nearly as well.
+        let _ = link.promptly(task.poll([0, 0], 0)).await;
+        link.promptly(link.call(wire::request::Body::Release(wire::Release { task: task.id }))).await?;
+        link.promptly(async { Ok(self.dialer.dial_ahead().await?) }).await?;
+        self.disconnect().await;
+        Ok(())
+    }
+
+    /// Gives a machine of a warm pool to its guest.
+    pub(super) async fn assign(&mut self, guest: Guest, limit: Duration) -> Result<Welcome> {
+        self.vm.limit(guest.profile.size.limits())?;
+        self.console = copy_console(&self.vm, &guest)?;
+        self.guest = guest;
+        self.greet(Greeting::New(self.guest.host_name.clone()), limit).await
     }
 
     pub fn record(&self) -> VmRecord {
@@ -106,21 +138,27 @@ impl Machine {
         // Synced files make the disk usable without the memory. Freezing comes first, or a busy writer would
         // keep the sync from ending.
         let folders = last_cwd.into_iter().chain([self.guest.profile.defaults.cwd.clone()]).collect();
+        let mut laps = Laps::start();
         let git_commit = self.guest.link.freeze(folders).await;
+        laps.lap("freeze and sync");
         // Firecracker and the clone would each flush the disk inside the pause.
         let disk = self.vm.open_disk()?;
         let disk = blocking(move || disk.sync_data().map(|()| disk)).await?;
+        laps.lap("flush the disk");
         self.vm.pause().await?;
         // Only now: the agent must hold a connection in the snapshot, or no reset would make it ring.
         self.disconnect().await;
-        let files = self.vm.write_snapshot().await?;
+        laps.lap("pause");
+        let files = self.vm.write_snapshot(false).await?;
         let all_memory = match verify {
             true => Some(self.vm.write_all_memory(self.guest.profile.size.limits()).await?),
             false => None,
         };
+        laps.lap("write the Diff");
         // After the snapshot, which finishes the writes in flight, and before the guest can make more.
         let draft = blocking(move || draft.clone_disk(&disk).map(|()| draft)).await?;
-        Ok(Capture { draft, files, git_commit, all_memory })
+        laps.lap("clone the disk");
+        Ok(Capture { draft, files, git_commit, laps, all_memory })
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -165,7 +203,8 @@ impl Machine {
         Past { running, history }: Past,
         describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
     ) -> Result<(Pin, PackStats)> {
-        let Capture { draft, files, git_commit, .. } = capture;
+        let Capture { draft, files, git_commit, mut laps, .. } = capture;
+        laps.lap("resume");
         let profile = self.guest.profile.clone();
         let (memory_bytes, blobs) =
             (profile.size.memory_bytes(), vec![profile.image, self.vmm.firecracker, self.vmm.jailer]);
@@ -186,11 +225,24 @@ impl Machine {
             Ok::<_, Error>((pin, stats, files))
         })
         .await?;
+        laps.lap("pack and commit");
         // Only now, since until the commit nothing else says which pages changed. Pages left in it do no harm.
         if let Err(error) = self.vm.forget_changes(files.memory).await {
             tracing::warn!(?error, "could not empty a Diff file");
         }
+        laps.lap("empty the Diff");
+        laps.finish("snapshot");
         Ok((pin, stats))
+    }
+
+    /// As [`Self::destroy`], in the background, for a VM that is frozen or that nobody has used.
+    pub fn destroy_later(self) {
+        self.leaving.clone().spawn(async move {
+            if let Some(wait) = self.turns.until_quiet(self.pace.scale(YIELD)) {
+                tokio::time::sleep(wait).await;
+            }
+            self.destroy().await;
+        });
     }
 
     pub async fn destroy(mut self) {
@@ -199,6 +251,10 @@ impl Machine {
         // Aborting it could leave a write to the log in flight, in a folder that is about to be removed.
         finish(&mut self.console).await;
     }
+}
+
+fn copy_console(vm: &Vm, guest: &Guest) -> Result<AbortOnDropHandle<()>> {
+    Ok(AbortOnDropHandle::new(tokio::spawn(console::copy(vm.console()?, guest.console.clone()))))
 }
 
 async fn finish(console: &mut AbortOnDropHandle<()>) {

@@ -1,13 +1,18 @@
 //! Joins the store to VMs: boots, restores and snapshots machines. It knows no sandbox's state.
 
 mod console;
+mod jail;
+mod laps;
 mod machine;
 mod runtime;
 mod scratch;
 mod space;
+mod spares;
 mod start;
+mod turns;
 mod uids;
 mod verify;
+mod working_sets;
 
 use std::{
     path::PathBuf,
@@ -22,11 +27,12 @@ pub use console::CONSOLE;
 pub use machine::{Capture, Machine, Past};
 pub use runtime::Runtime;
 use sandtree_store::{Draft, Pin, SnapshotRef, Store};
-use sandtree_vm::{Host, Pace};
+use sandtree_vm::{Host, Pace, Usage, VmId};
 pub use scratch::{Origin, Scratch};
 pub use space::Space;
-pub use start::{Guest, Started};
-use tokio::sync::{Notify, Semaphore, watch};
+pub use start::{Caps, Guest, Started};
+use tokio::sync::{Notify, watch};
+use tokio_util::task::TaskTracker;
 pub use verify::{Verification, verify};
 
 use crate::{
@@ -55,8 +61,11 @@ pub struct Engine {
     pub space: watch::Sender<Space>,
     memory_mib: u32,
     uids: Arc<uids::Uids>,
-    /// VMs that all start at once would all miss their deadlines.
-    starts: Semaphore,
+    starts: Arc<turns::Turns>,
+    spares: spares::Spares,
+    working_sets: working_sets::WorkingSets,
+    /// VMs that are being destroyed, with nobody waiting for that.
+    leaving: TaskTracker,
 }
 
 fn meminfo_mib(field: &str) -> Result<u32> {
@@ -92,7 +101,10 @@ impl Engine {
             space: watch::Sender::new(Space::Enough),
             memory_mib: meminfo_mib("MemTotal")?,
             uids: uids::Uids::new(config.settings.first_uid)?,
-            starts: Semaphore::new(2 + 2 * std::thread::available_parallelism().map_or(1, usize::from)),
+            starts: Arc::new(turns::Turns::new()),
+            spares: Default::default(),
+            working_sets: Default::default(),
+            leaving: TaskTracker::new(),
         };
         engine.default_size().map_err(|error| error.context("the configured default size"))?;
         Ok(Arc::new(engine))
@@ -115,6 +127,11 @@ impl Engine {
     pub async fn begin_snapshot(&self) -> Result<Draft> {
         let reserve = self.reserve_bytes();
         self.with_store(move |store| store.begin_snapshot(reserve)).await
+    }
+
+    /// Blocks.
+    pub fn usage(&self, vm: VmId) -> Usage {
+        self.host.usage(vm)
     }
 
     pub fn default_size(&self) -> Result<Size> {

@@ -33,13 +33,9 @@ impl Engine {
     pub async fn scratch(&self, profile: Profile, link: Arc<Link>, origin: Origin<'_>) -> Result<Scratch> {
         let folder = format!("scratch-{:016x}", rand::random::<u64>());
         let logs = self.logs.join(&folder);
-        let guest = Guest {
-            host_name: "sandtree".into(),
-            // A fractional quota would only slow it.
-            profile: Profile { size: Size { cpus: profile.size.vcpus().into(), ..profile.size }, ..profile },
-            link: link.clone(),
-            console: Log::new(logs.join("console"), CONSOLE),
-        };
+        // A fractional quota would only slow it.
+        let profile = Profile { size: Size { cpus: profile.size.vcpus().into(), ..profile.size }, ..profile };
+        let guest = Guest::new("sandtree".into(), profile, link.clone(), Log::new(logs.join("console"), CONSOLE));
         let commands = Commands::open(logs, 1, link, false).await;
         let started = match origin {
             Origin::EmptyDisk => self.boot(guest, None).await,

@@ -9,10 +9,11 @@ use std::{
 };
 
 use sandtree_store::Pin;
-use sandtree_vm::{Boot, Launch, Memory, PageSource, VmId};
+use sandtree_vm::{Boot, Memory, PageSource};
+use serde::{Deserialize, Serialize};
 use tokio::{process::Command, time::timeout};
 
-use super::{Engine, Machine};
+use super::{Engine, Machine, jail::Jail, laps::Laps};
 use crate::{
     error::{Error, Result, blocking},
     guest::{Greeting, Link, wire::Welcome},
@@ -24,6 +25,14 @@ const BOOT_LIMIT: Duration = Duration::from_secs(60);
 const RESTORE_LIMIT: Duration = Duration::from_secs(30);
 const FORMAT_LIMIT: Duration = Duration::from_secs(60);
 
+/// A sandbox's limits beside its size. 0 is the agent's default for processes, and no limit for the others.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    pub processes: u32,
+    pub disk_bytes_per_second: u64,
+    pub network_bytes_per_second: u64,
+}
+
 /// Who a machine is to be.
 #[derive(Debug, Clone)]
 pub struct Guest {
@@ -31,6 +40,12 @@ pub struct Guest {
     pub profile: Profile,
     pub link: Arc<Link>,
     pub console: Arc<Log>,
+}
+
+impl Guest {
+    pub fn new(host_name: String, profile: Profile, link: Arc<Link>, console: Arc<Log>) -> Self {
+        Self { host_name, profile, link, console }
+    }
 }
 
 /// A machine whose agent has answered.
@@ -52,6 +67,10 @@ impl Pages {
 }
 
 impl PageSource for Pages {
+    fn bytes(&self) -> u64 {
+        self.snapshot.memory_len()
+    }
+
     fn read_pages(&self, first_page: u64, pages: &mut [u8]) -> io::Result<()> {
         let read = self.snapshot.read_pages(first_page, pages);
         read.map_err(|error| {
@@ -64,7 +83,8 @@ impl Engine {
     /// Boots the image on a snapshot's disk, or on an empty one.
     pub async fn boot(&self, guest: Guest, files: Option<&Pin>) -> Result<Started> {
         let (size, runtime) = (guest.profile.size, &self.runtime);
-        self.start(guest, runtime.vmm.clone(), BOOT_LIMIT, async |machine| {
+        let _turn = self.starts.take().await;
+        self.start(guest, runtime.vmm.clone(), BOOT_LIMIT, async |machine, _| {
             let (path, bytes) = (machine.vm.disk_path(), u64::from(size.disk_mib) << 20);
             match files.cloned() {
                 // The agent grows the file system into the new space.
@@ -88,60 +108,71 @@ impl Engine {
 
     /// With `shared`, memory comes from a flat file: dear to build once, and then in the host's memory only once.
     pub async fn restore(&self, guest: Guest, snapshot: &Pin, shared: bool) -> Result<Started> {
+        let _turn = self.starts.take().await;
+        self.check_not_draining()?;
+        while let Some(mut machine) = self.take_warm(snapshot.id()) {
+            match machine.assign(guest.clone(), self.pace.scale(RESTORE_LIMIT)).await {
+                Ok(welcome) => return Ok(Started { machine, welcome }),
+                Err(error) => {
+                    tracing::warn!(%error, "a machine of a warm pool had failed");
+                    machine.destroy().await;
+                }
+            }
+        }
+        self.load(guest, snapshot, shared).await
+    }
+
+    pub(super) async fn load(&self, guest: Guest, snapshot: &Pin, shared: bool) -> Result<Started> {
         let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
         let vmm = self.runtime.to_restore(&meta).map_err(|error| {
             error.context(format!("only a cold boot can open {}, whose memory can't be restored here", snapshot.id()))
         })?;
         let pages = Pages::of(snapshot.clone());
-        let started = self.start(guest, vmm, RESTORE_LIMIT, async |machine| {
-            let (pin, disk, pages) = (snapshot.clone(), machine.vm.disk_path(), pages.clone());
+        let started = self.start(guest, vmm, RESTORE_LIMIT, async |machine, laps| {
+            let (pin, disk) = (snapshot.clone(), machine.vm.disk_path());
             let (store, reserve) = (self.store.clone(), self.reserve_bytes());
-            let (state, memory) = blocking(move || {
+            let (state, flat) = blocking(move || {
                 pin.clone_disk_to(&disk)?;
-                let state = pin.state()?;
                 let flat = pin.has_flat_file() || shared && store.check_space(reserve + pin.memory_len()).is_ok();
-                Ok::<_, Error>((state, if flat { Memory::Flat(pin.flat_file()?) } else { Memory::Paged(pages) }))
+                Ok::<_, Error>((pin.state()?, flat.then(|| pin.flat_file()).transpose()?))
             })
             .await?;
+            let paged = || Memory::Paged(pages.clone(), self.working_sets.for_restore(&snapshot.snapshot().tree));
+            laps.lap("clone the disk");
             machine.add_drives(self).await?;
-            Ok(machine.vm.load(&state, memory).await?)
+            laps.lap("furnish the jail");
+            Ok(machine.vm.load(&state, flat.map_or_else(paged, Memory::Flat)).await?)
         });
         // A bad page ends the VM, which from outside looks like any other failure.
         started.await.map_err(|error| pages.failure.get().cloned().unwrap_or(error))
     }
 
-    /// Starts a jail, has `run` boot or load a VM in it, and waits for the agent. A failure leaves nothing.
+    /// Takes a jail, has `run` boot or load a VM in it, and waits for the agent. A failure leaves nothing.
     async fn start(
         &self,
         guest: Guest,
         vmm: Vmm,
         limit: Duration,
-        run: impl AsyncFnOnce(&Machine) -> Result<()>,
+        run: impl AsyncFnOnce(&Machine, &mut Laps) -> Result<()>,
     ) -> Result<Started> {
-        let _turn = self.starts.acquire().await;
         self.check_not_draining()?;
-        let lease = self.uids.lease()?;
-        let (store, uid, blobs) = (self.store.clone(), lease.uid, [vmm.firecracker, vmm.jailer, guest.profile.image]);
-        let network_namespace = blocking(move || {
-            blobs.iter().try_for_each(|blob| store.verify_blob(blob))?;
-            Ok::<_, Error>(sandtree_net::isolated_namespace(uid)?)
-        });
-        let launch = Launch {
-            id: VmId(rand::random()),
-            uid,
-            firecracker: self.store.blob_path(&vmm.firecracker),
-            jailer: self.store.blob_path(&vmm.jailer),
-            release: vmm.release,
-            network_namespace: network_namespace.await?,
-        };
+        let (mut laps, image) = (Laps::start(), guest.profile.image);
+        // Only the first use of it since it changed reads it.
+        self.with_store(move |store| store.verify_blob(&image)).await?;
         let greeting = Greeting::New(guest.host_name.clone());
-        let mut machine = Machine::new(self.host.start(launch).await?, lease, vmm, guest)?;
-        let welcome = match run(&machine).await {
-            Ok(()) => machine.greet(greeting, self.pace.scale(limit)).await,
-            Err(error) => Err(error),
+        let mut machine = Machine::new(self, self.take_jail(&vmm).await?, guest)?;
+        laps.lap("take a jail");
+        let welcome = async {
+            run(&machine, &mut laps).await?;
+            laps.lap("load");
+            machine.greet(greeting, self.pace.scale(limit)).await
         };
-        match welcome {
-            Ok(welcome) => Ok(Started { machine, welcome }),
+        match welcome.await {
+            Ok(welcome) => {
+                laps.lap("greet");
+                laps.finish("start");
+                Ok(Started { machine, welcome })
+            }
             Err(error) => {
                 machine.destroy().await;
                 Err(error)
@@ -154,7 +185,7 @@ impl Engine {
     pub async fn adopt(&self, guest: Guest, record: VmRecord, base: Pin) -> Result<Option<Machine>> {
         let (host, VmRecord { id, uid, vmm }) = (self.host.clone(), record);
         let vm = blocking(move || host.adopt(id, uid, vmm.release, Pages::of(base))).await?;
-        vm.map(|vm| Machine::new(vm, self.uids.reclaim(uid), vmm, guest)).transpose()
+        vm.map(|vm| Machine::new(self, Jail::new(vm, vmm, self.uids.reclaim(uid))?, guest)).transpose()
     }
 
     async fn format_disk(&self, path: &Path, bytes: u64) -> Result<()> {

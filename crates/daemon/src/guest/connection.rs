@@ -11,11 +11,12 @@ use std::{
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
+use parking_lot::Mutex;
 use prost::Message;
 use sandtree_vm::Vsock;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::UnixListener,
+    net::{UnixListener, UnixStream},
     time::{sleep, timeout},
 };
 use tokio_util::{codec::LengthDelimitedCodec, task::AbortOnDropHandle};
@@ -37,12 +38,22 @@ const REDIAL_GAP: Duration = Duration::from_millis(5);
 pub struct Dialer {
     vsock: Vsock,
     bell: UnixListener,
+    /// A connection that the agent has taken, on which nothing has been said.
+    ahead: Mutex<Option<UnixStream>>,
 }
 
 impl Dialer {
     /// Must come before the VM runs, or its first ring is lost.
     pub fn new(vsock: Vsock) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { bell: vsock.listen(wire::BELL_PORT)?, vsock }))
+        Ok(Arc::new(Self { bell: vsock.listen(wire::BELL_PORT)?, vsock, ahead: Mutex::default() }))
+    }
+
+    /// Dials for the next [`Connection`], which then has no bell to wait for. The present one ends.
+    pub async fn dial_ahead(&self) -> io::Result<()> {
+        let mut stream = self.vsock.open().await?;
+        Vsock::dial(&mut stream, wire::AGENT_PORT).await?;
+        *self.ahead.lock() = Some(stream);
+        Ok(())
     }
 
     async fn rung(&self) {
@@ -102,14 +113,21 @@ async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
     // ever, so the last few stay open until the agent has replaced them.
     let mut recent = VecDeque::new();
     loop {
-        if !dial_now {
+        let ahead = dialer.ahead.lock().take();
+        if !dial_now && ahead.is_none() {
             let _ = timeout(link.pace.scale(BELL_LIMIT), dialer.rung()).await;
         }
         let attempt = async {
-            let mut stream = dialer.vsock.open().await?;
+            let dialled = ahead.is_some();
+            let mut stream = match ahead {
+                Some(stream) => stream,
+                None => dialer.vsock.open().await?,
+            };
             recent.truncate(2);
             recent.push_front(stream.as_fd().try_clone_to_owned()?);
-            timeout(link.pace.scale(ATTEMPT_LIMIT), Vsock::dial(&mut stream, wire::AGENT_PORT)).await??;
+            if !dialled {
+                timeout(link.pace.scale(ATTEMPT_LIMIT), Vsock::dial(&mut stream, wire::AGENT_PORT)).await??;
+            }
             let host_name = host_name.clone().filter(|_| link.welcome.borrow().is_none());
             converse(link, stream, host_name).await
         };
@@ -138,12 +156,13 @@ fn hello(link: &Link, host_name: Option<String>) -> Bytes {
         host_name,
         now: Some(SystemTime::now().into()),
         entropy: Bytes::from_owner(rand::random::<[u8; 32]>()),
+        ..Default::default()
     });
     let hello = wire::Hello { version: wire::VERSION, identity, frozen: link.is_frozen() };
     wire::Request { id: 0, body: Some(request::Body::Hello(hello)) }.encode_to_vec().into()
 }
 
-async fn converse(
+pub async fn converse(
     link: &Link,
     stream: impl AsyncRead + AsyncWrite,
     host_name: Option<String>,

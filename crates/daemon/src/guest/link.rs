@@ -202,7 +202,7 @@ impl Link {
         }
     }
 
-    pub(super) fn set_running(&self, running: bool) {
+    pub fn set_running(&self, running: bool) {
         self.clock
             .send_modify(|clock| *clock = Clock { before: clock.now(), running_since: running.then(Instant::now) });
         let mut queue = self.queue.lock();
@@ -312,7 +312,7 @@ impl Link {
     }
 
     /// Notices a guest that hangs. Never returns.
-    pub(super) async fn heartbeat(self: &Arc<Self>) {
+    pub async fn heartbeat(self: &Arc<Self>) {
         let quiet = || self.queue.lock().heard.elapsed();
         let limit = self.pace.scale(PING_LIMIT);
         loop {

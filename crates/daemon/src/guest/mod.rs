@@ -8,7 +8,7 @@ mod connection;
 mod link;
 mod task;
 
-pub use connection::{Connection, Dialer, Greeting};
+pub use connection::{Connection, Dialer, Greeting, converse};
 pub use link::Link;
 pub use sandtree_proto::guest::v1 as wire;
 pub use task::Task;

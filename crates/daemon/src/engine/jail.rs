@@ -1,0 +1,47 @@
+//! A jailed Firecracker that holds no VM yet.
+
+use std::sync::Arc;
+
+use sandtree_vm::{Launch, Vm, VmId};
+
+use super::{Engine, uids::Lease};
+use crate::{
+    error::{Error, Result, blocking},
+    guest::Dialer,
+    model::Vmm,
+};
+
+#[derive(Debug)]
+pub struct Jail {
+    pub vm: Vm,
+    pub vmm: Vmm,
+    pub lease: Lease,
+    pub dialer: Arc<Dialer>,
+}
+
+impl Jail {
+    pub fn new(vm: Vm, vmm: Vmm, lease: Lease) -> Result<Self> {
+        Ok(Self { dialer: Dialer::new(vm.vsock())?, vm, vmm, lease })
+    }
+}
+
+impl Engine {
+    pub(super) async fn start_jail(&self, vmm: Vmm) -> Result<Jail> {
+        let lease = self.uids.lease()?;
+        let (store, uid, programs) = (self.store.clone(), lease.uid, [vmm.firecracker, vmm.jailer]);
+        let network_namespace = blocking(move || {
+            // Only the first use of each since it changed reads it.
+            programs.iter().try_for_each(|program| store.verify_blob(program))?;
+            Ok::<_, Error>(sandtree_net::isolated_namespace(uid)?)
+        });
+        let launch = Launch {
+            id: VmId(rand::random()),
+            uid,
+            firecracker: self.store.blob_path(&vmm.firecracker),
+            jailer: self.store.blob_path(&vmm.jailer),
+            release: vmm.release,
+            network_namespace: network_namespace.await?,
+        };
+        Jail::new(self.host.start(launch).await?, vmm, lease)
+    }
+}
