@@ -29,6 +29,7 @@ pub struct Settings {
     pub default_disk_mib: u32,
     /// The most sandboxes, paused ones included.
     pub max_sandboxes: u32,
+    pub audit: crate::ops::AuditSettings,
     /// Each VM runs as a user and group of its own, out of the 65,536 ids from this one.
     pub first_uid: u32,
     /// The size of the XFS pool, where the data folder needs one. Its space is reserved at once.
@@ -44,6 +45,7 @@ impl Default for Settings {
             default_memory_mib: 512,
             default_disk_mib: 2048,
             max_sandboxes: 1000,
+            audit: Default::default(),
             first_uid: 1_900_000_000,
             pool_gib: 32,
             allow_untested_firecracker: false,
