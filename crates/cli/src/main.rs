@@ -3,6 +3,7 @@
 //! `operate` runs a host. Every other module uses one, and only through `sandtree_client`.
 
 mod args;
+mod bench;
 mod commands;
 mod copy;
 mod diff;
@@ -35,6 +36,8 @@ enum Cli {
     Operate(operate::Command),
     #[command(flatten)]
     Use(Command),
+    /// Measure this host's speed, beside Firecracker driven directly
+    Bench(bench::Args),
 }
 
 #[derive(Subcommand)]
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
     let result = match Cli::try_parse() {
         Ok(Cli::Operate(command)) => operate::run(command),
         Ok(Cli::Use(command)) => run(command),
+        Ok(Cli::Bench(args)) => bench::run(args),
         Err(usage) => {
             let _ = usage.print();
             return ExitCode::from(match (usage.use_stderr(), relays_code) {
