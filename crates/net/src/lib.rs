@@ -1,52 +1,87 @@
-//! A network namespace and a tap for each VM.
+//! A network namespace for each VM, and the proxy that is its only way out.
 //!
-//! Forks keep their parent's MAC address, so every VM gets a namespace of its own with the same tap in it.
-//! Namespaces have no name, and so no mount: one ends with the last process or descriptor that is in it.
-//! This crate knows nothing of VMs or sandboxes.
+//! ```text
+//! guest ─tap─▶ its namespace ─sockets─▶ attachment ─▶ egress (policy) ─▶ outside (forbidden ranges) ─▶ server
+//! ```
+//!
+//! A namespace has its tap and no other link, so no packet can leave it. The daemon holds sockets in it, and makes
+//! each allowed connection anew from its own namespace. Forks keep their parent's addresses, so every namespace is
+//! alike. They have no names, and so no mounts: one ends with the last process or descriptor that is in it.
+//!
+//! This crate knows nothing of VMs, tenants or the store.
 
-mod tap;
+mod attachment;
+mod authority;
+mod connection;
+mod dns;
+mod egress;
+mod forbidden;
+#[doc(hidden)]
+pub mod fuzzing;
+mod ledger;
+pub mod limits;
+mod names;
+mod namespace;
+mod netlink;
+mod opening;
+mod outside;
+mod packet;
+mod policy;
+mod relay;
+mod rule;
+mod secret;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod upstream;
 
-use std::{
-    fs::{self, File},
-    io,
-    os::fd::OwnedFd,
-    thread,
-};
+use std::{io, net::Ipv4Addr};
 
-use nix::sched::{CloneFlags, unshare};
+pub use attachment::Attachment;
+pub use authority::{Authority, AuthorityKeys};
+pub use egress::{Action, Egress, Outcome, Owner};
+pub use forbidden::Ranges;
+pub use ledger::{SideEffect, SideEffects};
+pub use namespace::Namespace;
+pub use outside::Outside;
+pub use policy::{Mode, Policy};
+pub use rule::Rule;
+pub use secret::Secret;
+pub use upstream::UpstreamProxy;
 
 /// The tap's name in every namespace. A restored VM opens it by this name.
 pub const TAP_NAME: &str = "tap0";
 /// The MAC address of every guest's network card.
 pub const GUEST_MAC: &str = "06:00:00:00:00:02";
+const GUEST_MAC_BYTES: [u8; 6] = [6, 0, 0, 0, 0, 2];
 /// A restored guest still has this in its ARP cache, and stalls if the tap has another.
 const TAP_MAC: [u8; 6] = [6, 0, 0, 0, 0, 1];
+/// Snapshots hold these two addresses, so they can never change.
+const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 2);
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("could not make a network namespace")]
+    #[error("could not enter a network namespace for a VM")]
     Namespace(#[source] io::Error),
     #[error("could not make a tap device")]
     Tap(#[source] io::Error),
+    #[error("could not set up a VM's addresses and sockets")]
+    Sockets(#[source] io::Error),
+    #[error("could not steer a VM's packets, which needs the kernel's nft_tproxy, nft_queue and nfnetlink_queue")]
+    Steering(#[source] io::Error),
+    #[error("could not make a certificate")]
+    Certificate(#[from] rcgen::Error),
+    #[error("could not set up TLS")]
+    Tls(#[from] rustls::Error),
 }
 
-/// Makes a namespace whose only link to anything is a silent tap that `owner_uid` may open. Blocks.
-pub fn isolated_namespace(owner_uid: u32) -> Result<OwnedFd, Error> {
-    // A thread that has left its namespace must not go back to a pool.
-    let thread = thread::Builder::new().name("namespace".into()).spawn(move || {
-        let namespace = enter_new_namespace().map_err(Error::Namespace)?;
-        tap::create(owner_uid).map_err(Error::Tap)?;
-        Ok(namespace)
-    });
-    thread.map_err(Error::Namespace)?.join().map_err(|_| Error::Namespace(io::Error::other("its thread panicked")))?
-}
+/// What is wrong with a rule, a policy, a secret or a setting.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
 
-fn enter_new_namespace() -> io::Result<OwnedFd> {
-    unshare(CloneFlags::CLONE_NEWNET)?;
-    // IPv6 would announce itself on the tap, and Firecracker 1.12 can leave received packets out of a Diff.
-    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
-    Ok(File::open("/proc/thread-self/ns/net")?.into())
+/// Makes a namespace that nothing serves. Blocks.
+pub fn isolated_namespace(owner_uid: u32) -> Result<std::os::fd::OwnedFd, Error> {
+    namespace::bare(owner_uid)
 }

@@ -1,0 +1,143 @@
+//! A VM's namespace, and the daemon's sockets in it.
+
+mod queue;
+mod steering;
+mod tap;
+
+use std::{
+    fs::{self, File},
+    io,
+    net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::fs::{FileExt, MetadataExt},
+    },
+    thread,
+};
+
+use nix::{
+    sched::{CloneFlags, setns, unshare},
+    sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, setsockopt, sockopt},
+};
+use parking_lot::Mutex;
+pub use queue::{Queue, Verdict, parse_queued};
+
+use crate::{Error, GATEWAY, TAP_NAME};
+
+/// No packet from the tap can have this address, so only an admitted connection reaches the listener.
+const LISTENER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1);
+const DNS: SocketAddrV4 = SocketAddrV4::new(GATEWAY, 53);
+/// The link is short, and a guest that stops reading should hold little of the host's memory.
+const BUFFER_BYTES: usize = 192 << 10;
+const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
+
+#[derive(Debug)]
+pub struct Sockets {
+    pub listener: TcpListener,
+    pub dns: UdpSocket,
+    pub queue: Queue,
+}
+
+#[derive(Debug)]
+pub struct Namespace {
+    handle: File,
+    counters: File,
+    sockets: Mutex<Option<Sockets>>,
+}
+
+impl Namespace {
+    /// Makes a namespace whose only link is a tap that `owner_uid` may open. The tap sends nothing unasked. Blocks.
+    pub fn new(owner_uid: u32) -> Result<Self, Error> {
+        on_own_thread(move || {
+            enter_new().map_err(Error::Namespace)?;
+            tap::create(owner_uid).map_err(Error::Tap)?;
+            Self::of_thread()
+        })
+    }
+
+    /// Takes over the namespace of an earlier daemon's VM. Blocks.
+    pub fn of_process(pid: u32) -> Result<Self, Error> {
+        on_own_thread(move || {
+            enter_that_of(pid).map_err(Error::Namespace)?;
+            Self::of_thread()
+        })
+    }
+
+    fn of_thread() -> Result<Self, Error> {
+        steering::route().map_err(Error::Sockets)?;
+        let (listener, dns) = (listen().map_err(Error::Sockets)?, UdpSocket::bind(DNS).map_err(Error::Sockets)?);
+        let queue = Queue::open(&steering::rules()).map_err(Error::Steering)?;
+        Ok(Self {
+            handle: File::open(OWN_NAMESPACE).map_err(Error::Namespace)?,
+            counters: File::open("/proc/thread-self/net/dev").map_err(Error::Namespace)?,
+            sockets: Mutex::new(Some(Sockets { listener, dns, queue })),
+        })
+    }
+
+    /// How many packets the VM has ever read from the tap.
+    pub fn delivered_packets(&self) -> io::Result<u64> {
+        let mut table = [0; 4096];
+        let length = self.counters.read_at(&mut table, 0)?;
+        let table = String::from_utf8_lossy(&table[..length]);
+        let row = table.lines().find_map(|line| line.trim_start().strip_prefix(TAP_NAME)?.strip_prefix(':'));
+        // Eight columns for what it received, then the bytes and the packets that it sent.
+        row.and_then(|row| row.split_whitespace().nth(9)?.parse().ok())
+            .ok_or_else(|| io::Error::other("the kernel lists no counters for the tap"))
+    }
+
+    pub(crate) fn take_sockets(&self) -> io::Result<Sockets> {
+        self.sockets.lock().take().ok_or_else(|| io::Error::other("the namespace has been attached before"))
+    }
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
+pub fn bare(owner_uid: u32) -> Result<OwnedFd, Error> {
+    on_own_thread(move || {
+        enter_new().map_err(Error::Namespace)?;
+        tap::create(owner_uid).map_err(Error::Tap)?;
+        Ok(File::open(OWN_NAMESPACE).map_err(Error::Namespace)?.into())
+    })
+}
+
+/// A thread that has left its namespace must not go back to a pool.
+fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    let thread = thread::Builder::new().name("namespace".into()).spawn(work).map_err(Error::Namespace)?;
+    thread.join().map_err(|_| Error::Namespace(io::Error::other("its thread panicked")))?
+}
+
+fn enter_new() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
+    // IPv6 would announce itself on the tap, and Firecracker 1.12 can leave received packets out of a Diff.
+    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    // Each refused datagram gets its error, and not just one a second.
+    fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")
+}
+
+fn enter_that_of(pid: u32) -> io::Result<()> {
+    let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
+    // Our routes would cut the host off.
+    if namespace.metadata()?.ino() == fs::metadata(OWN_NAMESPACE)?.ino() {
+        return Err(io::Error::other(format!("process {pid} is in the daemon's own namespace")));
+    }
+    Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?)
+}
+
+fn listen() -> io::Result<TcpListener> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let listener = socket::socket(AddressFamily::Inet, SockType::Stream, flags, None)?;
+    setsockopt(&listener, sockopt::IpTransparent, &true)?;
+    setsockopt(&listener, sockopt::ReuseAddr, &true)?;
+    setsockopt(&listener, sockopt::SndBuf, &BUFFER_BYTES)?;
+    setsockopt(&listener, sockopt::RcvBuf, &BUFFER_BYTES)?;
+    socket::bind(listener.as_raw_fd(), &SockaddrIn::from(LISTENER))?;
+    socket::listen(&listener, Backlog::MAXCONN)?;
+    Ok(listener.into())
+}
