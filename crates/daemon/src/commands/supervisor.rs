@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, future::pending, time::Duration};
 
 use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
 use nix::sys::signal::Signal;
 
 use super::{
@@ -21,10 +22,15 @@ use crate::{
 const LEAD_BYTES: u64 = OUTPUT.tail_bytes / 2;
 /// How long killed processes get to go away. One that is stuck in the kernel must not hold its command open.
 const KILL_LIMIT: Duration = Duration::from_secs(30);
+/// After a plain exit, the bookkeeping waits this long, so that it doesn't delay the answer.
+const ANSWER_FIRST: Duration = Duration::from_millis(10);
+
+/// A poll that has been sent.
+pub(super) type Polled = BoxFuture<'static, Result<wire::Progress>>;
 
 impl Command {
     /// `env` is the sandbox's.
-    pub(super) async fn launch(&self, mut env: BTreeMap<String, String>, input: Bytes) -> Result<()> {
+    pub(super) async fn launch(&self, mut env: BTreeMap<String, String>, input: Bytes) -> Result<Polled> {
         // First, or a daemon that died now would leave a command that ran and that a retry runs again.
         self.save(None).await;
         env.extend(self.spec.env.clone());
@@ -38,16 +44,23 @@ impl Command {
             terminal: self.spec.terminal.map(Into::into),
             restart: self.spec.service.is_some(),
         };
-        let pid = self.task.start(self.spec.user.clone(), wire::start::Work::Exec(exec)).await?;
+        let starting = self.task.start(self.spec.user.clone(), wire::start::Work::Exec(exec));
+        // Without waiting for the start, which saves a round trip.
+        let polled = self.task.poll([0, 0], 0).boxed();
+        let pid = starting.await?;
         self.progress.send_modify(|now| (now.phase, now.pid, now.stdin_bytes) = (Phase::Running, pid, stdin_bytes));
-        Ok(())
+        Ok(polled)
     }
 
     /// Returns when the command has ended, or its link has.
-    /// A success is reported only after `checkpoint`.
-    pub(super) async fn supervise(&self, checkpoint: impl Future<Output = ()>) {
+    /// A success is reported only after what `checkpoint` gives, if it gives something.
+    pub(super) async fn supervise<F: Future<Output = ()>>(
+        &self,
+        polled: Option<Polled>,
+        checkpoint: impl FnOnce() -> Option<F>,
+    ) {
         let exit = tokio::select! {
-            exit = self.pump() => exit,
+            exit = self.pump(polled) => exit,
             () = self.enforce_timeout() => Ok(wire::Exit { signal: Signal::SIGKILL as i32, killed: true, ..Default::default() }),
         };
         let exit = match exit {
@@ -59,21 +72,34 @@ impl Command {
             }
         };
         let ending = ending(&exit, self.progress().stopping, self.ran());
-        // The guest keeps the outcome until the release, so a daemon that dies before then loses nothing.
+        let checkpoint = (ending.cause == Cause::Exited && ending.exit_code == 0).then(checkpoint).flatten();
+        // The guest keeps the outcome until the release, so a daemon that dies before then loses nothing but why it
+        // killed the command.
+        let answer_first = checkpoint.is_none() && self.progress().stopping.is_none();
+        if answer_first {
+            self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
+            let link = &self.task.link;
+            let _ = tokio::time::timeout(link.pace.scale(ANSWER_FIRST), link.until_ended()).await;
+        }
         self.save(Some(ending)).await;
         self.task.release();
-        if ending.cause == Cause::Exited && ending.exit_code == 0 {
+        if let Some(checkpoint) = checkpoint {
             self.progress.send_modify(|now| now.phase = Phase::Succeeded);
             checkpoint.await;
         }
-        self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
+        if !answer_first {
+            self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
+        }
     }
 
-    async fn pump(&self) -> Result<wire::Exit> {
+    async fn pump(&self, mut polled: Option<Polled>) -> Result<wire::Exit> {
         loop {
             self.wait_for_readers().await;
             let known = self.progress();
-            let news = self.task.poll(self.logs.each_ref().map(|log| log.end()), known.restarts).await?;
+            let news = match polled.take() {
+                Some(polled) => polled.await?,
+                None => self.task.poll(self.logs.each_ref().map(|log| log.end()), known.restarts).await?,
+            };
             if news.restarts != known.restarts || known.pid == 0 {
                 self.progress.send_modify(|now| (now.restarts, now.pid) = (news.restarts, news.pid));
             }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent};
+use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent, supervisor::Polled};
 use crate::{
     error::{Error, Reason, Result, blocking},
     guest::{Link, wire},
@@ -134,7 +134,7 @@ impl Commands {
                 .send_modify(|now| (now.phase, now.stdin_bytes) = (Phase::Running, state.input_offset.min(MAX_OFFSET)));
             self.supervisors.spawn(async move {
                 command.save(None).await;
-                table.see_through(&command).await;
+                table.see_through(&command, None).await;
             });
         }
         self.link.release_unclaimed(welcome);
@@ -221,7 +221,7 @@ impl Commands {
         let table = self.clone();
         self.supervisors.spawn(async move {
             match command.launch(env, input).await {
-                Ok(()) => table.see_through(&command).await,
+                Ok(polled) => table.see_through(&command, Some(polled)).await,
                 // It may have run, so its record stays and keeps a retry from running it again.
                 Err(_) if table.link.ended().is_some() => {}
                 Err(error) => table.refuse(&command, error).await,
@@ -238,18 +238,20 @@ impl Commands {
         command.progress.send_modify(|now| now.phase = Phase::Refused(error));
     }
 
-    async fn see_through(self: &Arc<Self>, command: &Command) {
-        let checkpoint = async {
-            let (waiting, taken) = oneshot::channel();
-            let asked = self.successes.lock().as_ref().is_some_and(|successes| successes.send(waiting).is_ok());
-            if asked {
-                tokio::select! {
-                    _ = taken => {}
-                    () = self.link.until_ended() => {}
+    async fn see_through(self: &Arc<Self>, command: &Command, polled: Option<Polled>) {
+        let checkpoint = || {
+            let successes = self.successes.lock().clone()?;
+            Some(async move {
+                let (waiting, taken) = oneshot::channel();
+                if successes.send(waiting).is_ok() {
+                    tokio::select! {
+                        _ = taken => {}
+                        () = self.link.until_ended() => {}
+                    }
                 }
-            }
+            })
         };
-        command.supervise(checkpoint).await;
+        command.supervise(polled, checkpoint).await;
         let surplus = self.surplus();
         if surplus.is_empty() {
             return;

@@ -208,15 +208,9 @@ impl Machine {
         let profile = self.guest.profile.clone();
         let (memory_bytes, blobs) =
             (profile.size.memory_bytes(), vec![profile.image, self.vmm.firecracker, self.vmm.jailer]);
-        let meta = model::encode(&SnapshotMeta {
-            kind,
-            profile,
-            vmm: Some(self.vmm.clone()),
-            foreign: false,
-            running,
-            history,
-            git_commit,
-        })?;
+        let meta =
+            SnapshotMeta { running, history, git_commit, ..SnapshotMeta::new(kind, profile, Some(self.vmm.clone())) };
+        let meta = model::encode(&meta)?;
         let (pin, stats, files) = blocking(move || {
             let mut new = NewSnapshot::new(parent.as_ref(), &files.memory, memory_bytes, &files.state);
             (new.implicit, new.blobs, new.meta) = (kind != SnapshotKind::Requested, blobs, meta);

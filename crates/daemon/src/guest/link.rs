@@ -31,7 +31,7 @@ const PING_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Link {
-    pub(super) pace: Pace,
+    pub pace: Pace,
     /// The workload never runs.
     always_frozen: bool,
     queue: Mutex<Queue>,

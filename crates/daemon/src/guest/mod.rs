@@ -23,7 +23,7 @@ pub fn failure(failure: wire::Failure) -> Error {
         reason @ (InvalidArgument | LimitReached | CommandNotFound | ProgramNotFound | ProgramNotExecutable
         | UserNotFound | BadWorkingFolder | GuestExhausted | InputClosed | FileNotFound | FileExists
         | IsAFolder | NotAFolder | FolderNotEmpty | FilePermission | NoSpace | NotARegularFile
-        | FileError) => Error { reason, message: failure.message, errno },
+        | FileError | PortClosed | PortTaken | ConnectionLost) => Error { reason, message: failure.message, errno },
         _ => Error::internal(failure.message).context("the guest agent failed"),
     }
 }
