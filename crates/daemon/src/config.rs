@@ -1,8 +1,19 @@
 //! What the daemon is told when it starts.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    access::{self, JwtSettings, QuotaSettings, TlsSettings},
+    admission::AdmissionSettings,
+    ports::PreviewSettings,
+};
+
+const MAX_SPARE_JAILS: u32 = 256;
 
 /// Everything that [`crate::serve`] needs.
 #[derive(Debug, Clone)]
@@ -13,6 +24,8 @@ pub struct Config {
     pub runtime_dir: PathBuf,
     pub socket: PathBuf,
     pub listen: SocketAddr,
+    /// The address at which clients reach `listen`. In the emulated host it is the one that QEMU forwards from.
+    pub exposed: IpAddr,
     pub token: String,
     /// Whether this is the emulated host, where every deadline is longer.
     pub emulated: bool,
@@ -36,6 +49,13 @@ pub struct Settings {
     pub pool_gib: u32,
     /// Run a Firecracker release that Sandtree was not tested with.
     pub allow_untested_firecracker: bool,
+    /// Jails that are kept started, so that a create or a rollback need not wait for one.
+    pub spare_jails: u32,
+    pub previews: PreviewSettings,
+    pub tls: Option<TlsSettings>,
+    pub jwt: Option<JwtSettings>,
+    pub quota: QuotaSettings,
+    pub admission: AdmissionSettings,
 }
 
 impl Default for Settings {
@@ -49,6 +69,23 @@ impl Default for Settings {
             first_uid: 1_900_000_000,
             pool_gib: 32,
             allow_untested_firecracker: false,
+            spare_jails: 8,
+            previews: PreviewSettings::default(),
+            tls: None,
+            jwt: None,
+            quota: QuotaSettings::default(),
+            admission: AdmissionSettings::default(),
         }
+    }
+}
+
+impl Settings {
+    /// Reads the files that the settings name, from `folder` on, and finds mistakes before they stop a daemon.
+    pub fn prepared(&self, folder: &Path, exposed: IpAddr) -> anyhow::Result<Self> {
+        let (settings, jails) = (access::read_files(self, folder)?, self.spare_jails);
+        anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
+        settings.admission.check()?;
+        access::check_settings(&settings, exposed)?;
+        Ok(settings)
     }
 }

@@ -2,13 +2,14 @@
 
 use std::{
     fs, io,
+    net::{IpAddr, Ipv4Addr},
     ops::RangeInclusive,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize,
     de::{DeserializeOwned, Error},
 };
 
@@ -24,14 +25,41 @@ pub struct Configuration<D: Default> {
 }
 
 /// The `[host]` table.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostSettings {
     pub engine: EngineChoice,
+    pub listen: IpAddr,
+    /// What the home's clients call the daemon, in place of its address.
+    #[serde(deserialize_with = "name")]
+    pub name: Option<String>,
+    pub log_format: LogFormat,
     #[serde(deserialize_with = "port")]
     pub port: Option<u16>,
     pub firecracker_dir: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
+}
+
+impl Default for HostSettings {
+    fn default() -> Self {
+        Self {
+            engine: EngineChoice::default(),
+            listen: Ipv4Addr::LOCALHOST.into(),
+            name: None,
+            log_format: LogFormat::default(),
+            port: None,
+            firecracker_dir: None,
+            kernel: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
@@ -67,6 +95,13 @@ fn within<'de, D: Deserializer<'de>, T: TryFrom<i64>>(input: D, range: RangeIncl
 
 fn port<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u16>, D::Error> {
     within(input, 1..=65535).map(Some)
+}
+
+fn name<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let name = String::deserialize(input)?;
+    let plain =
+        (1..=253).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b));
+    plain.then_some(Some(name)).ok_or_else(|| D::Error::custom("must be a host name, with no scheme or port"))
 }
 
 fn memory_mib<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
@@ -132,7 +167,9 @@ mod tests {
     #[test]
     fn an_error_names_the_line_the_key_and_the_rule() {
         for (text, start, rule) in [
-            ("[host]\r\n\r\nprot = 1\r\n", "line 3, `prot = 1`", "expected one of `engine`, `port`"),
+            ("[host]\r\n\r\nprot = 1\r\n", "line 3, `prot = 1`", "expected one of `engine`, `listen`"),
+            ("[host]\nlisten = \"::1:80:\"", "line 2, `listen = \"::1:80:\"`", "IP address"),
+            ("[host]\nname = \"https://a\"", "line 2, `name = \"https://a\"`", "no scheme"),
             ("\u{feff}[host]\nport = 70000", "line 2, `port = 70000`", "from 1 to 65535"),
             ("[emulated]\nmemory_mib = \"6G\"", "line 2, `memory_mib = \"6G\"`", "from 1024"),
             ("[host]\nengine = \"kvm\"", "line 2, `engine = \"kvm\"`", "`auto`, `native`, `emulated`"),

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, Write},
-    net::{Ipv4Addr, TcpListener},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     os::{
         fd::AsRawFd,
         unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use sandtree_image::Report;
 
-use crate::{Engine, log, process::Process, supervise::poll};
+use crate::{Engine, HostSettings, log, process::Process, supervise::poll};
 
 pub(crate) const DEFAULT_PORT: u16 = 7420;
 /// `sun_path` holds 108 bytes, with the NUL.
@@ -100,9 +100,26 @@ impl Home {
         Ok(token.to_owned())
     }
 
-    /// Tells clients where the daemon is.
-    pub fn publish(&self, port: u16) -> Result<()> {
-        let client = serde_json::json!({ "url": format!("http://127.0.0.1:{port}"), "token": self.token()? });
+    /// Tells clients where the daemon is. With TLS, `trusted` is the PEM that they are to trust.
+    pub fn publish(&self, settings: &HostSettings, port: u16, trusted: Option<&str>) -> Result<()> {
+        let address = match settings.listen {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            address => address,
+        };
+        let url = match (trusted, &settings.name) {
+            (Some(_), Some(name)) => format!("https://{name}:{port}"),
+            (Some(_), None) => format!("https://{}", SocketAddr::new(address, port)),
+            // A name may lead anywhere, and only TLS would notice.
+            (None, _) => format!("http://{}", SocketAddr::new(address, port)),
+        };
+        let mut client = serde_json::json!({ "url": url, "token": self.token()? });
+        if let Some(trusted) = trusted {
+            // A copy, since the original may be renewed while the daemon still shows the old certificate.
+            let file = self.run_file("ca.pem");
+            write_private(&file, trusted.as_bytes())?;
+            client["ca_file"] = serde_json::to_value(file)?;
+        }
         write_private(&self.root.join("client.json"), format!("{client:#}\n").as_bytes())
     }
 
@@ -111,15 +128,22 @@ impl Home {
         Ok(remove_if_present(&self.root.join("client.json"))?)
     }
 
+    pub(crate) fn choose_port(&self, port: Option<u16>) -> Result<u16> {
+        self.free_port(&HostSettings { port, ..Default::default() })
+    }
+
     /// The configured port, or else the last one or the default one, or else any that is free.
-    pub fn choose_port(&self, configured: Option<u16>) -> Result<u16> {
-        let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    pub fn free_port(&self, settings: &HostSettings) -> Result<u16> {
+        let (address, configured, file) = (settings.listen, settings.port, self.config_file());
+        let bind = |port| TcpListener::bind((address, port));
         // Clients that are waiting for the daemon to come back know only that one.
         let last = std::fs::read_to_string(self.run_file("last-port")).ok().and_then(|port| port.parse().ok());
         let listener = match configured {
             Some(port) => bind(port)
-                .with_context(|| format!("can't listen on port {port}, which {} names", self.config_file().display())),
-            None => bind(last.unwrap_or(DEFAULT_PORT)).or_else(|_| bind(0)).context("can't listen on 127.0.0.1"),
+                .with_context(|| format!("can't listen on port {port} of {address}, which {} names", file.display())),
+            None => bind(last.unwrap_or(DEFAULT_PORT))
+                .or_else(|_| bind(0))
+                .with_context(|| format!("can't listen on {address}")),
         };
         let port = listener?.local_addr()?.port();
         if configured.is_none() {
@@ -207,12 +231,30 @@ mod tests {
     fn the_token_is_kept_and_only_the_owner_can_read_it() {
         let (home, _folder) = home("home");
         let token = home.token().unwrap();
-        home.publish(1234).unwrap();
+        home.publish(&HostSettings::default(), 1234, None).unwrap();
         let client: serde_json::Value =
             serde_json::from_slice(&fs::read(home.root.join("client.json")).unwrap()).unwrap();
         assert_eq!(client, serde_json::json!({ "url": "http://127.0.0.1:1234", "token": token }));
         for (name, mode) in [("", 0o700), ("token", 0o600), ("client.json", 0o600)] {
             assert_eq!(fs::metadata(home.root.join(name)).unwrap().mode() & 0o777, mode, "{name}");
+        }
+    }
+
+    #[test]
+    fn clients_are_told_an_address_that_they_can_dial_and_what_to_trust() {
+        let (home, _folder) = home("home");
+        for (listen, name, trusted, url) in [
+            ("0.0.0.0", None, Some("PEM"), "https://127.0.0.1:9"),
+            ("::", None, Some("PEM"), "https://[::1]:9"),
+            ("192.0.2.1", Some("box.example"), Some("PEM"), "https://box.example:9"),
+            ("::1", Some("box.example"), None, "http://[::1]:9"),
+        ] {
+            let (listen, name) = (listen.parse().unwrap(), name.map(Into::into));
+            home.publish(&HostSettings { listen, name, ..Default::default() }, 9, trusted).unwrap();
+            let client: serde_json::Value =
+                serde_json::from_slice(&fs::read(home.root.join("client.json")).unwrap()).unwrap();
+            assert_eq!(client["url"], url);
+            assert_eq!(client["ca_file"].as_str().map(|file| fs::read_to_string(file).unwrap()).as_deref(), trusted);
         }
     }
 
@@ -238,9 +280,14 @@ mod tests {
         let (home, _folder) = home("home");
         let first = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let taken = first.local_addr().unwrap().port();
-        assert!(home.choose_port(Some(taken)).unwrap_err().to_string().contains("config.toml"));
+        assert!(
+            home.free_port(&HostSettings { port: Some(taken), ..Default::default() })
+                .unwrap_err()
+                .to_string()
+                .contains("config.toml")
+        );
         // If this fails, something else holds the port, which serves as well.
         let _default = TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT));
-        assert_ne!(home.choose_port(None).unwrap(), DEFAULT_PORT);
+        assert_ne!(home.free_port(&HostSettings::default()).unwrap(), DEFAULT_PORT);
     }
 }

@@ -21,7 +21,7 @@ mod production;
 mod supervise;
 mod trial;
 
-pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings};
+pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings, LogFormat};
 pub use engine::{Engine, Plan};
 pub use home::Home;
 pub use keeper::{ROLE_COMMAND, run_role};

@@ -15,7 +15,7 @@ use sandtree_host::{
 };
 use sandtree_image::Cache;
 
-use super::{Configuration, block_on, client, template, up, watched};
+use super::{Configuration, block_on, client, configuration, template, up, watched};
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(600);
 /// On a tmpfs, and on the overlay disk.
@@ -53,7 +53,7 @@ impl Findings {
 pub fn run(home: &Home, vm: bool) -> Result<ExitCode> {
     let mut findings = Findings::default();
     let file = home.config_file();
-    let (config, text) = match Configuration::load(&file) {
+    let (config, text) = match configuration(home) {
         Ok(config) if file.exists() => (config, Ok(file.display().to_string())),
         Ok(config) => (config, Ok(format!("the defaults, as there is no {}", file.display()))),
         Err(error) => (Configuration::default(), Err(error)),

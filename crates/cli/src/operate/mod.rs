@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sandtree_client::Client;
 use sandtree_host::{Home, emulated};
 
@@ -75,6 +75,20 @@ fn home() -> Result<Home> {
     Home::at(sandtree_client::home()?)
 }
 
+/// The home's configuration, with the files that it names read and checked.
+fn configuration(home: &Home) -> Result<Configuration> {
+    let file = home.config_file();
+    let mut config = Configuration::load(&file)?;
+    let prepared = config.daemon.prepared(home.root(), config.host.listen);
+    config.daemon = prepared.with_context(|| format!("can't use {}", file.display()))?;
+    Ok(config)
+}
+
+/// With TLS, what the home's clients are to trust.
+fn trusted(config: &Configuration) -> Option<&str> {
+    config.daemon.tls.as_ref().map(|tls| tls.ca.as_ref().unwrap_or(&tls.certificate).text())
+}
+
 /// A client of this home's own daemon, wherever `SANDTREE_URL` points.
 fn client(home: &Home) -> Result<Client> {
     Ok(Client::new(sandtree_client::Config::from_home(home.root())?)?)
@@ -108,7 +122,7 @@ mod tests {
     fn load(text: &str) -> Result<Configuration> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.toml"), text).unwrap();
-        Configuration::load(&folder.path().join("config.toml"))
+        configuration(&Home::at(folder.path()).unwrap())
     }
 
     #[test]
@@ -116,13 +130,41 @@ mod tests {
         let shipped = include_str!("../../../../packaging/config.toml");
         assert_eq!(load(shipped).unwrap(), load("").unwrap());
 
-        // Settings are commented out with no space after the mark, and prose has one.
+        // Settings are commented out with no space after the mark, and prose and examples have one.
         let all: Vec<_> = shipped.lines().map(|line| line.strip_prefix('#').unwrap_or(line)).collect();
         let all = all.into_iter().filter(|line| !line.starts_with(' ')).collect::<Vec<_>>().join("\n");
         let (config, defaults) = (load(&all).unwrap(), Configuration::default());
         assert_eq!((&config.daemon, config.emulated), (&defaults.daemon, defaults.emulated));
-        for key in toml::Table::try_from(defaults.daemon).unwrap().keys() {
-            assert!(all.contains(&format!("\n{key} = ")), "packaging/config.toml lacks {key}");
+        let shown: toml::Table = all.parse().unwrap();
+        assert_shows(shown.get("daemon"), &toml::Value::try_from(defaults.daemon).unwrap(), "daemon");
+    }
+
+    fn assert_shows(shown: Option<&toml::Value>, default: &toml::Value, path: &str) {
+        let Some(table) = default.as_table() else {
+            return assert!(shown.is_some(), "packaging/config.toml lacks {path}");
+        };
+        for (key, value) in table {
+            assert_shows(shown.and_then(|shown| shown.get(key)), value, &format!("{path}.{key}"));
+        }
+    }
+
+    #[test]
+    fn settings_that_would_stop_the_daemon_are_refused_before_it_starts() {
+        let jwt = "[daemon.jwt]\nissuer = 'i'\naudience = 'a'\n";
+        for (text, words) in [
+            ("[host]\nlisten = '0.0.0.0'", "without TLS"),
+            ("[daemon.tls]\ncertificate = 'absent.pem'\nkey = 'absent.pem'", "absent.pem, which the configuration"),
+            ("[daemon.tls]\ncertificate = 'config.toml'\nkey = 'config.toml'", "config.toml holds no certificate"),
+            ("[daemon.tls]\ncertificate = 1", "must be the path of a file"),
+            (jwt, "either `keys` or `keys_url`"),
+            (&format!("{jwt}keys_url = 'http://issuer.invalid/'"), "must start with https://"),
+            ("[daemon]\nspare_jails = 257", "the most is 256"),
+            ("[daemon.admission]\novercommit = nan", "0.01 to 1000"),
+            ("[daemon.quota]\nrequests_per_second = 0", "line 2"),
+            ("[daemon.quota.tenants.Acme]", "is not a tenant"),
+        ] {
+            let error = format!("{:#}", load(text).unwrap_err());
+            assert!(error.contains(words), "{error}");
         }
     }
 

@@ -2,26 +2,28 @@
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 use sandtree_daemon::Settings;
-use sandtree_host::{EngineChoice, Home, Plan, emulated, native};
+use sandtree_host::{EngineChoice, Home, LogFormat, Plan, emulated, native};
 use sandtree_image::{Cache, Report};
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::{Configuration, progress::Progress};
+use super::{Configuration, configuration, progress::Progress, trusted};
 
 /// All that the daemon is told, in a form that can cross into the emulated host.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     place: Place,
+    exposed: IpAddr,
     token: String,
     settings: Settings,
     log_level: String,
+    log_format: LogFormat,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,22 +39,28 @@ impl Launch {
 
     /// Installs the plan's files, and publishes the port.
     pub fn native(home: &Home, config: &Configuration, plan: &Plan) -> Result<Self> {
-        let (runtime_dir, port) = (native::install(home, &plan.runtime)?, home.choose_port(config.host.port)?);
+        let (runtime_dir, port) = (native::install(home, &plan.runtime)?, home.free_port(&config.host)?);
         let launch = Self::new(Place::Native { home: home.root().into(), runtime_dir, port }, home, config)?;
-        home.publish(port)?;
+        home.publish(&config.host, port, trusted(config))?;
         Ok(launch)
     }
 
     fn new(place: Place, home: &Home, config: &Configuration) -> Result<Self> {
         let log_level = std::env::var("SANDTREE_LOG").ok().filter(|level| !level.is_empty()).unwrap_or("info".into());
         log_level.parse::<LevelFilter>().with_context(|| format!("SANDTREE_LOG is {log_level:?}"))?;
-        Ok(Self { place, token: home.token()?, settings: config.daemon.clone(), log_level })
+        let (exposed, log_format) = (config.host.listen, config.host.log_format);
+        Ok(Self { place, exposed, token: home.token()?, settings: config.daemon.clone(), log_level, log_format })
     }
 
     fn serve(self) -> Result<()> {
         let level: LevelFilter = self.log_level.parse()?;
-        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false).init();
-        let (token, settings) = (self.token, self.settings);
+        let log =
+            tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Text => log.init(),
+            LogFormat::Json => log.json().init(),
+        }
+        let (exposed, token, settings) = (self.exposed, self.token, self.settings);
         // Keeps the socket's path valid.
         let _run_folder;
         let config = match self.place {
@@ -61,6 +69,7 @@ impl Launch {
                 runtime_dir: emulated::RUNTIME_DIR.into(),
                 socket: emulated::SOCKET.into(),
                 listen: emulated::LISTEN,
+                exposed,
                 token,
                 emulated: true,
                 settings,
@@ -69,9 +78,18 @@ impl Launch {
                 let (home, socket) = (Home::at(home)?, "daemon.sock");
                 let (socket, folder) = home.socket(socket)?;
                 _run_folder = folder;
-                let (data_dir, listen) = (home.data_dir(), SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+                let (data_dir, listen) = (home.data_dir(), SocketAddr::new(exposed, port));
                 fs::create_dir_all(&data_dir)?;
-                sandtree_daemon::Config { data_dir, runtime_dir, socket, listen, token, emulated: false, settings }
+                sandtree_daemon::Config {
+                    data_dir,
+                    runtime_dir,
+                    socket,
+                    listen,
+                    exposed,
+                    token,
+                    emulated: false,
+                    settings,
+                }
             }
         };
         sandtree_daemon::serve(config)
@@ -86,7 +104,7 @@ pub fn launched(file: &Path) -> Result<()> {
 
 /// As an operator or systemd starts it.
 pub fn run(home: &Home) -> Result<()> {
-    let mut config = Configuration::load(&home.config_file())?;
+    let mut config = configuration(home)?;
     if config.host.engine == EngineChoice::Emulated {
         bail!("`serve` runs only the native engine, and config.toml asks for the emulated one; use `sandtree up`");
     }

@@ -47,6 +47,11 @@ pub fn put(home: &Home, name: &str, image: &Image, report: &dyn Report) -> Resul
     };
     let calls = async {
         let client = client(home)?;
+        // Its sharing and its pool are the operator's choices, which a new image leaves alone.
+        let template = match found(client.template(name).await)? {
+            Some(old) => proto::Template { shared: old.shared, warm_pool: old.warm_pool, ..template },
+            None => proto::Template { shared: name == BASE, ..template },
+        };
         if found(client.image(&image.digest).await)?.is_none() {
             report.step("Sending the image to the daemon");
             let total = image.path.metadata()?.len();

@@ -10,7 +10,7 @@ use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Sources};
 
-use super::{Configuration, block_on, client, progress::Progress, serve::Launch, template};
+use super::{Configuration, block_on, client, configuration, progress::Progress, serve::Launch, template, trusted};
 
 const READY_DEADLINE: Duration = Duration::from_secs(300);
 
@@ -28,7 +28,7 @@ pub struct Options {
 }
 
 pub fn run(home: &Home, options: &Options) -> Result<()> {
-    let config = Configuration::load(&home.config_file())?;
+    let config = configuration(home)?;
     let (cache, sources, progress) = (Cache::from_env()?, Sources::from_env()?, Progress::default());
     home.create()?;
     // First, so that a bad file starts nothing.
@@ -68,7 +68,8 @@ fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress
         Engine::Native => native::start(home, &serde_json::to_vec(&Launch::native(home, config, &plan)?)?)?,
         Engine::Emulated => {
             progress.note("The emulated host is ten to fifty times slower than KVM, and is no security boundary.");
-            emulated::start(home, plan, config, &serde_json::to_vec(&Launch::emulated(home, config)?)?, progress)?;
+            let launch = serde_json::to_vec(&Launch::emulated(home, config)?)?;
+            emulated::start(home, plan, config, &launch, trusted(config), progress)?;
         }
     }
     progress.step("Starting the daemon");

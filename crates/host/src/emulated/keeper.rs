@@ -5,6 +5,7 @@ use std::{
     ffi::OsString,
     fs,
     io::{self, BufReader, Read},
+    net::Ipv4Addr,
     os::{
         fd::{AsRawFd, RawFd},
         unix::{
@@ -37,6 +38,7 @@ pub(super) struct Machine {
     pub kernel: OsString,
     pub boot_args: String,
     pub memory_mib: u32,
+    pub address: Ipv4Addr,
     pub port: u16,
 }
 
@@ -78,7 +80,8 @@ fn qemu(home: &Home, machine: &Machine, sockets: [RawFd; 3]) -> Result<Command> 
     command.arg("-kernel").arg(&machine.kernel);
     command.args(["-initrd", &format!("run/{INITRAMFS}"), "-append", &machine.boot_args]);
     command.args(["-drive", "file=state.img,format=raw,if=virtio,cache=writeback,discard=unmap,werror=report"]);
-    command.args(["-netdev", &format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{}-{LISTEN}", machine.port)]);
+    let Machine { address, port, .. } = machine;
+    command.args(["-netdev", &format!("user,id=net,restrict=on,hostfwd=tcp:{address}:{port}-{LISTEN}")]);
     command.args(["-device", "virtio-net-pci,netdev=net,romfile="]);
     for (id, fd) in ["console", "log", "control"].into_iter().zip(sockets) {
         command.args(["-chardev", &format!("socket,id={id},fd={fd}")]);

@@ -9,7 +9,7 @@ pub(crate) mod keeper;
 
 use std::{
     fs::{self, File},
-    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener},
     time::Duration,
 };
 
@@ -19,7 +19,7 @@ use control::{Reply, Request};
 use sandtree_image::{Report, cpio::Archive, elf, tool, words};
 
 use crate::{
-    Configuration, Home, Plan, Restarts,
+    Configuration, Home, HostSettings, Plan, Restarts,
     home::{DEFAULT_PORT, remove_if_present, write_private},
     supervise::poll,
 };
@@ -31,7 +31,8 @@ pub const SOCKET: &str = "/run/sandtree.sock";
 pub const DAEMON_PID_FILE: &str = "/run/daemon.pid";
 /// QEMU's address for its first guest, to which it forwards the home's port.
 pub const LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(10, 0, 2, 15), DEFAULT_PORT));
-const LAUNCH_FILE: &str = "/etc/launch.json";
+/// Read at each start of the daemon.
+pub const LAUNCH_FILE: &str = "/etc/launch.json";
 
 pub(crate) const QEMU: tool::Tool = tool::Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
 const BOOT_ARGS: &str = include_str!("../../../../kernels/host-args");
@@ -42,13 +43,18 @@ const POWER_OFF_DEADLINE: Duration = Duration::from_secs(180);
 const SHELL_DEADLINE: Duration = Duration::from_secs(300);
 
 /// Boots the host with `launch` for its daemon, publishes its port, and returns when its init answers.
+/// `trusted` is as for [`Home::publish`].
 pub fn start<D: Default>(
     home: &Home,
     plan: Plan,
     config: &Configuration<D>,
     launch: &[u8],
+    trusted: Option<&str>,
     report: &dyn Report,
 ) -> Result<()> {
+    let IpAddr::V4(address) = config.host.listen else {
+        bail!("the emulated host can listen only on an IPv4 address, and `listen` is {}", config.host.listen);
+    };
     report.step("Booting the emulated host");
     let grow = prepare_disk(home, &plan, config.emulated.disk_gib, report)?;
 
@@ -66,25 +72,27 @@ pub fn start<D: Default>(
         kernel: plan.debian.vmlinuz().into(),
         boot_args: format!("{} sandtree.grow={}", words(BOOT_ARGS).join(" "), u8::from(grow)),
         memory_mib: config.emulated.memory_mib,
-        port: home.choose_port(config.host.port)?,
+        address,
+        port: home.free_port(&config.host)?,
     };
-    let mut booted = boot(home, &machine);
+    let boot = |machine: &_| boot(home, machine, &config.host, trusted);
+    let mut booted = boot(&machine);
     // Another home may have taken the port between our look and QEMU's.
-    if booted.is_err() && config.host.port.is_none() && home.choose_port(Some(machine.port)).is_err() {
-        machine.port = home.choose_port(None)?;
-        booted = boot(home, &machine);
+    if booted.is_err() && config.host.port.is_none() && TcpListener::bind((address, machine.port)).is_err() {
+        machine.port = home.free_port(&config.host)?;
+        booted = boot(&machine);
     }
     remove_if_present(&initramfs_file)?;
     booted?;
     Ok(remove_if_present(&home.run_file("grow"))?)
 }
 
-fn boot(home: &Home, machine: &keeper::Machine) -> Result<()> {
+fn boot(home: &Home, machine: &keeper::Machine, settings: &HostSettings, trusted: Option<&str>) -> Result<()> {
     write_private(&home.run_file(keeper::MACHINE), &serde_json::to_vec(machine)?)?;
     remove_if_present(&home.run_file(control::SOCKET))?;
     // An earlier boot's panic must not be taken for this one's. There may be no log yet.
     let _ = crate::log::rotate(&home.log_file("console"));
-    home.publish(machine.port)?;
+    home.publish(settings, machine.port, trusted)?;
     let mut keeper = crate::keeper::detach(home, "emulated-keeper")?;
     let answered = poll(BOOT_DEADLINE, || match keeper.try_wait()? {
         Some(_) => Ok(Some(false)),

@@ -1,0 +1,88 @@
+//! The tables `[daemon.tls]`, `[daemon.jwt]` and `[daemon.quota]`.
+
+use std::{collections::BTreeMap, num::NonZeroU32};
+
+use sandtree_store::Tenant;
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigFile, Role};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsSettings {
+    /// PEM: the daemon's certificate, then any intermediate ones.
+    pub certificate: ConfigFile,
+    pub key: ConfigFile,
+    /// What the home's clients trust, in place of the system's authorities.
+    pub ca: Option<ConfigFile>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JwtSettings {
+    pub issuer: String,
+    pub audience: String,
+    /// A JWKS, or public keys in PEM.
+    pub keys: Option<ConfigFile>,
+    /// Where to fetch a JWKS.
+    pub keys_url: Option<String>,
+    /// What to trust there, in place of the system's authorities.
+    pub keys_url_ca: Option<ConfigFile>,
+    /// A claim's name, or a JSON pointer if it starts with `/`.
+    #[serde(default = "tenant_claim")]
+    pub tenant_claim: String,
+    #[serde(default = "role_claim")]
+    pub role_claim: String,
+    /// For a JWT whose claims name no role. Without it, such a JWT is refused.
+    pub default_role: Option<Role>,
+    /// A JWT that claims more gets this.
+    #[serde(default = "max_role")]
+    pub max_role: Role,
+}
+
+fn tenant_claim() -> String {
+    "tenant".into()
+}
+
+fn role_claim() -> String {
+    "role".into()
+}
+
+fn max_role() -> Role {
+    Role::User
+}
+
+/// What one tenant may have. `None` is no limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    /// Paused ones included.
+    pub sandboxes: Option<u32>,
+    /// Of its running sandboxes.
+    pub memory_mib: Option<u64>,
+    pub stored_mib: Option<u64>,
+    pub requests_per_second: Option<NonZeroU32>,
+}
+
+/// Every tenant's [`Quota`], and the exceptions.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct QuotaSettings {
+    pub sandboxes: Option<u32>,
+    pub memory_mib: Option<u64>,
+    pub stored_mib: Option<u64>,
+    pub requests_per_second: Option<NonZeroU32>,
+    pub tenants: BTreeMap<Tenant, Quota>,
+}
+
+impl QuotaSettings {
+    pub fn of(&self, tenant: &Tenant) -> Quota {
+        let own = self.tenants.get(tenant).copied().unwrap_or_default();
+        Quota {
+            sandboxes: own.sandboxes.or(self.sandboxes),
+            memory_mib: own.memory_mib.or(self.memory_mib),
+            stored_mib: own.stored_mib.or(self.stored_mib),
+            requests_per_second: own.requests_per_second.or(self.requests_per_second),
+        }
+    }
+}
