@@ -27,6 +27,17 @@ install_sdk() {
     "$venv/bin/pip" install --quiet --no-deps --no-build-isolation --editable python
 }
 
+# Debian 12 has no package of it, so a machine without conda takes its makers' release.
+download_grpcurl() {
+    local archive=$1/grpcurl.tar.gz version=1.9.3
+    local sha256=a926b62a85787ccf73ef8736b3ae554f1242e39d92bb8767a79d6dd23b11d1d5
+    [ "$(uname -sm)" = 'Linux x86_64' ] && mkdir -p "$1/bin" &&
+        curl --fail --silent --show-error --location --max-time 300 --output "$archive" \
+            "https://github.com/fullstorydev/grpcurl/releases/download/v$version/grpcurl_${version}_linux_x86_64.tar.gz" &&
+        echo "$sha256  $archive" | sha256sum --check --quiet >&2 &&
+        tar --extract --no-same-owner --file "$archive" --directory "$1/bin" grpcurl
+}
+
 link_grpcurl() {
     local found conda prefix=$PWD/target/python/grpcurl
     if ! found=$(command -v grpcurl); then
@@ -34,6 +45,7 @@ link_grpcurl() {
         if [ ! -x "$found" ] && conda=$(command -v micromamba || command -v mamba || command -v conda); then
             "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge grpcurl >&2 || true
         fi
+        [ -x "$found" ] || download_grpcurl "$prefix" || true
     fi
     if [ -x "$found" ]; then
         ln -sf "$found" "$venv/bin/grpcurl"

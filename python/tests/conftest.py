@@ -2,15 +2,18 @@ import os
 import sys
 import uuid
 from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
 
 import pytest
+from stand_in import StandIn
 from support import Relay
 
 from sandtree import AsyncClient, AsyncSandbox, Client, Sandbox
 
 # Whatever the developer's shell says, the tests talk to the daemon in SANDTREE_HOME and the frameworks to nobody.
+CLIENT_SETTINGS = [f"SANDTREE_{name}" for name in ("URL", "TOKEN", "TENANT", "CA_FILE", "ALLOW_CLEARTEXT")]
 for name in list(os.environ):
-    if name in ("SANDTREE_URL", "SANDTREE_TOKEN") or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
+    if name in CLIENT_SETTINGS or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
         del os.environ[name]
 os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
 
@@ -79,3 +82,9 @@ def labels(client: Client, unique: str) -> Iterator[dict[str, str]]:
 def relay(client: Client) -> Iterator[Relay]:
     with Relay(client.url) as relay:
         yield relay
+
+
+@pytest.fixture
+def stand_in() -> Iterator[StandIn]:
+    with closing(StandIn()) as server:
+        yield server

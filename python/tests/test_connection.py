@@ -41,7 +41,7 @@ def test_the_homes_token_goes_only_to_the_homes_address(client, dead_url):
     assert Client(client.url).daemon().version
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:1", "https://127.0.0.1", "http://u@127.0.0.1", "unix://x", "http://"])
+@pytest.mark.parametrize("url", ["127.0.0.1:1", "ftp://127.0.0.1", "http://u@127.0.0.1", "unix://x", "http://"])
 def test_a_bad_address_is_refused(url):
     with pytest.raises(InvalidArgumentError, match="must be http"):
         Client(url, "token")

@@ -26,6 +26,15 @@ def test_an_agents_tools_act_in_the_sandbox_as_the_plain_user(box, unique):
     assert "hello user" in messages[-2].text and box.files.read(path) == b"hello "
 
 
+def test_a_network_is_set_only_if_it_is_given(box):
+    try:
+        SandtreeBackend(box, network=["a.test"])
+        SandtreeBackend(box)
+        assert box.info().network.allow == ["a.test"]
+    finally:
+        box.update(network="none")
+
+
 async def test_either_kind_of_sandbox_serves_both_kinds_of_call(box, abox, unique):
     for backend in (SandtreeBackend(box), SandtreeBackend(abox)):
         script = "echo 1; echo 2 >&2; echo 3; exit 4"

@@ -15,28 +15,40 @@ import pytest
 import sandtree
 from sandtree import _proto as pb
 from sandtree import _status, _wire, errors, types
+from sandtree._async.policies import changed_network
 from sandtree._proto import rpc
 
 MODULES = [importlib.import_module(f"{pb.__name__}.{module.name}") for module in pkgutil.iter_modules(pb.__path__)]
 FILES = [m.DESCRIPTOR for m in MODULES if hasattr(m, "DESCRIPTOR") and m.DESCRIPTOR.package == "sandtree.v1"]
 METHODS = [method for file in FILES for service in file.services_by_name.values() for method in service.methods]
 ENUMS = {name: enum for file in FILES for name, enum in file.enum_types_by_name.items()}
-# Dataclasses whose message has another name. RunResult has none.
+# Dataclasses whose message has another name. Those with none extend another.
 MESSAGE_OF = {
+    "AuditLog": "ListAuditEntriesResponse",
+    "Caller": "GetCallerResponse",
     "CommandInfo": "Command",
     "DaemonInfo": "GetDaemonResponse",
     "Diff": "DiffSnapshotsResponse",
+    "Forward": None,
+    "NewToken": None,
+    "Preview": "CreatePreviewUrlResponse",
+    "RollbackResult": None,
     "RunResult": None,
     "SandboxInfo": "Sandbox",
     "SnapshotVerification": "VerifySnapshotResponse",
     "StoreCheck": "CheckStoreResponse",
+    "UndoResult": None,
 }
+# What the SDK adds to a message or an enum.
+ADDED = {"Event": {"cursor": ""}, "EventKind": {"MISSED": None}, "SandboxStats": {"time": None}}
 # Set through an attribute: by `Connection.pages`, and by `Run`.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv"}
 
 
 def nodes(folder: str) -> list[ast.AST]:
-    paths = (Path(sandtree.__file__).parent / folder).glob("*.py")
+    """With the modules that both clients share."""
+    package = Path(sandtree.__file__).parent
+    paths = [*(package / folder).glob("*.py"), package / "_bridges.py", package / "_tunnel.py"]
     return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
 
 
@@ -62,15 +74,17 @@ def test_every_dataclass_has_all_of_its_messages_fields():
     for name, kind in vars(types).items():
         if dataclasses.is_dataclass(kind) and (message_name := MESSAGE_OF.get(name, name)):
             message = getattr(pb, message_name)
-            assert {field.name for field in dataclasses.fields(kind)} == set(message.DESCRIPTOR.fields_by_name), name
-            assert isinstance(_wire.decode(kind, message()), kind)
+            added = ADDED.get(name, {})
+            wanted = {*message.DESCRIPTOR.fields_by_name, *added} - {"next_page_token"}
+            assert {field.name for field in dataclasses.fields(kind)} == wanted, name
+            assert isinstance(_wire.decode(kind, message(), **added), kind)
 
 
 def test_every_enum_has_all_of_its_values_and_every_reason_an_exception():
     for name, enum in ENUMS.items():
         values = {value.name.removeprefix(_wire.enum_prefix(name)) for value in enum.values}
         known = {"UNSPECIFIED", *_status.BY_REASON} if name == "ErrorReason" else set(getattr(types, name).__members__)
-        assert known == values
+        assert known == {*values, *ADDED.get(name, ())}
 
 
 def test_each_reason_blames_the_party_that_the_protocol_groups_it_under():
@@ -81,8 +95,8 @@ def test_each_reason_blames_the_party_that_the_protocol_groups_it_under():
 
 
 def test_every_public_class_is_exported():
-    for module in (errors, types):
-        assert set(re.findall(r"^class (\w+)", Path(module.__file__).read_text(), re.M)) <= set(sandtree.__all__)
+    for path in (Path(errors.__file__), *Path(types.__file__).parent.glob("*.py")):
+        assert set(re.findall(r"^class (\w+)", path.read_text(), re.M)) <= set(sandtree.__all__)
 
 
 def test_errors_keep_their_kind_between_processes():
@@ -102,6 +116,23 @@ def test_a_template_survives_the_wire():
     defaults = types.Defaults(user="u", env={"A": "b"}, timeout=1.5)
     template = types.Template(name="n", image_digest="d", size=types.Size(cpus=0.5), defaults=defaults)
     assert _wire.decode(types.Template, _wire.encode(pb.Template, template)) == template
+
+
+def test_a_network_and_its_secrets_change_apart_and_a_bare_host_is_no_list():
+    now = types.NetworkPolicy(mode=types.NetworkMode.ALLOW_LIST, allow=["a.test"], secrets=["key"])
+    assert changed_network(now, None, None) is None
+    assert changed_network(now, "open", None) == types.NetworkPolicy(mode=types.NetworkMode.OPEN, secrets=["key"])
+    assert changed_network(now, ("b.test",), []) == dataclasses.replace(now, allow=["b.test"], secrets=[])
+    assert changed_network(now, [], []) == changed_network(now, types.NetworkPolicy(), None) == types.NetworkPolicy()
+    for network, secrets in (("a.test", None), (None, "key")):
+        with pytest.raises(errors.InvalidArgumentError, match="list"):
+            changed_network(now, network, secrets)
+
+
+def test_side_effects_print_as_their_hosts():
+    connections = [{"host": "a.test", "port": 443}, {"host": "2001:db8::1", "port": 80}]
+    effects = _wire.decode(types.SideEffects, pb.SideEffects(connections=connections, truncated=True))
+    assert effects and str(effects) == "a.test:443, [2001:db8::1]:80, and more"
 
 
 def test_no_time_out_is_rounded_down_to_none_and_bad_ones_are_refused():

@@ -55,14 +55,14 @@ async def test_snapshots_are_read_and_compared_without_their_sandbox(labels, tmp
 def test_a_command_is_undone_and_a_rollback_keeps_what_it_leaves(client, labels, unique):
     with client.create(labels=labels, checkpoints=CheckpointPolicy(CheckpointMode.BEFORE_COMMAND, keep=2)) as box:
         box.run(["touch", "wreck"]).check()
-        assert box.undo() == ["touch wreck"] and not box.files.exists("wreck")
+        assert box.undo().undone_commands == ["touch wreck"] and not box.files.exists("wreck")
         assert box.update(checkpoints=CheckpointPolicy()).checkpoints.mode is CheckpointMode.UNSPECIFIED
 
         before = box.snapshot(lifetime=3600)
         commit = (unique[1:] * 4)[:40]
         box.files.write(".git/HEAD", commit + "\n")
         box.run(["touch", "later"]).check()
-        kept = box.rollback_keeping(before, unique)
+        kept = box.rollback(before, keep=unique).kept
         assert (kept.name, kept.parent_id, kept.commands) == (unique, before.id, ["touch later"])
         assert before.expire_time and not kept.expire_time and not box.files.exists("later")
         assert [found.id for found in client.snapshots(tree_id=kept.tree_id, git_commit=commit[:12])] == [kept.id]

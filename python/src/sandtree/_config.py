@@ -1,16 +1,21 @@
-"""Finding the daemon's address and token."""
+"""Finding the daemon's address, the token, and what vouches for the daemon's certificate."""
 
+import ipaddress
 import json
 import os
 import re
-from dataclasses import dataclass, field
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
+
+import grpc
 
 from sandtree.errors import InvalidArgumentError, UnreachableError
 
 _OPTIONS: list[tuple[str, int | str]] = [
-    # The token travels in the clear, so it goes to the daemon and never to a proxy from the environment.
+    # The token may travel in the clear, so it goes to the daemon and never to a proxy from the environment.
     ("grpc.enable_http_proxy", 0),
     ("grpc.service_config_disable_resolution", 1),
     # A page of a thousand long paths or command lines is more than the default.
@@ -32,27 +37,65 @@ _OPTIONS: list[tuple[str, int | str]] = [
 class Endpoint:
     url: str
     target: str
-    metadata: tuple[tuple[str, str], ...] = field(repr=False)
+    token: str = field(repr=False)
     options: list[tuple[str, int | str]] = field(repr=False)
+    tls: grpc.ChannelCredentials | None = field(repr=False)
+    tenant: str = ""
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        token = ("authorization", f"Bearer {self.token}")
+        return (token, ("sandtree-tenant", self.tenant)) if self.tenant else (token,)
+
+    def for_tenant(self, tenant: str) -> "Endpoint":
+        # The daemon has the rule for names. This is only what a header can carry.
+        if not re.fullmatch(r"[!-~]+", tenant):
+            raise InvalidArgumentError(f"{tenant!r} is no tenant's name")
+        return replace(self, tenant=tenant)
 
 
-def find(url: str | None, token: str | None) -> Endpoint:
+@dataclass(frozen=True)
+class _Saved:
+    url: str = ""
+    token: str = field(default="", repr=False)
+    ca_file: str | None = None
+
+
+def find(
+    url: str | None,
+    token: str | None,
+    *,
+    tenant: str | None = None,
+    ca_file: str | os.PathLike[str] | None = None,
+    allow_cleartext: bool | None = None,
+) -> Endpoint:
     """The arguments, then the environment, then what `sandtree up` left in the home."""
     url = url or os.environ.get("SANDTREE_URL")
-    token = token or os.environ.get("SANDTREE_TOKEN")
-    if not url:
-        url, saved_token = _saved()
-        token = token or saved_token
+    saved = _saved_for(url) if url else _saved()
+    url = url or saved.url
     target = _target(url)
-    token = (token or _saved_token_for(url)).strip()
+    if allow_cleartext is None:
+        allow_cleartext = os.environ.get("SANDTREE_ALLOW_CLEARTEXT") == "1"
+    if url.startswith("http:") and not allow_cleartext and not _is_loopback(target):
+        raise InvalidArgumentError(
+            f"the token would travel to {url} in clear text; use https://, or set SANDTREE_ALLOW_CLEARTEXT=1"
+        )
+    token = (token or os.environ.get("SANDTREE_TOKEN") or saved.token).strip()
+    if not token:
+        raise InvalidArgumentError(f"there is no token for {url}; pass one, or set SANDTREE_TOKEN")
     if not re.fullmatch(r"[ -~]+", token):
         raise InvalidArgumentError("the token has characters that no token has")
+    tls = None
+    if url.startswith("https:"):
+        tls = grpc.ssl_channel_credentials(_roots(ca_file or os.environ.get("SANDTREE_CA_FILE") or saved.ca_file))
     # A socket's path is no valid authority.
     options = [*_OPTIONS, ("grpc.default_authority", "localhost")] if target.startswith("unix:") else _OPTIONS
-    return Endpoint(url, target, (("authorization", f"Bearer {token}"),), options)
+    endpoint = Endpoint(url, target, token, options, tls)
+    tenant = tenant or os.environ.get("SANDTREE_TENANT")
+    return endpoint.for_tenant(tenant) if tenant else endpoint
 
 
-def _saved() -> tuple[str, str]:
+def _saved() -> _Saved:
     home = Path(os.environ.get("SANDTREE_HOME") or Path.home() / ".sandtree")
     path = home / "client.json"
     try:
@@ -64,26 +107,49 @@ def _saved() -> tuple[str, str]:
     except ValueError as cause:
         raise InvalidArgumentError(f"can't understand {path}: {cause}") from None
     match saved:
-        case {"url": str(url), "token": str(token)}:
-            return url, token
-    raise InvalidArgumentError(f"can't understand {path}: it needs a url and a token")
+        case {"url": str(url), "token": str(token)} if isinstance(saved.get("ca_file"), str | None):
+            return _Saved(url, token, saved.get("ca_file"))
+    raise InvalidArgumentError(f"can't understand {path}: it needs a url and a token, and any ca_file is a path")
 
 
-def _saved_token_for(url: str) -> str:
-    """The home's token goes only to the home's address."""
+def _saved_for(url: str) -> _Saved:
+    """The home's token and CA file are only for the home's address."""
+    # With no home folder at all, `Path.home` raises RuntimeError.
+    with suppress(OSError, RuntimeError, InvalidArgumentError):
+        saved = _saved()
+        if saved.url.rstrip("/") == url.rstrip("/"):
+            return saved
+    return _Saved()
+
+
+def _roots(ca_file: str | os.PathLike[str] | None) -> bytes | None:
+    """Only the file's certificates, or else the system's. Where the system has no such file, grpcio has its own."""
+    path = ca_file or ssl.get_default_verify_paths().cafile
+    if path is None:
+        return None
     try:
-        saved_url, token = _saved()
-        if saved_url.rstrip("/") == url.rstrip("/"):
-            return token
-    except (OSError, InvalidArgumentError):
-        pass
-    raise InvalidArgumentError(f"there is no token for {url}; pass one, or set SANDTREE_TOKEN")
+        roots = Path(path).read_bytes()
+    except OSError as cause:
+        raise InvalidArgumentError(f"can't read the CA file {os.fspath(path)}: {cause.strerror}") from None
+    # For an empty file, grpcio would trust its own roots.
+    if b"-----BEGIN CERTIFICATE-----" not in roots:
+        raise InvalidArgumentError(f"the CA file {os.fspath(path)} has no certificate in PEM form")
+    return roots
+
+
+def _is_loopback(target: str) -> bool:
+    host = target.removeprefix("dns:///").rpartition(":")[0].strip("[]").lower()
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _target(url: str) -> str:
     if url.startswith("unix:///"):
         return "unix://" + quote(url.removeprefix("unix://"))
-    found = re.fullmatch(r"http://([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?/*", url)
-    if not found or int(found[2] or 0) > 65535:
-        raise InvalidArgumentError(f"the daemon's address must be http://HOST:PORT or unix:///PATH, not {url}")
-    return f"dns:///{found[1]}:{found[2] or 80}"
+    found = re.fullmatch(r"(https?)://([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?/*", url)
+    if not found or int(found[3] or 0) > 65535:
+        raise InvalidArgumentError(
+            f"the daemon's address must be http://HOST:PORT, https://HOST:PORT or unix:///PATH, not {url}"
+        )
+    return f"dns:///{found[2]}:{found[3] or (443 if found[1] == 'https' else 80)}"

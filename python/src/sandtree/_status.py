@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from sandtree import _proto as pb
 from sandtree import errors
+from sandtree._wire import A
 
 BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "INVALID_ARGUMENT": errors.InvalidArgumentError,
@@ -21,6 +22,11 @@ BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "WRONG_STATE": errors.WrongStateError,
     "LIMIT_REACHED": errors.LimitReachedError,
     "EPOCH_ENDED": errors.EpochEndedError,
+    "PERMISSION_DENIED": errors.PermissionDeniedError,
+    "RATE_LIMITED": errors.RateLimitedError,
+    "QUOTA_EXCEEDED": errors.QuotaExceededError,
+    "TOKEN_NOT_FOUND": errors.NotFoundError,
+    "SECRET_NOT_FOUND": errors.NotFoundError,
     "PROGRAM_NOT_FOUND": errors.ProgramNotFoundError,
     "PROGRAM_NOT_EXECUTABLE": errors.ProgramNotExecutableError,
     "USER_NOT_FOUND": errors.UserNotFoundError,
@@ -36,6 +42,9 @@ BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "NO_SPACE": errors.NoSpaceError,
     "NOT_A_REGULAR_FILE": errors.NotARegularFileError,
     "FILE_ERROR": errors.GuestOSError,
+    "PORT_CLOSED": errors.PortClosedError,
+    "PORT_TAKEN": errors.PortTakenError,
+    "CONNECTION_LOST": errors.ConnectionLostError,
     "SANDBOX_FAILED": errors.SandboxFailedError,
     "GUEST_UNRESPONSIVE": errors.GuestUnresponsiveError,
     "HOST_FULL": errors.HostFullError,
@@ -52,7 +61,7 @@ _BY_CODE: dict[str, type[errors.SandtreeError]] = {
     "UNAUTHENTICATED": errors.AuthenticationError,
     "NOT_FOUND": errors.NotFoundError,
     "ALREADY_EXISTS": errors.CallerError,
-    "PERMISSION_DENIED": errors.CallerError,
+    "PERMISSION_DENIED": errors.PermissionDeniedError,
     "FAILED_PRECONDITION": errors.CallerError,
 }
 
@@ -60,27 +69,36 @@ _BY_CODE: dict[str, type[errors.SandtreeError]] = {
 # tried again, which is safe.
 _CUT = ("RST_STREAM", "Stream removed")
 _NEVER_SENT = "failed to connect to all addresses"
+_UNTRUSTED = ("CERTIFICATE_VERIFY_FAILED", "verification check failed", "is not in peer certificate")
 
 
-def _info(trailers: Any) -> pb.ErrorInfo | None:
+def _detail(error: grpc.RpcError, kind: type[A]) -> A | None:
+    trailers: Any = error.trailing_metadata()
     for key, value in trailers or ():
         if key == "grpc-status-details-bin":
             with suppress(DecodeError):
                 for detail in pb.Status.FromString(value).details:
-                    if detail.type_url.endswith("/google.rpc.ErrorInfo"):
-                        info = pb.ErrorInfo.FromString(detail.value)
-                        return info if info.domain == "sandtree" else None
+                    if detail.type_url.endswith(f"/google.rpc.{kind.DESCRIPTOR.name}"):
+                        return kind.FromString(detail.value)
     return None
 
 
 def from_rpc(error: grpc.RpcError, url: str) -> errors.SandtreeError:
     code = error.code().name
     message = error.details() or code
-    if info := _info(error.trailing_metadata()):
+    if (info := _detail(error, pb.ErrorInfo)) and info.domain == "sandtree":
         kind = BY_REASON.get(info.reason) or _BY_CODE.get(code, errors.ServiceError)
-        return kind(message, info.reason, code, info.metadata)
+        made = kind(message, info.reason, code, info.metadata)
+        if isinstance(made, errors.RateLimitedError) and (retry := _detail(error, pb.RetryInfo)):
+            made.retry_after = retry.retry_delay.ToNanoseconds() / 1e9
+        return made
     if code == "UNAVAILABLE" or any(words in message for words in _CUT):
         text = f"no answer from the daemon at {url} ({message}); if it isn't running, run `sandtree up`"
+        if any(words in message for words in _UNTRUSTED):
+            text = (
+                f"the certificate of {url} is not trusted ({message}); "
+                "it must name that host, and come from an issuer that the system or SANDTREE_CA_FILE has"
+            )
         unreachable = errors.UnreachableError(text, code="UNAVAILABLE")
         unreachable.sent = _NEVER_SENT not in message
         return unreachable

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, g
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandtree.errors import InvalidArgumentError
 from sandtree.types import Snapshot
@@ -47,10 +48,42 @@ def duration(seconds: float | None) -> Duration | None:
     return Duration(seconds=whole, nanos=nanos)
 
 
-def decode(kind: type[D], message: Message) -> D:
+def timestamp(time: datetime | None) -> Timestamp | None:
+    """A time with no zone is local, as everywhere in Python."""
+    if time is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(time.astimezone(UTC))
+    return stamp
+
+
+def port_number(port: int, *, lowest: int = 1) -> int:
+    if not lowest <= port <= 65_535:
+        raise InvalidArgumentError(f"{port} is no port: give {lowest} to 65535")
+    return port
+
+
+def strings(values: Sequence[str], what: str) -> list[str]:
+    """A string is a sequence of strings too, but nobody means its letters."""
+    if isinstance(values, str):
+        raise InvalidArgumentError(f"{what} takes a list, such as [{values!r}]")
+    return list(values)
+
+
+def enum_name(enum: Any, value: str, what: str) -> str:
+    prefix = enum_prefix(enum.name)
+    if prefix + value.upper() not in enum.values_by_name:
+        known = ", ".join(known.name.removeprefix(prefix).lower() for known in enum.values[1:])
+        raise InvalidArgumentError(f"{what} is one of {known}, not {str(value)!r}")
+    return prefix + value.upper()
+
+
+def decode(kind: type[D], message: Message, /, **values: Any) -> D:
+    """`values` are for the fields that come from elsewhere."""
     fields = message.DESCRIPTOR.fields_by_name
-    values: dict[str, Any] = {}
     for name, hint in _hints(kind).items():
+        if name in values:
+            continue
         if isinstance(hint, UnionType):
             if not message.HasField(name):
                 values[name] = None
@@ -103,11 +136,9 @@ def _encode_value(value: Any, field: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return _encode_fields(value, field.message_type)
     if field.enum_type is not None and isinstance(value, str):
-        prefix = enum_prefix(field.enum_type.name)
-        if prefix + value.upper() not in field.enum_type.values_by_name:
-            known = ", ".join(known.name.removeprefix(prefix).lower() for known in field.enum_type.values[1:])
-            raise InvalidArgumentError(f"{field.name} is one of {known}, not {value!r}")
-        return prefix + value.upper()
+        return enum_name(field.enum_type, value, field.name)
     if field.message_type is not None and field.message_type.full_name == Duration.DESCRIPTOR.full_name:
         return duration(value)
+    if isinstance(value, int) and value < 0:
+        raise InvalidArgumentError(f"{field.name} can't be {value}")
     return value

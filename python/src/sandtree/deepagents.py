@@ -1,9 +1,11 @@
 """A back end for LangChain's Deep Agents. It needs the extra `deepagents`."""
 
+from collections.abc import Sequence
+
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from sandtree import AsyncSandbox, RunResult, Sandbox, errors
+from sandtree import AsyncSandbox, Network, RunResult, Sandbox, errors
 from sandtree._async.connection import Connection as AsyncConnection
 from sandtree._sync.connection import Connection
 
@@ -16,10 +18,18 @@ _MODELS_ERRORS = (errors.WorkloadError, errors.InvalidArgumentError)
 class SandtreeBackend(BaseSandbox):
     """Gives an agent a sandbox, which stays the caller's to snapshot and destroy. Its file tools need python3 there.
 
-    `timeout`, in seconds, is for commands that name none. By default they have no limit.
+    `timeout`, in seconds, is for commands that name none. By default they have no limit. A `network` or `secrets` is
+    set on the sandbox at once, as by its `update`, and stays afterwards.
     """
 
-    def __init__(self, sandbox: Sandbox | AsyncSandbox, *, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox | AsyncSandbox,
+        *,
+        timeout: float | None = None,
+        network: Network | None = None,
+        secrets: Sequence[str] | None = None,
+    ) -> None:
         # An agent can be invoked either way. The twin connects only if it is used.
         endpoint, retry_for = sandbox._connection.endpoint, sandbox._connection.retry_for
         if isinstance(sandbox, Sandbox):
@@ -27,6 +37,8 @@ class SandtreeBackend(BaseSandbox):
         else:
             self._sync, self._async = Sandbox(Connection(endpoint, retry_for), sandbox.id), sandbox
         self._timeout = timeout or 0
+        if network is not None or secrets is not None:
+            self._sync.update(network=network, secrets=secrets)
 
     @property
     def id(self) -> str:

@@ -50,8 +50,12 @@ class AuthenticationError(CallerError):
     pass
 
 
+class PermissionDeniedError(CallerError):
+    """The token's role, or its limit to one sandbox, doesn't allow the call."""
+
+
 class NotFoundError(CallerError, LookupError):
-    """No such sandbox, snapshot, template, image or command; `reason` says which."""
+    """The tenant has no such sandbox, snapshot, template, image, command, token or secret; `reason` says which."""
 
 
 class NameTakenError(CallerError):
@@ -64,6 +68,17 @@ class WrongStateError(CallerError):
 
 class LimitReachedError(CallerError):
     pass
+
+
+class QuotaExceededError(LimitReachedError):
+    """The tenant's sandboxes, memory or stored bytes."""
+
+
+class RateLimitedError(LimitReachedError):
+    """The tenant's request rate. The call did nothing."""
+
+    retry_after: float = 0
+    """How many seconds the daemon said to wait."""
 
 
 class EpochEndedError(CallerError):
@@ -152,6 +167,18 @@ class NoSpaceError(GuestOSError):
 
 class NotARegularFileError(GuestOSError):
     _number = _errno.EINVAL
+
+
+class PortClosedError(GuestOSError, ConnectionRefusedError):
+    _number = _errno.ECONNREFUSED
+
+
+class PortTakenError(GuestOSError):
+    _number = _errno.EADDRINUSE
+
+
+class ConnectionLostError(GuestOSError, ConnectionResetError):
+    _number = _errno.ECONNRESET
 
 
 class UnreachableError(ServiceError, ConnectionError):

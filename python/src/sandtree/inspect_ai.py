@@ -4,7 +4,7 @@ import os
 import shlex
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -21,14 +21,17 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel
 
-from sandtree import AsyncClient, AsyncSandbox, OutputStream, errors
+from sandtree import AsyncClient, AsyncSandbox, Limits, OutputStream, errors
 from sandtree._async.runtime import finish
 from sandtree._data import Capture
+from sandtree._leases import BLOCK_LIFETIME
 
 __all__ = ["SandtreeConfig", "SandtreeEnvironment"]
 
 _ANY_RUN = {"framework": "inspect"}
 _RUN = uuid.uuid4().hex
+# Those whose lifetimes are being renewed. Inspect skips a sample's clean-up when it is told to keep sandboxes.
+_held: set["SandtreeEnvironment"] = set()
 
 
 def _this_run() -> dict[str, str]:
@@ -44,6 +47,12 @@ class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
     cpus: float | None = None
     memory_mib: int | None = None
     disk_mib: int | None = None
+    network: Literal["none", "open"] | tuple[str, ...] = "none"
+    secrets: tuple[str, ...] = ()
+    limits: Limits | None = None
+    max_wait: float | None = None
+    lifetime: float = BLOCK_LIFETIME
+    """How long a sandbox outlasts an evaluation that crashes. It is renewed while the sample runs; 0 is for ever."""
 
 
 @sandboxenv(name="sandtree")
@@ -79,10 +88,13 @@ class SandtreeEnvironment(SandboxEnvironment):
         labels = {**_this_run(), "inspect.task": task_name[:200]}
         client = AsyncClient()
         try:
-            return {"default": cls(client, await client.create(**_settings(config).model_dump(), labels=labels))}
+            sandbox = await client.create(**dict(_settings(config)), labels=labels)
+            environment = cls(client, await sandbox.__aenter__())
         except BaseException:
             await finish(client.close)
             raise
+        _held.add(environment)
+        return {"default": environment}
 
     @classmethod
     async def sample_cleanup(
@@ -95,18 +107,25 @@ class SandtreeEnvironment(SandboxEnvironment):
         async def destroy() -> None:
             for environment in environments.values():
                 ours = environment.as_type(SandtreeEnvironment)
+                _held.discard(ours)
                 async with ours._client:
-                    await ours.sandbox.destroy(missing_ok=True)
+                    await ours.sandbox.__aexit__(None, None, None)
 
         await finish(destroy)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
+        while _held:
+            ours = _held.pop()
+            ours._client._connection.leases.end(ours.sandbox.id)
+            await ours._client.close()
         async with AsyncClient() as client:
             for left in await client.sandboxes(labels=_this_run()):
                 if cleanup:
                     await client.sandbox(left.id).destroy(missing_ok=True)
-                else:
+                    continue
+                with suppress(errors.NotFoundError):
+                    await client.sandbox(left.id).update(lifetime=0)
                     print(f"Kept {left.id}; to destroy it: inspect sandbox cleanup sandtree {left.id}")
 
     @classmethod

@@ -1,9 +1,10 @@
 """Calls that concern no single sandbox."""
 
+import copy
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -21,6 +22,8 @@ from sandtree.types import (
     ExpiryAction,
     Image,
     Lifecycle,
+    Limits,
+    Network,
     NetworkPolicy,
     SandboxInfo,
     Snapshot,
@@ -29,8 +32,10 @@ from sandtree.types import (
 )
 
 from . import policies, runtime
+from .access import AccessCalls
 from .connection import MAX_LIST_ITEMS, Connection
 from .files import AnyPath, AsyncFiles, file_chunks, land
+from .operations import OperationsCalls
 from .sandbox import AsyncSandbox
 
 T = TypeVar("T")
@@ -40,11 +45,14 @@ _SERVING = 1
 _MAX_DIFF_BYTES = 256 << 20
 
 
-class AsyncClient:
+class AsyncClient(AccessCalls, OperationsCalls):
     """A connection to a daemon, made at the first call.
 
-    `url` is http://HOST:PORT or unix:///PATH. It and `token` default to SANDTREE_URL and SANDTREE_TOKEN, and then to
-    what `sandtree up` left in SANDTREE_HOME. A call waits `retry_for` seconds for a daemon that has answered before.
+    `url` is https://HOST:PORT, http://HOST:PORT or unix:///PATH. With a `ca_file`, only its certificates are trusted.
+    http:// is refused beyond loopback, unless `allow_cleartext`. An admin can act in another `tenant`. These and
+    `token` default to SANDTREE_URL, SANDTREE_CA_FILE and so on, and then to what `sandtree up` left in its home.
+
+    A call waits `retry_for` seconds for a daemon that has answered before, or for its turn under the tenant's rate.
     A sandbox in a `with` block outlasts this process by `block_lifetime` seconds, unless it has a lifetime of its own.
     """
 
@@ -53,11 +61,15 @@ class AsyncClient:
         url: str | None = None,
         token: str | None = None,
         *,
+        tenant: str | None = None,
+        ca_file: AnyPath | None = None,
+        allow_cleartext: bool | None = None,
         retry_for: float = 60,
         block_lifetime: float = BLOCK_LIFETIME,
     ) -> None:
         duration(block_lifetime)  # Refused now, and not once a sandbox has been made.
-        self._connection = Connection(_config.find(url, token), retry_for, block_lifetime)
+        endpoint = _config.find(url, token, tenant=tenant, ca_file=ca_file, allow_cleartext=allow_cleartext)
+        self._connection = Connection(endpoint, retry_for, block_lifetime)
 
     def __repr__(self) -> str:
         return f"<AsyncClient {self.url}>"
@@ -71,6 +83,12 @@ class AsyncClient:
     @property
     def url(self) -> str:
         return self._connection.endpoint.url
+
+    def as_tenant(self, tenant: str) -> Self:
+        """For admins: a client that acts in another tenant. It has a connection of its own to close."""
+        ours, other = self._connection, copy.copy(self)
+        other._connection = Connection(ours.endpoint.for_tenant(tenant), ours.retry_for, ours.block_lifetime)
+        return other
 
     async def close(self) -> None:
         """Hangs up. Sandboxes and their commands run on, and a later call connects again."""
@@ -87,7 +105,10 @@ class AsyncClient:
         disk_mib: int | None = None,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
-        network: NetworkPolicy | None = None,
+        network: Network | None = None,
+        secrets: Sequence[str] | None = None,
+        limits: Limits | None = None,
+        max_wait: float | None = None,
         cold: bool = False,
         lifetime: float | None = None,
         after_lifetime: ExpiryAction | str | None = None,
@@ -99,7 +120,8 @@ class AsyncClient:
     ) -> AsyncSandbox:
         """A new sandbox from a template or a snapshot; with neither, from the template `base`.
 
-        `cold` boots a snapshot's files with none of its processes. For the policies, see `AsyncSandbox.update`.
+        `cold` boots a snapshot's files with none of its processes. On a full host it waits `max_wait` seconds for room.
+        For `network`, which is "none" unless told, and for the other policies, see `AsyncSandbox.update`.
         """
         if template is not None and snapshot is not None:
             raise InvalidArgumentError("give a template or a snapshot, not both")
@@ -111,6 +133,7 @@ class AsyncClient:
             after_idle_time=after_idle_time,
             no_wake=no_wake,
         )
+        policy = policies.changed_network(NetworkPolicy(), network, secrets)
         request = pb.CreateSandboxRequest(
             request_id=request_id,
             template=template,
@@ -118,7 +141,9 @@ class AsyncClient:
             size=pb.Size(cpus=cpus, memory_mib=memory_mib, disk_mib=disk_mib),
             env=env,
             labels=labels,
-            network=encode(pb.NetworkPolicy, network) if network else None,
+            network=encode(pb.NetworkPolicy, policy) if policy else None,
+            limits=encode(pb.Limits, limits) if limits else None,
+            max_wait=duration(max_wait),
             cold=cold,
             lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
             checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
@@ -206,7 +231,10 @@ class AsyncClient:
         await self._download(rpc.EXPORT_SNAPSHOT, pb.ExportSnapshotRequest(snapshot=snapshot_key(snapshot)), save)
 
     async def import_snapshot(self, local: AnyPath, *, name: str | None = None, files_only: bool = False) -> Snapshot:
-        """Adds an export as the root of a new tree. For one that you don't trust, take its `files_only`."""
+        """Adds an export as the root of a new tree. For one that you don't trust, take its `files_only`.
+
+        Unless the caller is an admin, that is all that is taken.
+        """
 
         def requests() -> Iterator[pb.ImportSnapshotRequest]:
             yield pb.ImportSnapshotRequest(header=pb.ImportSnapshotHeader(name=name, files_only=files_only))

@@ -42,10 +42,12 @@ class AsyncFiles:
         self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_READ_BYTES
     ) -> bytes:
         """A file, or a range of it. More than `limit` bytes is a TooLargeError."""
+        request = pb.ReadFileRequest(file=self._at(path), offset=offset, length=length)
 
         async def attempt() -> bytes:
-            async with aclosing(self.stream(path, offset=offset, length=length, limit=limit)) as pieces:
-                return b"".join([piece async for piece in pieces])
+            counted = Limit(limit)
+            async with self._transport.stream(rpc.READ_FILE, request) as messages:
+                return b"".join([counted.take(message.data) async for message in messages])
 
         return await self._connection.repeat(attempt)
 
@@ -58,7 +60,7 @@ class AsyncFiles:
     ) -> AsyncGenerator[bytes, None]:
         """A file in pieces. A broken connection is an error, since the file may have changed meanwhile."""
         request, counted = pb.ReadFileRequest(file=self._at(path), offset=offset, length=length), Limit(limit)
-        async with self._transport.stream(rpc.READ_FILE, request) as messages:
+        async with aclosing(self._connection.stream_once(rpc.READ_FILE, request)) as messages:
             async for message in messages:
                 yield counted.take(message.data)
 
@@ -156,7 +158,7 @@ class AsyncFiles:
     async def download_archive(self, path: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> AsyncGenerator[bytes, None]:
         """A folder's contents as a tar archive, in pieces. The guest wrote it: treat it as hostile."""
         request, counted = pb.DownloadFolderRequest(folder=self._at(path)), Limit(limit)
-        async with self._transport.stream(rpc.DOWNLOAD_FOLDER, request) as messages:
+        async with aclosing(self._connection.stream_once(rpc.DOWNLOAD_FOLDER, request)) as messages:
             async for message in messages:
                 yield counted.take(message.data)
 

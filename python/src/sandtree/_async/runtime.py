@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import socket
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
@@ -108,6 +109,26 @@ async def beside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator
         task.cancel()
 
 
+async def receive(source: socket.socket, size: int, timeout: float | None) -> bytes:
+    """It waits first and then reads, so that a cancellation loses no data."""
+    loop = asyncio.get_running_loop()
+    with suppress(BlockingIOError):
+        return source.recv(size)
+    ready = asyncio.Event()
+    loop.add_reader(source, ready.set)
+    try:
+        await asyncio.wait_for(ready.wait(), timeout)
+    except TimeoutError:
+        raise TimeoutError(f"nothing came for {timeout} s") from None
+    finally:
+        loop.remove_reader(source)
+    return source.recv(size)
+
+
+async def send(sink: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(sink, data)
+
+
 class Enterable(Coroutine[Any, Any, C]):
     """A coroutine whose result is a context manager, so that `async with` needs no `await`."""
 
@@ -209,5 +230,8 @@ class Transport:
         if loop not in self._channels:
             for closed in [other for other in list(self._channels) if other.is_closed()]:
                 self._channels.pop(closed, None)
-            self._channels[loop] = grpc.aio.insecure_channel(self._endpoint.target, self._endpoint.options)
+            target, tls, options = self._endpoint.target, self._endpoint.tls, self._endpoint.options
+            self._channels[loop] = (
+                grpc.aio.secure_channel(target, tls, options) if tls else grpc.aio.insecure_channel(target, options)
+            )
         return getattr(self._channels[loop], shape)(rpc.path, rpc.request.SerializeToString, rpc.response.FromString)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/common.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\":\n\x04Size\x12\x0c\n\x04\x63pus\x18\x01 \x01(\x01\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\r\"\xaa\x01\n\x08\x44\x65\x66\x61ults\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x63wd\x18\x02 \x01(\t\x12+\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1e.sandtree.v1.Defaults.EnvEntry\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\rNetworkPolicy\x12&\n\x04mode\x18\x01 \x01(\x0e\x32\x18.sandtree.v1.NetworkMode*B\n\x0bNetworkMode\x12\x1c\n\x18NETWORK_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11NETWORK_MODE_NONE\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/common.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\":\n\x04Size\x12\x0c\n\x04\x63pus\x18\x01 \x01(\x01\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\r\"\xaa\x01\n\x08\x44\x65\x66\x61ults\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x63wd\x18\x02 \x01(\t\x12+\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1e.sandtree.v1.Defaults.EnvEntry\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x06Limits\x12\x11\n\tprocesses\x18\x01 \x01(\r\x12\x1d\n\x15\x64isk_bytes_per_second\x18\x02 \x01(\x04\x12 \n\x18network_bytes_per_second\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DEFAULTS_ENVENTRY']._loaded_options = None
   _globals['_DEFAULTS_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_NETWORKMODE']._serialized_start=363
-  _globals['_NETWORKMODE']._serialized_end=429
   _globals['_SIZE']._serialized_start=73
   _globals['_SIZE']._serialized_end=131
   _globals['_DEFAULTS']._serialized_start=134
   _globals['_DEFAULTS']._serialized_end=304
   _globals['_DEFAULTS_ENVENTRY']._serialized_start=262
   _globals['_DEFAULTS_ENVENTRY']._serialized_end=304
-  _globals['_NETWORKPOLICY']._serialized_start=306
-  _globals['_NETWORKPOLICY']._serialized_end=361
+  _globals['_LIMITS']._serialized_start=306
+  _globals['_LIMITS']._serialized_end=398
 # @@protoc_insertion_point(module_scope)

@@ -1,18 +1,10 @@
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class NetworkMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    NETWORK_MODE_UNSPECIFIED: _ClassVar[NetworkMode]
-    NETWORK_MODE_NONE: _ClassVar[NetworkMode]
-NETWORK_MODE_UNSPECIFIED: NetworkMode
-NETWORK_MODE_NONE: NetworkMode
 
 class Size(_message.Message):
     __slots__ = ("cpus", "memory_mib", "disk_mib")
@@ -43,8 +35,12 @@ class Defaults(_message.Message):
     timeout: _duration_pb2.Duration
     def __init__(self, user: _Optional[str] = ..., cwd: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
-class NetworkPolicy(_message.Message):
-    __slots__ = ("mode",)
-    MODE_FIELD_NUMBER: _ClassVar[int]
-    mode: NetworkMode
-    def __init__(self, mode: _Optional[_Union[NetworkMode, str]] = ...) -> None: ...
+class Limits(_message.Message):
+    __slots__ = ("processes", "disk_bytes_per_second", "network_bytes_per_second")
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    processes: int
+    disk_bytes_per_second: int
+    network_bytes_per_second: int
+    def __init__(self, processes: _Optional[int] = ..., disk_bytes_per_second: _Optional[int] = ..., network_bytes_per_second: _Optional[int] = ...) -> None: ...

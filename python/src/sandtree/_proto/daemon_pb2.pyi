@@ -30,13 +30,13 @@ class DrainResponse(_message.Message):
     paused_sandboxes: int
     def __init__(self, paused_sandboxes: _Optional[int] = ...) -> None: ...
 
-class AuditSnapshotRequest(_message.Message):
+class VerifySnapshotRequest(_message.Message):
     __slots__ = ("sandbox_id",)
     SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
     sandbox_id: str
     def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
 
-class AuditSnapshotResponse(_message.Message):
+class VerifySnapshotResponse(_message.Message):
     __slots__ = ("snapshot", "compared_pages", "zeroed_pages", "differing_pages", "differing_bytes")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     COMPARED_PAGES_FIELD_NUMBER: _ClassVar[int]

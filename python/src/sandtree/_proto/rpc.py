@@ -28,7 +28,7 @@ IMPORT_SNAPSHOT = Rpc(
 )
 GET_DAEMON = Rpc("/sandtree.v1.DaemonService/GetDaemon", pb.GetDaemonRequest, pb.GetDaemonResponse)
 DRAIN = Rpc("/sandtree.v1.DaemonService/Drain", pb.DrainRequest, pb.DrainResponse)
-AUDIT_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/AuditSnapshot", pb.AuditSnapshotRequest, pb.AuditSnapshotResponse)
+VERIFY_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/VerifySnapshot", pb.VerifySnapshotRequest, pb.VerifySnapshotResponse)
 CHECK_STORE = Rpc("/sandtree.v1.DaemonService/CheckStore", pb.CheckStoreRequest, pb.CheckStoreResponse)
 READ_FILE = Rpc("/sandtree.v1.FileService/ReadFile", pb.ReadFileRequest, pb.ReadFileResponse)
 WRITE_FILE = Rpc("/sandtree.v1.FileService/WriteFile", pb.WriteFileRequest, pb.WriteFileResponse)
@@ -45,6 +45,9 @@ UPLOAD_FOLDER = Rpc("/sandtree.v1.FileService/UploadFolder", pb.UploadFolderRequ
 WATCH_FOLDER = Rpc("/sandtree.v1.FileService/WatchFolder", pb.WatchFolderRequest, pb.WatchFolderResponse)
 DIFF_SNAPSHOTS = Rpc("/sandtree.v1.DiffService/DiffSnapshots", pb.DiffSnapshotsRequest, pb.DiffSnapshotsResponse)
 GET_PATCH = Rpc("/sandtree.v1.DiffService/GetPatch", pb.GetPatchRequest, pb.GetPatchResponse)
+PUT_SECRET = Rpc("/sandtree.v1.SecretService/PutSecret", pb.PutSecretRequest, pb.PutSecretResponse)
+LIST_SECRETS = Rpc("/sandtree.v1.SecretService/ListSecrets", pb.ListSecretsRequest, pb.ListSecretsResponse)
+DELETE_SECRET = Rpc("/sandtree.v1.SecretService/DeleteSecret", pb.DeleteSecretRequest, pb.DeleteSecretResponse)
 CREATE_SANDBOX = Rpc("/sandtree.v1.SandboxService/CreateSandbox", pb.CreateSandboxRequest, pb.CreateSandboxResponse)
 GET_SANDBOX = Rpc("/sandtree.v1.SandboxService/GetSandbox", pb.GetSandboxRequest, pb.GetSandboxResponse)
 LIST_SANDBOXES = Rpc("/sandtree.v1.SandboxService/ListSandboxes", pb.ListSandboxesRequest, pb.ListSandboxesResponse)
@@ -61,6 +64,22 @@ RESUME_SANDBOX = Rpc("/sandtree.v1.SandboxService/ResumeSandbox", pb.ResumeSandb
 READ_SANDBOX_LOG = Rpc(
     "/sandtree.v1.SandboxService/ReadSandboxLog", pb.ReadSandboxLogRequest, pb.ReadSandboxLogResponse
 )
+LIST_AUDIT_ENTRIES = Rpc(
+    "/sandtree.v1.OperationsService/ListAuditEntries", pb.ListAuditEntriesRequest, pb.ListAuditEntriesResponse
+)
+WATCH_EVENTS = Rpc("/sandtree.v1.OperationsService/WatchEvents", pb.WatchEventsRequest, pb.WatchEventsResponse)
+LIST_SANDBOX_STATS = Rpc(
+    "/sandtree.v1.OperationsService/ListSandboxStats", pb.ListSandboxStatsRequest, pb.ListSandboxStatsResponse
+)
+LIST_USAGE = Rpc("/sandtree.v1.OperationsService/ListUsage", pb.ListUsageRequest, pb.ListUsageResponse)
+LIST_PORTS = Rpc("/sandtree.v1.PortService/ListPorts", pb.ListPortsRequest, pb.ListPortsResponse)
+TUNNEL = Rpc("/sandtree.v1.PortService/Tunnel", pb.TunnelRequest, pb.TunnelResponse)
+OPEN_REVERSE_PORT = Rpc(
+    "/sandtree.v1.PortService/OpenReversePort", pb.OpenReversePortRequest, pb.OpenReversePortResponse
+)
+CREATE_PREVIEW_URL = Rpc(
+    "/sandtree.v1.PortService/CreatePreviewUrl", pb.CreatePreviewUrlRequest, pb.CreatePreviewUrlResponse
+)
 IMPORT_IMAGE = Rpc("/sandtree.v1.TemplateService/ImportImage", pb.ImportImageRequest, pb.ImportImageResponse)
 GET_IMAGE = Rpc("/sandtree.v1.TemplateService/GetImage", pb.GetImageRequest, pb.GetImageResponse)
 PUT_TEMPLATE = Rpc("/sandtree.v1.TemplateService/PutTemplate", pb.PutTemplateRequest, pb.PutTemplateResponse)
@@ -69,3 +88,7 @@ LIST_TEMPLATES = Rpc("/sandtree.v1.TemplateService/ListTemplates", pb.ListTempla
 DELETE_TEMPLATE = Rpc(
     "/sandtree.v1.TemplateService/DeleteTemplate", pb.DeleteTemplateRequest, pb.DeleteTemplateResponse
 )
+CREATE_TOKEN = Rpc("/sandtree.v1.TokenService/CreateToken", pb.CreateTokenRequest, pb.CreateTokenResponse)
+LIST_TOKENS = Rpc("/sandtree.v1.TokenService/ListTokens", pb.ListTokensRequest, pb.ListTokensResponse)
+REVOKE_TOKEN = Rpc("/sandtree.v1.TokenService/RevokeToken", pb.RevokeTokenRequest, pb.RevokeTokenResponse)
+GET_CALLER = Rpc("/sandtree.v1.TokenService/GetCaller", pb.GetCallerRequest, pb.GetCallerResponse)

@@ -1,6 +1,7 @@
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from sandtree._proto import common_pb2 as _common_pb2
+from sandtree._proto import network_pb2 as _network_pb2
 from sandtree._proto import snapshots_pb2 as _snapshots_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -66,7 +67,7 @@ class CheckpointPolicy(_message.Message):
     def __init__(self, mode: _Optional[_Union[CheckpointMode, str]] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id")
+    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id", "limits", "tenant")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +91,8 @@ class Sandbox(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     TREE_ID_FIELD_NUMBER: _ClassVar[int]
     NEAREST_SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: SandboxState
     failure: str
@@ -97,7 +100,7 @@ class Sandbox(_message.Message):
     size: _common_pb2.Size
     defaults: _common_pb2.Defaults
     labels: _containers.ScalarMap[str, str]
-    network: _common_pb2.NetworkPolicy
+    network: _network_pb2.NetworkPolicy
     epoch: int
     snapshot_id: str
     create_time: _timestamp_pb2.Timestamp
@@ -106,10 +109,12 @@ class Sandbox(_message.Message):
     checkpoints: CheckpointPolicy
     tree_id: str
     nearest_snapshot_id: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_common_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ...) -> None: ...
+    limits: _common_pb2.Limits
+    tenant: str
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class CreateSandboxRequest(_message.Message):
-    __slots__ = ("request_id", "template", "snapshot", "size", "env", "labels", "network", "cold", "lifecycle", "checkpoints")
+    __slots__ = ("request_id", "template", "snapshot", "size", "env", "labels", "network", "cold", "lifecycle", "checkpoints", "limits", "max_wait")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,17 +139,21 @@ class CreateSandboxRequest(_message.Message):
     COLD_FIELD_NUMBER: _ClassVar[int]
     LIFECYCLE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    MAX_WAIT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     template: str
     snapshot: str
     size: _common_pb2.Size
     env: _containers.ScalarMap[str, str]
     labels: _containers.ScalarMap[str, str]
-    network: _common_pb2.NetworkPolicy
+    network: _network_pb2.NetworkPolicy
     cold: bool
     lifecycle: Lifecycle
     checkpoints: CheckpointPolicy
-    def __init__(self, request_id: _Optional[str] = ..., template: _Optional[str] = ..., snapshot: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., env: _Optional[_Mapping[str, str]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_common_pb2.NetworkPolicy, _Mapping]] = ..., cold: bool = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ...) -> None: ...
+    limits: _common_pb2.Limits
+    max_wait: _duration_pb2.Duration
+    def __init__(self, request_id: _Optional[str] = ..., template: _Optional[str] = ..., snapshot: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., env: _Optional[_Mapping[str, str]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., cold: bool = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., max_wait: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class CreateSandboxResponse(_message.Message):
     __slots__ = ("sandbox",)
@@ -190,14 +199,16 @@ class ListSandboxesResponse(_message.Message):
     def __init__(self, sandboxes: _Optional[_Iterable[_Union[Sandbox, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class UpdateSandboxRequest(_message.Message):
-    __slots__ = ("sandbox_id", "lifecycle", "checkpoints")
+    __slots__ = ("sandbox_id", "lifecycle", "checkpoints", "network")
     SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
     LIFECYCLE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
     sandbox_id: str
     lifecycle: Lifecycle
     checkpoints: CheckpointPolicy
-    def __init__(self, sandbox_id: _Optional[str] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ...) -> None: ...
+    network: _network_pb2.NetworkPolicy
+    def __init__(self, sandbox_id: _Optional[str] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ...) -> None: ...
 
 class UpdateSandboxResponse(_message.Message):
     __slots__ = ("sandbox",)
@@ -244,12 +255,14 @@ class RollbackSandboxRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., snapshot: _Optional[str] = ..., keep: bool = ..., keep_name: _Optional[str] = ...) -> None: ...
 
 class RollbackSandboxResponse(_message.Message):
-    __slots__ = ("sandbox", "kept")
+    __slots__ = ("sandbox", "kept", "side_effects")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    SIDE_EFFECTS_FIELD_NUMBER: _ClassVar[int]
     sandbox: Sandbox
     kept: _snapshots_pb2.Snapshot
-    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., kept: _Optional[_Union[_snapshots_pb2.Snapshot, _Mapping]] = ...) -> None: ...
+    side_effects: _network_pb2.SideEffects
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., kept: _Optional[_Union[_snapshots_pb2.Snapshot, _Mapping]] = ..., side_effects: _Optional[_Union[_network_pb2.SideEffects, _Mapping]] = ...) -> None: ...
 
 class UndoCommandRequest(_message.Message):
     __slots__ = ("request_id", "sandbox_id")
@@ -260,22 +273,26 @@ class UndoCommandRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ...) -> None: ...
 
 class UndoCommandResponse(_message.Message):
-    __slots__ = ("sandbox", "undone_commands")
+    __slots__ = ("sandbox", "undone_commands", "side_effects")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     UNDONE_COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    SIDE_EFFECTS_FIELD_NUMBER: _ClassVar[int]
     sandbox: Sandbox
     undone_commands: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., undone_commands: _Optional[_Iterable[str]] = ...) -> None: ...
+    side_effects: _network_pb2.SideEffects
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., undone_commands: _Optional[_Iterable[str]] = ..., side_effects: _Optional[_Union[_network_pb2.SideEffects, _Mapping]] = ...) -> None: ...
 
 class ForkSandboxRequest(_message.Message):
-    __slots__ = ("request_id", "sandbox_id", "count")
+    __slots__ = ("request_id", "sandbox_id", "count", "max_wait")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    MAX_WAIT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sandbox_id: str
     count: int
-    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+    max_wait: _duration_pb2.Duration
+    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., count: _Optional[int] = ..., max_wait: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class ForkSandboxResponse(_message.Message):
     __slots__ = ("sandboxes",)

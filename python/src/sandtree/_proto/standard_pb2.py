@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/standard.proto\x12\x11sandtree.standard\"4\n\x06Status\x12*\n\x07\x64\x65tails\x18\x03 \x03(\x0b\x32\x19.sandtree.standard.Detail\")\n\x06\x44\x65tail\x12\x10\n\x08type_url\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\x9a\x01\n\tErrorInfo\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0e\n\x06\x64omain\x18\x02 \x01(\t\x12<\n\x08metadata\x18\x03 \x03(\x0b\x32*.sandtree.standard.ErrorInfo.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x14\n\x12HealthCheckRequest\"%\n\x13HealthCheckResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/standard.proto\x12\x11sandtree.standard\x1a\x1egoogle/protobuf/duration.proto\"4\n\x06Status\x12*\n\x07\x64\x65tails\x18\x03 \x03(\x0b\x32\x19.sandtree.standard.Detail\")\n\x06\x44\x65tail\x12\x10\n\x08type_url\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\x9a\x01\n\tErrorInfo\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0e\n\x06\x64omain\x18\x02 \x01(\t\x12<\n\x08metadata\x18\x03 \x03(\x0b\x32*.sandtree.standard.ErrorInfo.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\tRetryInfo\x12.\n\x0bretry_delay\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x14\n\x12HealthCheckRequest\"%\n\x13HealthCheckResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +34,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ERRORINFO_METADATAENTRY']._loaded_options = None
   _globals['_ERRORINFO_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=46
-  _globals['_STATUS']._serialized_end=98
-  _globals['_DETAIL']._serialized_start=100
-  _globals['_DETAIL']._serialized_end=141
-  _globals['_ERRORINFO']._serialized_start=144
-  _globals['_ERRORINFO']._serialized_end=298
-  _globals['_ERRORINFO_METADATAENTRY']._serialized_start=251
-  _globals['_ERRORINFO_METADATAENTRY']._serialized_end=298
-  _globals['_HEALTHCHECKREQUEST']._serialized_start=300
-  _globals['_HEALTHCHECKREQUEST']._serialized_end=320
-  _globals['_HEALTHCHECKRESPONSE']._serialized_start=322
-  _globals['_HEALTHCHECKRESPONSE']._serialized_end=359
+  _globals['_STATUS']._serialized_start=78
+  _globals['_STATUS']._serialized_end=130
+  _globals['_DETAIL']._serialized_start=132
+  _globals['_DETAIL']._serialized_end=173
+  _globals['_ERRORINFO']._serialized_start=176
+  _globals['_ERRORINFO']._serialized_end=330
+  _globals['_ERRORINFO_METADATAENTRY']._serialized_start=283
+  _globals['_ERRORINFO_METADATAENTRY']._serialized_end=330
+  _globals['_RETRYINFO']._serialized_start=332
+  _globals['_RETRYINFO']._serialized_end=391
+  _globals['_HEALTHCHECKREQUEST']._serialized_start=393
+  _globals['_HEALTHCHECKREQUEST']._serialized_end=413
+  _globals['_HEALTHCHECKRESPONSE']._serialized_start=415
+  _globals['_HEALTHCHECKRESPONSE']._serialized_end=452
 # @@protoc_insertion_point(module_scope)

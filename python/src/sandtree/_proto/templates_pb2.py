@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from sandtree._proto import common_pb2 as sandtree_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/templates.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"+\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\x12ImportImageRequest\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06\x64igest\x18\x02 \x01(\tH\x00\x42\x06\n\x04part\"8\n\x13ImportImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"!\n\x0fGetImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"5\n\x10GetImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"\xd3\x01\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cimage_digest\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x1f\n\x04size\x18\x04 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\'\n\x08\x64\x65\x66\x61ults\x18\x05 \x01(\x0b\x32\x15.sandtree.v1.Defaults\x12\x13\n\x0bwarm_script\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"=\n\x12PutTemplateRequest\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\">\n\x13PutTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x13GetTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteTemplateResponse2\x85\x04\n\x0fTemplateService\x12R\n\x0bImportImage\x12\x1f.sandtree.v1.ImportImageRequest\x1a .sandtree.v1.ImportImageResponse(\x01\x12G\n\x08GetImage\x12\x1c.sandtree.v1.GetImageRequest\x1a\x1d.sandtree.v1.GetImageResponse\x12P\n\x0bPutTemplate\x12\x1f.sandtree.v1.PutTemplateRequest\x1a .sandtree.v1.PutTemplateResponse\x12P\n\x0bGetTemplate\x12\x1f.sandtree.v1.GetTemplateRequest\x1a .sandtree.v1.GetTemplateResponse\x12V\n\rListTemplates\x12!.sandtree.v1.ListTemplatesRequest\x1a\".sandtree.v1.ListTemplatesResponse\x12Y\n\x0e\x44\x65leteTemplate\x12\".sandtree.v1.DeleteTemplateRequest\x1a#.sandtree.v1.DeleteTemplateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/templates.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"+\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\x12ImportImageRequest\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06\x64igest\x18\x02 \x01(\tH\x00\x42\x06\n\x04part\"8\n\x13ImportImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"!\n\x0fGetImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"5\n\x10GetImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"\x86\x02\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cimage_digest\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x1f\n\x04size\x18\x04 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\'\n\x08\x64\x65\x66\x61ults\x18\x05 \x01(\x0b\x32\x15.sandtree.v1.Defaults\x12\x13\n\x0bwarm_script\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x12\x0e\n\x06tenant\x18\t \x01(\t\x12\x11\n\twarm_pool\x18\n \x01(\r\"=\n\x12PutTemplateRequest\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\">\n\x13PutTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x13GetTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteTemplateResponse2\x85\x04\n\x0fTemplateService\x12R\n\x0bImportImage\x12\x1f.sandtree.v1.ImportImageRequest\x1a .sandtree.v1.ImportImageResponse(\x01\x12G\n\x08GetImage\x12\x1c.sandtree.v1.GetImageRequest\x1a\x1d.sandtree.v1.GetImageResponse\x12P\n\x0bPutTemplate\x12\x1f.sandtree.v1.PutTemplateRequest\x1a .sandtree.v1.PutTemplateResponse\x12P\n\x0bGetTemplate\x12\x1f.sandtree.v1.GetTemplateRequest\x1a .sandtree.v1.GetTemplateResponse\x12V\n\rListTemplates\x12!.sandtree.v1.ListTemplatesRequest\x1a\".sandtree.v1.ListTemplatesResponse\x12Y\n\x0e\x44\x65leteTemplate\x12\".sandtree.v1.DeleteTemplateRequest\x1a#.sandtree.v1.DeleteTemplateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,23 +44,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETIMAGERESPONSE']._serialized_start=305
   _globals['_GETIMAGERESPONSE']._serialized_end=358
   _globals['_TEMPLATE']._serialized_start=361
-  _globals['_TEMPLATE']._serialized_end=572
-  _globals['_PUTTEMPLATEREQUEST']._serialized_start=574
-  _globals['_PUTTEMPLATEREQUEST']._serialized_end=635
-  _globals['_PUTTEMPLATERESPONSE']._serialized_start=637
-  _globals['_PUTTEMPLATERESPONSE']._serialized_end=699
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=701
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=735
-  _globals['_GETTEMPLATERESPONSE']._serialized_start=737
-  _globals['_GETTEMPLATERESPONSE']._serialized_end=799
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=801
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=862
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=864
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=954
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=956
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=993
-  _globals['_DELETETEMPLATERESPONSE']._serialized_start=995
-  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1019
-  _globals['_TEMPLATESERVICE']._serialized_start=1022
-  _globals['_TEMPLATESERVICE']._serialized_end=1539
+  _globals['_TEMPLATE']._serialized_end=623
+  _globals['_PUTTEMPLATEREQUEST']._serialized_start=625
+  _globals['_PUTTEMPLATEREQUEST']._serialized_end=686
+  _globals['_PUTTEMPLATERESPONSE']._serialized_start=688
+  _globals['_PUTTEMPLATERESPONSE']._serialized_end=750
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=752
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=786
+  _globals['_GETTEMPLATERESPONSE']._serialized_start=788
+  _globals['_GETTEMPLATERESPONSE']._serialized_end=850
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=852
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=913
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=915
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1005
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1007
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1044
+  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1046
+  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1070
+  _globals['_TEMPLATESERVICE']._serialized_start=1073
+  _globals['_TEMPLATESERVICE']._serialized_end=1590
 # @@protoc_insertion_point(module_scope)

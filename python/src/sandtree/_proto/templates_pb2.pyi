@@ -42,7 +42,7 @@ class GetImageResponse(_message.Message):
     def __init__(self, image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image_digest", "description", "size", "defaults", "warm_script", "create_time")
+    __slots__ = ("name", "image_digest", "description", "size", "defaults", "warm_script", "create_time", "shared", "tenant", "warm_pool")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,9 @@ class Template(_message.Message):
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     WARM_SCRIPT_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WARM_POOL_FIELD_NUMBER: _ClassVar[int]
     name: str
     image_digest: str
     description: str
@@ -57,7 +60,10 @@ class Template(_message.Message):
     defaults: _common_pb2.Defaults
     warm_script: str
     create_time: _timestamp_pb2.Timestamp
-    def __init__(self, name: _Optional[str] = ..., image_digest: _Optional[str] = ..., description: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., warm_script: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    shared: bool
+    tenant: str
+    warm_pool: int
+    def __init__(self, name: _Optional[str] = ..., image_digest: _Optional[str] = ..., description: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., warm_script: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., shared: bool = ..., tenant: _Optional[str] = ..., warm_pool: _Optional[int] = ...) -> None: ...
 
 class PutTemplateRequest(_message.Message):
     __slots__ = ("template",)

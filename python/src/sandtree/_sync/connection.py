@@ -4,14 +4,14 @@
 import random
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from sandtree._config import Endpoint
 from sandtree._leases import BLOCK_LIFETIME, Leases
 from sandtree._wire import A, Q, Rpc
-from sandtree.errors import NotFoundError, SandtreeError, TooLargeError, UnreachableError
+from sandtree.errors import NotFoundError, RateLimitedError, SandtreeError, TooLargeError, UnreachableError
 
 from . import runtime
 
@@ -24,8 +24,8 @@ def new_request_id() -> str:
     return uuid.uuid4().hex
 
 
-def never_sent(error: SandtreeError) -> bool:
-    return isinstance(error, UnreachableError) and not error.sent
+def did_nothing(error: SandtreeError) -> bool:
+    return isinstance(error, RateLimitedError) or (isinstance(error, UnreachableError) and not error.sent)
 
 
 class Connection:
@@ -39,13 +39,13 @@ class Connection:
         self.answered = False
 
     def repeat(self, attempt: Callable[[], T], *, harmless: bool = True) -> T:
-        """Makes the attempt until the daemon answers. Unless that is `harmless`, only while it was never sent."""
+        """Makes the attempt until the daemon answers. Unless that is `harmless`, only while it did nothing."""
         patience = Patience(self)
         while True:
             try:
                 result = attempt()
             except SandtreeError as error:
-                patience.after(error, harmless or never_sent(error))
+                patience.after(error, harmless or did_nothing(error))
             else:
                 self.answered = True
                 return result
@@ -60,6 +60,18 @@ class Connection:
     def call_once(self, rpc: Rpc[Q, A], request: Q) -> A:
         return self.repeat(lambda: self.transport.unary(rpc, request), harmless=False)
 
+    def stream_once(self, rpc: Rpc[Q, A], request: Q) -> Generator[A, None]:
+        """For a stream that can't carry on after a break."""
+        patience = Patience(self)
+        while True:
+            try:
+                with self.transport.stream(rpc, request) as messages:
+                    for message in messages:
+                        yield message
+                return
+            except SandtreeError as error:
+                patience.after(error, did_nothing(error))
+
     def create(self, rpc: Rpc[Q, A], request: Q, undo: Callable[[A], None]) -> A:
         """For a request with an id that makes something. A caller who is interrupted can't remove it, so this does."""
         try:
@@ -67,6 +79,9 @@ class Connection:
         except Exception:
             raise
         except BaseException:
+            # The repeat must not queue for a full host all over again.
+            if "max_wait" in request.DESCRIPTOR.fields_by_name:
+                request.ClearField("max_wait")
 
             def find_and_undo() -> None:
                 with suppress(SandtreeError):
@@ -85,28 +100,28 @@ class Connection:
                     raise
             except SandtreeError as error:
                 # If the repeat finds nothing, this attempt did the work and its answer was lost.
-                missing_ok = missing_ok or not never_sent(error)
+                missing_ok = missing_ok or not did_nothing(error)
                 raise
 
         self.repeat(attempt)
 
-    def pages(self, rpc: Rpc[Q, A], request: Q, items: Callable[[A], Iterable[T]]) -> list[T]:
+    def pages(self, rpc: Rpc[Q, A], request: Q, items: Callable[[A], Iterable[T]], limit: int | None = None) -> list[T]:
         paged: Any = request
-        paged.page_size = 1000
+        paged.page_size = min(limit or 1000, 1000)
         found: list[T] = []
         while True:
             page: Any = self.call(rpc, request)
             before = len(found)
             found.extend(items(page))
-            if not page.next_page_token:
-                return found
+            if not page.next_page_token or (limit is not None and len(found) >= limit):
+                return found[:limit]
             if len(found) > MAX_LIST_ITEMS or (len(found), page.next_page_token) == (before, paged.page_token):
                 raise TooLargeError(f"the list doesn't end within {MAX_LIST_ITEMS} entries")
             paged.page_token = page.next_page_token
 
 
 class Patience:
-    """How long one call has waited for the daemon to come back."""
+    """How long one call has waited for the daemon to come back, or for its turn under the tenant's rate."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -119,11 +134,13 @@ class Patience:
         if self._first_failure is None:
             self._first_failure = time.monotonic()
         failing_for = time.monotonic() - self._first_failure
-        transient = repeatable and error.code == "UNAVAILABLE" and self._connection.answered
-        if not transient or failing_for >= self._connection.retry_for:
+        limited = isinstance(error, RateLimitedError)
+        told = error.retry_after if isinstance(error, RateLimitedError) else 0
+        transient = limited or (repeatable and error.code == "UNAVAILABLE" and self._connection.answered)
+        if not transient or failing_for + told >= self._connection.retry_for:
             raise error
         # Not the shared generator: a retry must not disturb a caller who has seeded it.
-        runtime.sleep(min(max(failing_for / 2, 0.05), 1) * random.SystemRandom().uniform(0.5, 1))
+        runtime.sleep(told + min(max(failing_for / 2, 0.05), 1) * random.SystemRandom().uniform(0.5, 1))
 
     def reset(self) -> None:
         """The call made progress, so the next failure starts a new wait."""

@@ -41,10 +41,12 @@ class Files:
 
     def read(self, path: AnyPath, *, offset: int = 0, length: int | None = None, limit: int = MAX_READ_BYTES) -> bytes:
         """A file, or a range of it. More than `limit` bytes is a TooLargeError."""
+        request = pb.ReadFileRequest(file=self._at(path), offset=offset, length=length)
 
         def attempt() -> bytes:
-            with closing(self.stream(path, offset=offset, length=length, limit=limit)) as pieces:
-                return b"".join([piece for piece in pieces])
+            counted = Limit(limit)
+            with self._transport.stream(rpc.READ_FILE, request) as messages:
+                return b"".join([counted.take(message.data) for message in messages])
 
         return self._connection.repeat(attempt)
 
@@ -57,7 +59,7 @@ class Files:
     ) -> Generator[bytes, None]:
         """A file in pieces. A broken connection is an error, since the file may have changed meanwhile."""
         request, counted = pb.ReadFileRequest(file=self._at(path), offset=offset, length=length), Limit(limit)
-        with self._transport.stream(rpc.READ_FILE, request) as messages:
+        with closing(self._connection.stream_once(rpc.READ_FILE, request)) as messages:
             for message in messages:
                 yield counted.take(message.data)
 
@@ -153,7 +155,7 @@ class Files:
     def download_archive(self, path: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> Generator[bytes, None]:
         """A folder's contents as a tar archive, in pieces. The guest wrote it: treat it as hostile."""
         request, counted = pb.DownloadFolderRequest(folder=self._at(path)), Limit(limit)
-        with self._transport.stream(rpc.DOWNLOAD_FOLDER, request) as messages:
+        with closing(self._connection.stream_once(rpc.DOWNLOAD_FOLDER, request)) as messages:
             for message in messages:
                 yield counted.take(message.data)
 

@@ -2,6 +2,7 @@
 """A sandbox's policies, and the lifetime that a `with` block lends it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 from sandtree import _proto as pb
 from sandtree._leases import Lease
 from sandtree._proto import rpc
-from sandtree._wire import decode, duration, encode
+from sandtree._wire import decode, duration, encode, strings
 from sandtree.errors import InvalidArgumentError, NotFoundError, SandtreeError
-from sandtree.types import CheckpointPolicy, Lifecycle, SandboxInfo
+from sandtree.types import CheckpointPolicy, Lifecycle, Network, NetworkMode, NetworkPolicy, SandboxInfo
 
 from .connection import Connection
 
@@ -27,17 +28,40 @@ def changed(lifecycle: Lifecycle, **changes: Any) -> Lifecycle | None:
     return lifecycle if given else None
 
 
+def changed_network(
+    policy: NetworkPolicy, network: Network | None, secrets: Sequence[str] | None
+) -> NetworkPolicy | None:
+    """With the changes that are not None, or None if there are none. A whole policy replaces the secrets too."""
+    if isinstance(network, NetworkPolicy):
+        policy = replace(network, allow=strings(network.allow, "allow"), secrets=strings(network.secrets, "secrets"))
+    elif network in ("none", "open"):
+        policy = replace(policy, mode=NetworkMode(str(network)), allow=[])
+    elif isinstance(network, str):
+        raise InvalidArgumentError(f'network is "none", "open" or a list of rules, such as [{network!r}]')
+    elif network is not None:
+        rules = list(network)
+        policy = replace(policy, mode=NetworkMode.ALLOW_LIST if rules else NetworkMode.NONE, allow=rules)
+    elif secrets is None:
+        return None
+    return policy if secrets is None else replace(policy, secrets=strings(secrets, "secrets"))
+
+
 def info(connection: Connection, id: str) -> SandboxInfo:
     return decode(SandboxInfo, (connection.call(rpc.GET_SANDBOX, pb.GetSandboxRequest(sandbox_id=id))).sandbox)
 
 
 def update(
-    connection: Connection, id: str, lifecycle: Lifecycle | None, checkpoints: CheckpointPolicy | None = None
+    connection: Connection,
+    id: str,
+    lifecycle: Lifecycle | None,
+    checkpoints: CheckpointPolicy | None = None,
+    network: NetworkPolicy | None = None,
 ) -> SandboxInfo:
     request = pb.UpdateSandboxRequest(
         sandbox_id=id,
         lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
         checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
+        network=encode(pb.NetworkPolicy, network) if network else None,
     )
     return decode(SandboxInfo, (connection.call(rpc.UPDATE_SANDBOX, request)).sandbox)
 

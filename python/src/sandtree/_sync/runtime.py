@@ -1,5 +1,7 @@
 """How the blocking client waits. `_async/runtime.py` has the same names; the rest of this folder is generated."""
 
+import selectors
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +38,28 @@ def beside(work: Callable[[], None]) -> Iterator[None]:
     """Runs `work` while the block does. A thread can't be stopped, so `work` must soon end by itself."""
     threading.Thread(target=work, name="sandtree", daemon=True).start()
     yield
+
+
+def receive(source: socket.socket, size: int, timeout: float | None) -> bytes:
+    """From a socket that does not block."""
+    if not _ready(source, selectors.EVENT_READ, timeout):
+        raise TimeoutError(f"nothing came for {timeout} s")
+    return source.recv(size)
+
+
+def send(sink: socket.socket, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[sink.send(left) :]
+        except BlockingIOError:
+            _ready(sink, selectors.EVENT_WRITE, None)
+
+
+def _ready(one: socket.socket, event: int, timeout: float | None) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(one, event)
+        return bool(selector.select(timeout))
 
 
 class Transport:
@@ -83,6 +107,9 @@ class Transport:
     def start_stream(self, rpc: Rpc[Q, A], request: Q) -> Any:
         return self._method("unary_stream", rpc)(request, metadata=self._endpoint.metadata)
 
+    def start_duplex(self, rpc: Rpc[Q, A], requests: Iterator[Q]) -> Any:
+        return self._method("stream_stream", rpc)(requests, metadata=self._endpoint.metadata)
+
     def messages(self, call: Any) -> Iterator[Any]:
         try:
             yield from call
@@ -114,5 +141,8 @@ class Transport:
     def _method(self, shape: str, rpc: Rpc[Q, A]) -> Any:
         with self._lock:
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self._endpoint.target, self._endpoint.options)
+                target, tls, options = self._endpoint.target, self._endpoint.tls, self._endpoint.options
+                self._channel = (
+                    grpc.secure_channel(target, tls, options) if tls else grpc.insecure_channel(target, options)
+                )
             return getattr(self._channel, shape)(rpc.path, rpc.request.SerializeToString, rpc.response.FromString)

@@ -2,7 +2,8 @@
 """Calls on one sandbox."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Self
 
 from sandtree import _proto as pb
@@ -13,21 +14,25 @@ from sandtree.types import (
     CheckpointPolicy,
     CommandInfo,
     ExpiryAction,
+    Network,
     Output,
+    RollbackResult,
     RunResult,
     SandboxInfo,
     Snapshot,
     SnapshotVerification,
     TerminalSize,
+    UndoResult,
 )
 
 from . import launch, policies, runtime
 from .command import Command
 from .connection import Connection, new_request_id
 from .files import Files
+from .ports import PortCalls
 
 
-class Sandbox:
+class Sandbox(PortCalls):
     """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
     Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
@@ -83,21 +88,29 @@ class Sandbox:
         after_idle_time: ExpiryAction | str | None = None,
         no_wake: bool | None = None,
         checkpoints: CheckpointPolicy | None = None,
+        network: Network | None = None,
+        secrets: Sequence[str] | None = None,
     ) -> SandboxInfo:
-        """Changes the policies that are given. Any but `checkpoints` also starts the lifetime again.
+        """Changes the policies that are given. Any of the first five also starts the lifetime again.
 
         The sandbox is deleted after its `lifetime`, and paused when no call has used it for its `idle_time`, unless
         told to "pause" or "delete" instead; 0 is never. With `no_wake`, calls fail while it is paused.
+
+        `network` is "none", "open", or a list of what it may reach, such as ["pypi.org", "*.example.com:443"].
+        `secrets` names those of the tenant's secrets that its requests carry.
         """
+        now = self.info()
         lifecycle = policies.changed(
-            (self.info()).lifecycle,
+            now.lifecycle,
             lifetime=lifetime,
             after_lifetime=after_lifetime,
             idle_time=idle_time,
             after_idle_time=after_idle_time,
             no_wake=no_wake,
         )
-        return self._note_choice(lifetime, policies.update(self._connection, self.id, lifecycle, checkpoints))
+        policy = policies.changed_network(now.network, network, secrets)
+        updated = policies.update(self._connection, self.id, lifecycle, checkpoints, policy)
+        return self._note_choice(lifetime, updated)
 
     def renew(self, lifetime: float | None = None) -> SandboxInfo:
         """Starts the lifetime again, with a new length if one is given. It wakes nothing."""
@@ -205,40 +218,42 @@ class Sandbox:
         )
         return decode(Snapshot, response.snapshot)
 
-    def rollback(self, snapshot: Snapshot | str, *, request_id: str | None = None) -> SandboxInfo:
-        """Goes back to any snapshot of the sandbox's tree. Calls in flight end with EpochEndedError."""
-        request = pb.RollbackSandboxRequest(request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot))
-        return decode(SandboxInfo, (self._connection.call(rpc.ROLLBACK_SANDBOX, request)).sandbox)
+    def rollback(
+        self, snapshot: Snapshot | str, *, keep: bool | str = False, request_id: str | None = None
+    ) -> RollbackResult:
+        """Goes back to any snapshot of the sandbox's tree. Calls in flight end with EpochEndedError.
 
-    def rollback_keeping(
-        self, snapshot: Snapshot | str, name: str | None = None, *, request_id: str | None = None
-    ) -> Snapshot:
-        """As `rollback`, but first takes a snapshot of the state that it leaves, and returns that."""
-        request = pb.RollbackSandboxRequest(
-            request_id=request_id, sandbox_id=self.id, snapshot=snapshot_key(snapshot), keep=True, keep_name=name
-        )
-        return decode(Snapshot, (self._connection.call(rpc.ROLLBACK_SANDBOX, request)).kept)
-
-    def undo(self, *, request_id: str | None = None) -> list[str]:
-        """Rolls back to before the last command, and returns the commands that were undone.
-
-        That needs a checkpoint policy, or a snapshot taken just before the command.
+        With `keep`, which can be a name, it first takes a snapshot of the state that it leaves.
         """
+        request = pb.RollbackSandboxRequest(
+            request_id=request_id,
+            sandbox_id=self.id,
+            snapshot=snapshot_key(snapshot),
+            keep=isinstance(keep, str) or keep,
+            keep_name=keep if isinstance(keep, str) else None,
+        )
+        response = self._connection.call(rpc.ROLLBACK_SANDBOX, request)
+        return decode(RollbackResult, response, **vars(decode(SandboxInfo, response.sandbox)))
+
+    def undo(self, *, request_id: str | None = None) -> UndoResult:
+        """Rolls back to before the last command. That needs a checkpoint policy, or a snapshot taken just before."""
         request = pb.UndoCommandRequest(request_id=request_id, sandbox_id=self.id)
-        return list((self._connection.call(rpc.UNDO_COMMAND, request)).undone_commands)
+        response = self._connection.call(rpc.UNDO_COMMAND, request)
+        return decode(UndoResult, response, **vars(decode(SandboxInfo, response.sandbox)))
 
     @contextmanager
     def attempt(self) -> Iterator[Snapshot]:
-        """Rolls back if the block raises, and lets the exception through.
+        """Rolls back if the block raises, and lets the exception through, with a note of any side effects.
 
         Its snapshot is deleted afterwards, unless the rollback fails: then it is the only way back.
         It is temporary, so at the latest it goes with the sandbox.
         """
         before = self.snapshot(temporary=True)
 
-        def undo() -> None:
+        def undo(error: BaseException) -> None:
             try:
-                self.rollback(before)
+                if side_effects := (self.rollback(before)).side_effects:
+                    error.add_note(f"the attempt was rolled back, but it had sent data to {side_effects}")
             except SandtreeError as failure:
                 # A sandbox that the block destroyed has nothing to undo.
                 if failure.reason != "SANDBOX_NOT_FOUND":
@@ -248,13 +263,16 @@ class Sandbox:
 
         try:
             yield before
-        except BaseException:
-            runtime.finish(undo)
+        except BaseException as error:
+            runtime.finish(partial(undo, error))
             raise
         runtime.finish(lambda: self._delete_snapshot(before.id))
 
-    def fork(self, count: int = 1, *, request_id: str | None = None) -> list["Sandbox"]:
-        """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself."""
+    def fork(self, count: int = 1, *, max_wait: float | None = None, request_id: str | None = None) -> list["Sandbox"]:
+        """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
+
+        On a full host it waits `max_wait` seconds for room.
+        """
         if count < 0:
             raise InvalidArgumentError(f"can't make {count} forks")
         # On the wire, 0 means 1.
@@ -265,7 +283,9 @@ class Sandbox:
             for child in made.sandboxes:
                 Sandbox(self._connection, child.id).destroy(missing_ok=True)
 
-        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count)
+        request = pb.ForkSandboxRequest(
+            request_id=request_id, sandbox_id=self.id, count=count, max_wait=duration(max_wait)
+        )
         lease = self._connection.leases.for_forks(self.id)
         ids = [child.id for child in (self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
         if lease and not self._connection.leases.adopt(ids, lease):
@@ -284,7 +304,7 @@ class Sandbox:
     def logs(self, *, follow: bool = False) -> Generator[bytes, None]:
         """The guest's console and the changes of state. The guest chose these bytes: escape them for a terminal."""
         request = pb.ReadSandboxLogRequest(sandbox_id=self.id, follow=follow)
-        with self._connection.transport.stream(rpc.READ_SANDBOX_LOG, request) as messages:
+        with closing(self._connection.stream_once(rpc.READ_SANDBOX_LOG, request)) as messages:
             for message in messages:
                 yield message.data
 

@@ -1,0 +1,86 @@
+"""Tokens, tenants, network policies and the records of a real daemon."""
+
+import dataclasses
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import sandtree
+from sandtree import AsyncClient, AuditOutcome, Client, EventKind, Limits, NetworkMode, NetworkPolicy, Role
+
+
+def test_a_token_has_its_tenant_and_role_until_it_is_revoked(client, box, unique):
+    made = client.create_token("viewer", tenant=unique, description="a test", lifetime=3600)
+    [listed] = client.tokens(tenant=unique)
+    assert (listed.id, listed.role, listed.description) == (made.id, Role.VIEWER, "a test") and listed.expire_time
+    with Client(client.url, made.secret) as viewer:
+        caller = viewer.caller()
+        assert (caller.tenant, caller.role, caller.subject) == (unique, Role.VIEWER, made.id)
+        with pytest.raises(sandtree.NotFoundError):
+            viewer.sandbox(box.id).info()
+        with pytest.raises(sandtree.PermissionDeniedError):
+            viewer.create()
+        [refused] = viewer.audit(outcomes=["refused"], subject=made.id, since=datetime.now(UTC) - timedelta(1))
+        assert (refused.action, refused.outcome) == ("CreateSandbox", AuditOutcome.REFUSED)
+        client.revoke_token(made)
+        with pytest.raises(sandtree.AuthenticationError):
+            viewer.caller()
+    with pytest.raises(sandtree.NotFoundError):
+        client.revoke_token(made.id)
+
+
+def test_a_token_for_one_sandbox_works_there_alone(client, box):
+    made = client.create_token(sandbox_id=box.id)
+    with Client(client.url, made.secret) as narrow:
+        assert narrow.sandbox(box.id).files.exists(".")
+        with pytest.raises(sandtree.PermissionDeniedError):
+            narrow.create()
+    client.revoke_token(made)
+
+
+async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_record(client, unique):
+    async with AsyncClient(tenant=unique) as tenant, tenant.events() as events:
+        secret = await tenant.put_secret("key", "Bearer hidden", hosts=["api.test"])
+        assert await tenant.secrets() == [secret] and secret.header == "authorization"
+        limits = Limits(processes=64, network_bytes_per_second=1 << 20)
+        async with tenant.create(network=["api.test:443"], secrets=["key"], limits=limits, max_wait=60) as box:
+            info = await box.info()
+            assert (info.tenant, info.limits) == (unique, limits)
+            assert info.network == NetworkPolicy(mode=NetworkMode.ALLOW_LIST, allow=["api.test:443"], secrets=["key"])
+            before = await box.snapshot(temporary=True)
+            assert (await box.update(network=["*.test"])).network.secrets == ["key"]
+            assert (await box.update(secrets=[])).network.allow == ["*.test"]
+            with pytest.raises(sandtree.InvalidArgumentError):
+                await box.update(network=["no host"])
+            await box.update(network="none")
+            back = await box.rollback(before)
+            assert back.network == NetworkPolicy() and not back.side_effects
+
+            [stats], [usage] = await tenant.stats(), await tenant.usage()
+            assert (stats.sandbox_id, stats.memory_limit_bytes) == (box.id, info.size.memory_mib << 20)
+            assert stats.time > info.create_time and (usage.tenant, usage.sandboxes.used) == (unique, 1)
+            assert client.stats(sandbox_id=box.id, all_tenants=True)[0].tenant == unique
+        await tenant.delete_secret("key")
+
+        kinds = [(await anext(events)).kind]
+        while kinds[-1] is not EventKind.SANDBOX_DELETED:
+            kinds.append((await anext(events)).kind)
+        assert kinds[0] is EventKind.SANDBOX_CREATED and EventKind.SANDBOX_ROLLED_BACK in kinds
+        log = await tenant.audit()
+        assert {"PutSecret", "RollbackSandbox"} <= {entry.action for entry in log} and "hidden" not in repr(log)
+
+
+@pytest.mark.full
+def test_a_template_is_its_tenants_until_it_is_shared(client, unique):
+    own = dataclasses.replace(client.template("base"), name=unique, shared=False, warm_pool=0)
+    with client.as_tenant(unique) as other:
+        assert client.put_template(own).tenant == client.caller().tenant
+        try:
+            with pytest.raises(sandtree.NotFoundError):
+                other.template(unique)
+            client.put_template(dataclasses.replace(own, shared=True, warm_pool=1))
+            assert other.template(unique).warm_pool == 1
+            with other.create(unique) as box:
+                assert box.run(["true"]).ok
+        finally:
+            client.delete_template(unique)
