@@ -1,1 +1,132 @@
+//! Joins the egress proxy to tenants, their secrets and the audit log.
 
+#[cfg(test)]
+mod tests;
+mod vault;
+mod wire;
+
+use std::{path::Path, sync::Arc};
+
+use ipnet::IpNet;
+use sandtree_net::{Action, Authority, Outcome, Outside, Owner, Ranges, Secret, UpstreamProxy};
+pub use sandtree_net::{Attachment, Egress, Policy};
+use sandtree_store::Tenant;
+use serde::{Deserialize, Serialize};
+pub use vault::{Kept, Vault};
+pub use wire::{policy_from_wire, policy_to_wire, side_effects};
+
+use crate::{
+    error::{Error, Result},
+    ops::{Entry, Ops},
+};
+
+/// The `[daemon.network]` table of the configuration file.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NetworkSettings {
+    /// Forbidden ranges that sandboxes may reach, where their own policies allow it.
+    pub allow_ranges: Vec<IpNet>,
+    /// More ranges that no sandbox may reach.
+    pub deny_ranges: Vec<IpNet>,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    /// Give the upstream proxy names, and not addresses that the daemon has checked.
+    pub upstream_resolves: bool,
+}
+
+impl NetworkSettings {
+    fn outside(&self, authority: Authority) -> Result<Outside> {
+        let outside =
+            Outside::new(Ranges { allow: self.allow_ranges.clone(), deny: self.deny_ranges.clone() }, authority);
+        match &self.upstream_proxy {
+            Some(proxy) => Ok(outside.through(proxy.clone(), self.upstream_resolves)),
+            None if self.upstream_resolves => Err(Error::invalid("upstream_resolves needs an upstream_proxy")),
+            None => Ok(outside),
+        }
+    }
+
+    /// Finds the mistakes that would stop the daemon as it starts.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.outside(Authority::new(sandtree_net::AuthorityKeys::generate()?)?)
+            .map_err(|error| error.context("in [daemon.network]"))?;
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub struct Networks {
+    pub vault: Arc<Vault>,
+    outside: Arc<Outside>,
+    ops: Arc<Ops>,
+}
+
+impl Networks {
+    /// It blocks.
+    pub fn open(settings: &NetworkSettings, store_root: &Path, ops: Arc<Ops>) -> Result<Arc<Self>> {
+        let folder = store_root.join("secrets");
+        let (vault, keys) =
+            Vault::open(&folder).map_err(|error| error.context(format!("could not open {}", folder.display())))?;
+        let outside = settings.outside(Authority::new(keys)?).map_err(|error| error.context("in [daemon.network]"))?;
+        Ok(Arc::new(Self { vault: Arc::new(vault), outside: Arc::new(outside), ops }))
+    }
+
+    /// In PEM, for guests to trust.
+    pub fn certificate(&self) -> &str {
+        self.outside.certificate()
+    }
+
+    /// Refuses a new policy that names a secret which the tenant lacks.
+    pub fn check(&self, tenant: &Tenant, policy: &Policy) -> Result<()> {
+        policy
+            .secrets()
+            .iter()
+            .try_for_each(|name| self.vault.get(tenant, name).map(drop).ok_or_else(|| vault::not_found(name)))
+    }
+
+    pub fn egress(&self, tenant: &Tenant, sandbox: &str, logs: &Path, policy: Policy) -> Arc<Egress> {
+        let owner = SandboxOwner {
+            tenant: tenant.clone(),
+            sandbox: sandbox.into(),
+            vault: self.vault.clone(),
+            ops: self.ops.clone(),
+        };
+        Egress::new(self.outside.clone(), owner, logs, policy)
+    }
+}
+
+#[derive(Debug)]
+struct SandboxOwner {
+    tenant: Tenant,
+    sandbox: String,
+    vault: Arc<Vault>,
+    ops: Arc<Ops>,
+}
+
+impl Owner for SandboxOwner {
+    fn secret(&self, name: &str) -> Option<Arc<Secret>> {
+        self.vault.get(&self.tenant, name)
+    }
+
+    fn record(&self, action: Action, target: &str, outcome: Outcome<'_>) {
+        let action = match action {
+            Action::Resolve => "resolve",
+            Action::Connect => "connect",
+            Action::Send => "send",
+            Action::Request => "request",
+            Action::Intercept => "intercept",
+            Action::Close => "close",
+        };
+        let entry = Entry::connection(self.tenant.as_str(), &self.sandbox, action, target);
+        self.ops.audit(match outcome {
+            Outcome::Allowed(detail) => entry.detail(detail),
+            Outcome::Refused(why) => entry.refused(why),
+            Outcome::Failed(why) => entry.failed(why),
+            Outcome::Closed { sent, received, took } => entry.bytes(sent, received).took(took),
+        });
+    }
+}
+
+impl From<sandtree_net::Invalid> for Error {
+    fn from(error: sandtree_net::Invalid) -> Self {
+        Self::invalid(error.to_string())
+    }
+}
