@@ -65,7 +65,7 @@ pub fn prerequisites<D: Default>(home: &Home, config: &Configuration<D>, cache: 
         folder("cache", cache.root(), "SANDTREE_CACHE", false),
     ];
     if home.running().is_none() {
-        checks.push(Check::of("port", home.choose_port(config.host.port).map(|port| format!("{port} is free"))));
+        checks.push(Check::of("port", home.free_port(&config.host).map(|port| format!("{port} is free"))));
     }
     match engine {
         Engine::Emulated => checks.push(memory(config.emulated.memory_mib)),

@@ -16,6 +16,7 @@ pub use vault::{Kept, Vault};
 pub use wire::{policy_from_wire, policy_to_wire, side_effects};
 
 use crate::{
+    access::ConfigFile,
     error::{Error, Result},
     ops::{Entry, Ops},
 };
@@ -31,10 +32,15 @@ pub struct NetworkSettings {
     pub upstream_proxy: Option<UpstreamProxy>,
     /// Give the upstream proxy names, and not addresses that the daemon has checked.
     pub upstream_resolves: bool,
+    /// More authorities that may sign for the hosts of secrets.
+    pub trusted_certificates: Option<ConfigFile>,
 }
 
 impl NetworkSettings {
-    fn outside(&self, authority: Authority) -> Result<Outside> {
+    fn outside(&self, mut authority: Authority) -> Result<Outside> {
+        if let Some(file) = &self.trusted_certificates {
+            authority.trust(file.text()).map_err(|error| Error::from(error).context(file.path().display()))?;
+        }
         let outside =
             Outside::new(Ranges { allow: self.allow_ranges.clone(), deny: self.deny_ranges.clone() }, authority);
         match &self.upstream_proxy {
