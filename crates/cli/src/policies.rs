@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use sandtree_client::{
-    CheckpointMode, Client, CreateOptions, ExpiryAction,
+    CheckpointMode, Client, CreateOptions, ExpiryAction, UpdateOptions,
     proto::{CheckpointPolicy, Lifecycle},
 };
 
@@ -101,7 +101,8 @@ impl Update {
         let lifecycle = self.lifecycle(now.lifecycle.unwrap_or_default())?;
         let checkpoints = self.checkpoints(now.checkpoints.unwrap_or_default())?;
         ensure!(lifecycle.is_some() || checkpoints.is_some(), "name what to change; see `sandtree update --help`");
-        Ok(sandbox.update(lifecycle, checkpoints).await.map(drop)?)
+        let options = lifecycle.into_iter().fold(UpdateOptions::default(), UpdateOptions::lifecycle);
+        Ok(sandbox.update(checkpoints.into_iter().fold(options, UpdateOptions::checkpoints)).await.map(drop)?)
     }
 
     /// Nothing if no flag concerns it, since sending a lifecycle starts the lifetime again.

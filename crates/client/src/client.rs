@@ -27,9 +27,14 @@ impl Client {
         Self::new(Config::from_env()?)
     }
 
-    /// The same connection, acting with another token.
+    /// The same connection, acting with another token, in that token's own tenant.
     pub fn with_token(&self, token: &str) -> Result<Self> {
         self.0.with_token(token).map(Self)
+    }
+
+    /// The same connection, acting for another tenant. Only an admin's token may.
+    pub fn with_tenant(&self, tenant: &str) -> Result<Self> {
+        self.0.with_tenant(tenant).map(Self)
     }
 
     pub fn url(&self) -> &str {
@@ -105,6 +110,21 @@ impl Client {
         required(call!(self.0, Harmless, templates.put_template(request)).await?.template)
     }
 
+    /// Lets every tenant use a template, or only its owner again. For an admin.
+    pub async fn share_template(&self, name: &str, shared: bool) -> Result<proto::Template> {
+        self.put_for_owner(proto::Template { shared, ..self.template(name).await? }).await
+    }
+
+    /// Keeps this many sandboxes of a template's default size ready. For an admin.
+    pub async fn set_warm_pool(&self, name: &str, warm_pool: u32) -> Result<proto::Template> {
+        self.put_for_owner(proto::Template { warm_pool, ..self.template(name).await? }).await
+    }
+
+    /// A shared template may be another tenant's, and putting it in ours would make a copy.
+    async fn put_for_owner(&self, template: proto::Template) -> Result<proto::Template> {
+        self.with_tenant(&template.tenant)?.put_template(template).await
+    }
+
     pub async fn delete_template(&self, name: &str) -> Result<()> {
         let request = proto::DeleteTemplateRequest { name: name.into() };
         delete(&self.0, |raw| async move { raw.templates().delete_template(request).await }).await
@@ -151,7 +171,7 @@ where
         if sent_before && error.code() == Code::NotFound {
             return Ok(());
         }
-        sent_before |= !matches!(error, Error::Unreachable { sent: false, .. });
+        sent_before |= !error.did_nothing();
         retry.after(error).await?;
     }
 }

@@ -11,10 +11,19 @@ use crate::{Error, Result};
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
-    /// `http://HOST:PORT` or `unix:///PATH`.
+    /// `https://HOST:PORT`, `http://HOST:PORT` or `unix:///PATH`.
     pub url: String,
+    /// A token or a JWT. If it is empty, none is sent.
     pub token: String,
-    /// How long a call waits for a daemon that has answered before to come back. 60 s unless changed.
+    /// Whom an admin acts for. Unless set, the token's own tenant.
+    pub tenant: Option<String>,
+    /// For `https`: PEM certificates to trust in place of the system's. A server whose own certificate is among them
+    /// is trusted under any name and at any date.
+    pub ca_file: Option<PathBuf>,
+    /// Allows `http` beyond loopback, where whoever is on the way can read the token.
+    pub allow_cleartext: bool,
+    /// How long a call waits for a daemon that has answered before to come back, or for the tenant's request rate to
+    /// allow it. 60 s unless changed.
     pub retry_for: Duration,
 }
 
@@ -22,6 +31,7 @@ pub struct Config {
 struct Saved {
     url: String,
     token: String,
+    ca_file: Option<PathBuf>,
 }
 
 /// The folder that holds all state: `$SANDTREE_HOME`, or `~/.sandtree`.
@@ -36,18 +46,38 @@ pub fn home() -> Result<PathBuf> {
 
 impl Config {
     pub fn new(url: impl Into<String>, token: impl Into<String>) -> Self {
-        Self { url: url.into(), token: token.into(), retry_for: Duration::from_secs(60) }
+        Self {
+            url: url.into(),
+            token: token.into(),
+            tenant: None,
+            ca_file: None,
+            allow_cleartext: false,
+            retry_for: Duration::from_secs(60),
+        }
     }
 
-    /// `SANDTREE_URL` and `SANDTREE_TOKEN`, and for whichever is unset, what `sandtree up` left in the home.
-    /// The home's token goes only to the home's address.
+    /// `SANDTREE_URL`, `SANDTREE_TOKEN` and `SANDTREE_CA_FILE`, and for whichever is unset, what `sandtree up` left
+    /// in the home. The home's token and certificates serve only the home's address. It also reads `SANDTREE_TENANT`
+    /// and `SANDTREE_ALLOW_CLEARTEXT`.
     pub fn from_env() -> Result<Self> {
         let variable = |name| match env::var(name) {
             Ok(value) => Ok(Some(value).filter(|value| !value.is_empty())),
             Err(env::VarError::NotPresent) => Ok(None),
             Err(env::VarError::NotUnicode(_)) => Err(Error::Invalid(format!("{name} is not UTF-8"))),
         };
-        Self::resolve(variable("SANDTREE_URL")?, variable("SANDTREE_TOKEN")?, || Self::from_home(&home()?))
+        let found =
+            Self::resolve(variable("SANDTREE_URL")?, variable("SANDTREE_TOKEN")?, || Self::from_home(&home()?))?;
+        let allow_cleartext = match variable("SANDTREE_ALLOW_CLEARTEXT")?.as_deref() {
+            None | Some("0") => false,
+            Some("1") => true,
+            Some(other) => return Err(Error::Invalid(format!("SANDTREE_ALLOW_CLEARTEXT must be 0 or 1, not {other}"))),
+        };
+        Ok(Self {
+            tenant: variable("SANDTREE_TENANT")?,
+            ca_file: variable("SANDTREE_CA_FILE")?.map(Into::into).or(found.ca_file),
+            allow_cleartext,
+            ..found
+        })
     }
 
     /// What `sandtree up` left in `client.json` in this home, whatever the environment says.
@@ -58,25 +88,33 @@ impl Config {
             text => text.map_err(Error::local("read", &path))?,
         };
         let saved: Saved = serde_json::from_slice(&text).map_err(Error::local("understand", &path))?;
-        Ok(Self::new(saved.url, saved.token))
+        Ok(Self { ca_file: saved.ca_file.map(|file| home.join(file)), ..Self::new(saved.url, saved.token) })
     }
 
     fn resolve(url: Option<String>, token: Option<String>, saved: impl FnOnce() -> Result<Self>) -> Result<Self> {
-        match (url, token) {
-            (Some(url), Some(token)) => Ok(Self::new(url, token)),
-            (None, Some(token)) => Ok(Self { token, ..saved()? }),
-            (None, None) => saved(),
-            (Some(url), None) => match saved() {
-                Ok(saved) if saved.url.trim_end_matches('/') == url.trim_end_matches('/') => Ok(saved),
-                _ => Err(Error::Invalid(format!("SANDTREE_URL is {url}, so set SANDTREE_TOKEN to a token for it"))),
-            },
+        let Some(url) = url else {
+            let saved = saved()?;
+            return Ok(Self { token: token.unwrap_or(saved.token), ..saved });
+        };
+        match (saved().ok().filter(|saved| saved.url.trim_end_matches('/') == url.trim_end_matches('/')), token) {
+            (Some(saved), token) => Ok(Self { token: token.unwrap_or(saved.token), ..saved }),
+            (None, Some(token)) => Ok(Self::new(url, token)),
+            (None, None) => {
+                Err(Error::Invalid(format!("SANDTREE_URL is {url}, so set SANDTREE_TOKEN to a token for it")))
+            }
         }
     }
 }
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config").field("url", &self.url).field("retry_for", &self.retry_for).finish_non_exhaustive()
+        f.debug_struct("Config")
+            .field("url", &self.url)
+            .field("tenant", &self.tenant)
+            .field("ca_file", &self.ca_file)
+            .field("allow_cleartext", &self.allow_cleartext)
+            .field("retry_for", &self.retry_for)
+            .finish_non_exhaustive()
     }
 }
 
@@ -99,6 +137,18 @@ mod tests {
     fn the_environment_wins_over_the_home() {
         assert_eq!(resolve(Some("unix:///s"), Some("mine")).unwrap(), ("unix:///s".into(), "mine".into()));
         assert_eq!(resolve(None, Some("mine")).unwrap(), ("http://127.0.0.1:1".into(), "mine".into()));
+    }
+
+    #[test]
+    fn the_homes_certificates_serve_only_the_homes_address() {
+        let home = tempfile::tempdir().unwrap();
+        let saved = r#"{"url": "https://127.0.0.1:1", "token": "saved", "ca_file": "ca.pem", "later": 1}"#;
+        fs::write(home.path().join("client.json"), saved).unwrap();
+        let ca_file = |url: &str| {
+            Config::resolve(Some(url.into()), Some("mine".into()), || Config::from_home(home.path())).unwrap().ca_file
+        };
+        assert_eq!(ca_file("https://127.0.0.1:1"), Some(home.path().join("ca.pem")));
+        assert_eq!(ca_file("https://127.0.0.1:2"), None);
     }
 
     #[test]

@@ -1,7 +1,6 @@
-//! The HTTP/2 connection, its token, and when a call is tried again.
+//! The connection, who the caller is, and when a call is tried again.
 
 use std::{
-    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -9,79 +8,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, TryStreamExt};
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{
     Request, Response, Status, Streaming,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
-    transport::{Channel, Endpoint},
-};
-use tonic_health::pb::health_client::HealthClient;
-
-use crate::{
-    Config, Error, Result, Stream,
-    proto::{
-        command_service_client::CommandServiceClient, daemon_service_client::DaemonServiceClient,
-        diff_service_client::DiffServiceClient, file_service_client::FileServiceClient,
-        sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
-        template_service_client::TemplateServiceClient,
-    },
+    transport::Channel,
 };
 
-/// A stream that nobody reads holds at most its own window of the connection's, so it takes a thousand of them to
-/// block the others.
-const STREAM_WINDOW_BYTES: u32 = 2 << 20;
-const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-const PING_INTERVAL: Duration = Duration::from_secs(30);
-/// A daemon on one emulated CPU can be silent for a long time and still be well.
-const PING_TIMEOUT: Duration = Duration::from_secs(120);
-/// A page of a thousand long paths or command lines is more than tonic's default.
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
+use crate::{Config, Error, Raw, Result, Stream, transport};
 
-/// A channel that adds the token to every call.
-pub type Transport = InterceptedService<Channel, Bearer>;
+/// A channel that adds the token, and the tenant if there is one, to every call.
+pub type Transport = InterceptedService<Channel, Credentials>;
 
 #[derive(Clone)]
-pub struct Bearer(AsciiMetadataValue);
+pub struct Credentials {
+    bearer: Option<AsciiMetadataValue>,
+    tenant: Option<AsciiMetadataValue>,
+}
 
-impl Interceptor for Bearer {
+impl Interceptor for Credentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert("authorization", self.0.clone());
-        Ok(request)
-    }
-}
-
-/// The generated stubs, authenticated, with no retries: for what the rest of this crate doesn't offer.
-#[derive(Clone)]
-pub struct Raw(Transport);
-
-macro_rules! stubs {
-    ($($name:ident: $stub:ident),*) => {$(
-        pub fn $name(&self) -> $stub<Transport> {
-            $stub::new(self.0.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+        for (name, value) in [("authorization", &self.bearer), ("sandtree-tenant", &self.tenant)] {
+            if let Some(value) = value {
+                request.metadata_mut().insert(name, value.clone());
+            }
         }
-    )*};
-}
-
-impl Raw {
-    stubs!(
-        commands: CommandServiceClient, daemon: DaemonServiceClient, diffs: DiffServiceClient, files: FileServiceClient,
-        health: HealthClient, sandboxes: SandboxServiceClient, snapshots: SnapshotServiceClient,
-        templates: TemplateServiceClient
-    );
-
-    pub fn transport(&self) -> Transport {
-        self.0.clone()
+        Ok(request)
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Connection {
     channel: Channel,
-    bearer: Bearer,
+    credentials: Credentials,
     shared: Arc<Shared>,
 }
 
@@ -95,7 +55,7 @@ struct Shared {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Repeat {
     Harmless,
-    /// Tried again only if it was never sent.
+    /// Tried again only if it was never sent, or was turned away for its rate.
     Harmful,
 }
 
@@ -113,7 +73,7 @@ macro_rules! call {
 macro_rules! list {
     ($connection:expr, $stub:ident.$method:ident($request:expr).$items:ident) => {{
         let mut request = $request;
-        request.page_size = 1000;
+        request.page_size = $crate::connection::PAGE_SIZE;
         let mut items = Vec::new();
         loop {
             let page = $crate::connection::call!($connection, Harmless, $stub.$method(request.clone())).await?;
@@ -132,6 +92,7 @@ macro_rules! list {
 
 pub(crate) use {call, list};
 
+pub(crate) const PAGE_SIZE: u32 = 1000;
 pub(crate) const MAX_LIST_ITEMS: usize = 1_000_000;
 
 pub(crate) fn request_id() -> String {
@@ -140,17 +101,22 @@ pub(crate) fn request_id() -> String {
 
 impl Connection {
     pub fn new(config: Config) -> Result<Self> {
-        let Config { url, token, retry_for } = config;
-        let bearer = bearer(&token)?;
+        let tenant = config.tenant.as_deref().map(tenant).transpose()?;
         Ok(Self {
-            channel: channel(&url)?,
-            bearer,
-            shared: Arc::new(Shared { url, retry_for, answered: false.into() }),
+            credentials: Credentials { bearer: bearer(&config.token)?, tenant },
+            channel: transport::channel(&config)?,
+            shared: Arc::new(Shared { url: config.url, retry_for: config.retry_for, answered: false.into() }),
         })
     }
 
     pub fn with_token(&self, token: &str) -> Result<Self> {
-        Ok(Self { bearer: bearer(token)?, ..self.clone() })
+        Ok(Self { credentials: Credentials { bearer: bearer(token)?, tenant: None }, ..self.clone() })
+    }
+
+    pub fn with_tenant(&self, name: &str) -> Result<Self> {
+        let mut connection = self.clone();
+        connection.credentials.tenant = Some(tenant(name)?);
+        Ok(connection)
     }
 
     pub fn url(&self) -> &str {
@@ -158,7 +124,11 @@ impl Connection {
     }
 
     pub fn raw(&self) -> Raw {
-        Raw(InterceptedService::new(self.channel.clone(), self.bearer.clone()))
+        Raw(self.clone())
+    }
+
+    pub fn transport(&self) -> Transport {
+        InterceptedService::new(self.channel.clone(), self.credentials.clone())
     }
 
     /// Every result from the wire passes through here, to record that the daemon has answered.
@@ -178,8 +148,7 @@ impl Connection {
         loop {
             match self.check(send(self.raw(), request.clone()).await) {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(error @ Error::Unreachable { sent: false, .. }) => retry.after(error).await?,
-                Err(error) if repeat == Repeat::Harmless => retry.after(error).await?,
+                Err(error) if repeat == Repeat::Harmless || error.did_nothing() => retry.after(error).await?,
                 Err(error) => return Err(error),
             }
         }
@@ -201,6 +170,40 @@ impl Connection {
         messages.map(move |message| connection.check(message)).map_ok(convert).boxed()
     }
 
+    /// A call's messages, across breaks: it makes the call again, with a request that `advance` has kept up to date.
+    pub fn lasting<Q, M, F>(&self, request: Q, send: fn(Raw, Q) -> F, advance: fn(&mut Q, &M)) -> Stream<M>
+    where
+        Q: Clone + Send + 'static,
+        M: Send + 'static,
+        F: Future<Output = Result<Response<Streaming<M>>, Status>> + Send + 'static,
+    {
+        let start = (self.clone(), request, None::<Streaming<M>>);
+        let messages = stream::try_unfold(start, move |(connection, mut request, mut open)| async move {
+            let mut retry = connection.retry();
+            loop {
+                let next = match &mut open {
+                    Some(messages) => messages.message().await,
+                    None => match send(connection.raw(), request.clone()).await {
+                        Ok(response) => open.insert(response.into_inner()).message().await,
+                        Err(status) => Err(status),
+                    },
+                };
+                match connection.check(next) {
+                    Ok(None) => return Ok(None),
+                    Ok(Some(message)) => {
+                        advance(&mut request, &message);
+                        return Ok(Some((message, (connection, request, open))));
+                    }
+                    Err(error) => {
+                        open = None;
+                        retry.after(error).await?;
+                    }
+                }
+            }
+        });
+        messages.boxed()
+    }
+
     pub fn retry(&self) -> Retry {
         Retry { shared: self.shared.clone(), first_failure: None }
     }
@@ -217,11 +220,15 @@ impl Retry {
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let failing_for = self.first_failure.get_or_insert_with(Instant::now).elapsed();
         let answered = self.shared.answered.load(Ordering::Relaxed);
-        if !error.is_transient() || !answered || failing_for >= self.shared.retry_for {
+        let left = self.shared.retry_for.saturating_sub(failing_for);
+        // A delay that outlasts our patience is not worth starting.
+        let asked = error.retry_after().unwrap_or_default();
+        if !error.is_transient() || !answered || asked >= left {
             return Err(error);
         }
+        // On top of what the daemon asked for, so that calls that were turned away together don't return together.
         let pause = (failing_for / 2).clamp(Duration::from_millis(50), Duration::from_secs(1));
-        tokio::time::sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+        tokio::time::sleep(asked + pause.mul_f64(rand::random_range(0.5..1.0))).await;
         Ok(())
     }
 
@@ -231,38 +238,18 @@ impl Retry {
     }
 }
 
-fn bearer(token: &str) -> Result<Bearer> {
+fn bearer(token: &str) -> Result<Option<AsciiMetadataValue>> {
+    if token.is_empty() {
+        return Ok(None);
+    }
     let mut value = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()))
         .map_err(|_| Error::Invalid("the token has characters that no token has".into()))?;
     value.set_sensitive(true);
-    Ok(Bearer(value))
+    Ok(Some(value))
 }
 
-fn channel(url: &str) -> Result<Channel> {
-    let invalid =
-        || Error::Invalid(format!("the daemon's address must be http://HOST:PORT or unix:///PATH, not {url}"));
-    if tokio::runtime::Handle::try_current().is_err() {
-        return Err(Error::Invalid("a client must be made inside a tokio runtime".into()));
-    }
-    let tune = |endpoint: Endpoint| {
-        endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-    };
-    if let Some(path) = url.strip_prefix("unix://").filter(|path| path.starts_with('/')) {
-        let path = PathBuf::from(path);
-        let connector = tower::service_fn(move |_| {
-            let path = path.clone();
-            async move { UnixStream::connect(path).await.map(TokioIo::new) }
-        });
-        return Ok(tune(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector));
-    }
-    let authority = url.strip_prefix("http://").ok_or_else(invalid)?.trim_end_matches('/');
-    if authority.is_empty() || authority.contains(['/', '@', '?', '#']) {
-        return Err(invalid());
-    }
-    Ok(tune(Endpoint::from_shared(format!("http://{authority}")).map_err(|_| invalid())?).connect_lazy())
+/// The daemon checks the name. This only keeps out what a header can't carry.
+fn tenant(name: &str) -> Result<AsciiMetadataValue> {
+    let fits = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic());
+    name.parse().ok().filter(|_| fits).ok_or_else(|| Error::Invalid(format!("{name:?} is not a tenant's name")))
 }

@@ -4,11 +4,14 @@ use std::{
     error::Error as _,
     io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use sandtree_proto::v1::{ERROR_DOMAIN, ERROR_REASON_PREFIX, ErrorReason};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
+
+use crate::tls;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -27,6 +30,10 @@ pub enum Error {
     #[error("no answer from the daemon at {url} ({cause}); if it isn't running, run `sandtree up`")]
     #[non_exhaustive]
     Unreachable { url: String, cause: String, sent: bool },
+    /// The server at the address failed the TLS handshake, so it was sent nothing.
+    #[error("no secure connection to {url}: {cause}")]
+    #[non_exhaustive]
+    Tls { url: String, cause: String },
     /// An address, token or argument that can't be used.
     #[error("{0}")]
     Invalid(String),
@@ -67,20 +74,26 @@ impl Error {
         self.info()?.metadata.remove(key)
     }
 
+    /// How long the daemon asked us to wait before trying again, if it did.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let Self::Daemon(status) = self else { return None };
+        status.get_details_retry_info()?.retry_delay
+    }
+
     /// The daemon's status code, or the nearest one for an error that arose here.
     pub fn code(&self) -> Code {
         match self {
             Self::Daemon(status) => status.code(),
             Self::NoDaemon { .. } | Self::Unreachable { .. } => Code::Unavailable,
             Self::Invalid(_) => Code::InvalidArgument,
-            Self::Local { .. } | Self::Refused(_) => Code::FailedPrecondition,
+            Self::Tls { .. } | Self::Local { .. } | Self::Refused(_) => Code::FailedPrecondition,
             Self::Protocol(_) => Code::Internal,
         }
     }
 
     pub fn fault(&self) -> Fault {
         match self {
-            Self::Invalid(_) | Self::Local { .. } => Fault::Caller,
+            Self::Invalid(_) | Self::Tls { .. } | Self::Local { .. } => Fault::Caller,
             Self::Refused(_) => Fault::Workload,
             Self::NoDaemon { .. } | Self::Unreachable { .. } | Self::Protocol(_) => Fault::Sandtree,
             // errors.proto numbers its reasons in these groups.
@@ -100,7 +113,12 @@ impl Error {
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        self.code() == Code::Unavailable
+        self.code() == Code::Unavailable || self.reason() == ErrorReason::RateLimited
+    }
+
+    /// The request is known to have had no effect, and may do better later.
+    pub(crate) fn did_nothing(&self) -> bool {
+        matches!(self, Self::Unreachable { sent: false, .. }) || self.reason() == ErrorReason::RateLimited
     }
 
     /// A status that came over the wire has no source. One that tonic made of a transport error has.
@@ -108,6 +126,7 @@ impl Error {
         let causes: Vec<_> = std::iter::successors(status.source(), |&cause| cause.source()).collect();
         match causes.last() {
             None => Self::Daemon(Box::new(status)),
+            Some(root) if is_tls_refusal(*root) => Self::Tls { url: url.to_owned(), cause: root.to_string() },
             Some(root) => Self::Unreachable {
                 url: url.to_owned(),
                 cause: root.to_string(),
@@ -119,6 +138,10 @@ impl Error {
     pub(crate) fn local<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Self {
         move |source| Self::Local { action: format!("can't {verb} {}", path.display()), source: source.into() }
     }
+}
+
+fn is_tls_refusal(cause: &(dyn std::error::Error + 'static)) -> bool {
+    cause.downcast_ref().and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<tls::Refusal>())
 }
 
 /// A field that the protocol promises.

@@ -18,7 +18,8 @@
 //! ```
 //!
 //! A call that is safe to repeat is retried while the daemon restarts, for [`Config::retry_for`]. If the daemon has
-//! never answered this client, the call fails at once. Dropping a handle or a stream ends nothing in the sandbox.
+//! never answered this client, the call fails at once. A call that is over the tenant's request rate waits its turn,
+//! for as long. Dropping a handle or a stream ends nothing in the sandbox.
 
 mod capture;
 mod client;
@@ -28,12 +29,21 @@ mod connection;
 mod error;
 mod files;
 mod local;
+mod network;
+mod operations;
 mod options;
 mod output;
 mod pack;
+mod ports;
+mod raw;
+mod rollback;
 mod sandbox;
 mod snapshots;
+mod tls;
+mod tokens;
 mod transfer;
+mod transport;
+mod tunnel;
 mod unpack;
 
 pub use bytes::Bytes;
@@ -41,20 +51,27 @@ pub use capture::{Captured, RunResult};
 pub use client::Client;
 pub use command::Command;
 pub use config::{Config, home};
-pub use connection::{Raw, Transport};
+pub use connection::Transport;
 pub use error::{Error, Fault, Result};
 pub use files::Files;
 pub use local::{LocalFolder, PendingFile};
+pub use network::Network;
+pub use operations::{AuditFilter, EventFilter, StatsFilter, UsageFilter};
 pub use options::{
-    CommandOptions, CreateOptions, ImportOptions, OutputOptions, ReadOptions, SandboxFilter, SnapshotFilter,
-    SnapshotOptions, WriteOptions,
+    CommandOptions, CreateOptions, ForkOptions, ImportOptions, OutputOptions, ReadOptions, SandboxFilter,
+    SnapshotFilter, SnapshotOptions, UpdateOptions, WriteOptions,
 };
 pub use output::{Event, Events};
+pub use ports::{PreviewOptions, ReversePort};
+pub use raw::Raw;
+pub use rollback::RolledBack;
 pub use sandbox::Sandbox;
 /// The protocol's messages. They gain fields over time, so build them with `..Default::default()`.
 pub use sandtree_proto::v1 as proto;
-pub use sandtree_proto::v1::{CheckpointMode, ErrorReason, ExpiryAction};
+pub use sandtree_proto::v1::{AuditKind, AuditOutcome, CheckpointMode, ErrorReason, EventKind, ExpiryAction, Role};
+pub use tokens::{NewToken, TokenFilter, TokenOptions};
 pub use tonic::Code;
+pub use tunnel::Tunnel;
 
 /// A stream of a call's results. It ends after its first error.
 pub type Stream<T> = futures::stream::BoxStream<'static, Result<T>>;

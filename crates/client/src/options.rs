@@ -1,8 +1,10 @@
 //! What calls can be told. Every type here starts from a default and can gain options without breaking callers.
 
+mod work;
+
 use std::{collections::BTreeMap, time::Duration};
 
-use bytes::Bytes;
+pub use work::{CommandOptions, OutputOptions, ReadOptions, WriteOptions};
 
 use crate::proto::{self, CheckpointMode, ExpiryAction, create_sandbox_request::Source};
 
@@ -52,8 +54,33 @@ impl CreateOptions {
         self
     }
 
-    pub fn network(mut self, policy: proto::NetworkPolicy) -> Self {
-        self.0.network = Some(policy);
+    /// A [`Network`](crate::Network). Unless told it is none, whatever the snapshot's sandbox had.
+    pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
+        self.0.network = Some(policy.into());
+        self
+    }
+
+    /// The most processes and threads of all its commands together. Zero is no limit.
+    pub fn processes(mut self, count: u32) -> Self {
+        self.0.limits.get_or_insert_default().processes = count;
+        self
+    }
+
+    /// Reads and writes of its writable disk together. Zero is no limit.
+    pub fn disk_bytes_per_second(mut self, rate: u64) -> Self {
+        self.0.limits.get_or_insert_default().disk_bytes_per_second = rate;
+        self
+    }
+
+    /// In each direction. Zero is no limit.
+    pub fn network_bytes_per_second(mut self, rate: u64) -> Self {
+        self.0.limits.get_or_insert_default().network_bytes_per_second = rate;
+        self
+    }
+
+    /// On a full host, waits its turn for this long, up to an hour. Unless told, it fails at once.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.0.max_wait = wire_duration(wait);
         self
     }
 
@@ -92,6 +119,48 @@ impl CreateOptions {
     /// In place of a random one, for a caller that may itself restart and ask again.
     pub fn request_id(mut self, id: impl Into<String>) -> Self {
         self.0.request_id = id.into();
+        self
+    }
+}
+
+/// For [`Sandbox::fork_with`](crate::Sandbox::fork_with).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ForkOptions(pub(crate) proto::ForkSandboxRequest);
+
+impl ForkOptions {
+    /// On a full host, waits its turn for this long, up to an hour. Unless told, it fails at once.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.0.max_wait = wire_duration(wait);
+        self
+    }
+
+    /// In place of a random one, for a caller that may itself restart and ask again.
+    pub fn request_id(mut self, id: impl Into<String>) -> Self {
+        self.0.request_id = id.into();
+        self
+    }
+}
+
+/// For [`Sandbox::update`](crate::Sandbox::update). Each policy that is given is replaced whole.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct UpdateOptions(pub(crate) proto::UpdateSandboxRequest);
+
+impl UpdateOptions {
+    /// It also starts the lifetime again.
+    pub fn lifecycle(mut self, lifecycle: proto::Lifecycle) -> Self {
+        self.0.lifecycle = Some(lifecycle);
+        self
+    }
+
+    pub fn checkpoints(mut self, policy: proto::CheckpointPolicy) -> Self {
+        self.0.checkpoints = Some(policy);
+        self
+    }
+
+    pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
+        self.0.network = Some(policy.into());
         self
     }
 }
@@ -181,153 +250,4 @@ pub struct ImportOptions {
     pub name: Option<String>,
     /// Leaves out the memory and the VM state. Firecracker trusts VM state, so set this for an export that you don't.
     pub files_only: bool,
-}
-
-/// A command to run. The user, folder and time-out default to the sandbox's.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CommandOptions {
-    pub(crate) spec: proto::CommandSpec,
-    pub(crate) stdin: Bytes,
-    pub(crate) lossless: bool,
-    pub(crate) request_id: String,
-}
-
-impl From<proto::CommandSpec> for CommandOptions {
-    fn from(spec: proto::CommandSpec) -> Self {
-        Self { spec, stdin: Bytes::new(), lossless: false, request_id: String::new() }
-    }
-}
-
-impl CommandOptions {
-    /// Runs a program directly, with no shell.
-    pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        proto::CommandSpec { argv: argv.into_iter().map(Into::into).collect(), ..Default::default() }.into()
-    }
-
-    /// Runs a script with `/bin/sh`.
-    pub fn shell(script: impl Into<String>) -> Self {
-        Self::new(["/bin/sh".into(), "-c".into(), script.into()])
-    }
-
-    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.spec.env.insert(name.into(), value.into());
-        self
-    }
-
-    pub fn cwd(mut self, folder: impl Into<String>) -> Self {
-        self.spec.cwd = folder.into();
-        self
-    }
-
-    /// `NAME`, `UID`, `NAME:GROUP` or `UID:GID`.
-    pub fn user(mut self, user: impl Into<String>) -> Self {
-        self.spec.user = user.into();
-        self
-    }
-
-    /// Zero is none.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.spec.timeout = wire_duration(timeout);
-        self
-    }
-
-    /// Input that the program reads first. Only `Sandbox::run` takes more than 1 MiB.
-    pub fn stdin(mut self, data: impl Into<Bytes>) -> Self {
-        self.stdin = data.into();
-        self
-    }
-
-    /// Keeps input open for [`Command::write_input`](crate::Command::write_input).
-    pub fn open_stdin(mut self) -> Self {
-        self.spec.open_stdin = true;
-        self
-    }
-
-    pub fn terminal(mut self, rows: u32, columns: u32) -> Self {
-        self.spec.terminal = Some(proto::TerminalSize { rows, columns });
-        self
-    }
-
-    /// A background command has no time-out unless it is given one.
-    pub fn background(mut self) -> Self {
-        self.spec.background = true;
-        self
-    }
-
-    /// Makes it a service: a named background command that restarts when it dies.
-    pub fn service(mut self, name: impl Into<String>) -> Self {
-        self.spec.service = name.into();
-        self.background()
-    }
-
-    /// For `Sandbox::stream`: the command waits for the reader, as it would for a pipe, and nothing is dropped.
-    pub fn lossless(mut self) -> Self {
-        self.lossless = true;
-        self
-    }
-
-    /// In place of a random one, for a caller that may itself restart and ask again.
-    pub fn request_id(mut self, id: impl Into<String>) -> Self {
-        self.request_id = id.into();
-        self
-    }
-}
-
-/// For [`Command::output`](crate::Command::output). The default reads from the first byte to the command's end.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct OutputOptions(pub(crate) proto::ReadOutputRequest);
-
-impl OutputOptions {
-    pub fn offsets(mut self, stdout: u64, stderr: u64) -> Self {
-        (self.0.stdout_offset, self.0.stderr_offset) = (stdout, stderr);
-        self
-    }
-
-    /// The command waits for this reader, as it would for a pipe, and nothing more is dropped.
-    pub fn lossless(mut self) -> Self {
-        self.0.lossless = true;
-        self
-    }
-
-    /// Reads what is there now, without waiting for the end.
-    pub fn no_wait(mut self) -> Self {
-        self.0.no_wait = true;
-        self
-    }
-}
-
-/// For [`Files::read_stream`](crate::Files::read_stream). The default is the whole file.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct ReadOptions {
-    pub(crate) offset: u64,
-    pub(crate) length: Option<u64>,
-}
-
-impl ReadOptions {
-    pub fn offset(mut self, offset: u64) -> Self {
-        self.offset = offset;
-        self
-    }
-
-    pub fn length(mut self, length: u64) -> Self {
-        self.length = Some(length);
-        self
-    }
-}
-
-/// For writing a file. By default an existing file keeps its mode, and a new one gets 0644.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct WriteOptions {
-    pub(crate) mode: Option<u32>,
-}
-
-impl WriteOptions {
-    pub fn mode(mut self, mode: u32) -> Self {
-        self.mode = Some(mode);
-        self
-    }
 }

@@ -5,7 +5,8 @@ use std::{fmt, pin::pin, time::Duration};
 use bytes::Bytes;
 
 use crate::{
-    Command, CommandOptions, Error, ErrorReason, Events, Files, Result, RunResult, SnapshotOptions, Stream, client,
+    Command, CommandOptions, Error, ErrorReason, Events, Files, ForkOptions, Result, RunResult, SnapshotOptions,
+    Stream, UpdateOptions, client,
     connection::{Connection, call, list, request_id},
     error::required,
     options::wire_duration,
@@ -15,7 +16,7 @@ use crate::{
 /// A handle to a sandbox. Dropping it leaves the sandbox running.
 #[derive(Clone)]
 pub struct Sandbox {
-    connection: Connection,
+    pub(crate) connection: Connection,
     id: String,
 }
 
@@ -142,33 +143,6 @@ impl Sandbox {
         call!(self.connection, Harmful, daemon.verify_snapshot(request)).await
     }
 
-    /// Goes back to a snapshot, by id or name. Calls in flight end with [`ErrorReason::EpochEnded`].
-    pub async fn rollback(&self, snapshot: &str) -> Result<proto::Sandbox> {
-        required(self.send_rollback(snapshot, false, "").await?.sandbox)
-    }
-
-    /// As [`rollback`](Self::rollback), but first takes a snapshot of the state that it leaves.
-    pub async fn rollback_keeping(&self, snapshot: &str, name: Option<&str>) -> Result<proto::RollbackSandboxResponse> {
-        self.send_rollback(snapshot, true, name.unwrap_or_default()).await
-    }
-
-    async fn send_rollback(&self, snapshot: &str, keep: bool, name: &str) -> Result<proto::RollbackSandboxResponse> {
-        let request = proto::RollbackSandboxRequest {
-            request_id: request_id(),
-            sandbox_id: self.id.clone(),
-            snapshot: snapshot.into(),
-            keep,
-            keep_name: name.into(),
-        };
-        call!(self.connection, Harmless, sandboxes.rollback_sandbox(request)).await
-    }
-
-    /// Rolls back to before the last command. That needs a checkpoint policy, or a snapshot taken just before it.
-    pub async fn undo(&self) -> Result<proto::UndoCommandResponse> {
-        let request = proto::UndoCommandRequest { request_id: request_id(), sandbox_id: self.id.clone() };
-        call!(self.connection, Harmless, sandboxes.undo_command(request)).await
-    }
-
     /// Starts the lifetime again, with a new length if one is given. It wakes nothing.
     pub async fn renew(&self, lifetime: Option<Duration>) -> Result<proto::Sandbox> {
         let request =
@@ -178,36 +152,38 @@ impl Sandbox {
 
     /// Replaces the whole lifecycle, and starts the lifetime again.
     pub async fn set_lifecycle(&self, lifecycle: proto::Lifecycle) -> Result<proto::Sandbox> {
-        self.update(Some(lifecycle), None).await
+        self.update(UpdateOptions::default().lifecycle(lifecycle)).await
     }
 
     pub async fn set_checkpoints(&self, policy: proto::CheckpointPolicy) -> Result<proto::Sandbox> {
-        self.update(None, Some(policy)).await
+        self.update(UpdateOptions::default().checkpoints(policy)).await
     }
 
-    /// Replaces the policies that are given: both, or after an error neither.
-    pub async fn update(
-        &self,
-        lifecycle: Option<proto::Lifecycle>,
-        checkpoints: Option<proto::CheckpointPolicy>,
-    ) -> Result<proto::Sandbox> {
-        let request =
-            proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), lifecycle, checkpoints, ..Default::default() };
+    /// Replaces the whole network policy, its secrets too, at once. No rollback brings the old one back.
+    pub async fn set_network(&self, policy: impl Into<proto::NetworkPolicy>) -> Result<proto::Sandbox> {
+        self.update(UpdateOptions::default().network(policy)).await
+    }
+
+    /// Replaces the policies that are given: all of them, or after an error none.
+    pub async fn update(&self, options: UpdateOptions) -> Result<proto::Sandbox> {
+        let request = proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), ..options.0 };
         required(call!(self.connection, Harmless, sandboxes.update_sandbox(request)).await?.sandbox)
     }
 
     /// Makes `count` copies of the sandbox as it is now: all of them, or none.
     pub async fn fork(&self, count: u32) -> Result<Vec<Sandbox>> {
+        self.fork_with(count, ForkOptions::default()).await
+    }
+
+    pub async fn fork_with(&self, count: u32, options: ForkOptions) -> Result<Vec<Sandbox>> {
         // On the wire, 0 means 1.
         if count == 0 {
             return Ok(Vec::new());
         }
-        let request = proto::ForkSandboxRequest {
-            request_id: request_id(),
-            sandbox_id: self.id.clone(),
-            count,
-            ..Default::default()
-        };
+        let mut request = proto::ForkSandboxRequest { sandbox_id: self.id.clone(), count, ..options.0 };
+        if request.request_id.is_empty() {
+            request.request_id = request_id();
+        }
         let response = call!(self.connection, Harmless, sandboxes.fork_sandbox(request)).await?;
         Ok(response.sandboxes.into_iter().map(|child| Self::new(self.connection.clone(), child.id)).collect())
     }

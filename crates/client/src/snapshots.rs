@@ -80,19 +80,20 @@ impl Client {
         loop {
             let reader = tokio::fs::File::open(file).await.map_err(Error::local("open", file))?;
             // A pipe can't be read twice.
-            let mut can_repeat = reader.metadata().await.map_err(Error::local("read", file))?.is_file();
+            let is_file = reader.metadata().await.map_err(Error::local("read", file))?.is_file();
+            let mut all_sent = false;
             let parts = Parts {
                 first: Some(proto::ImportSnapshotRequest { part: Some(Part::Header(header.clone())) }),
                 data: |data| proto::ImportSnapshotRequest { part: Some(Part::Data(data)) },
                 last: |total| {
-                    can_repeat = false;
+                    all_sent = true;
                     proto::ImportSnapshotRequest { part: Some(Part::TotalBytes(total)) }
                 },
             };
             let send = |raw: Raw, parts| async move { raw.snapshots().import_snapshot(parts).await };
             match transfer::upload(&self.0, parts, transfer::chunks(reader, file), send).await {
                 Ok(response) => return required(response.snapshot),
-                Err(error) if can_repeat => retry.after(error).await?,
+                Err(error) if is_file && (!all_sent || error.did_nothing()) => retry.after(error).await?,
                 Err(error) => return Err(error),
             }
         }
