@@ -1,6 +1,6 @@
 //! Kinds of argument that several commands take.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::Signal;
 use sandtree_client::{Client, Files};
@@ -65,6 +65,38 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     Ok(Duration::from_secs_f64(seconds))
 }
 
+/// A duration ago, or a time as in RFC 3339. One with no offset is in UTC.
+pub fn moment(text: &str) -> Result<SystemTime, String> {
+    let moment = match duration(text) {
+        Ok(ago) => SystemTime::now().checked_sub(ago),
+        Err(_) => text.parse::<prost_types::Timestamp>().ok().and_then(|time| time.try_into().ok()),
+    };
+    let moment = moment.ok_or("expected how long ago, such as 10m, or a time, such as 2030-01-31T09:00:00Z")?;
+    Ok(moment.max(SystemTime::UNIX_EPOCH))
+}
+
+/// Bytes a second, or with K, M or G that many KiB, MiB or GiB.
+pub fn rate(text: &str) -> Result<u64, String> {
+    let digits = text.trim_end_matches(|character: char| character.is_ascii_alphabetic());
+    let unit = match &text[digits.len()..] {
+        "" => Some(1),
+        "K" | "k" | "KiB" => Some(1 << 10),
+        "M" | "m" | "MiB" => Some(1 << 20),
+        "G" | "g" | "GiB" => Some(1 << 30),
+        _ => None,
+    };
+    let rate = digits.parse::<u64>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
+    rate.filter(|_| !text.starts_with('+')).ok_or_else(|| "expected bytes a second, such as 65536, 512K or 10M".into())
+}
+
+/// A value of one of the protocol's enums, by the `word` that we print for it.
+pub fn choice<T: TryFrom<i32> + Copy>(text: &str, word: fn(T) -> String) -> Result<T, String> {
+    // Their numbers are small, and 0 is always "unspecified".
+    let choices = || (1..256).filter_map(|number| T::try_from(number).ok());
+    let found = choices().find(|choice| word(*choice) == text.replace('-', "_"));
+    found.ok_or_else(|| format!("expected one of {}", choices().map(word).collect::<Vec<_>>().join(", ")))
+}
+
 pub fn pair(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
@@ -122,6 +154,28 @@ mod tests {
         for bad in ["", "s", ".", "-1", "+1", "1e3", "inf", "5ms", "1h30m", "1 h", "2w", "0.0000000001", "36501d"] {
             assert!(duration(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_rate_is_bytes_unless_it_has_a_unit() {
+        assert_eq!(["0", "65536", "512K", "10MiB"].map(|text| rate(text).unwrap()), [0, 65536, 512 << 10, 10 << 20]);
+        for bad in ["", "M", "-1", "+1", "1.5M", "10Mb", "10 M", "1é", "17179869184G"] {
+            assert!(rate(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_moment_is_a_time_or_how_long_ago() {
+        let seconds = |text| moment(text).unwrap().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs();
+        assert_eq!(["1970-01-02", "1970-01-01T02:00:00+01:00", "36500d"].map(seconds), [86_400, 3600, 0]);
+        assert!(moment("1h").unwrap().elapsed().unwrap() >= Duration::from_secs(3600));
+        assert!(["", "yesterday", "2030-02-30", "09:00"].iter().all(|text| moment(text).is_err()));
+    }
+
+    #[test]
+    fn a_wrong_choice_lists_the_right_ones() {
+        assert_eq!(choice("unspecified", crate::json::role).unwrap_err(), "expected one of viewer, user, admin");
+        assert_eq!(choice("command-ended", crate::json::event_kind), Ok(sandtree_client::EventKind::CommandEnded));
     }
 
     #[test]

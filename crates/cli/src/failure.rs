@@ -69,6 +69,10 @@ pub fn causes(error: &Error) -> String {
 fn advice(reason: ErrorReason) -> Option<&'static str> {
     Some(match reason {
         ErrorReason::Unauthenticated => "Check SANDTREE_TOKEN, or unset it to use the token from `sandtree up`.",
+        ErrorReason::PermissionDenied => "`sandtree tokens whoami` shows your role.",
+        ErrorReason::QuotaExceeded => "`sandtree usage` shows the tenant's quotas, and what it holds.",
+        ErrorReason::TokenNotFound => "`sandtree tokens ls` lists the tokens.",
+        ErrorReason::SecretNotFound => "`sandtree secrets ls` lists the secrets.",
         ErrorReason::SandboxNotFound => "`sandtree ls` lists the sandboxes.",
         ErrorReason::SnapshotNotFound => "`sandtree snapshots ls` lists the snapshots.",
         ErrorReason::TemplateNotFound => "`sandtree templates ls` lists the templates.",
@@ -80,7 +84,10 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
         ErrorReason::SandboxFailed | ErrorReason::GuestUnresponsive => {
             "`sandtree logs ID` shows its console, and `sandtree rollback ID SNAPSHOT` revives it."
         }
-        ErrorReason::HostFull => "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.",
+        ErrorReason::HostFull => {
+            "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.\n\
+             With `--max-wait`, `create` and `fork` wait for memory."
+        }
         ErrorReason::Incompatible => "`sandtree create --from SNAPSHOT --cold` boots its files.",
         ErrorReason::ShuttingDown => "Run `sandtree up` once it has stopped.",
         _ => return None,

@@ -203,10 +203,10 @@ async fn watch(files: &Files, path: &str, recursive: bool, as_json: bool) -> Res
     while let Some(events) = batches.try_next().await.context("the watch ended")? {
         for event in events {
             if as_json {
-                print::line(json::event(&event))?;
+                print::line(json::file_event(&event))?;
             } else {
                 let slash = if event.is_folder { "/" } else { "" };
-                print::line(format_args!("{} {}{slash}", json::event_kind(&event), print::escape(&event.path)))?;
+                print::line(format_args!("{} {}{slash}", json::file_event_kind(&event), print::escape(&event.path)))?;
             }
         }
     }

@@ -12,14 +12,19 @@ mod failure;
 mod files;
 mod fsck;
 mod json;
+mod network;
+mod observe;
 mod operate;
 mod policies;
+mod ports;
 mod print;
 mod sandboxes;
+mod secrets;
 mod signals;
 mod snapshots;
 mod sync;
 mod templates;
+mod tokens;
 mod tree;
 
 use std::{env, process::ExitCode, time::Duration};
@@ -27,6 +32,7 @@ use std::{env, process::ExitCode, time::Duration};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use sandtree_client::Client;
+use tokio::runtime::Builder;
 
 /// Linux machines that an agent can checkpoint, roll back and fork.
 #[derive(Parser)]
@@ -55,6 +61,13 @@ enum Command {
     Commands(commands::Command),
     /// Look at and change a sandbox's files
     Files(files::Args),
+    /// Show or change what a sandbox can reach
+    Network(network::Args),
+    /// Keep keys that sandboxes' requests carry, and that sandboxes never see
+    #[command(subcommand)]
+    Secrets(secrets::Command),
+    #[command(flatten)]
+    Ports(ports::Command),
     /// Draw the snapshots, and where each sandbox stands
     Tree(tree::Args),
     /// Show the files and processes that differ between two snapshots
@@ -64,9 +77,14 @@ enum Command {
     /// List, remove, export and import snapshots
     #[command(subcommand)]
     Snapshots(snapshots::Command),
-    /// List and remove templates
+    /// List, share and remove templates, and keep their sandboxes ready
     #[command(subcommand)]
     Templates(templates::Command),
+    /// Make, list and revoke tokens
+    #[command(subcommand)]
+    Tokens(tokens::Command),
+    #[command(flatten)]
+    Observe(observe::Command),
 }
 
 fn main() -> ExitCode {
@@ -93,7 +111,13 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let mut builder = match command {
+        // It reads and hashes local files on this thread, and the connection must be served meanwhile.
+        Command::Sync(_) => Builder::new_multi_thread(),
+        // On one thread, no message has to cross from one to another.
+        _ => Builder::new_current_thread(),
+    };
+    let runtime = builder.worker_threads(1).enable_all().build()?;
     let result = runtime.block_on(async {
         let client = Client::from_env()?;
         match command {
@@ -108,6 +132,11 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Fsck(args) => fsck::run(&client, args).await,
             Command::Snapshots(command) => signals::until_stopped(snapshots::run(&client, command)).await,
             Command::Templates(command) => templates::run(&client, command).await,
+            Command::Network(args) => network::run(&client, args).await,
+            Command::Secrets(command) => signals::until_stopped(secrets::run(&client, command)).await,
+            Command::Ports(command) => ports::run(&client, command).await,
+            Command::Tokens(command) => tokens::run(&client, command).await,
+            Command::Observe(command) => observe::run(&client, command).await,
         }
     });
     // An interrupted download gets a moment to remove its partial file. A write to a full pipe may never end.

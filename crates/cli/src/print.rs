@@ -48,7 +48,34 @@ fn write_all(stream: impl AsFd, mut data: &[u8]) -> Result<()> {
 
 /// A result, on standard output.
 pub fn line(text: impl Display) -> Result<()> {
-    write_all(io::stdout(), format!("{text}\n").as_bytes())
+    self::text(format_args!("{text}\n"))
+}
+
+/// As [`line`], with no line end.
+pub fn text(text: impl Display) -> Result<()> {
+    write_all(io::stdout(), text.to_string().as_bytes())
+}
+
+/// A result as indented JSON.
+pub fn json(value: &serde_json::Value) -> Result<()> {
+    line(escape_json(&format!("{value:#}")))
+}
+
+pub fn json_line(value: &serde_json::Value) -> String {
+    escape_json(&value.to_string())
+}
+
+/// JSON must escape only the first 32 characters, and a terminal obeys more. The others occur only inside strings.
+fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character > ' ' && drives_terminal(character) {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
 /// A remark, on standard error. Its further lines are indented, so that none can pass for a remark of its own.
@@ -79,10 +106,14 @@ pub async fn guest_text(mut chunks: sandtree_client::Stream<Bytes>) -> Result<()
     stdout(escaper.map(Escaper::finish).unwrap_or_default().into()).await
 }
 
-fn push_escaped(text: &mut String, character: char) {
+fn drives_terminal(character: char) -> bool {
     let reorders =
         matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if character.is_control() || reorders { text.extend(character.escape_default()) } else { text.push(character) }
+    character.is_control() || reorders
+}
+
+fn push_escaped(text: &mut String, character: char) {
+    if drives_terminal(character) { text.extend(character.escape_default()) } else { text.push(character) }
 }
 
 /// One line with no control characters.
@@ -131,7 +162,7 @@ pub fn listing<T, const N: usize>(
     row: impl Fn(&T) -> [String; N],
 ) -> Result<()> {
     if as_json {
-        return line(format_args!("{:#}", items.iter().map(json).collect::<serde_json::Value>()));
+        return self::json(&items.iter().map(json).collect());
     }
     line(table(std::iter::once(heads.map(String::from)).chain(items.iter().map(row))))
 }
@@ -150,6 +181,11 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
             .collect()
     };
     rows.iter().map(padded).collect::<Vec<_>>().join("\n")
+}
+
+/// In UTC, to the second.
+pub fn time(time: Option<Timestamp>) -> String {
+    time.map(|time| Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
 }
 
 /// How long ago, in its largest unit.
@@ -182,6 +218,11 @@ pub fn cut(text: &str, longest: usize) -> String {
     text.char_indices().nth(longest).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
+/// The parts that are not empty.
+pub fn joined(parts: &[&str], separator: &str) -> String {
+    parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(separator)
+}
+
 pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     labels.into_iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
 }
@@ -194,6 +235,14 @@ mod tests {
     fn a_cell_can_neither_drive_the_terminal_nor_add_a_row() {
         let rows = [["A".into(), "B".into()], ["\x1b[2J\n".into(), "é\u{9b}\u{202e}".into()]];
         assert_eq!(table(rows), "A            B\n\\u{1b}[2J\\n  é\\u{9b}\\u{202e}");
+    }
+
+    #[test]
+    fn json_cannot_drive_the_terminal_and_still_means_the_same() {
+        let value = serde_json::json!({"\u{9b}": "é\x1b\x7f\\\u{202e}"});
+        let line = json_line(&value);
+        assert_eq!(line, r#"{"\u009b":"é\u001b\u007f\\\u202e"}"#);
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&line).unwrap(), value);
     }
 
     #[test]

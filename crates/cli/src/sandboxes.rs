@@ -2,12 +2,12 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use sandtree_client::{Client, CreateOptions, Sandbox, SandboxFilter, SnapshotOptions, proto};
+use sandtree_client::{Client, CreateOptions, ForkOptions, Network, RolledBack, Sandbox, SandboxFilter, SnapshotOptions, proto};
 
 use crate::{
-    args, failure, json,
+    args, failure, json, network,
     policies::{Policies, Update},
     print,
 };
@@ -15,7 +15,7 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Create a sandbox, and print its id
-    Create(Create),
+    Create(Box<Create>),
     /// Save a sandbox's files, memory and processes, and print the snapshot's id
     Snapshot {
         id: String,
@@ -39,9 +39,17 @@ pub enum Command {
         /// As --keep, and name that snapshot
         #[arg(long, value_name = "NAME")]
         keep_name: Option<String>,
+        /// Print a JSON object, with the side effects
+        #[arg(long)]
+        json: bool,
     },
     /// Take back a sandbox's last command, and print what was undone
-    Undo { id: String },
+    Undo {
+        id: String,
+        /// Print a JSON object, with the side effects
+        #[arg(long)]
+        json: bool,
+    },
     /// Start a sandbox's lifetime again
     Renew {
         id: String,
@@ -57,6 +65,9 @@ pub enum Command {
         /// How many copies: all of them are made, or none
         #[arg(short, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
         n: u32,
+/// On a full host, wait this long for memory, up to 1h
+        #[arg(long, value_name = "D", value_parser = args::duration)]
+        max_wait: Option<Duration>,
     },
     /// Save a sandbox and free its memory
     Pause { id: String },
@@ -118,16 +129,26 @@ pub struct Create {
     /// Add a label
     #[arg(long, value_name = "K=V", value_parser = args::pair)]
     label: Vec<(String, String)>,
-    /// What the sandbox can reach
+    /// What it can reach: none, open, or a list such as 'pypi.org,*.github.com:443,203.0.113.0/24' [default: none]
     #[arg(long, value_name = "POLICY")]
     network: Option<Network>,
+    /// Add this secret to its requests to the secret's hosts, which --network must allow
+    #[arg(long, value_name = "NAME", requires = "network")]
+    secret: Vec<String>,
+    /// The most processes and threads of all its commands together
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    processes: Option<u32>,
+    /// The most bytes a second to and from its disk, such as 512K or 10M
+    #[arg(long, value_name = "RATE", value_parser = args::rate)]
+    disk_rate: Option<u64>,
+    /// The most bytes a second over its network, each way
+    #[arg(long, value_name = "RATE", value_parser = args::rate)]
+    network_rate: Option<u64>,
+/// On a full host, wait this long for memory, up to 1h
+        #[arg(long, value_name = "D", value_parser = args::duration)]
+        max_wait: Option<Duration>,
     #[command(flatten)]
     policies: Policies,
-}
-
-#[derive(Clone, clap::ValueEnum)]
-enum Network {
-    None,
 }
 
 impl Create {
@@ -143,13 +164,13 @@ impl Create {
         options = self.disk.into_iter().fold(options, CreateOptions::disk_mib);
         options = self.env.into_iter().fold(options, |options, (name, value)| options.env(name, value));
         options = self.label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
-        options = self.policies.add_to(options);
-        match self.network {
-            Some(Network::None) => {
-                options.network(proto::NetworkPolicy { mode: proto::NetworkMode::None.into(), ..Default::default() })
-            }
-            None => options,
-        }
+        let network = self.network.map(|network| self.secret.into_iter().fold(network, Network::secret));
+        options = network.into_iter().fold(options, CreateOptions::network);
+        options = self.processes.into_iter().fold(options, CreateOptions::processes);
+        options = self.disk_rate.into_iter().fold(options, CreateOptions::disk_bytes_per_second);
+        options = self.network_rate.into_iter().fold(options, CreateOptions::network_bytes_per_second);
+        options = self.max_wait.into_iter().fold(options, CreateOptions::max_wait);
+        self.policies.add_to(options)
     }
 }
 
@@ -162,21 +183,20 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             let options = lifetime.into_iter().fold(options, SnapshotOptions::lifetime);
             print::line(client.sandbox(id).snapshot(options).await?.id)?;
         }
-        Command::Rollback { id, snapshot, keep: false, keep_name: None } => {
-            client.sandbox(id).rollback(&snapshot).await?;
+        Command::Rollback { id, snapshot, keep: false, keep_name: None, json } => {
+            report(&client.sandbox(id).rollback(&snapshot).await?, json)?;
         }
-        Command::Rollback { id, snapshot, keep_name, .. } => {
-            let response = client.sandbox(id).rollback_keeping(&snapshot, keep_name.as_deref()).await?;
-            print::line(response.kept.context("the daemon rolled back, but kept no snapshot")?.id)?;
+        Command::Rollback { id, snapshot, keep_name, json, .. } => {
+            let rolled_back = client.sandbox(id).rollback_keeping(&snapshot, keep_name.as_deref()).await?;
+            ensure!(rolled_back.kept.is_some(), "the daemon rolled back, but kept no snapshot");
+            report(&rolled_back, json)?;
         }
-        Command::Undo { id } => {
-            let undone = client.sandbox(id).undo().await?.undone_commands;
-            undone.iter().try_for_each(|command| print::line(print::escape(command)))?;
-        }
+        Command::Undo { id, json } => report(&client.sandbox(id).undo().await?, json)?,
         Command::Renew { id, lifetime } => drop(client.sandbox(id).renew(lifetime).await?),
         Command::Update(update) => update.run(client).await?,
-        Command::Fork { id, n } => {
-            client.sandbox(id).fork(n).await?.iter().try_for_each(|child| print::line(child.id()))?;
+        Command::Fork { id, n, max_wait } => {
+            let options = max_wait.into_iter().fold(ForkOptions::default(), ForkOptions::max_wait);
+            client.sandbox(id).fork_with(n, options).await?.iter().try_for_each(|child| print::line(child.id()))?;
         }
         Command::Pause { id } => drop(client.sandbox(id).pause().await?),
         Command::Resume { id } => drop(client.sandbox(id).resume().await?),
@@ -197,12 +217,22 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
+    if as_json {
+        return print::json(&json::rolled_back(rolled_back));
+    }
+    rolled_back.kept.iter().try_for_each(|kept| print::line(&kept.id))?;
+    rolled_back.undone_commands.iter().try_for_each(|command| print::line(print::escape(command)))?;
+    network::report(&rolled_back.side_effects);
+    Ok(())
+}
+
 fn labelled(labels: Vec<(String, String)>) -> SandboxFilter {
     labels.into_iter().fold(SandboxFilter::default(), |filter, (key, value)| filter.label(key, value))
 }
 
 fn list(sandboxes: &[proto::Sandbox], as_json: bool) -> Result<()> {
-    let heads = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "SNAPSHOT", "AGE", "EXPIRES", "LABELS"];
+    let heads = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NETWORK", "SNAPSHOT", "AGE", "EXPIRES", "LABELS"];
     print::listing(sandboxes, as_json, json::sandbox, heads, |sandbox| {
         let size = sandbox.size.unwrap_or_default();
         [
@@ -211,6 +241,7 @@ fn list(sandboxes: &[proto::Sandbox], as_json: bool) -> Result<()> {
             sandbox.template.clone(),
             size.cpus.to_string(),
             format!("{} MiB", size.memory_mib),
+            json::network_mode(&sandbox.network.clone().unwrap_or_default()),
             sandbox.snapshot_id.clone(),
             print::age(sandbox.create_time),
             print::time_left(sandbox.expire_time),

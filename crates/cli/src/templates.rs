@@ -15,6 +15,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Let every tenant use a template; for an admin
+    Share { template: String },
+    /// Let only its own tenant use a template; for an admin
+    Unshare { template: String },
+    /// Keep N sandboxes of a template ready, for a faster create; for an admin
+    Pool { template: String, n: u32 },
     /// Remove templates
     Rm {
         #[arg(required = true, value_name = "TEMPLATE")]
@@ -25,7 +31,7 @@ pub enum Command {
 pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
         Command::Ls { json } => {
-            let heads = ["NAME", "CPUS", "MEMORY", "DISK", "AGE", "DESCRIPTION"];
+            let heads = ["NAME", "CPUS", "MEMORY", "DISK", "SHARED", "POOL", "AGE", "DESCRIPTION"];
             print::listing(&client.templates().await?, json, json::template, heads, |template| {
                 let size = template.size.unwrap_or_default();
                 [
@@ -33,16 +39,21 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
                     size.cpus.to_string(),
                     format!("{} MiB", size.memory_mib),
                     format!("{} MiB", size.disk_mib),
+                    if template.shared { format!("by {}", template.tenant) } else { String::new() },
+                    template.warm_pool.to_string(),
                     print::age(template.create_time),
                     template.description.clone(),
                 ]
             })?;
-            Ok(ExitCode::SUCCESS)
         }
+        Command::Share { template } => drop(client.share_template(&template, true).await?),
+        Command::Unshare { template } => drop(client.share_template(&template, false).await?),
+        Command::Pool { template, n } => drop(client.set_warm_pool(&template, n).await?),
         Command::Rm { names } => {
             let remove =
                 async |name: &String| client.delete_template(name).await.context(format!("can't remove {name}"));
-            Ok(failure::for_each(&names, remove).await)
+            return Ok(failure::for_each(&names, remove).await);
         }
     }
+    Ok(ExitCode::SUCCESS)
 }

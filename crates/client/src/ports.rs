@@ -160,16 +160,26 @@ async fn take(sandbox: &Sandbox, id: String) -> Result<Tunnel> {
 
 async fn carry_back(sandbox: Sandbox, id: String, server: Arc<[SocketAddr]>) -> Result<()> {
     // Taken even if the server is down, so that the guest's program learns it now and not in 30 s.
-    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(&server[..]));
-    let (tunnel, socket) = tokio::join!(take(&sandbox, id), connecting);
-    match socket.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-        Ok(socket) => tunnel?.relay(socket).await,
-        Err(source) => {
+    match tokio::join!(take(&sandbox, id), dial(&server)) {
+        (tunnel, Ok(socket)) => tunnel?.relay(socket).await,
+        (tunnel, Err(error)) => {
             tunnel?.reset();
-            let server = server.last().map_or("nowhere".into(), ToString::to_string);
-            Err(Error::Local { action: format!("can't connect to {server}"), source })
+            Err(error)
         }
     }
+}
+
+/// If none answers, the error is the first address's.
+async fn dial(server: &[SocketAddr]) -> Result<TcpStream> {
+    let mut failure = None;
+    for address in server {
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address));
+        match connecting.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(socket) => return Ok(socket),
+            Err(source) => failure.get_or_insert(Error::Local { action: format!("can't connect to {address}"), source }),
+        };
+    }
+    Err(failure.unwrap_or_else(|| Error::Invalid("there is no address to forward to".into())))
 }
 
 impl fmt::Debug for ReversePort {

@@ -9,6 +9,7 @@ use std::{env, pin::pin, process::ExitCode, time::Duration};
 use anyhow::Result;
 use sandtree_client::{Client, CommandOptions};
 pub use session::{Leaving, Session, exit_code, explain, print_output};
+pub use terminal::{TerminalMode, size as terminal_size};
 
 use crate::{
     args, print,

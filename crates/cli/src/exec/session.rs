@@ -63,7 +63,7 @@ impl Session {
     }
 
     async fn relay(&self, events: Events, stops: &mut Stops) -> Result<Outcome> {
-        let raw = if self.terminal && self.input { terminal::RawMode::enter()? } else { None };
+        let raw = if self.terminal && self.input { terminal::TerminalMode::raw()? } else { None };
         let mut output = pin!(print_output(events));
         let input =
             async { if self.input { input::forward(&self.command, raw.is_some()).await } else { pending().await } };

@@ -15,24 +15,32 @@ use tokio::signal::unix::{SignalKind, signal};
 
 nix::ioctl_read_bad!(window_size, libc::TIOCGWINSZ, libc::winsize);
 
-/// While this lives, every key goes to the command, Ctrl-C too.
-pub struct RawMode(Termios);
+/// A mode of the terminal on standard input, for as long as this lives. There is none if that is no terminal.
+pub struct TerminalMode(Termios);
 
-impl RawMode {
-    /// `None` if standard input is no terminal.
-    pub fn enter() -> Result<Option<Self>> {
+impl TerminalMode {
+    /// Every key goes to the command, Ctrl-C too.
+    pub fn raw() -> Result<Option<Self>> {
+        Self::enter(termios::cfmakeraw)
+    }
+
+    pub fn no_echo() -> Result<Option<Self>> {
+        Self::enter(|mode| mode.local_flags.remove(termios::LocalFlags::ECHO))
+    }
+
+    fn enter(change: fn(&mut Termios)) -> Result<Option<Self>> {
         if !io::stdin().is_terminal() {
             return Ok(None);
         }
         let saved = termios::tcgetattr(io::stdin()).context("can't read the terminal's mode")?;
-        let mut raw = saved.clone();
-        termios::cfmakeraw(&mut raw);
-        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).context("can't set the terminal's mode")?;
+        let mut mode = saved.clone();
+        change(&mut mode);
+        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &mode).context("can't set the terminal's mode")?;
         Ok(Some(Self(saved)))
     }
 }
 
-impl Drop for RawMode {
+impl Drop for TerminalMode {
     fn drop(&mut self) {
         // It fails only if the terminal has gone.
         let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);

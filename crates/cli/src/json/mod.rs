@@ -1,7 +1,12 @@
 //! What `--json` prints. Keys are the protocol's field names, and are only ever added.
 
+mod access;
+mod operations;
+
+pub use access::*;
+pub use operations::*;
 use prost_types::{Duration, Timestamp};
-use sandtree_client::proto;
+use sandtree_client::{RolledBack, proto};
 use serde_json::{Value, json};
 
 /// An enum's value as one word: `SANDBOX_STATE_RUNNING` without `SANDBOX_STATE_`, in lower case.
@@ -10,7 +15,11 @@ fn word(name: &str, prefix: &str) -> String {
 }
 
 pub fn state(sandbox: &proto::Sandbox) -> String {
-    word(sandbox.state().as_str_name(), "SANDBOX_STATE_")
+    sandbox_state(sandbox.state())
+}
+
+pub fn sandbox_state(state: proto::SandboxState) -> String {
+    word(state.as_str_name(), "SANDBOX_STATE_")
 }
 
 pub fn snapshot_kind(snapshot: &proto::Snapshot) -> String {
@@ -25,7 +34,7 @@ pub fn file_kind(file: &proto::FileInfo) -> String {
     word(file.kind().as_str_name(), "FILE_KIND_")
 }
 
-pub fn event_kind(event: &proto::FileEvent) -> String {
+pub fn file_event_kind(event: &proto::FileEvent) -> String {
     word(event.kind().as_str_name(), "FILE_EVENT_KIND_")
 }
 
@@ -60,10 +69,6 @@ fn defaults(defaults: &Option<proto::Defaults>) -> Value {
 }
 
 pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
-    let network = match sandbox.network.as_ref().map(proto::NetworkPolicy::mode).unwrap_or_default() {
-        proto::NetworkMode::Unspecified => proto::NetworkMode::None,
-        mode => mode,
-    };
     json!({
         "id": sandbox.id,
         "state": state(sandbox),
@@ -72,7 +77,7 @@ pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
         "size": size(sandbox.size),
         "defaults": defaults(&sandbox.defaults),
         "labels": sandbox.labels,
-        "network": {"mode": word(network.as_str_name(), "NETWORK_MODE_")},
+        "network": network(&sandbox.network.clone().unwrap_or_default()),
         "epoch": sandbox.epoch,
         "snapshot_id": sandbox.snapshot_id,
         "create_time": time(sandbox.create_time),
@@ -81,6 +86,26 @@ pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
         "checkpoints": checkpoints(sandbox.checkpoints.unwrap_or_default()),
         "tree_id": sandbox.tree_id,
         "nearest_snapshot_id": sandbox.nearest_snapshot_id,
+        "limits": limits(sandbox.limits.unwrap_or_default()),
+        "tenant": sandbox.tenant,
+    })
+}
+
+fn limits(limits: proto::Limits) -> Value {
+    let or_none = |limit: u64| Some(limit).filter(|limit| *limit != 0);
+    json!({
+        "processes": or_none(limits.processes.into()),
+        "disk_bytes_per_second": or_none(limits.disk_bytes_per_second),
+        "network_bytes_per_second": or_none(limits.network_bytes_per_second),
+    })
+}
+
+pub fn rolled_back(rolled_back: &RolledBack) -> Value {
+    json!({
+        "sandbox": sandbox(&rolled_back.sandbox),
+        "kept": rolled_back.kept.as_ref().map(snapshot),
+        "undone_commands": rolled_back.undone_commands,
+        "side_effects": side_effects(&rolled_back.side_effects),
     })
 }
 
@@ -169,6 +194,9 @@ pub fn template(template: &proto::Template) -> Value {
         "size": size(template.size),
         "defaults": defaults(&template.defaults),
         "create_time": time(template.create_time),
+        "shared": template.shared,
+        "tenant": template.tenant,
+        "warm_pool": template.warm_pool,
     })
 }
 
@@ -215,6 +243,6 @@ pub fn file(file: &proto::FileInfo) -> Value {
     })
 }
 
-pub fn event(event: &proto::FileEvent) -> Value {
-    json!({"kind": event_kind(event), "path": event.path, "is_folder": event.is_folder})
+pub fn file_event(event: &proto::FileEvent) -> Value {
+    json!({"kind": file_event_kind(event), "path": event.path, "is_folder": event.is_folder})
 }
