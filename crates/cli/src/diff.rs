@@ -36,7 +36,7 @@ pub async fn run(client: &Client, Args { from, to, path, patch, json }: Args) ->
     }
     let diff = client.diff(&from, &to, path.as_deref()).await?;
     if json {
-        print::line(format_args!("{:#}", json::diff(&diff)))?;
+        print::json(&json::diff(&diff))?;
     } else {
         lines(&diff).try_for_each(print::line)?;
     }

@@ -113,7 +113,7 @@ pub async fn run(client: &Client, Args { user, command }: Args) -> Result<ExitCo
         Command::Stat { file, follow, json } => {
             let (files, path) = file.open(client, user);
             let info = if follow { files.stat_target(&path).await? } else { files.stat(&path).await? };
-            print::line(if json { format!("{:#}", json::file(&info)) } else { describe(&info) })?;
+            if json { print::json(&json::file(&info)) } else { print::line(describe(&info)) }?;
         }
         Command::Mv { source, destination } => rename(&files(&source), &source, destination).await?,
         Command::Watch { folder, recursive, json } => watch(&files(&folder), &folder.path, recursive, json).await?,
@@ -203,7 +203,7 @@ async fn watch(files: &Files, path: &str, recursive: bool, as_json: bool) -> Res
     while let Some(events) = batches.try_next().await.context("the watch ended")? {
         for event in events {
             if as_json {
-                print::line(json::file_event(&event))?;
+                print::line(print::json_line(&json::file_event(&event)))?;
             } else {
                 let slash = if event.is_folder { "/" } else { "" };
                 print::line(format_args!("{} {}{slash}", json::file_event_kind(&event), print::escape(&event.path)))?;

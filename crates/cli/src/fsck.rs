@@ -20,7 +20,7 @@ pub struct Args {
 pub async fn run(client: &Client, Args { json }: Args) -> Result<ExitCode> {
     let report = client.check_store().await?;
     if json {
-        print::line(format_args!("{:#}", json::store_check(&report)))?;
+        print::json(&json::store_check(&report))?;
     } else {
         report.damage.iter().map(describe).try_for_each(print::line)?;
         let found = match report.damage.len() {

@@ -62,7 +62,11 @@ fn describe(policy: &NetworkPolicy) -> String {
         NetworkMode::AllowList => print::escape(&policy.allow.join(",")),
         _ => json::network_mode(policy),
     };
-    if policy.secrets.is_empty() { reach } else { format!("{reach}\nsecrets: {}", print::escape(&policy.secrets.join(","))) }
+    if policy.secrets.is_empty() {
+        reach
+    } else {
+        format!("{reach}\nsecrets: {}", print::escape(&policy.secrets.join(",")))
+    }
 }
 
 pub fn report(effects: &SideEffects) {

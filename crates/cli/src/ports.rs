@@ -111,7 +111,9 @@ async fn forward(sandbox: &Sandbox, Route { address, local, port }: Route) -> Re
 async fn reverse(sandbox: &Sandbox, Route { address, local, port }: Route) -> Result<ExitCode> {
     ensure!(local != 0, "with --reverse, LOCAL is the port of a server on this machine, so it can't be 0");
     let server: Vec<SocketAddr> = match address {
-        Some(host) => lookup_host((host.as_str(), local)).await.with_context(|| format!("can't find {host}"))?.collect(),
+        Some(host) => {
+            lookup_host((host.as_str(), local)).await.with_context(|| format!("can't find {host}"))?.collect()
+        }
         None => vec![(Ipv4Addr::LOCALHOST, local).into(), (Ipv6Addr::LOCALHOST, local).into()],
     };
     let first = server.first().context("that name has no address")?;

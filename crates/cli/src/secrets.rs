@@ -63,9 +63,15 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             client.put_secret(secret, &value).await?;
         }
         Command::Ls { json } => {
-            print::listing(&client.secrets().await?, json, json::secret, ["NAME", "HEADER", "AGE", "HOSTS"], |secret| {
-                [secret.name.clone(), secret.header.clone(), print::age(secret.update_time), secret.hosts.join(",")]
-            })?;
+            print::listing(
+                &client.secrets().await?,
+                json,
+                json::secret,
+                ["NAME", "HEADER", "AGE", "HOSTS"],
+                |secret| {
+                    [secret.name.clone(), secret.header.clone(), print::age(secret.update_time), secret.hosts.join(",")]
+                },
+            )?;
         }
         Command::Rm { names } => {
             let remove = async |name: &String| client.delete_secret(name).await.context(format!("can't remove {name}"));
@@ -79,7 +85,8 @@ impl Put {
     async fn read(&self) -> Result<Vec<u8>> {
         if let Some(name) = &self.from_env {
             // The message leaves the name out: it is the secret itself, if the user wrote `$KEY` for `KEY`.
-            let value = env::var_os(name).context("the variable that --from-env names is not set; write it with no $")?;
+            let value =
+                env::var_os(name).context("the variable that --from-env names is not set; write it with no $")?;
             return Ok(value.into_encoded_bytes());
         }
         if let Some(path) = self.file.clone() {

@@ -176,7 +176,9 @@ async fn dial(server: &[SocketAddr]) -> Result<TcpStream> {
         let connecting = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address));
         match connecting.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(socket) => return Ok(socket),
-            Err(source) => failure.get_or_insert(Error::Local { action: format!("can't connect to {address}"), source }),
+            Err(source) => {
+                failure.get_or_insert(Error::Local { action: format!("can't connect to {address}"), source })
+            }
         };
     }
     Err(failure.unwrap_or_else(|| Error::Invalid("there is no address to forward to".into())))

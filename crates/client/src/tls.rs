@@ -35,6 +35,7 @@ impl Tls {
         roots.add_parsable_certificates(
             pinned.clone().unwrap_or_else(|| rustls_native_certs::load_native_certs().certs),
         );
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with no cmake")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let chains =
             WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build().map_err(|_| {
@@ -64,7 +65,10 @@ impl Tls {
 }
 
 fn explain(error: &rustls::Error) -> String {
-    use rustls::{CertificateError::*, Error::*};
+    use rustls::{
+        CertificateError::{BadSignature, Other, UnknownIssuer},
+        Error::{AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible},
+    };
     match error {
         InvalidCertificate(UnknownIssuer | BadSignature | Other(_)) => {
             "no trusted authority signed its certificate; set SANDTREE_CA_FILE to that certificate or to its \

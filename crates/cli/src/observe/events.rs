@@ -44,7 +44,8 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
         for (event, number) in batch.events.iter().zip(1..) {
             // A cursor marks the end of a batch. Going on from an earlier line must repeat events, not skip them.
             let cursor = if number == batch.events.len() { &batch.cursor } else { &cursor };
-            let line = if args.json { print::json_line(&json::event(event, cursor)) } else { line(event, args.all_tenants) };
+            let line =
+                if args.json { print::json_line(&json::event(event, cursor)) } else { line(event, args.all_tenants) };
             lines.extend([&line, "\n"]);
         }
         print::stdout(lines.into()).await?;

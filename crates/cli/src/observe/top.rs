@@ -117,7 +117,11 @@ mod tests {
             cpu_time: Some(prost_types::Duration { seconds, nanos: 0 }),
             ..Default::default()
         });
-        Reading { stats: stats.collect(), time: Some(prost_types::Timestamp { seconds, nanos: 0 }), ..Default::default() }
+        Reading {
+            stats: stats.collect(),
+            time: Some(prost_types::Timestamp { seconds, nanos: 0 }),
+            ..Default::default()
+        }
     }
 
     #[test]
@@ -126,7 +130,10 @@ mod tests {
         let now = reading(104, &[("calm", 6), ("rolled-back", 1), ("busy", 6), ("new", 9)]);
         let table = table(&before, &now, false);
         let rows = table.lines().skip(1).map(|row| row.split_whitespace().step_by(2).take(2).collect::<Vec<_>>());
-        assert_eq!(rows.collect::<Vec<_>>(), [["busy", "150/200%"], ["calm", "25/200%"], ["rolled-back", "-"], ["new", "-"]]);
+        assert_eq!(
+            rows.collect::<Vec<_>>(),
+            [["busy", "150/200%"], ["calm", "25/200%"], ["rolled-back", "-"], ["new", "-"]]
+        );
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub async fn run(client: &Client, Args { member, json, dot }: Args) -> Result<Ex
     let snapshots = client.snapshots(tree_id.into_iter().fold(SnapshotFilter::default(), SnapshotFilter::tree)).await?;
     let forest = Forest::new(&snapshots, &sandboxes);
     let lines = match (json, dot) {
-        (true, _) => vec![format!("{:#}", forest.json())],
+        (true, _) => return print::json(&forest.json()).map(|()| ExitCode::SUCCESS),
         (_, true) => dot::lines(&forest),
         _ => draw::lines(&forest),
     };
