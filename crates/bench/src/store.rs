@@ -2,8 +2,11 @@
 
 use std::{fs::File, os::unix::fs::FileExt, path::Path, time::Instant};
 
-use anyhow::{Result, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use anyhow::{Context, Result, ensure};
+use nix::sys::{
+    memfd::{MFdFlags, memfd_create},
+    resource::{Resource, getrlimit, setrlimit},
+};
 use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
 use sandtree_store::{NewSnapshot, PAGE_SIZE, Pin, Store};
 
@@ -95,6 +98,11 @@ impl Chain {
         Ok(self.store.collect().map(drop)?)
     }
 
+    fn read_all(&self) -> Result<()> {
+        let (head, mut run) = (self.head.as_ref().context("the chain is empty")?, vec![0; 256 * PAGE_SIZE]);
+        (0..MEMORY_PAGES).step_by(256).try_for_each(|first| Ok(head.read_pages(first, &mut run)?))
+    }
+
     fn written_pages(&mut self, count: usize) -> Vec<u64> {
         let any = std::iter::repeat_with(|| self.rng.random_range(0..self.written.len()));
         any.filter(|&page| self.written[page]).map(|page| page as u64).take(count).collect()
@@ -137,6 +145,9 @@ impl Chain {
 
 pub fn run(home: &Path, options: &Options, report: &mut Report) -> Result<()> {
     site::check_disk(home, 2)?;
+    // As the daemon does. It decides how many layers stay open.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let (few, many) = options.scale((1000, 10_000), (100, 1000));
     let (mut short, mut long) = (Chain::new(home)?, Chain::new(home)?);
     let held_mib = || meter::field_mib("/proc/self/status", "RssAnon");
@@ -146,6 +157,9 @@ pub fn run(home: &Path, options: &Options, report: &mut Report) -> Result<()> {
     let rise_mib = held_mib()? - before_mib;
     short.grow_to(few)?;
 
+    // As a sandbox that has run for a while has. The first read from a layer opens it, at any length of chain.
+    short.read_all()?;
+    long.read_all()?;
     // These runs are short, and a disk's flushes vary.
     for _ in 0..3 * options.runs() {
         short.turn()?;
