@@ -19,6 +19,7 @@ use crate::{
     failure::{Reason, Result, failure, invalid},
     files::Files,
     machine::Machine,
+    ports::Ports,
     task::{STDERR, STDOUT, Task},
 };
 
@@ -31,6 +32,7 @@ pub struct Agent {
     machine: Option<Rc<Machine>>,
     commands: Rc<Commands>,
     files: Rc<Files>,
+    ports: Rc<Ports>,
     tasks: RefCell<BTreeMap<u64, Arc<Task>>>,
     /// Released tasks, for as long as they have processes that a Kill could be meant for.
     lingering: RefCell<BTreeMap<u64, Weak<Task>>>,
@@ -43,7 +45,8 @@ impl Agent {
         let machine = machine.map(Rc::new);
         let commands = Rc::new(Commands::new(etc.clone(), machine.clone())?);
         let files = Rc::new(Files::new(etc, machine.as_ref().map(|machine| machine.layers.clone())));
-        Ok(Self { machine, commands, files, tasks: RefCell::default(), lingering: RefCell::default() })
+        let ports = Rc::new(Ports::new());
+        Ok(Self { machine, commands, files, ports, tasks: RefCell::default(), lingering: RefCell::default() })
     }
 
     pub fn handle(&self, request: Option<request::Body>) -> Answer {
@@ -67,6 +70,7 @@ impl Agent {
             }
             request::Body::Resize(resize) => self.resize(&resize),
             request::Body::Release(release) => {
+                self.ports.release(release.task);
                 if let Some(task) = self.tasks.borrow_mut().remove(&release.task) {
                     task.update(|state| {
                         state.stopped |= state.outcome.is_none();
@@ -132,7 +136,10 @@ impl Agent {
         let work = match start.work.ok_or_else(|| invalid("this sandbox's agent is too old to know the work"))? {
             Work::Exec(exec) => self.commands.start(&task, start.user, exec)?.boxed_local(),
             Work::File(work) => self.files.start(&task, start.user, work).boxed_local(),
-            _ => return Err(invalid("this sandbox's agent is too old to know the work")),
+            Work::Connect(connect) => self.ports.connect(&task, connect.port)?.boxed_local(),
+            Work::Listen(listen) => self.ports.listen(start.task, &task, listen.port).map(|()| async {})?.boxed_local(),
+            Work::Accept(accept) => self.ports.accept(&task, accept.listener)?.boxed_local(),
+            Work::ListPorts(_) => self.ports.list(&task).boxed_local(),
         };
         self.tasks.borrow_mut().insert(start.task, task.clone());
         let watched = task.clone();

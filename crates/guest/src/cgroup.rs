@@ -33,6 +33,9 @@ pub struct Workload {
     freeze: File,
     events: File,
     frozen: Cell<bool>,
+    /// As many processes as the guest has room for, and how many of them the workload may have.
+    most_pids: u64,
+    pids: Cell<u64>,
     command_pids: String,
     created: Cell<u64>,
 }
@@ -62,10 +65,22 @@ impl Workload {
             events: open(&folder, "cgroup.events", OFlags::RDONLY).context("open cgroup.events")?,
             folder: Rc::new(folder),
             frozen: Cell::new(false),
+            most_pids: pids,
+            pids: Cell::new(pids),
             // One command's fork bomb leaves process ids for the others.
             command_pids: (pids / 3).to_string(),
             created: Cell::new(0),
         })
+    }
+
+    /// Zero is no limit of the sandbox's own. Processes that are there already live on.
+    pub fn limit_processes(&self, limit: u32) -> io::Result<()> {
+        let pids = if limit == 0 { self.most_pids } else { self.most_pids.min(limit.into()) };
+        if self.pids.get() != pids {
+            open(&self.folder, "pids.max", OFlags::WRONLY)?.write_at(pids.to_string().as_bytes(), 0)?;
+            self.pids.set(pids);
+        }
+        Ok(())
     }
 
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {

@@ -1,11 +1,11 @@
 //! PID 1 of a Sandtree guest, and the agent that serves `proto/sandtree/guest/v1/agent.proto` over vsock.
 //!
-//! This crate owns everything inside a guest: the root overlay, cgroups, commands and file calls. It knows nothing
-//! of sandboxes, snapshots or clients; a snapshot is only a freeze and a lost connection.
+//! This crate owns everything inside a guest: the root overlay, cgroups, commands, file calls and ports. It knows
+//! nothing of sandboxes, snapshots or clients; a snapshot is only a freeze and a lost connection.
 //!
 //! ```text
-//! boot ─▶ link ─▶ agent ─▶ task ◀─ command   (futures on the one event loop)
-//!                   │        ▲──── files     (a thread for each task)
+//! boot ─▶ link ─▶ agent ─▶ task ◀─ command, ports   (futures on the one event loop)
+//!                   │        ▲──── files            (a thread for each task)
 //!                   └─▶ machine: identity, freeze, sync
 //! ```
 //!
@@ -23,11 +23,14 @@ mod git;
 mod link;
 mod machine;
 mod names;
+mod ports;
+mod severed;
 mod stream;
 mod sys;
 mod task;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod users;
 mod vsock;
 

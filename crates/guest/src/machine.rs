@@ -16,7 +16,9 @@ use crate::{
     failure::{Reason, Result, invalid, log, os_failure},
     git,
     names::Names,
+    severed,
     sys::check,
+    trust::Trust,
 };
 
 /// A process that is stuck in the kernel never freezes. The snapshot is still sound without it.
@@ -38,6 +40,7 @@ pub struct Machine {
     pub workload: Workload,
     pub layers: Arc<Layers>,
     pub names: Names,
+    pub trust: Trust,
     pub random: File,
 }
 
@@ -59,7 +62,11 @@ impl Machine {
             nix::unistd::sethostname(name).map_err(|errno| failed("set the host name", errno.into()))?;
             self.names.set(name);
         }
-        Ok(())
+        self.trust.set(&identity.trusted_certificate);
+        if let Err(error) = severed::abort_outside_connections() {
+            log(format_args!("abort the snapshot's outside connections: {error}"));
+        }
+        self.workload.limit_processes(identity.max_processes).map_err(|error| failed("limit the processes", error))
     }
 
     fn reseed(&self, entropy: &[u8]) -> io::Result<()> {

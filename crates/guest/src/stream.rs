@@ -55,6 +55,17 @@ impl Output {
         Ok(count)
     }
 
+    /// As [`Self::read_from`], for a socket, in which far more can wait than in a pipe.
+    pub fn read_at_most(&mut self, fd: impl AsFd, most: usize) -> io::Result<usize> {
+        let waiting = usize::try_from(rustix::io::ioctl_fionread(&fd).unwrap_or(0)).unwrap_or(0);
+        let held = self.fresh.len();
+        self.fresh.resize(held + waiting.clamp(64, most), 0);
+        let read = rustix::io::read(fd, &mut self.fresh[held..]);
+        self.fresh.truncate(held + read.unwrap_or(0));
+        ALL_OUTPUT_BYTES.fetch_add(self.fresh.len() - held, Relaxed);
+        Ok(read?)
+    }
+
     /// How many held bytes lie before `offset`.
     pub fn position(&self, offset: u64) -> Result<usize> {
         let position = offset.checked_sub(self.start).and_then(|position| usize::try_from(position).ok());
@@ -101,6 +112,8 @@ pub struct Input {
     closed: bool,
     /// No more will be consumed.
     broken: bool,
+    /// The consumer has a buffer of its own.
+    unbuffered: bool,
 }
 
 impl Input {
@@ -114,6 +127,10 @@ impl Input {
 
     pub fn is_closed(&self) -> bool {
         self.closed
+    }
+
+    pub fn answer_when_consumed(&mut self) {
+        self.unbuffered = true;
     }
 
     /// Takes what is new in `data`, and returns the offset of its end.
@@ -143,7 +160,7 @@ impl Input {
 
     /// The answer to a write that ended at `end`. Holding it back is what slows the sender.
     pub fn answer(&self, end: u64) -> Option<Result<u64>> {
-        if end <= self.consumed + MAX_CHUNK_BYTES as u64 {
+        if end <= self.consumed + if self.unbuffered { 0 } else { MAX_CHUNK_BYTES as u64 } {
             Some(Ok(self.taken))
         } else {
             self.broken.then(|| Err(input_closed()))

@@ -28,5 +28,8 @@ pub mod guest {
         /// Where the agent rings the host.
         pub const BELL_PORT: u32 = 53;
         pub const MAX_FRAME_BYTES: usize = 4 << 20;
+        /// The most output in one `Progress` of a connection.
+        pub const MAX_TUNNEL_CHUNK_BYTES: usize = 256 << 10;
+        pub const MAX_LISTED_PORTS: usize = 4096;
     }
 }

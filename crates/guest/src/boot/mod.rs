@@ -1,6 +1,7 @@
 //! From the initramfs to an ordinary Linux.
 
 mod disk;
+mod network;
 mod root;
 mod system;
 
@@ -11,10 +12,11 @@ use std::{
     sync::Arc,
 };
 
+pub use network::ADDRESS;
 use nix::{errno::Errno, kmod::ModuleInitFlags, mount::MsFlags};
 use rustix::fs::{Mode, OFlags};
 
-use crate::{cgroup::Workload, machine::Machine, names::Names, sys::Context};
+use crate::{cgroup::Workload, machine::Machine, names::Names, sys::Context, trust::Trust};
 
 pub fn boot() -> io::Result<Machine> {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
@@ -25,12 +27,14 @@ pub fn boot() -> io::Result<Machine> {
     load_modules()?;
     let layers = root::switch()?;
     system::set_up()?;
+    network::set_up()?;
     let names = Names::mount();
     nix::unistd::sethostname("sandtree").context("set the host name")?;
     names.set("sandtree");
     Ok(Machine {
         layers: Arc::new(layers),
         names,
+        trust: Trust::new("/".into()),
         random: File::open("/dev/urandom").context("open /dev/urandom")?,
         // Last, since it shares out the memory that is left.
         workload: Workload::create(Path::new(system::CGROUP_ROOT))?,

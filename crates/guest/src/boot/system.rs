@@ -3,26 +3,17 @@
 use std::{
     fs::{self, Permissions},
     io,
-    os::{
-        fd::AsRawFd,
-        unix::fs::{MetadataExt, PermissionsExt, symlink},
-    },
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
 use nix::{
     mount::MsFlags,
-    sys::{
-        resource::{RLIM_INFINITY, Resource, setrlimit},
-        socket::{AddressFamily, SockFlag, SockType, socket},
-    },
+    sys::resource::{RLIM_INFINITY, Resource, setrlimit},
 };
 
 use super::mount;
-use crate::{
-    failure::log,
-    sys::{Context, check},
-};
+use crate::{failure::log, sys::Context};
 
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -55,8 +46,7 @@ pub fn set_up() -> io::Result<()> {
 
     // Commands inherit these. Cgroups limit processes, so one command's fork bomb doesn't stop its user's others.
     setrlimit(Resource::RLIMIT_NOFILE, 8192, 524_288).context("raise the limit on open files")?;
-    setrlimit(Resource::RLIMIT_NPROC, RLIM_INFINITY, RLIM_INFINITY).context("raise the limit on processes")?;
-    raise_loopback().context("bring up the loopback interface")
+    setrlimit(Resource::RLIMIT_NPROC, RLIM_INFINITY, RLIM_INFINITY).context("raise the limit on processes")
 }
 
 fn optional(result: io::Result<()>) {
@@ -95,20 +85,4 @@ fn find_folders(folder: &Path, depth: u32, found: &mut Vec<(PathBuf, fs::Metadat
             }
         }
     }
-}
-
-fn raise_loopback() -> io::Result<()> {
-    /// `struct ifreq`, as far as flags go.
-    #[repr(C, align(8))]
-    struct Request {
-        name: [u8; 16],
-        flags: i16,
-        rest: [u8; 22],
-    }
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let flags = i16::try_from(libc::IFF_UP | libc::IFF_LOOPBACK).map_err(io::Error::other)?;
-    let mut request = Request { name: [0; 16], flags, rest: [0; 22] };
-    request.name[..2].copy_from_slice(b"lo");
-    // SAFETY: `request` has the size and layout of `struct ifreq`.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as libc::Ioctl, &raw mut request) }).map(drop)
 }

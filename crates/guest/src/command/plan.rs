@@ -15,7 +15,7 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 const MAX_PROGRAM_BYTES: usize = 4096;
 const MAX_PATH_FOLDERS: usize = 1024;
 
-pub fn plan(exec: &Exec, user: &User, stdio: [RawFd; 3]) -> Result<Plan> {
+pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 3]) -> Result<Plan> {
     let program = program(exec);
     if program.is_empty() || program.len() > MAX_PROGRAM_BYTES {
         return Err(invalid(format!("a command needs a program, with a name of 1 to {MAX_PROGRAM_BYTES} bytes")));
@@ -31,6 +31,7 @@ pub fn plan(exec: &Exec, user: &User, stdio: [RawFd; 3]) -> Result<Plan> {
         ("SHELL", &user.shell),
         ("LANG", "C.UTF-8"),
     ]);
+    env.extend(defaults.iter().copied());
     env.extend(exec.terminal.map(|_| ("TERM", "xterm-256color")));
     env.extend(exec.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
 

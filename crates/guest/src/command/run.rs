@@ -73,7 +73,8 @@ impl Run {
         let set_up = |error| explain(exec, Step::SetUp, error);
         let user = Accounts::load(&commands.etc)?.user(user)?;
         let (stdio, ends) = Stdio::open(task, &user, &commands.null).map_err(set_up)?;
-        let plan = plan(exec, &user, ends.stdio)?;
+        let trust = commands.machine.as_ref().map(|machine| machine.trust.environment()).unwrap_or_default();
+        let plan = plan(exec, &user, &trust, ends.stdio)?;
         let cgroup = commands.machine.as_ref().map(|machine| machine.workload.add()).transpose().map_err(set_up)?;
         let (launch, ended) = reaper::adopt(|| Launch::new(plan, cgroup.as_ref().map(Cgroup::fd))).map_err(set_up)?;
         let slave = exec.terminal.is_some().then_some(ends);

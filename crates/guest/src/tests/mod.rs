@@ -4,6 +4,7 @@ mod commands;
 mod files;
 mod folders;
 mod link;
+mod ports;
 
 use std::{
     collections::HashMap,
