@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod host;
+mod settings;
 
 use std::{
     fmt::Debug,
@@ -14,8 +15,11 @@ use std::{
 
 pub use host::*;
 use rand::{RngCore, SeedableRng, rngs::StdRng};
-use sandtree_client::{Client, CommandOptions, CreateOptions, ErrorReason, Sandbox, SnapshotOptions};
+use sandtree_client::{
+    Client, CommandOptions, CreateOptions, ErrorReason, Role, Sandbox, SnapshotOptions, TokenOptions,
+};
 use sandtree_host::{Home, emulated};
+pub use settings::*;
 use sha2::{Digest, Sha256};
 
 /// For anything in an emulated host on a busy machine.
@@ -27,6 +31,15 @@ pub fn home() -> Home {
 
 pub fn client() -> Client {
     Client::new(sandtree_client::Config::from_home(home().root()).unwrap()).unwrap()
+}
+
+/// A client with a new token, which the operator makes.
+pub async fn token_client(options: TokenOptions) -> Client {
+    client().with_token(&client().create_token(options).await.unwrap().secret).unwrap()
+}
+
+pub async fn tenant_client(tenant: &str, role: Role) -> Client {
+    token_client(TokenOptions::default().tenant(tenant).role(role)).await
 }
 
 /// The `sandtree` program, with nothing to read.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     access::{self, JwtSettings, QuotaSettings, TlsSettings},
     admission::AdmissionSettings,
+    network::NetworkSettings,
     ports::PreviewSettings,
 };
 
@@ -51,6 +52,7 @@ pub struct Settings {
     pub allow_untested_firecracker: bool,
     /// Jails that are kept started, so that a create or a rollback need not wait for one.
     pub spare_jails: u32,
+    pub network: NetworkSettings,
     pub previews: PreviewSettings,
     pub tls: Option<TlsSettings>,
     pub jwt: Option<JwtSettings>,
@@ -70,6 +72,7 @@ impl Default for Settings {
             pool_gib: 32,
             allow_untested_firecracker: false,
             spare_jails: 8,
+            network: NetworkSettings::default(),
             previews: PreviewSettings::default(),
             tls: None,
             jwt: None,
@@ -85,6 +88,7 @@ impl Settings {
         let (settings, jails) = (access::read_files(self, folder)?, self.spare_jails);
         anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
         settings.admission.check()?;
+        settings.network.check()?;
         access::check_settings(&settings, exposed)?;
         Ok(settings)
     }

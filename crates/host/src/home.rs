@@ -128,10 +128,6 @@ impl Home {
         Ok(remove_if_present(&self.root.join("client.json"))?)
     }
 
-    pub(crate) fn choose_port(&self, port: Option<u16>) -> Result<u16> {
-        self.free_port(&HostSettings { port, ..Default::default() })
-    }
-
     /// The configured port, or else the last one or the default one, or else any that is free.
     pub fn free_port(&self, settings: &HostSettings) -> Result<u16> {
         let (address, configured, file) = (settings.listen, settings.port, self.config_file());
