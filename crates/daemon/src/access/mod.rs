@@ -1,8 +1,11 @@
-//! Who is calling, and what they may do: tokens, JWTs, roles, quotas and TLS. Of sandboxes it knows only ids.
+//! Who is calling, and what they may do: connections, TLS, tokens, JWTs, roles and quotas.
+//! Of sandboxes it knows only their ids.
 
 mod caller;
 mod config_file;
 mod jwt;
+pub mod listener;
+mod lobby;
 mod rate;
 mod settings;
 pub mod tls;
@@ -19,6 +22,7 @@ pub use caller::{Caller, Role};
 pub use config_file::{ConfigFile, read_files};
 use http::{HeaderMap, header::AUTHORIZATION};
 use jwt::Jwts;
+pub use lobby::Visitor;
 use parking_lot::Mutex;
 use rate::Rates;
 use sandtree_store::Tenant;
@@ -115,6 +119,13 @@ impl Access {
             return Err(expired());
         }
         Ok((caller, ended))
+    }
+
+    /// Whether a bearer token is meant for this daemon, good or not.
+    pub fn is_credential(&self, secret: &str) -> bool {
+        secret.starts_with(tokens::SECRET_PREFIX)
+            || hash(secret) == self.operator
+            || self.jwts.as_ref().is_some_and(|jwts| jwts.is_for_us(secret))
     }
 
     /// Counts a call against its tenant's rate. A refusal says how soon to try again.

@@ -1,111 +1,96 @@
-//! Listens, and lets in only callers with the token.
+//! Puts the services behind the gate, and listens.
 
-use std::{
-    fs::{self, File, Permissions},
-    io,
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::sync::Arc;
 
 use anyhow::Context;
+use futures::FutureExt;
+use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use sandtree_proto::v1::{
     DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
     diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
     sandbox_service_server::SandboxServiceServer, snapshot_service_server::SnapshotServiceServer,
     template_service_server::TemplateServiceServer,
 };
-use sha2::{Digest, Sha256};
-use tokio::{net::UnixListener, sync::Semaphore};
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{
-    Request, Status,
-    server::NamedService,
-    service::{Interceptor, Routes, interceptor::InterceptedService},
-    transport::{Server, server::TcpIncoming},
-};
+use tokio::sync::Semaphore;
+use tonic::{body::Body, server::NamedService, service::Routes};
+use tower::ServiceExt;
 
-use super::Api;
+use super::{Api, gate};
 use crate::{
     Config,
+    access::{
+        Access,
+        listener::{self, Answer, Listener},
+        tls,
+    },
     engine::Engine,
-    error::{Error, Reason},
     inspectors::Inspectors,
     limits,
+    ops::CallNote,
     sandboxes::Sandboxes,
     templates::Templates,
 };
 
-const STREAMS_PER_CONNECTION: u32 = 2048;
-const STREAM_WINDOW_BYTES: u32 = 1 << 20;
-/// Far above one stream's, so that uploads into programs that don't read can't stall a connection's other calls.
-const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
-/// A client that has vanished must not hold a command back for ever.
-const KEEP_ALIVE: Duration = Duration::from_secs(300);
+/// It needs no token, so a request must not be able to take much memory.
+const HEALTH_REQUEST_BYTES: usize = 256;
 
-/// Holds the token's hash. Comparing hashes tells a caller nothing by its timing.
-#[derive(Clone)]
-struct Gate([u8; 32]);
-
-impl Interceptor for Gate {
-    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
-        let header = request.metadata().get("authorization").and_then(|header| header.to_str().ok());
-        let token = header
-            .and_then(|header| header.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let problem = match token {
-            Some((_, token)) if Sha256::digest(token.trim())[..] == self.0 => return Ok(request),
-            Some(_) => "the token is wrong",
-            None => "the call has no token: send the header `authorization: Bearer TOKEN`",
-        };
-        Err(Error::new(Reason::Unauthenticated, problem).into())
+async fn routes(api: &Api) -> anyhow::Result<Routes> {
+    fn name<S: NamedService>(_: &S) -> &'static str {
+        S::NAME
     }
-}
-
-async fn routes(api: Api, gate: Gate) -> anyhow::Result<Routes> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTOR)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let mut routes = Routes::new(health)
-        .add_service(InterceptedService::new(reflection().build_v1()?, gate.clone()))
-        .add_service(InterceptedService::new(reflection().build_v1alpha()?, gate.clone()));
+    let mut routes = Routes::new(health.max_decoding_message_size(HEALTH_REQUEST_BYTES))
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
     macro_rules! add {
-        ($($server:ident),*) => {$(
-            routes = routes.add_service($server::with_interceptor(api.clone(), gate.clone()));
-            reporter.set_service_status($server::<Api>::NAME, tonic_health::ServingStatus::Serving).await;
+        ($($service:expr),* $(,)?) => {$(
+            let service = $service;
+            reporter.set_service_status(name(&service), tonic_health::ServingStatus::Serving).await;
+            routes = routes.add_service(service);
         )*};
     }
     add!(
-        SandboxServiceServer,
-        SnapshotServiceServer,
-        CommandServiceServer,
-        FileServiceServer,
-        DiffServiceServer,
-        TemplateServiceServer,
-        DaemonServiceServer
+        SandboxServiceServer::new(api.clone()),
+        SnapshotServiceServer::new(api.clone()),
+        CommandServiceServer::new(api.clone()),
+        FileServiceServer::new(api.clone()),
+        DiffServiceServer::new(api.clone()),
+        TemplateServiceServer::new(api.clone()),
+        DaemonServiceServer::new(api.clone()),
     );
-    Ok(routes)
+    Ok(routes.prepare())
 }
 
-/// Goes through the folder's descriptor, since a socket address holds only about 107 bytes.
-fn bind_unix(path: &Path) -> io::Result<UnixListener> {
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidFilename)?;
-    fs::create_dir_all(folder)?;
-    let folder = File::open(folder)?;
-    let short = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
-    // The store's lock has shown that no other daemon serves here. Any error shows again in `bind`.
-    let _ = fs::remove_file(&short);
-    let listener = UnixListener::bind(&short)?;
-    // The token is what admits a caller, here as on loopback.
-    fs::set_permissions(&short, Permissions::from_mode(0o666))?;
-    Ok(listener)
+/// All that the listener serves.
+struct Site {
+    access: Arc<Access>,
+    routes: Routes,
+}
+
+impl Site {
+    async fn answer(&self, request: Request<Body>) -> Response<Body> {
+        if request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+            let call = |request| self.routes.clone().oneshot(request).map(|Ok(response)| response);
+            gate::pass(&self.access, request, call).await
+        } else {
+            gate::plain(StatusCode::NOT_FOUND, "This is Sandtree's daemon. It serves gRPC, previews and /metrics.")
+        }
+    }
 }
 
 pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> anyhow::Result<()> {
+    let tls = tls::acceptor(config.settings.tls.as_ref(), config.exposed)?;
+    let known = sandboxes.clone();
+    let exists = Box::new(move |id: &sandtree_store::SandboxId| known.get(id.as_str()).is_ok());
+    let open = || Access::open(&config.settings, &config.token, engine.store.root(), exists);
+    let access = Arc::new(tokio::task::block_in_place(open)?);
+    let stranger_deadline = engine.pace.scale(listener::STRANGER_DEADLINE);
+
     let templates = Arc::new(Templates::new(engine.clone()));
     let (inspectors, transfers) = (Inspectors::new(engine.clone()), Arc::new(Semaphore::new(limits::TRANSFERS)));
     let api = Api {
@@ -117,24 +102,18 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
         transfers,
         emulated: config.emulated,
     };
-    let routes = routes(api, Gate(Sha256::digest(&config.token).into())).await?;
-    let unix = bind_unix(&config.socket).with_context(|| format!("could not listen on {}", config.socket.display()))?;
-    let tcp = TcpIncoming::bind(config.listen).with_context(|| format!("could not listen on {}", config.listen))?;
-    let server = || {
-        Server::builder()
-            .max_concurrent_streams(STREAMS_PER_CONNECTION)
-            .http2_max_pending_accept_reset_streams(Some(STREAMS_PER_CONNECTION as usize))
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-            .max_frame_size(STREAM_WINDOW_BYTES / 4)
-            .http2_keepalive_interval(Some(KEEP_ALIVE))
-            .http2_keepalive_timeout(Some(KEEP_ALIVE))
-            .add_routes(routes.clone())
-    };
-    tracing::info!(listen = %config.listen, socket = ?config.socket, "serving");
-    tokio::try_join!(
-        server().serve_with_incoming(UnixListenerStream::new(unix)),
-        server().serve_with_incoming(tcp.with_nodelay(Some(true))),
-    )?;
+    let site = Arc::new(Site { routes: routes(&api).await?, access: access.clone() });
+    let answer: Answer = Arc::new(move |mut request| {
+        let site = site.clone();
+        request.extensions_mut().insert(CallNote::default());
+        async move { site.answer(request).await }.boxed()
+    });
+
+    let unix = listener::bind_unix(&config.socket);
+    let unix = unix.with_context(|| format!("could not listen on {}", config.socket.display()))?;
+    let tcp = listener::bind_tcp(config.listen).with_context(|| format!("could not listen on {}", config.listen))?;
+    tracing::info!(listen = %config.listen, tls = tls.is_some(), socket = ?config.socket, "serving");
+    let listener = Listener::new(answer, stranger_deadline);
+    tokio::join!(listener.serve_unix(unix), listener.serve_tcp(tcp, tls), access.run());
     Ok(())
 }

@@ -1,1 +1,1 @@
-
+//! TokenService.

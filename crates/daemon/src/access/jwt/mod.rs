@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::{Validation, errors::ErrorKind};
 use keys::Key;
 use parking_lot::{Mutex, RwLock};
@@ -101,6 +102,13 @@ impl Jwts {
         Ok(caller)
     }
 
+    /// By its claims alone. An application in a sandbox may have JWTs of its own from the same issuer.
+    pub fn is_for_us(&self, jwt: &str) -> bool {
+        let payload = jwt.split('.').nth(1).and_then(|payload| BASE64_URL_SAFE_NO_PAD.decode(payload).ok());
+        let claims: Value = payload.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+        claims["iss"] == self.settings.issuer && each(&claims["aud"]).iter().any(|one| *one == self.settings.audience)
+    }
+
     fn claims(&self, jwt: &str, keys: &[Key]) -> std::result::Result<Value, String> {
         let header = jsonwebtoken::decode_header(jwt).map_err(|_| "its header is malformed, or it is unsigned")?;
         let mut validation = Validation::new(header.alg);
@@ -132,10 +140,7 @@ impl Jwts {
         let tenant = claim(tenant_claim).and_then(Value::as_str);
         let tenant = tenant.ok_or_else(|| format!("it lacks the claim `{tenant_claim}`"))?;
         let tenant = tenant.parse().map_err(|error| format!("in its claim `{tenant_claim}`, {error}"))?;
-        let roles = match claim(role_claim) {
-            Some(Value::Array(roles)) => roles,
-            role => role.map_or(&[][..], std::slice::from_ref),
-        };
+        let roles = claim(role_claim).map(each).unwrap_or_default();
         let role = roles.iter().filter_map(|role| role.as_str()?.parse::<Role>().ok()).max().or(*default_role);
         let role = role.ok_or_else(|| format!("its claim `{role_claim}` is not `admin`, `user` or `viewer`"))?;
         let plain = |text: &&str| text.len() <= MAX_JWT_SUBJECT_BYTES && !text.contains(char::is_control);
@@ -145,4 +150,9 @@ impl Jwts {
         let expires: SystemTime = UNIX_EPOCH + end.ok_or("its `exp` is not a time")?.min(END_OF_TIME);
         Ok(Caller { expires: Some(expires), ..Caller::new(tenant, role.min(*max_role), format!("jwt:{subject}")) })
     }
+}
+
+/// A claim that is one value, or a list.
+fn each(claim: &Value) -> &[Value] {
+    claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice)
 }

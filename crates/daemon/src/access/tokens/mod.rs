@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Lets secret scanners, and people, tell what they have found.
-const SECRET_PREFIX: &str = "sandtree_";
+pub const SECRET_PREFIX: &str = "sandtree_";
 const TOKENS_PER_TENANT: usize = 10_000;
 const TOKEN_DESCRIPTION_BYTES: usize = 256;
 
@@ -103,7 +103,7 @@ impl Tokens {
         grant.expires = grant.expires.into_iter().chain(caller.expires).min().map(file::rounded);
         if !grant.is_within(caller) {
             let message = format!("only an admin can make a token for another tenant, or above a {}", caller.role);
-            return Err(Error::new(Reason::PermissionDenied, message));
+            return Err(Error::denied(message));
         }
 
         let mut file = self.file.lock();
@@ -142,8 +142,8 @@ impl Tokens {
     pub fn revoke(&self, caller: &Caller, id: &str) -> Result<usize> {
         let mut file = self.file.lock();
         let (mut ids, mut family) = (HashSet::new(), Vec::new());
-        for token in self.all().into_iter().filter(|token| self.lives(token)) {
-            if (token.id == id && token.grant.is_within(caller)) || ids.contains(&token.creator) {
+        for token in self.all() {
+            if (token.id == id && token.grant.is_within(caller) && self.lives(&token)) || ids.contains(&token.creator) {
                 ids.insert(token.id.clone());
                 family.push(token);
             }
@@ -153,8 +153,7 @@ impl Tokens {
             return Err(Error::new(Reason::TokenNotFound, "there is no token with that id; ids start with `tk-`"));
         }
         self.remove(&mut file, &family)?;
-        family.iter().for_each(|token| token.ended.cancel());
-        Ok(family.len())
+        Ok(family.iter().filter(|token| self.lives(token)).count())
     }
 
     fn all(&self) -> Vec<Arc<Token>> {
@@ -171,7 +170,10 @@ impl Tokens {
     fn remove(&self, file: &mut TokenFile, tokens: &[Arc<Token>]) -> Result<()> {
         file.delete(tokens.iter().map(|token| token.seq)).map_err(|error| Error::of_host(&error))?;
         let mut by_hash = self.by_hash.write();
-        tokens.iter().for_each(|token| drop(by_hash.remove(&token.hash)));
+        for token in tokens {
+            by_hash.remove(&token.hash);
+            token.ended.cancel();
+        }
         Ok(())
     }
 }
