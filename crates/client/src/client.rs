@@ -5,7 +5,7 @@ use std::{fmt, path::Path};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus};
 
 use crate::{
-    Code, Config, CreateOptions, Error, Raw, Result, Sandbox, SandboxFilter, SnapshotFilter,
+    Code, Config, CreateOptions, Raw, Result, Sandbox, SandboxFilter, SnapshotFilter,
     connection::{Connection, call, list, request_id},
     error::required,
     proto::{self, import_image_request::Part},
@@ -140,14 +140,14 @@ impl Client {
     pub async fn import_image(&self, path: &Path, digest: &str, progress: impl Fn(u64)) -> Result<proto::Image> {
         let attempt =
             || async {
-                let file = tokio::fs::File::open(path).await.map_err(Error::local("open", path))?;
+                let (file, _) = transfer::open(path).await?;
                 let parts = transfer::Parts {
                     first: None,
                     data: |data| proto::ImportImageRequest { part: Some(Part::Data(data)) },
                     last: |_| proto::ImportImageRequest { part: Some(Part::Digest(digest.into())) },
                 };
                 let mut sent = 0;
-                let chunks = futures::TryStreamExt::inspect_ok(transfer::chunks(file, path), |chunk| {
+                let chunks = futures::TryStreamExt::inspect_ok(transfer::file_chunks(file, path), |chunk| {
                     sent += chunk.len() as u64;
                     progress(sent);
                 });

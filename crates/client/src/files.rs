@@ -175,12 +175,11 @@ impl Files {
     /// Copies a local file in, with its permission bits.
     pub async fn upload_file(&self, local: &Path, path: &str) -> Result<FileInfo> {
         let attempt = || async {
-            let file = tokio::fs::File::open(local).await.map_err(Error::local("open", local))?;
-            let metadata = file.metadata().await.map_err(Error::local("read", local))?;
+            let (file, metadata) = transfer::open(local).await?;
             if !metadata.is_file() {
                 return Err(Error::Invalid(format!("{} is not a regular file", local.display())));
             }
-            self.send_file(path, transfer::chunks(file, local), Some(metadata.permissions().mode() & 0o777)).await
+            self.send_file(path, transfer::file_chunks(file, local), Some(metadata.permissions().mode() & 0o777)).await
         };
         self.connection.repeat(attempt).await
     }

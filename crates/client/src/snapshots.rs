@@ -78,9 +78,9 @@ impl Client {
         let header = proto::ImportSnapshotHeader { name: name.unwrap_or_default(), files_only };
         let mut retry = self.0.retry();
         loop {
-            let reader = tokio::fs::File::open(file).await.map_err(Error::local("open", file))?;
+            let (reader, metadata) = transfer::open(file).await?;
             // A pipe can't be read twice.
-            let is_file = reader.metadata().await.map_err(Error::local("read", file))?.is_file();
+            let is_file = metadata.is_file();
             let mut all_sent = false;
             let parts = Parts {
                 first: Some(proto::ImportSnapshotRequest { part: Some(Part::Header(header.clone())) }),
@@ -91,7 +91,7 @@ impl Client {
                 },
             };
             let send = |raw: Raw, parts| async move { raw.snapshots().import_snapshot(parts).await };
-            match transfer::upload(&self.0, parts, transfer::chunks(reader, file), send).await {
+            match transfer::upload(&self.0, parts, transfer::file_chunks(reader, file), send).await {
                 Ok(response) => return required(response.snapshot),
                 Err(error) if is_file && (!all_sent || error.did_nothing()) => retry.after(error).await?,
                 Err(error) => return Err(error),

@@ -1,17 +1,15 @@
 //! Streams of bytes to and from the daemon.
 
 use std::{
-    io,
+    fs::{File, Metadata},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
     pin::pin,
 };
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
-use tokio::{
-    io::{AsyncRead, AsyncWriteExt},
-    sync::mpsc,
-};
+use tokio::{io::AsyncRead, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::ReaderStream;
 use tonic::{Response, Status};
@@ -19,6 +17,7 @@ use tonic::{Response, Status};
 use crate::{Error, LocalFolder, Raw, Result, connection::Connection};
 
 pub(crate) const CHUNK_BYTES: usize = 256 << 10;
+const QUEUED_CHUNKS: usize = 4;
 
 /// How an upload's messages are made. The daemon keeps nothing unless `last`, which gets the total, arrives.
 pub(crate) struct Parts<M, L> {
@@ -31,6 +30,28 @@ pub(crate) fn chunks(reader: impl AsyncRead, name: &Path) -> impl Stream<Item = 
     ReaderStream::with_capacity(reader, CHUNK_BYTES).map_err(move |error| Error::local("read", name)(error))
 }
 
+/// As [`chunks`], without the copy that tokio's own file makes, and with a quarter of its trips to another thread.
+pub(crate) fn file_chunks(file: File, name: &Path) -> impl Stream<Item = Result<Bytes>> {
+    const READ_BYTES: usize = 4 * CHUNK_BYTES;
+    let reads = stream::try_unfold(Some(file), |file| async move {
+        let Some(file) = file else { return Ok(None) };
+        blocking(move || {
+            let mut data = Vec::with_capacity(READ_BYTES);
+            let full = (&file).take(READ_BYTES as u64).read_to_end(&mut data)? == READ_BYTES;
+            Ok(Some((data.into(), full.then_some(file))))
+        })
+        .await
+    });
+    reads.map_err(move |error| Error::local("read", name)(error))
+}
+
+/// Opens a local file for [`file_chunks`].
+pub(crate) async fn open(path: &Path) -> Result<(File, Metadata)> {
+    let owned = path.to_owned();
+    let opened = blocking(move || File::open(owned).and_then(|file| file.metadata().map(|metadata| (file, metadata))));
+    opened.await.map_err(Error::local("open", path))
+}
+
 /// Sends `chunks` in one call. If they fail, the last part is never sent.
 pub(crate) async fn upload<M, A, F>(
     connection: &Connection,
@@ -41,7 +62,7 @@ pub(crate) async fn upload<M, A, F>(
 where
     F: Future<Output = Result<Response<A>, Status>>,
 {
-    let (sender, receiver) = mpsc::channel(4);
+    let (sender, receiver) = mpsc::channel(QUEUED_CHUNKS);
     // A send fails only when the call is over, and then the call's result says why.
     let feed = async move {
         let (mut chunks, mut total) = (pin!(chunks), 0);
@@ -98,15 +119,35 @@ impl<'a> Destination<'a> {
 
     /// Writes all of `chunks`, or leaves the destination as it was.
     pub async fn land(&self, mut chunks: crate::Stream<Bytes>, mode: u32) -> Result<()> {
-        let failed = || Error::local::<io::Error>("write", self.path);
         let (folder, name) = (PathBuf::from(self.folder), PathBuf::from(self.name));
-        let pending = blocking(move || LocalFolder::open(&folder)?.begin_file(&name)).await.map_err(failed())?;
-        let mut file = tokio::fs::File::from(pending.file().try_clone().map_err(failed())?);
-        while let Some(chunk) = chunks.try_next().await? {
-            file.write_all(&chunk).await.map_err(failed())?;
-        }
-        file.flush().await.map_err(failed())?;
-        blocking(move || pending.file().sync_data().and_then(|()| pending.land(mode))).await.map_err(failed())
+        let (sender, mut receiver) = mpsc::channel::<Option<Bytes>>(QUEUED_CHUNKS);
+        // One thread does all the writing, from the buffers as they arrived. `None` is the end: if the sender goes
+        // without it, the partial file is removed.
+        let write = tokio::task::spawn_blocking(move || {
+            let pending = LocalFolder::open(&folder)?.begin_file(&name)?;
+            while let Some(chunk) = receiver.blocking_recv() {
+                match chunk {
+                    Some(chunk) => pending.file().write_all(&chunk)?,
+                    None => return pending.file().sync_data().and_then(|()| pending.land(mode)),
+                }
+            }
+            Ok(())
+        });
+        // If the writer stops early, its own result says why.
+        let feed = async move {
+            loop {
+                let chunk = tokio::select! {
+                    chunk = chunks.try_next() => chunk?,
+                    () = sender.closed() => return Ok(()),
+                };
+                let last = chunk.is_none();
+                if sender.send(chunk).await.is_err() || last {
+                    return Ok(());
+                }
+            }
+        };
+        let (fed, written) = (feed.await, write.await);
+        fed.and(written.unwrap_or_else(|error| Err(error.into())).map_err(Error::local("write", self.path)))
     }
 }
 

@@ -167,6 +167,40 @@ async fn an_upload_ends_with_its_total_only_if_all_of_it_was_read() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_file_of_any_length_goes_there_and_back_whole() {
+    let stored = Arc::new(Mutex::new(Vec::new()));
+    let (written, read) = (stored.clone(), stored.clone());
+    let info = || Some(FileInfo { mode: 0o600, ..Default::default() });
+    let server = Script::default()
+        .duplex("WriteFile", move |parts: tonic::Streaming<WriteFileRequest>| {
+            let written = written.clone();
+            stream::once(async move {
+                *written.lock().unwrap() = parts.map(|part| part.unwrap().part).collect().await;
+                Ok(WriteFileResponse { info: info() })
+            })
+        })
+        .unary("StatFile", move |_: StatFileRequest| Ok(StatFileResponse { info: info() }))
+        .stream("ReadFile", move |_: ReadFileRequest| {
+            stream::iter(read.lock().unwrap().clone().into_iter().filter_map(|part| match part {
+                Some(write_file_request::Part::Data(data)) => Some(Ok(ReadFileResponse { data })),
+                _ => None,
+            }))
+        })
+        .serve();
+    let (files, folder) = (client(&server).sandbox("sb-1").files(), tempfile::tempdir().unwrap());
+    let (there, back) = (folder.path().join("there"), folder.path().join("back"));
+    for length in [0, 1, (1 << 20) - 1, 1 << 20, (3 << 20) + 1] {
+        let content: Vec<u8> = (0..=250).cycle().take(length).collect();
+        fs::write(&there, &content).unwrap();
+        files.upload_file(&there, "f").await.unwrap();
+        files.download_file("f", &back).await.unwrap();
+        assert!(fs::read(&back).unwrap() == content, "{length}");
+    }
+    let error = files.download_file("f", &folder.path().join("missing/f")).await.unwrap_err();
+    assert!(matches!(error, Error::Local { .. }), "{error:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_download_that_fails_leaves_the_old_file_and_nothing_else() {
     let server = Script::default()
         .unary("StatFile", |_: StatFileRequest| Ok(StatFileResponse { info: Some(Default::default()) }))
@@ -239,5 +273,7 @@ fn futures_are_send(client: Client, path: &std::path::Path) -> impl Send {
         let _ = (client.import_image(path, "", drop).await, sandbox.command_in_epoch(0, "").wait().await);
         let _ = (client.export_snapshot("", path).await, client.import_snapshot(path, Default::default()).await);
         let _ = (client.diff("", "", None).await, client.patch("", "", None).await, sandbox.undo().await);
+        let _ = (client.audit(Default::default()).await, client.events(Default::default()).await);
+        let _ = (client.stats(Default::default()).await, client.share_template("", true).await);
     }
 }

@@ -7,7 +7,7 @@ use std::{
     convert::Infallible,
     future::ready,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -76,7 +76,8 @@ impl Script {
     }
 
     pub fn serve(self) -> Server {
-        let mut server = Server { script: self, folder: tempfile::tempdir().unwrap(), runtime: None };
+        let mut server =
+            Server { script: self, folder: tempfile::tempdir().unwrap(), heads: Arc::default(), runtime: None };
         server.start();
         server
     }
@@ -85,12 +86,19 @@ impl Script {
 pub struct Server {
     script: Script,
     folder: tempfile::TempDir,
+    heads: Arc<Mutex<Vec<http::HeaderMap>>>,
     /// Its own, so that stopping it cuts every connection.
     runtime: Option<Runtime>,
 }
 
 impl Server {
-    fn socket(&self) -> PathBuf {
+    /// One header of each call so far.
+    pub fn header(&self, name: &str) -> Vec<Option<String>> {
+        let heads = self.heads.lock().unwrap();
+        heads.iter().map(|head| head.get(name).map(|value| value.to_str().unwrap().into())).collect()
+    }
+
+    pub fn socket(&self) -> PathBuf {
         self.folder.path().join("socket")
     }
 
@@ -104,8 +112,9 @@ impl Server {
             let _entered = runtime.enter();
             UnixListener::bind(self.socket()).unwrap()
         };
-        let routes = self.script.0.clone();
+        let (routes, heads) = (self.script.0.clone(), self.heads.clone());
         let service = tower::service_fn(move |request: http::Request<Body>| {
+            heads.lock().unwrap().push(request.headers().clone());
             let response = match routes.get(request.uri().path().rsplit('/').next().unwrap()) {
                 Some(route) => route(request),
                 None => ready(Status::unimplemented(request.uri().path()).into_http()).boxed(),
@@ -135,6 +144,29 @@ impl Drop for Server {
 pub fn failure(code: Code, reason: &str) -> Status {
     let details = ErrorDetails::with_error_info(reason, "sandtree", HashMap::new());
     Status::with_error_details(code, reason.to_lowercase(), details)
+}
+
+pub fn rate_limited(delay: Duration) -> Status {
+    let mut details = ErrorDetails::with_error_info("RATE_LIMITED", "sandtree", HashMap::new());
+    details.set_retry_info(Some(delay));
+    Status::with_error_details(Code::ResourceExhausted, "rate_limited", details)
+}
+
+/// What a script has been asked.
+#[derive(Clone, Default)]
+pub struct Seen<T>(Arc<Mutex<Vec<T>>>);
+
+impl<T: Clone> Seen<T> {
+    /// Gives how many there are now.
+    pub fn add(&self, item: T) -> usize {
+        let mut items = self.0.lock().unwrap();
+        items.push(item);
+        items.len()
+    }
+
+    pub fn all(&self) -> Vec<T> {
+        self.0.lock().unwrap().clone()
+    }
 }
 
 pub fn command(result: Option<proto::CommandResult>) -> proto::Command {
