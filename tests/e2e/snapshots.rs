@@ -33,7 +33,7 @@ async fn a_rollback_brings_back_files_memory_and_process_ids_and_drops_later_cha
 
     add(&sandbox, &adder, 1000, &format!("{pid} 1040")).await;
     sandbox.sh(&format!("echo new > changed; rm removed; touch added; kill -9 {pid}; sleep 1000 & sync")).await;
-    let after = sandbox.rollback(&snapshot).await.unwrap();
+    let after = sandbox.rollback(&snapshot).await.unwrap().sandbox;
 
     assert_eq!((after.id.as_str(), after.epoch, after.snapshot_id), (sandbox.id(), 2, snapshot));
     assert_eq!(sandbox.sh(look).await, before);
