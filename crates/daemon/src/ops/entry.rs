@@ -27,7 +27,7 @@ impl Entry {
         Self::new(AuditKind::Call, tenant, sandbox, action)
     }
 
-    /// `action` is "resolve", "connect" or "close".
+    /// The protocol lists the actions.
     pub fn connection(tenant: &str, sandbox: &str, action: &'static str, target: &str) -> Self {
         Self::new(AuditKind::Connection, tenant, sandbox, action).target(target)
     }

@@ -12,6 +12,7 @@ use sandtree_proto::v1::{AuditEntry, AuditOutcome};
 use crate::error::{Error, Result};
 
 const SECONDS: [f64; 14] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+const EGRESS_ACTIONS: [&str; 6] = ["resolve", "connect", "close", "intercept", "request", "send"];
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Times = Family<Labels<1>, Histogram>;
@@ -74,9 +75,8 @@ impl Metrics {
             AuditOutcome::Refused => "refused",
             _ => "failed",
         };
-        if let Some(action) = ["resolve", "connect", "close"].into_iter().find(|action| *action == entry.action) {
-            self.egress.get_or_create(&[("action", action), ("outcome", outcome)]).inc();
-        }
+        let action = EGRESS_ACTIONS.into_iter().find(|action| *action == entry.action).unwrap_or("other");
+        self.egress.get_or_create(&[("action", action), ("outcome", outcome)]).inc();
     }
 
     pub fn scrape(&self) -> Scrape {

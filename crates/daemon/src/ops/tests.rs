@@ -1,1 +1,0 @@
-//! The audit log, events and usage, with no VM.

@@ -1,0 +1,48 @@
+use super::*;
+
+/// A VM of 2 GiB whose cgroup always says the same.
+fn meter(ops: &Ops, vm: &str, cpu_seconds: u64, now: SystemTime) -> Meter {
+    ops.ledger.meter("a", vm, 2 << 30, Arc::new(move || Some(Duration::from_secs(cpu_seconds))), now)
+}
+
+fn seconds(ops: &Ops) -> [f64; 3] {
+    let (_, totals) = ops.ledger.totals()[0];
+    [totals.running_seconds, totals.memory_gib_seconds, totals.cpu_seconds]
+}
+
+/// Later than the clock, so that dropping a meter adds no time.
+fn at() -> impl Fn(u64) -> SystemTime {
+    let start = SystemTime::now() + Duration::from_secs(3600);
+    move |seconds| start + Duration::from_secs(seconds)
+}
+
+#[test]
+fn a_vm_that_ends_between_two_readings_is_counted_once() {
+    let (ops, at) = (Ops::in_memory(), at());
+    drop(meter(&ops, "vm-1", 3, at(0)));
+    let second = meter(&ops, "vm-2", 4, at(0));
+    ops.ledger.read_meters(at(10));
+    drop(second);
+    ops.ledger.read_meters(at(20));
+    assert_eq!(seconds(&ops), [10.0, 20.0, 7.0]);
+}
+
+#[test]
+fn the_next_daemon_counts_an_adopted_vm_on_from_the_last_saved_reading() {
+    let (folder, at) = (tempfile::tempdir().unwrap(), at());
+    let crashed = open(folder.path());
+    let _meter = meter(&crashed, "vm-1", 3, at(0));
+    crashed.audit(Entry::connection("a", "sb-1", "close", "x").bytes(10, 20));
+    crashed.do_chores(at(10));
+    crashed.ledger.read_meters(at(15));
+
+    let next = open(folder.path());
+    assert_eq!(seconds(&next), [10.0, 20.0, 3.0]);
+    let _meter = meter(&next, "vm-1", 5, at(90));
+    next.ledger.read_meters(at(100));
+    stop(&next);
+
+    let last = open(folder.path());
+    let (_, totals) = last.ledger.totals()[0];
+    assert_eq!((seconds(&last), totals.sent_bytes, totals.received_bytes), ([100.0, 200.0, 5.0], 10, 20));
+}
