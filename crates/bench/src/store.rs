@@ -138,7 +138,7 @@ impl Chain {
     }
 
     fn free(&self, leaf: sandtree_store::SnapshotId) -> Result<()> {
-        self.store.delete_snapshot(&leaf.into())?;
+        self.store.delete_snapshot(&leaf)?;
         Ok(self.store.collect().map(drop)?)
     }
 }

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use rusqlite::Connection;
 
-use crate::catalog::snapshots::{self, Description};
+use crate::catalog::snapshots::{self, Description, DiskUse};
 use crate::catalog::{may_have_committed, requests, sandboxes, templates};
 use crate::error::Context;
 use crate::files::{self, Stamp, TempFile};
@@ -17,7 +17,7 @@ use crate::pack::Packer;
 use crate::pin::Hold;
 use crate::{
     Digest, Durability, Error, Labels, Name, PAGE, PackStats, Pin, Request, Result, SandboxChange, SandboxId,
-    SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, disk, durable, limits,
+    SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, Tenant, disk, durable, limits,
 };
 
 /// Start from [`NewSnapshot::new`].
@@ -32,6 +32,8 @@ pub struct NewSnapshot<'a> {
     pub booted: bool,
     /// Firecracker's state file.
     pub state: &'a [u8],
+    /// Its owner, who need not be its parent's.
+    pub tenant: Tenant,
     pub name: Option<Name>,
     pub labels: Labels,
     pub sandbox: Option<SandboxId>,
@@ -58,6 +60,7 @@ impl<'a> NewSnapshot<'a> {
             memory_bytes,
             booted: false,
             state,
+            tenant: Tenant::default(),
             name: None,
             labels: Labels::new(),
             sandbox: None,
@@ -153,6 +156,7 @@ impl Draft {
         store.check_space(self.reserve_bytes.saturating_add(most_bytes))?;
         let description = Description {
             id: self.id,
+            tenant: new.tenant,
             name: new.name,
             labels: new.labels,
             sandbox: new.sandbox,
@@ -218,6 +222,7 @@ impl Store {
         });
         let base = theirs.as_ref().map(|(file, index, _)| (file, *index));
         let (disk_index, disk_bytes) = disk::index(&shared.layers, &disk, stamp.len, base, &mut layer)?;
+        let data_bytes = disk.file.metadata().at("look at", &disk.path)?.blocks() * 512;
         let (layer, header) = layer.finish(state, memory, disk_index)?;
         disk.rename(shared.layout.disk(seq))?;
 
@@ -230,7 +235,7 @@ impl Store {
         let hold = Hold::take(self, seq).ok_or_else(|| Error::not_found("snapshot", &description.id))?;
         let result = shared.catalog.write(Durability::Synced, |db| {
             before(db)?;
-            snapshots::insert(db, description, &header, disk_bytes)?;
+            snapshots::insert(db, description, &header, DiskUse { added_bytes: disk_bytes, data_bytes })?;
             after(db)?;
             snapshots::load(db, seq)
         });

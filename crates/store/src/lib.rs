@@ -3,6 +3,9 @@
 //! It knows nothing of VMs or of the protocol. The daemon's own facts ride along as opaque text (`meta`). Every call
 //! blocks, and a [`Store`] may be used from any number of threads. `docs/storage.md` describes the formats.
 //!
+//! Every sandbox, snapshot, template and request has a tenant. A call that takes a [`Tenant`] finds only what that tenant
+//! may see; one that takes just an id trusts its caller.
+//!
 //! Two rules make it safe against crashes. Files are durable before the row that names them, and the removal of a row
 //! is durable before its files go. So a crash leaves at worst files that nothing names, which [`Store::open`] removes.
 
@@ -36,7 +39,7 @@ pub use catalog::Durability;
 pub use catalog::requests::Request;
 pub use catalog::sandboxes::{Sandbox, SandboxChange, SandboxState};
 pub use catalog::snapshots::{Labels, Snapshot, SnapshotFilter};
-pub use catalog::templates::{Template, TemplateRoot};
+pub use catalog::templates::{NewTemplate, Template, TemplateRoot};
 pub use collect::{CollectOptions, Collected};
 pub use disk::clone_disk;
 pub use draft::{Draft, NewSnapshot};

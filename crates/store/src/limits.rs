@@ -15,7 +15,7 @@ pub const BLOBS: usize = 256;
 /// Of a request or a template's root.
 pub const KEY_BYTES: usize = 1024;
 pub const REQUEST_RESULT_BYTES: usize = 64 << 10;
-/// How many requests are remembered. The oldest go first.
+/// How many of each tenant's requests are remembered. The oldest go first.
 pub const REQUESTS: u64 = 65_536;
 /// Rows in one page of a listing, in one batch of changes, or kept by one sandbox.
 pub const ROWS: usize = 10_000;

@@ -5,6 +5,7 @@ pub(crate) mod requests;
 pub(crate) mod sandboxes;
 pub(crate) mod snapshots;
 pub(crate) mod templates;
+pub(crate) mod tenants;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -21,8 +22,6 @@ const VERSION: u32 = 1;
 const APPLICATION_ID: u32 = 0x534e_4454;
 /// Free pages in the catalog, from which it is shrunk.
 const WORTH_SHRINKING: i64 = 64;
-/// Owns every row, until there are tenants.
-pub(crate) const TENANT: &str = "default";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -141,7 +140,7 @@ fn connect(path: &Path) -> Result<Connection> {
     // With one process at a time, this VFS keeps SQLite's locks in memory and saves several calls per transaction.
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags_and_vfs(path, flags, "unix-excl")?;
-    db.set_prepared_statement_cache_capacity(96);
+    db.set_prepared_statement_cache_capacity(128);
     db.execute_batch("PRAGMA temp_store = MEMORY")?;
     Ok(db)
 }

@@ -4,13 +4,14 @@ use std::time::SystemTime;
 
 use rusqlite::{Connection, Row};
 
-use super::{Durability, RowResult, Sql, TENANT, count, int, now, page_size, requests, time};
+use super::{Durability, RowResult, Sql, count, int, now, page_size, requests, time};
 use crate::pin::Holds;
-use crate::{Error, Request, Result, SandboxId, SnapshotId, Store, limits};
+use crate::{Error, Request, Result, SandboxId, SnapshotId, Store, Tenant, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sandbox {
     pub id: SandboxId,
+    pub tenant: Tenant,
     /// Rises with each new row; for paging.
     pub seq: u64,
     pub head: Option<SnapshotId>,
@@ -32,19 +33,21 @@ pub struct SandboxState {
 
 #[derive(Clone, Debug)]
 pub enum SandboxChange {
-    Insert(SandboxState),
+    /// If its head is another tenant's, this tenant sees that snapshot from then on.
+    Insert(Tenant, SandboxState),
     Update(SandboxState),
     /// Replaces the further snapshots that the sandbox holds, such as its last few automatic ones.
     Keep(SandboxId, Vec<SnapshotId>),
     Delete(SandboxId),
 }
 
-const SELECT: &str = "SELECT b.id, b.seq, head.id, base.id, b.meta, b.created FROM sandboxes b
+const SELECT: &str = "SELECT b.id, b.seq, head.id, base.id, b.meta, b.created, b.tenant FROM sandboxes b
     LEFT JOIN snapshots head ON head.seq = b.head LEFT JOIN snapshots base ON base.seq = b.base";
 
 fn from_row(row: &Row) -> RowResult<Sandbox> {
     Ok(Sandbox {
         id: row.get(0)?,
+        tenant: row.get(6)?,
         seq: count(row, 1)?,
         head: row.get(2)?,
         base: row.get(3)?,
@@ -69,14 +72,16 @@ pub(crate) fn apply(db: &Connection, holds: &Holds, change: &SandboxChange) -> R
     };
     let found = |rows, id| if rows == 0 { Err(Error::not_found("sandbox", id)) } else { Ok(()) };
     match change {
-        SandboxChange::Insert(state) => {
+        SandboxChange::Insert(tenant, state) => {
             let (head, base) = columns(state)?;
             let sql = "INSERT INTO sandboxes (id, tenant, head, base, created, meta) VALUES (?, ?, ?, ?, ?, ?)
                        ON CONFLICT (id) DO NOTHING";
-            match db.run(sql, (&state.id, TENANT, head, base, now(), &state.meta))? {
-                0 => Err(Error::Invalid(format!("sandbox {} exists already", state.id))),
-                _ => Ok(()),
+            if db.run(sql, (&state.id, tenant, head, base, now(), &state.meta))? == 0 {
+                return Err(Error::Invalid(format!("sandbox {} exists already", state.id)));
             }
+            let sql = "INSERT OR IGNORE INTO snapshot_readers SELECT ?1, seq FROM snapshots
+                       WHERE seq = ?2 AND tenant != ?1";
+            db.run(sql, (tenant, head)).map(drop)
         }
         SandboxChange::Update(state) => {
             let (head, base) = columns(state)?;
@@ -111,10 +116,10 @@ impl Store {
         })
     }
 
-    pub fn insert_sandbox(&self, state: SandboxState, durability: Durability) -> Result<Sandbox> {
+    pub fn insert_sandbox(&self, tenant: &Tenant, state: SandboxState, durability: Durability) -> Result<Sandbox> {
         let id = state.id.clone();
         self.0.catalog.write(durability, |db| {
-            apply(db, &self.0.holds, &SandboxChange::Insert(state))?;
+            apply(db, &self.0.holds, &SandboxChange::Insert(tenant.clone(), state))?;
             get(db, &id)
         })
     }
@@ -131,7 +136,7 @@ impl Store {
         self.0.catalog.read(|db| get(db, id))
     }
 
-    /// Up to `limit` rows whose `seq` is above `after`, oldest first. Start with 0.
+    /// Up to `limit` rows, of any tenant, whose `seq` is above `after`, oldest first. Start with 0.
     pub fn sandboxes(&self, after: u64, limit: usize) -> Result<Vec<Sandbox>> {
         let sql = format!("{SELECT} WHERE b.seq > ? ORDER BY b.seq LIMIT ?");
         self.0.catalog.read(|db| db.all(&sql, [int(after), page_size(limit)?], from_row))

@@ -13,6 +13,15 @@ CREATE TABLE blobs (
     added  INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
 
+-- Who brought a blob's bytes, and when it last did.
+CREATE TABLE images (
+    tenant TEXT NOT NULL,
+    digest TEXT NOT NULL REFERENCES blobs ON DELETE CASCADE,
+    added  INTEGER NOT NULL,
+    PRIMARY KEY (tenant, digest)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX images_by_digest ON images (digest);
+
 -- A row stays, with `deleted` set, for as long as something holds the snapshot.
 CREATE TABLE snapshots (
     seq          INTEGER PRIMARY KEY AUTOINCREMENT, -- also names its layer and its disk; above its parent's
@@ -32,8 +41,11 @@ CREATE TABLE snapshots (
     disk_index   BLOB NOT NULL,
     memory_bytes INTEGER NOT NULL,
     disk_bytes   INTEGER NOT NULL,
+    disk_data    INTEGER NOT NULL,             -- all of its disk but the holes
+    disk_charge  INTEGER NOT NULL,             -- disk_bytes, and what it has inherited; at most disk_data
     meta         TEXT NOT NULL
 ) STRICT;
+CREATE INDEX snapshots_by_tenant ON snapshots (tenant, seq, disk_charge);
 CREATE UNIQUE INDEX snapshots_by_name ON snapshots (tenant, name) WHERE name IS NOT NULL;
 CREATE INDEX snapshots_by_parent ON snapshots (parent);
 CREATE INDEX snapshots_by_stored_on ON snapshots (stored_on);
@@ -41,6 +53,27 @@ CREATE INDEX snapshots_by_branch ON snapshots (branch) WHERE branch != seq;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
 CREATE INDEX snapshots_by_expiry ON snapshots (expires) WHERE expires IS NOT NULL;
 CREATE INDEX snapshots_loose ON snapshots (seq) WHERE implicit OR deleted;
+
+-- The disk blocks of a collected snapshot live on in its children, so the first of them inherits its charge.
+CREATE TRIGGER child_inherits AFTER UPDATE OF stored_on ON snapshots BEGIN
+    UPDATE snapshots SET disk_charge = min(disk_data, disk_charge
+        + coalesce((SELECT disk_charge FROM snapshots WHERE seq = OLD.stored_on AND tenant = NEW.tenant), 0))
+    WHERE seq = NEW.seq;
+    UPDATE snapshots SET disk_charge = 0 WHERE seq = OLD.stored_on AND tenant = NEW.tenant;
+END;
+-- An heir with no children passes what it inherited to a sibling, which has those blocks too.
+CREATE TRIGGER sibling_inherits AFTER DELETE ON snapshots WHEN OLD.disk_charge > OLD.disk_bytes BEGIN
+    UPDATE snapshots SET disk_charge = min(disk_data, disk_charge + OLD.disk_charge - OLD.disk_bytes)
+    WHERE seq = (SELECT seq FROM snapshots WHERE branch = OLD.branch AND branch != seq AND +tenant = OLD.tenant);
+END;
+
+-- The other tenants whose sandboxes have started from a snapshot, which is a shared template's root. They see it too.
+CREATE TABLE snapshot_readers (
+    tenant   TEXT NOT NULL,
+    snapshot INTEGER NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+    PRIMARY KEY (tenant, snapshot)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX snapshot_readers_by_snapshot ON snapshot_readers (snapshot);
 
 CREATE TABLE snapshot_labels (
     snapshot INTEGER NOT NULL REFERENCES snapshots ON DELETE CASCADE,
@@ -61,6 +94,7 @@ CREATE INDEX snapshot_blobs_by_digest ON snapshot_blobs (digest);
 -- A layer outlives its snapshot while descendants use its slots.
 CREATE TABLE layers (
     seq        INTEGER PRIMARY KEY,
+    tenant     TEXT NOT NULL,
     tree       TEXT NOT NULL,
     page_slots INTEGER NOT NULL,
     node_slots INTEGER NOT NULL,
@@ -68,6 +102,7 @@ CREATE TABLE layers (
     dead_bytes INTEGER NOT NULL, -- the part of the file that a rewrite would drop
     live       BLOB              -- a bit per slot, pages first; NULL while its snapshot has a row
 ) STRICT;
+CREATE INDEX layers_by_tenant ON layers (tenant, file_bytes, dead_bytes);
 CREATE INDEX layers_by_tree ON layers (tree);
 CREATE INDEX layers_by_waste ON layers (dead_bytes * 1000 / file_bytes) WHERE dead_bytes > 0;
 
@@ -75,10 +110,13 @@ CREATE TABLE templates (
     revision INTEGER PRIMARY KEY AUTOINCREMENT,
     tenant   TEXT NOT NULL,
     name     TEXT NOT NULL,
+    shared   INTEGER NOT NULL,
     created  INTEGER NOT NULL,
     meta     TEXT NOT NULL,
+    options  TEXT NOT NULL,
     UNIQUE (tenant, name)
 ) STRICT;
+CREATE UNIQUE INDEX templates_shared ON templates (name) WHERE shared;
 
 CREATE TABLE template_blobs (
     template INTEGER NOT NULL REFERENCES templates ON DELETE CASCADE,
@@ -119,8 +157,10 @@ CREATE INDEX sandbox_keeps_by_snapshot ON sandbox_keeps (snapshot);
 CREATE TABLE requests (
     seq     INTEGER PRIMARY KEY,
     tenant  TEXT NOT NULL,
+    number  INTEGER NOT NULL, -- counts the tenant's own
     key     TEXT NOT NULL,
     created INTEGER NOT NULL,
     result  TEXT NOT NULL,
-    UNIQUE (tenant, key)
+    UNIQUE (tenant, key),
+    UNIQUE (tenant, number)
 ) STRICT;

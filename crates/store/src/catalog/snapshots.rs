@@ -6,16 +6,21 @@ use std::time::SystemTime;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, ToSql, ValueRef};
 use rusqlite::{Connection, params, params_from_iter};
 
-use super::{Durability, Sql, TENANT, count, int, millis, now, page_size, time};
+use super::{Durability, Sql, count, int, millis, now, page_size, time};
 use crate::index::{Entry, Index};
 use crate::layer::Header;
-use crate::{Digest, Error, Name, Result, SandboxId, SnapshotId, SnapshotRef, Store, blobs, limits};
+use crate::{Digest, Error, Name, Result, SandboxId, SnapshotId, SnapshotRef, Store, Tenant, blobs, limits};
 
 pub type Labels = BTreeMap<String, String>;
+
+/// The two ways in which a tenant sees a snapshot. Each has its own index.
+pub(crate) const OWN: &str = "tenant = ?";
+const READ: &str = "seq IN (SELECT snapshot FROM snapshot_readers WHERE tenant = ?)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     pub id: SnapshotId,
+    pub tenant: Tenant,
     /// Above its parent's; for paging.
     pub seq: u64,
     pub name: Option<Name>,
@@ -59,6 +64,7 @@ pub(crate) struct Record {
 /// What the maker of a snapshot says about it.
 pub(crate) struct Description {
     pub id: SnapshotId,
+    pub tenant: Tenant,
     pub name: Option<Name>,
     pub labels: Labels,
     pub sandbox: Option<SandboxId>,
@@ -73,9 +79,7 @@ impl Description {
         limits::check_meta(&self.meta)?;
         check_labels(&self.labels)?;
         match &self.name {
-            Some(name) if db.exists("SELECT 1 FROM snapshots WHERE tenant = ? AND name = ?", (TENANT, name))? => {
-                Err(Error::NameTaken(name.clone()))
-            }
+            Some(name) if by_name(db, &self.tenant, name)?.is_some() => Err(Error::NameTaken(name.clone())),
             _ => Ok(()),
         }
     }
@@ -101,7 +105,15 @@ impl FromSql for Index {
     }
 }
 
-pub(crate) fn insert(db: &Connection, new: &Description, layer: &Header, disk_bytes: u64) -> Result<()> {
+/// The space that a snapshot's disk takes.
+#[derive(Clone, Copy)]
+pub(crate) struct DiskUse {
+    /// The blocks that differ from its parent's.
+    pub added_bytes: u64,
+    pub data_bytes: u64,
+}
+
+pub(crate) fn insert(db: &Connection, new: &Description, layer: &Header, disk: DiskUse) -> Result<()> {
     new.check(db)?;
     let seq = int(layer.number);
     let stored_on = (layer.parent != 0).then(|| int(layer.parent));
@@ -109,11 +121,12 @@ pub(crate) fn insert(db: &Connection, new: &Description, layer: &Header, disk_by
     let above = db.one(sql, [stored_on], |row| Ok((row.get(0)?, row.get(1)?)))?;
     let (tree, parent): (SnapshotId, Option<i64>) = above.unwrap_or_else(|| (new.id.clone(), None));
     db.run(
-        "INSERT INTO snapshots VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?1, ?8, ?9, 0, ?10, ?11, ?12, ?13, ?14, ?15, ?16)",
+        "INSERT INTO snapshots
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?1, ?8, ?9, 0, ?10, ?11, ?12, ?13, ?14, ?15, max(?15, ?16), ?15, ?17)",
         params![
             seq,
             new.id,
-            TENANT,
+            new.tenant,
             new.name,
             tree,
             parent,
@@ -125,13 +138,14 @@ pub(crate) fn insert(db: &Connection, new: &Description, layer: &Header, disk_by
             layer.memory,
             layer.disk,
             int(layer.file_bytes()),
-            int(disk_bytes),
+            int(disk.added_bytes),
+            int(disk.data_bytes),
             new.meta,
         ],
     )?;
     db.run(
-        "INSERT INTO layers VALUES (?, ?, ?, ?, ?, 0, NULL)",
-        (seq, &tree, int(layer.page_slots), int(layer.node_slots), int(layer.file_bytes())),
+        "INSERT INTO layers VALUES (?, ?, ?, ?, ?, ?, 0, NULL)",
+        (seq, &new.tenant, &tree, int(layer.page_slots), int(layer.node_slots), int(layer.file_bytes())),
     )?;
     for (key, value) in &new.labels {
         db.run("INSERT INTO snapshot_labels VALUES (?, ?, ?)", (seq, key, value))?;
@@ -144,11 +158,12 @@ pub(crate) fn load(db: &Connection, seq: u64) -> Result<Record> {
     let labels = db.all("SELECT key, value FROM snapshot_labels WHERE snapshot = ?", key, |row| row.try_into())?;
     let blobs = db.column("SELECT digest FROM snapshot_blobs WHERE snapshot = ? ORDER BY position", key)?;
     let sql = "SELECT s.id, s.name, p.id, s.tree, s.sandbox, s.implicit, s.memory_bytes, s.disk_bytes, s.created,
-                      s.expires, s.meta, s.memory_index, s.disk_index, s.deleted
+                      s.expires, s.meta, s.memory_index, s.disk_index, s.deleted, s.tenant
                FROM snapshots s LEFT JOIN snapshots p ON p.seq = s.parent WHERE s.seq = ?";
     let record = db.one(sql, key, |row| {
         let snapshot = Snapshot {
             id: row.get(0)?,
+            tenant: row.get(14)?,
             seq,
             name: row.get(1)?,
             parent: row.get(2)?,
@@ -168,16 +183,14 @@ pub(crate) fn load(db: &Connection, seq: u64) -> Result<Record> {
     record.ok_or_else(|| Error::not_found("snapshot number", seq))
 }
 
-/// Finds a snapshot that isn't deleted.
-pub(crate) fn resolve(db: &Connection, which: &SnapshotRef) -> Result<u64> {
-    let seq = |row: &rusqlite::Row| count(row, 0);
-    match which {
-        SnapshotRef::Id(id) => db.one("SELECT seq FROM snapshots WHERE id = ? AND NOT deleted", [id], seq)?,
-        SnapshotRef::Name(name) => {
-            db.one("SELECT seq FROM snapshots WHERE tenant = ? AND name = ?", (TENANT, name), seq)?
-        }
-    }
-    .ok_or_else(|| Error::not_found("snapshot", which))
+fn by_name(db: &Connection, tenant: &Tenant, name: &Name) -> Result<Option<u64>> {
+    db.one("SELECT seq FROM snapshots WHERE tenant = ? AND name = ?", (tenant, name), |row| count(row, 0))
+}
+
+/// Finds a snapshot that isn't deleted, whoever owns it.
+fn by_id(db: &Connection, id: &SnapshotId) -> Result<u64> {
+    let seq = db.one("SELECT seq FROM snapshots WHERE id = ? AND NOT deleted", [id], |row| count(row, 0))?;
+    seq.ok_or_else(|| Error::not_found("snapshot", id))
 }
 
 /// Takes a snapshot out of the tree that users see. Its data stays until collection.
@@ -198,17 +211,42 @@ pub(crate) fn is_held(db: &Connection, seq: u64) -> Result<bool> {
 }
 
 impl Store {
-    pub fn snapshot(&self, which: &SnapshotRef) -> Result<Snapshot> {
-        self.0.catalog.read(|db| Ok(load(db, resolve(db, which)?)?.snapshot))
+    /// A snapshot that isn't deleted, whoever owns it. For what a client names, use [`Self::find_snapshot`].
+    pub fn snapshot(&self, id: &SnapshotId) -> Result<Snapshot> {
+        self.0.catalog.read(|db| Ok(load(db, by_id(db, id)?)?.snapshot))
     }
 
-    /// Up to `limit` snapshots whose `seq` is above `after`, oldest first. Start with 0.
-    pub fn snapshots(&self, filter: &SnapshotFilter, after: u64, limit: usize) -> Result<Vec<Snapshot>> {
+    /// One of the tenant's snapshots, or a shared template's root that one of its sandboxes has started from.
+    pub fn find_snapshot(&self, tenant: &Tenant, which: &SnapshotRef) -> Result<Snapshot> {
+        self.0.catalog.read(|db| {
+            let seq = match which {
+                SnapshotRef::Name(name) => by_name(db, tenant, name)?,
+                SnapshotRef::Id(id) => {
+                    let sql = format!("SELECT seq FROM snapshots WHERE id = ? AND NOT deleted AND ({OWN} OR {READ})");
+                    db.one(&sql, (id, tenant, tenant), |row| count(row, 0))?
+                }
+            };
+            Ok(load(db, seq.ok_or_else(|| Error::not_found("snapshot", which))?)?.snapshot)
+        })
+    }
+
+    /// Whether tenants other than its owner see the snapshot.
+    pub fn has_readers(&self, id: &SnapshotId) -> Result<bool> {
+        self.0.catalog.read(|db| db.exists("SELECT 1 FROM snapshot_readers WHERE snapshot = ?", [int(by_id(db, id)?)]))
+    }
+
+    /// Up to `limit` of the snapshots that the tenant sees whose `seq` is above `after`, oldest first. Start with 0.
+    pub fn snapshots(
+        &self,
+        tenant: &Tenant,
+        filter: &SnapshotFilter,
+        after: u64,
+        limit: usize,
+    ) -> Result<Vec<Snapshot>> {
         check_labels(&filter.labels)?;
-        let (after, limit) = (int(after), page_size(limit)?);
-        // The plus keeps SQLite from choosing the index of names, which would make it sort.
-        let mut sql = String::from("SELECT seq FROM snapshots WHERE seq > ? AND +tenant = ? AND NOT deleted");
-        let mut values: Vec<&dyn ToSql> = vec![&after, &TENANT];
+        let (after, rows) = (int(after), page_size(limit)?);
+        let mut sql = String::from("seq > ? AND NOT deleted");
+        let mut values: Vec<&dyn ToSql> = vec![tenant, &after];
         if let Some(sandbox) = &filter.sandbox {
             sql += " AND sandbox = ?";
             values.push(sandbox);
@@ -222,16 +260,21 @@ impl Store {
             values.extend([key as &dyn ToSql, value]);
         }
         sql += " ORDER BY seq LIMIT ?";
-        values.push(&limit);
+        values.push(&rows);
         self.0.catalog.read(|db| {
-            let found = db.all(&sql, params_from_iter(values), |row| count(row, 0))?;
-            found.into_iter().map(|seq| Ok(load(db, seq)?.snapshot)).collect()
+            let mut found = Vec::new();
+            for seen in [OWN, READ] {
+                let sql = format!("SELECT seq FROM snapshots WHERE {seen} AND {sql}");
+                found.extend(db.all(&sql, params_from_iter(values.iter().copied()), |row| count(row, 0))?);
+            }
+            found.sort_unstable();
+            found.into_iter().take(limit).map(|seq| Ok(load(db, seq)?.snapshot)).collect()
         })
     }
 
     /// Deletes a snapshot, durably. Its name is free at once and its children take its parent. Sandboxes and pins that
     /// hold it go on using it; collection frees its space after them.
-    pub fn delete_snapshot(&self, which: &SnapshotRef) -> Result<()> {
-        self.0.catalog.write(Durability::Synced, |db| mark_deleted(db, resolve(db, which)?))
+    pub fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        self.0.catalog.write(Durability::Synced, |db| mark_deleted(db, by_id(db, id)?))
     }
 }

@@ -2,19 +2,35 @@
 
 use std::time::SystemTime;
 
-use rusqlite::Connection;
+use rusqlite::{Connection, Params};
 
-use super::{Durability, Sql, TENANT, count, int, now, page_size, snapshots, time};
-use crate::{Digest, Error, Name, Result, Snapshot, Store, blobs, limits};
+use super::{Durability, Sql, count, int, now, page_size, snapshots, time};
+use crate::{Digest, Error, Name, Result, Snapshot, Store, Tenant, blobs, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Template {
+    pub tenant: Tenant,
     pub name: Name,
-    /// New each time that the template is replaced.
+    /// New each time that its blobs or its `meta` change.
     pub revision: u64,
     pub blobs: Vec<Digest>,
     pub meta: String,
+    pub shared: bool,
+    pub options: String,
     pub created: SystemTime,
+}
+
+#[derive(Clone, Debug)]
+pub struct NewTemplate {
+    pub tenant: Tenant,
+    pub name: Name,
+    pub blobs: Vec<Digest>,
+    /// What its roots are made from.
+    pub meta: String,
+    /// Every tenant finds it that has none of this name. No two shared templates have one name.
+    pub shared: bool,
+    /// Opaque like `meta`, but a change keeps the roots.
+    pub options: String,
 }
 
 /// Makes a new snapshot a template's root. If the template was replaced or deleted since `revision` was read, the
@@ -25,20 +41,44 @@ pub struct TemplateRoot {
     pub key: String,
 }
 
-fn find(db: &Connection, name: &Name) -> Result<Option<Template>> {
-    let sql = "SELECT revision, meta, created FROM templates WHERE tenant = ? AND name = ?";
-    let row = db.one(sql, (TENANT, name), |row| Ok((count(row, 0)?, row.get(1)?, time(row.get(2)?))))?;
-    let Some((revision, meta, created)) = row else { return Ok(None) };
-    let blobs = db.column("SELECT digest FROM template_blobs WHERE template = ? ORDER BY position", [int(revision)])?;
-    Ok(Some(Template { name: name.clone(), revision, blobs, meta, created }))
+fn all_where(db: &Connection, condition: &str, params: impl Params) -> Result<Vec<Template>> {
+    let sql = format!("SELECT tenant, name, revision, meta, shared, options, created FROM templates WHERE {condition}");
+    let mut found = db.all(&sql, params, |row| {
+        Ok(Template {
+            tenant: row.get(0)?,
+            name: row.get(1)?,
+            revision: count(row, 2)?,
+            blobs: Vec::new(),
+            meta: row.get(3)?,
+            shared: row.get(4)?,
+            options: row.get(5)?,
+            created: time(row.get(6)?),
+        })
+    })?;
+    for template in &mut found {
+        let sql = "SELECT digest FROM template_blobs WHERE template = ? ORDER BY position";
+        template.blobs = db.column(sql, [int(template.revision)])?;
+    }
+    Ok(found)
 }
 
-fn get(db: &Connection, name: &Name) -> Result<Template> {
-    find(db, name)?.ok_or_else(|| Error::not_found("template", name))
+fn own(db: &Connection, tenant: &Tenant, name: &Name) -> Result<Option<Template>> {
+    Ok(all_where(db, "tenant = ? AND name = ?", (tenant, name))?.pop())
 }
 
-fn remove(db: &Connection, name: &Name) -> Result<bool> {
-    Ok(db.run("DELETE FROM templates WHERE tenant = ? AND name = ?", (TENANT, name))? > 0)
+fn shared(db: &Connection, name: &Name) -> Result<Option<Template>> {
+    Ok(all_where(db, "shared AND name = ?", [name])?.pop())
+}
+
+fn get(db: &Connection, tenant: &Tenant, name: &Name) -> Result<Template> {
+    match own(db, tenant, name)? {
+        Some(template) => Ok(template),
+        None => shared(db, name)?.ok_or_else(|| Error::not_found("template", name)),
+    }
+}
+
+fn remove(db: &Connection, tenant: &Tenant, name: &Name) -> Result<bool> {
+    Ok(db.run("DELETE FROM templates WHERE tenant = ? AND name = ?", (tenant, name))? > 0)
 }
 
 pub(crate) fn set_root(db: &Connection, root: &TemplateRoot, snapshot: u64) -> Result<()> {
@@ -49,46 +89,60 @@ pub(crate) fn set_root(db: &Connection, root: &TemplateRoot, snapshot: u64) -> R
 }
 
 impl Store {
-    /// Creates or replaces a template, durably. Putting the same blobs and `meta` again keeps it and its roots.
-    pub fn put_template(&self, name: &Name, blobs: &[Digest], meta: &str) -> Result<Template> {
+    /// Creates or replaces a template, durably. With the same blobs and `meta` it keeps its revision and its roots.
+    pub fn put_template(&self, new: &NewTemplate) -> Result<Template> {
+        let NewTemplate { tenant, name, blobs, meta, options, .. } = new;
         limits::check_meta(meta)?;
+        limits::check_meta(options)?;
         self.0.catalog.write(Durability::Synced, |db| {
-            if let Some(same) = find(db, name)?.filter(|old| old.blobs == blobs && old.meta == meta) {
-                return Ok(same);
+            if new.shared && shared(db, name)?.is_some_and(|other| other.tenant != *tenant) {
+                return Err(Error::NameTaken(name.clone()));
             }
-            remove(db, name)?;
-            db.run(
-                "INSERT INTO templates (tenant, name, created, meta) VALUES (?, ?, ?, ?)",
-                (TENANT, name, now(), meta),
-            )?;
-            blobs::link(db, "INSERT INTO template_blobs VALUES (?, ?, ?)", db.last_insert_rowid(), blobs)?;
-            get(db, name)
+            if let Some(same) = own(db, tenant, name)?.filter(|old| old.blobs == *blobs && old.meta == *meta) {
+                let sql = "UPDATE templates SET shared = ?, options = ? WHERE revision = ?";
+                db.run(sql, (new.shared, options, int(same.revision)))?;
+            } else {
+                remove(db, tenant, name)?;
+                db.run(
+                    "INSERT INTO templates (tenant, name, shared, created, meta, options) VALUES (?, ?, ?, ?, ?, ?)",
+                    (tenant, name, new.shared, now(), meta, options),
+                )?;
+                blobs::link(db, "INSERT INTO template_blobs VALUES (?, ?, ?)", db.last_insert_rowid(), blobs)?;
+            }
+            get(db, tenant, name)
         })
     }
 
-    pub fn template(&self, name: &Name) -> Result<Template> {
-        self.0.catalog.read(|db| get(db, name))
+    /// The tenant's own template of this name, or else the shared one.
+    pub fn template(&self, tenant: &Tenant, name: &Name) -> Result<Template> {
+        self.0.catalog.read(|db| get(db, tenant, name))
     }
 
-    /// Up to `limit` templates whose names sort after `after`.
-    pub fn templates(&self, after: Option<&Name>, limit: usize) -> Result<Vec<Template>> {
+    /// Up to `limit` of the templates that [`Self::template`] finds, whose names sort after `after`.
+    pub fn templates(&self, tenant: &Tenant, after: Option<&Name>, limit: usize) -> Result<Vec<Template>> {
         self.0.catalog.read(|db| {
-            let sql = "SELECT name FROM templates WHERE tenant = ? AND name > ? ORDER BY name LIMIT ?";
-            let names = db.column(sql, (TENANT, after.map_or("", Name::as_str), page_size(limit)?))?;
-            names.iter().map(|name| get(db, name)).collect()
+            let sql = "SELECT name FROM templates WHERE tenant = ?1 AND name > ?2
+                       UNION SELECT name FROM templates WHERE shared AND name > ?2 ORDER BY name LIMIT ?3";
+            let names = db.column(sql, (tenant, after.map_or("", Name::as_str), page_size(limit)?))?;
+            names.iter().map(|name| get(db, tenant, name)).collect()
         })
     }
 
-    pub fn delete_template(&self, name: &Name) -> Result<()> {
-        let found = self.0.catalog.write(Durability::Synced, |db| remove(db, name))?;
+    /// Every tenant's templates that have `options`.
+    pub fn templates_with_options(&self) -> Result<Vec<Template>> {
+        self.0.catalog.read(|db| all_where(db, "options != ''", []))
+    }
+
+    /// Deletes the tenant's own template, and never another's shared one.
+    pub fn delete_template(&self, tenant: &Tenant, name: &Name) -> Result<()> {
+        let found = self.0.catalog.write(Durability::Synced, |db| remove(db, tenant, name))?;
         if found { Ok(()) } else { Err(Error::not_found("template", name)) }
     }
 
-    pub fn template_root(&self, name: &Name, key: &str) -> Result<Option<Snapshot>> {
+    pub fn template_root(&self, revision: u64, key: &str) -> Result<Option<Snapshot>> {
         self.0.catalog.read(|db| {
-            let sql = "SELECT r.snapshot FROM templates t JOIN template_roots r ON r.template = t.revision
-                       WHERE t.tenant = ? AND t.name = ? AND r.key = ?";
-            let seq = db.one(sql, (TENANT, name, key), |row| count(row, 0))?;
+            let sql = "SELECT snapshot FROM template_roots WHERE template = ? AND key = ?";
+            let seq = db.one(sql, (int(revision), key), |row| count(row, 0))?;
             seq.map(|seq| Ok(snapshots::load(db, seq)?.snapshot)).transpose()
         })
     }

@@ -15,7 +15,7 @@ use crate::catalog::{Sql, count, int, millis, snapshots};
 use crate::{Digest, Durability, Result, Store, durable};
 
 /// An image is added before the template that names it.
-const BLOB_GRACE: Duration = Duration::from_secs(3600);
+pub(crate) const BLOB_GRACE: Duration = Duration::from_secs(3600);
 const REQUEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 /// Snapshots freed per sync.
 const BATCH: usize = 256;

@@ -95,64 +95,68 @@ fn a_blob_with_the_wrong_digest_leaves_nothing() {
 fn a_root_belongs_to_the_revision_of_the_template_that_it_was_made_from() {
     let (_folder, store) = new_store();
     let (base, blobs) = (name("base"), [add_blob(&store, b"b"), add_blob(&store, b"a")]);
-    let first = store.put_template(&base, &blobs, "1").unwrap();
+    let first = store.put_template(&template("base", &blobs, "1")).unwrap();
     let make_root = || {
         let root = TemplateRoot { revision: first.revision, key: "small".into() };
         try_step(&store, None, &[], &[], |new, _| new.template_root = Some(root)).unwrap().0
     };
     let root = make_root();
-    assert_eq!(store.put_template(&base, &blobs, "1").unwrap(), first);
+    assert_eq!(store.put_template(&template("base", &blobs, "1")).unwrap(), first);
     store.collect().unwrap();
-    assert_eq!(store.template_root(&base, "small").unwrap(), Some(root));
-    assert_eq!(store.template_root(&base, "large").unwrap(), None);
+    assert_eq!(store.template_root(store.template(&owner(), &base).unwrap().revision, "small").unwrap(), Some(root));
+    assert_eq!(store.template_root(store.template(&owner(), &base).unwrap().revision, "large").unwrap(), None);
 
-    assert_fails!(store.put_template(&base, &[Digest::of(b"absent")], "2"), Error::NotFound { .. });
-    assert_eq!(store.template(&base).unwrap().blobs, blobs);
-    store.put_template(&base, &blobs, "2").unwrap();
+    assert_fails!(store.put_template(&template("base", &[Digest::of(b"absent")], "2")), Error::NotFound { .. });
+    assert_eq!(store.template(&owner(), &base).unwrap().blobs, blobs);
+    store.put_template(&template("base", &blobs, "2")).unwrap();
     make_root();
-    assert_eq!(store.template_root(&base, "small").unwrap(), None);
+    assert_eq!(store.template_root(store.template(&owner(), &base).unwrap().revision, "small").unwrap(), None);
     assert_eq!(store.collect().unwrap().freed_snapshots, 2);
 }
 
 #[test]
 fn templates_are_listed_by_name_in_pages() {
     let (_folder, store) = new_store();
-    let [c, a, b] = ["c", "a", "b"].map(|text| store.put_template(&name(text), &[], "").unwrap());
-    assert_eq!(store.templates(None, 2).unwrap(), [a, b.clone()]);
-    assert_eq!(store.templates(Some(&b.name), 2).unwrap(), [c]);
-    store.delete_template(&b.name).unwrap();
-    assert_fails!(store.template(&b.name), Error::NotFound { .. });
-    assert_fails!(store.delete_template(&b.name), Error::NotFound { .. });
+    let [c, a, b] = ["c", "a", "b"].map(|text| store.put_template(&template(text, &[], "")).unwrap());
+    assert_eq!(store.templates(&owner(), None, 2).unwrap(), [a, b.clone()]);
+    assert_eq!(store.templates(&owner(), Some(&b.name), 2).unwrap(), [c]);
+    store.delete_template(&owner(), &b.name).unwrap();
+    assert_fails!(store.template(&owner(), &b.name), Error::NotFound { .. });
+    assert_fails!(store.delete_template(&owner(), &b.name), Error::NotFound { .. });
 }
 
 #[test]
 fn changes_to_sandboxes_are_all_or_none() {
     let (_folder, store) = new_store();
     let root = step(&store, None, &[], &[]);
-    let request = Request { key: "fork".into(), result: "ids".into() };
-    let mut changes: Vec<_> =
-        (0..64).map(|_| SandboxChange::Insert(standing(&SandboxId::random(), Some(root.id()), None))).collect();
-    changes.push(SandboxChange::Insert(standing(&SandboxId::random(), None, Some(&SnapshotId::random()))));
+    let request = request("fork", "ids");
+    let mut changes: Vec<_> = (0..64)
+        .map(|_| SandboxChange::Insert(owner(), standing(&SandboxId::random(), Some(root.id()), None)))
+        .collect();
+    changes.push(SandboxChange::Insert(owner(), standing(&SandboxId::random(), None, Some(&SnapshotId::random()))));
     assert_fails!(store.change_sandboxes(&changes, Some(&request), Durability::Synced), Error::NotFound { .. });
-    assert_eq!((store.sandboxes(0, 100).unwrap(), store.request("fork").unwrap()), (vec![], None));
+    assert_eq!((store.sandboxes(0, 100).unwrap(), store.request(&owner(), "fork").unwrap()), (vec![], None));
 
     store.change_sandboxes(&changes[..64], Some(&request), Durability::Synced).unwrap();
     assert_fails!(store.change_sandboxes(&changes[..1], None, Durability::Lazy), Error::Invalid(_));
     let first = store.sandboxes(0, 60).unwrap();
     assert_eq!((first.len(), store.sandboxes(first[59].seq, 60).unwrap().len()), (60, 4));
     assert_eq!(store.sandbox(&first[0].id).unwrap().head.as_ref(), Some(root.id()));
-    assert_eq!(store.request("fork").unwrap().as_deref(), Some("ids"));
+    assert_eq!(store.request(&owner(), "fork").unwrap().as_deref(), Some("ids"));
 }
 
 #[test]
 fn requests_are_bounded_in_number_and_age() {
     let (_folder, store) = new_store();
-    let put = |db: &_, i: u64| crate::catalog::requests::put(db, &Request { key: i.to_string(), result: "ok".into() });
+    let put = |db: &_, i: u64| crate::catalog::requests::put(db, &request(&i.to_string(), "ok"));
     store.0.catalog.write(Durability::Lazy, |db| (0..=limits::REQUESTS).try_for_each(|i| put(db, i))).unwrap();
     collect_after(&store, 23);
-    assert_eq!([store.request("0").unwrap(), store.request("1").unwrap()], [None, Some("ok".into())]);
+    assert_eq!(
+        [store.request(&owner(), "0").unwrap(), store.request(&owner(), "1").unwrap()],
+        [None, Some("ok".into())]
+    );
     collect_after(&store, 25);
-    assert_eq!(store.request(&limits::REQUESTS.to_string()).unwrap(), None);
+    assert_eq!(store.request(&owner(), &limits::REQUESTS.to_string()).unwrap(), None);
 }
 
 #[test]
@@ -168,17 +172,18 @@ fn snapshots_are_found_by_name_label_sandbox_and_tree() {
     .unwrap();
     let c = step(&store, None, &[], &[]).snapshot().clone();
     let all = SnapshotFilter::default;
-    let find =
-        |filter, after, limit| Vec::from_iter(store.snapshots(&filter, after, limit).unwrap().iter().map(|it| it.seq));
+    let find = |filter, after, limit| {
+        Vec::from_iter(store.snapshots(&owner(), &filter, after, limit).unwrap().iter().map(|it| it.seq))
+    };
     assert_eq!((find(all(), 0, 2), find(all(), b.seq, 2)), (vec![a.seq, b.seq], vec![c.seq]));
     assert_eq!(find(SnapshotFilter { labels: a.labels.clone(), ..all() }, 0, 9), [a.seq, b.seq]);
     assert_eq!(find(SnapshotFilter { labels: b.labels.clone(), ..all() }, 0, 9), [b.seq]);
     assert_eq!(find(SnapshotFilter { sandbox: Some(sandbox), ..all() }, 0, 9), [b.seq]);
     assert_eq!(find(SnapshotFilter { tree: Some(a.id), ..all() }, 0, 9), [a.seq, b.seq]);
-    assert_eq!(store.snapshot(&"b".parse().unwrap()).unwrap(), b);
+    assert_eq!(store.find_snapshot(&owner(), &"b".parse().unwrap()).unwrap(), b);
 
-    store.delete_snapshot(&"b".parse().unwrap()).unwrap();
-    assert_fails!(store.snapshot(&b.id.clone().into()), Error::NotFound { .. });
+    store.delete_snapshot(&b.id).unwrap();
+    assert_fails!(store.snapshot(&b.id), Error::NotFound { .. });
     assert_fails!(store.pin(&b.id), Error::NotFound { .. });
     try_step(&store, None, &[], &[], |new, _| new.name = Some(name("b"))).unwrap();
 }

@@ -57,10 +57,10 @@ fn sandbox_rows_hold_snapshots_across_a_restart() {
     let sandbox = SandboxId::random();
     let implicit = |value| try_step(&store, None, &[(1, value)], &[], |new, _| new.implicit = true).unwrap().0.id;
     let ids @ [head, base, kept] = &[1, 2, 3].map(implicit);
-    let insert = SandboxChange::Insert(standing(&sandbox, Some(head), Some(base)));
+    let insert = SandboxChange::Insert(owner(), standing(&sandbox, Some(head), Some(base)));
     let keep = SandboxChange::Keep(sandbox.clone(), vec![kept.clone()]);
     store.change_sandboxes(&[insert, keep], None, Durability::Lazy).unwrap();
-    store.delete_snapshot(&base.clone().into()).unwrap();
+    store.delete_snapshot(base).unwrap();
     drop(store);
 
     let store = Store::open(folder.path()).unwrap();
@@ -88,9 +88,9 @@ fn a_blob_stays_while_it_is_new_pinned_or_named() {
     let (_folder, store) = new_store();
     let blobs @ [_, pinned, in_template, in_snapshot] = [0, 1, 2, 3].map(|byte| add_blob(&store, &[byte]));
     let pin = store.pin_blob(&pinned).unwrap();
-    store.put_template(&name("t"), &[in_template], "").unwrap();
+    store.put_template(&template("t", &[in_template], "")).unwrap();
     let snapshot = try_step(&store, None, &[], &[], |new, _| new.blobs = vec![in_snapshot]).unwrap().1;
-    store.delete_snapshot(&snapshot.id().clone().into()).unwrap();
+    store.delete_snapshot(snapshot.id()).unwrap();
     let left_after = |hours| {
         collect_after(&store, hours);
         blobs.map(|digest| store.blob_path(&digest).exists())
@@ -98,7 +98,7 @@ fn a_blob_stays_while_it_is_new_pinned_or_named() {
     assert_eq!(left_after(0), [true; 4]);
     assert_eq!(left_after(2), [false, true, true, true]);
     drop((pin, snapshot));
-    store.delete_template(&name("t")).unwrap();
+    store.delete_template(&owner(), &name("t")).unwrap();
     assert_eq!(left_after(2), [false; 4]);
 }
 
@@ -127,7 +127,7 @@ fn readers_and_writers_are_right_while_collection_runs() {
     let done = AtomicBool::new(false);
     let chain = |seed: u64| {
         let sandbox = SandboxId::random();
-        store.insert_sandbox(standing(&sandbox, None, None), Durability::Lazy).unwrap();
+        store.insert_sandbox(&owner(), standing(&sandbox, None, None), Durability::Lazy).unwrap();
         let mut expected = Pages::from_iter(fill(0..128, 1));
         let mut pin = step(&store, None, &fill(0..128, 1), &[]);
         for value in 2..120 {

@@ -90,7 +90,7 @@ fn a_bad_disk_is_never_cloned() {
 fn disks_and_blobs_are_read_once_per_process_and_always_by_fsck() {
     let (folder, store) = new_store();
     let blob = add_blob(&store, b"image");
-    let template = store.put_template(&name("t"), &[blob], "").unwrap();
+    let template = store.put_template(&template("t", &[blob], "")).unwrap();
     let (root, pin, _) = try_step(&store, None, &[], &[(1, 1)], |new, _| new.blobs = vec![blob]).unwrap();
     rot(&pin.disk_path(), PAGE);
     rot(&store.blob_path(&blob), 0);
@@ -132,11 +132,11 @@ fn damaged_snapshots_can_be_deleted_and_harm_nobody() {
     drop(store);
     let store = Store::open(folder.path()).unwrap();
     for snapshot in [root, bad] {
-        store.delete_snapshot(&snapshot.id.into()).unwrap();
+        store.delete_snapshot(&snapshot.id).unwrap();
         assert_eq!(store.collect().unwrap().freed_snapshots, 1);
     }
     assert_eq!(affected(&store), []);
-    store.delete_snapshot(&good.id.into()).unwrap();
+    store.delete_snapshot(&good.id).unwrap();
     store.collect().unwrap();
     assert_eq!(stored_files(&store), [""; 0]);
 }

@@ -13,18 +13,24 @@ fn check_tip(pin: &Pin) {
     assert!(pin.store().fsck().unwrap().is_clean());
 }
 
-/// It holds a template with its root, the rewritten layer of a collected snapshot, `tip`, a sandbox and a request.
+/// It holds a shared template whose root another tenant reads, the rewritten layer of a collected snapshot, `tip`, a
+/// sandbox and a request.
 #[test]
 fn a_store_of_format_1_opens() {
     let folder = tempfile::tempdir().unwrap();
     let archive = zstd::Decoder::new(&include_bytes!("../../fixtures/store-1.tar.zst")[..]).unwrap();
     tar::Archive::new(archive).unpack(folder.path()).unwrap();
     let store = Store::open(folder.path()).unwrap();
-    let root = store.template_root(&name("base"), "small").unwrap().unwrap();
+    let root =
+        store.template_root(store.template(&owner(), &name("base")).unwrap().revision, "small").unwrap().unwrap();
     let tip = store.pin(store.sandboxes(0, 9).unwrap()[0].head.as_ref().unwrap()).unwrap();
     check_tip(&tip);
+    let other = "other".parse().unwrap();
+    assert_eq!(store.template(&other, &name("base")).unwrap().options, "options");
+    assert_eq!(store.find_snapshot(&other, &root.id.clone().into()).unwrap(), root);
+    assert!(store.stored_bytes(&owner()).unwrap() > root.memory_bytes);
     assert_eq!(tip.snapshot().parent, Some(root.id));
-    assert_eq!(store.request("key").unwrap().as_deref(), Some("result"));
+    assert_eq!(store.request(&owner(), "key").unwrap().as_deref(), Some("result"));
     assert_eq!(memory_of(&step(&store, Some(&tip), &[(9, 9)], &[])).len(), 10);
 }
 

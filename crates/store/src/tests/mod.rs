@@ -8,6 +8,7 @@ mod damage;
 mod fixtures;
 mod model;
 mod snapshots;
+mod tenants;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -127,11 +128,25 @@ pub(crate) fn step(store: &Store, parent: Option<&Pin>, memory: &[(u64, u8)], di
 }
 
 pub(crate) fn delete(pin: Pin) {
-    pin.store().delete_snapshot(&pin.id().clone().into()).unwrap();
+    pin.store().delete_snapshot(pin.id()).unwrap();
 }
 
 pub(crate) fn name(text: &str) -> Name {
     text.parse().unwrap()
+}
+
+/// Owns what a test makes, unless the test is about tenants.
+pub(crate) fn owner() -> Tenant {
+    Tenant::default()
+}
+
+pub(crate) fn template(called: &str, blobs: &[Digest], meta: &str) -> NewTemplate {
+    let (blobs, meta) = (blobs.into(), meta.into());
+    NewTemplate { tenant: owner(), name: name(called), blobs, meta, shared: false, options: String::new() }
+}
+
+pub(crate) fn request(key: &str, result: &str) -> Request {
+    Request { tenant: owner(), key: key.into(), result: result.into() }
 }
 
 pub(crate) fn standing(id: &SandboxId, head: Option<&SnapshotId>, base: Option<&SnapshotId>) -> SandboxState {
@@ -145,7 +160,7 @@ pub(crate) fn add_blob(store: &Store, bytes: &[u8]) -> Digest {
 }
 
 pub(crate) fn listed(store: &Store) -> Vec<Snapshot> {
-    store.snapshots(&SnapshotFilter::default(), 0, limits::ROWS).unwrap()
+    store.snapshots(&owner(), &SnapshotFilter::default(), 0, limits::ROWS).unwrap()
 }
 
 pub(crate) fn collect_after(store: &Store, hours: u64) -> Collected {

@@ -91,9 +91,9 @@ impl World {
     fn new(store: Store) -> Self {
         let sandboxes = [(); 2].map(|()| (SandboxId::random(), [None, None]));
         for (id, _) in &sandboxes {
-            store.insert_sandbox(standing(id, None, None), Durability::Synced).unwrap();
+            store.insert_sandbox(&owner(), standing(id, None, None), Durability::Synced).unwrap();
         }
-        let template = store.put_template(&name("base"), &[add_blob(&store, b"first")], "").unwrap();
+        let template = store.put_template(&template("base", &[add_blob(&store, b"first")], "")).unwrap();
         Self { store, nodes: BTreeMap::new(), order: Vec::new(), sandboxes, template, root: None, pins: Vec::new() }
     }
 
@@ -153,7 +153,7 @@ impl World {
             }
             Op::ReplaceTemplate(image) => {
                 let meta = self.template.revision.to_string();
-                self.template = store.put_template(&name("base"), &[add_blob(&store, &[*image])], &meta).unwrap();
+                self.template = store.put_template(&template("base", &[add_blob(&store, &[*image])], &meta)).unwrap();
                 self.root = None;
             }
             Op::Delete(choice) => {
@@ -264,7 +264,10 @@ impl World {
         let found = Promised {
             explicit: snapshots.iter().filter(|it| !it.implicit).map(|it| it.id.clone()).collect(),
             sandboxes: store.sandboxes(0, 10).unwrap().into_iter().map(|row| [row.head, row.base]).collect(),
-            root: store.template_root(&name("base"), "small").unwrap().map(|root| root.id),
+            root: store
+                .template_root(store.template(&owner(), &name("base")).unwrap().revision, "small")
+                .unwrap()
+                .map(|root| root.id),
         };
         assert!(allowed.contains(&found), "found {found:?}, allowed {allowed:?}");
         let report = store.fsck().unwrap();
@@ -282,8 +285,8 @@ impl World {
 
 fn empty(store: &Store) {
     store.sandboxes(0, 10).unwrap().iter().for_each(|row| store.delete_sandbox(&row.id, Durability::Lazy).unwrap());
-    store.delete_template(&name("base")).unwrap();
-    listed(store).into_iter().for_each(|it| store.delete_snapshot(&it.id.into()).unwrap());
+    store.delete_template(&owner(), &name("base")).unwrap();
+    listed(store).into_iter().for_each(|it| store.delete_snapshot(&it.id).unwrap());
     collect_after(store, 2);
     assert_eq!(stored_files(store), [""; 0]);
 }

@@ -81,7 +81,7 @@ fn a_dropped_or_refused_snapshot_leaves_nothing() {
 
     let attempt = |adjust: &dyn Fn(&mut NewSnapshot)| {
         try_step(&store, Some(&root), &[(1, 2)], &[(1, 2)], |new, _| {
-            new.request = Some(Request { key: "key".into(), result: "done".into() });
+            new.request = Some(request("key", "done"));
             adjust(new);
         })
     };
@@ -93,9 +93,12 @@ fn a_dropped_or_refused_snapshot_leaves_nothing() {
     assert_fails!(attempt(&|new| new.meta = "x".repeat(limits::META_BYTES + 1)), Error::Invalid(_));
     let labels: Labels = (0..=limits::LABELS).map(|i| (i.to_string(), String::new())).collect();
     assert_fails!(attempt(&|new| new.labels = labels.clone()), Error::Invalid(_));
-    assert_eq!((stored_files(&store), listed(&store).len(), store.request("key").unwrap()), (before, 1, None));
+    assert_eq!(
+        (stored_files(&store), listed(&store).len(), store.request(&owner(), "key").unwrap()),
+        (before, 1, None)
+    );
     attempt(&|_| {}).unwrap();
-    assert_eq!(store.request("key").unwrap().as_deref(), Some("done"));
+    assert_eq!(store.request(&owner(), "key").unwrap().as_deref(), Some("done"));
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::index::Index;
 use crate::layer::LayerWriter;
 use crate::pack::Packer;
 use crate::{Digest, Error, Labels, Name, PAGE, PAGE_SIZE, Pin, Request, Result, Snapshot, SnapshotId, Store};
-use crate::{catalog, limits, to_usize};
+use crate::{Tenant, catalog, limits, to_usize};
 
 const SPACE_CHECK_BYTES: u64 = 16 << 20;
 const READING: &str = "read the export";
@@ -35,6 +35,8 @@ pub struct ImportOptions {
 ///
 /// The public fields come from the export, so they are hostile too: check or replace them before committing.
 pub struct Import {
+    /// Who is to own the snapshot, and the blobs that it carries. This alone is not from the export.
+    pub tenant: Tenant,
     pub name: Option<Name>,
     pub labels: Labels,
     pub meta: String,
@@ -52,6 +54,7 @@ pub struct Import {
     memory: Index,
     state: Vec<u8>,
     disk: TempFile,
+    bytes: u64,
 }
 
 impl Import {
@@ -70,19 +73,28 @@ impl Import {
         self.memory.bytes
     }
 
+    /// About what it would add to its tenant's stored bytes.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn disk_len(&self) -> Result<u64> {
         Ok(self.disk.file.metadata().at("look at", &self.disk.path)?.len())
     }
 
     /// Adds the snapshot, as the root of a new tree, together with its blobs. It is durable when this returns.
     pub fn commit(self) -> Result<(Snapshot, Pin)> {
-        let Self { id, name, labels, meta, blobs, expires, mut staged, store, .. } = self;
+        let Self { id, tenant, name, labels, meta, blobs, expires, mut staged, store, .. } = self;
         staged.retain(|blob| blobs.contains(&blob.digest));
-        let description = Description { id, name, labels, sandbox: None, implicit: false, expires, blobs, meta };
+        let images: Vec<_> = staged.iter().map(|blob| blob.digest).collect();
+        let description =
+            Description { id, tenant, name, labels, sandbox: None, implicit: false, expires, blobs, meta };
         let parts = Parts { layer: self.layer, memory: self.memory, state: &self.state, disk: self.disk, parent: None };
-        let record_request = |db: &_| self.request.iter().try_for_each(|request| catalog::requests::put(db, request));
-        let pin =
-            store.with_blobs(staged, |add_blobs| store.publish(parts, &description, add_blobs, record_request))?;
+        let record = |db: &_| {
+            images.iter().try_for_each(|image| catalog::tenants::add_image(db, &description.tenant, image))?;
+            self.request.iter().try_for_each(|request| catalog::requests::put(db, request))
+        };
+        let pin = store.with_blobs(staged, |add_blobs| store.publish(parts, &description, add_blobs, record))?;
         Ok((pin.snapshot().clone(), pin))
     }
 }
@@ -98,10 +110,11 @@ impl Store {
         let mut buffer = vec![0; BATCH_BYTES];
 
         let mut layer = LayerWriter::create(&self.0.layout, self.next_seq(), 0)?;
-        let mut memory = Index::zeros(0);
+        let (mut memory, mut skipped) = (Index::zeros(0), 0);
         if options.files_only {
             state.clear();
             body.runs(manifest.memory_bytes, |body, run| body.fill(pages_of(&mut buffer, &run)))?;
+            skipped = body.read;
         } else {
             let mut packer = Packer::new(&self.0.layers, Index::zeros(manifest.memory_bytes));
             body.runs(manifest.memory_bytes, |body, run| packer.add(run, &mut layer, |_, pages| body.fill(pages)))?;
@@ -129,8 +142,10 @@ impl Store {
                 return Err(damaged("holds a blob that doesn't match its digest"));
             }
         }
+        let bytes = body.read - skipped;
         body.finish()?;
         Ok(Import {
+            tenant: Tenant::default(),
             name: manifest.name,
             labels: manifest.labels,
             meta: manifest.meta,
@@ -145,6 +160,7 @@ impl Store {
             memory,
             state,
             disk,
+            bytes,
         })
     }
 }
