@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use crate::{
+    admission::{Admission, Patience, Share},
     engine::{Engine, Origin, Scratch},
     error::{Error, Reason, Result, detached},
     guest::Link,
@@ -39,15 +40,16 @@ pub struct Inspector {
 #[derive(Debug)]
 pub struct Inspectors {
     engine: Arc<Engine>,
+    admission: Arc<Admission>,
     open: Mutex<HashMap<SnapshotId, Weak<Inspector>>>,
     opening: KeyedLock,
     slots: Arc<Semaphore>,
 }
 
 impl Inspectors {
-    pub fn new(engine: Arc<Engine>) -> Arc<Self> {
+    pub fn new(engine: Arc<Engine>, admission: Arc<Admission>) -> Arc<Self> {
         let slots = Arc::new(Semaphore::new(limits::INSPECTORS));
-        Arc::new(Self { engine, open: Mutex::default(), opening: KeyedLock::default(), slots })
+        Arc::new(Self { engine, admission, open: Mutex::default(), opening: KeyedLock::default(), slots })
     }
 
     /// The VM stays as long as the result is held.
@@ -74,12 +76,14 @@ impl Inspectors {
             || Error::new(Reason::LimitReached, format!("{} snapshots are being read already", limits::INSPECTORS));
         let slot = slot.map_err(|_| busy())?.map_err(|_| busy())?;
         let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
+        let patience = Patience::default().at_most(engine.pace.scale(QUEUE_LIMIT));
+        let share = self.admission.lend(meta.profile.size.memory_mib, &patience).await?;
         let (cold, link) = (engine.runtime.to_restore(&meta).is_err(), Link::frozen(engine.pace));
         let origin = if cold { Origin::Files(&snapshot) } else { Origin::Memory(&snapshot) };
         let scratch = engine.scratch(meta.profile.clone(), link.clone(), origin).await?;
         let inspector = Arc::new(Inspector { link, profile: meta.profile, cold, used: watch::Sender::default() });
         self.open.lock().insert(snapshot.id().clone(), Arc::downgrade(&inspector));
-        tokio::spawn(self.clone().keep(snapshot, inspector.clone(), scratch, slot));
+        tokio::spawn(self.clone().keep(snapshot, inspector.clone(), scratch, (slot, share)));
         Ok(inspector)
     }
 
@@ -88,7 +92,7 @@ impl Inspectors {
         snapshot: Pin,
         inspector: Arc<Inspector>,
         mut scratch: Scratch,
-        _slot: OwnedSemaphorePermit,
+        _room: (OwnedSemaphorePermit, Share),
     ) {
         let mut used = inspector.used.subscribe();
         let how = loop {

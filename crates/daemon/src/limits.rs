@@ -1,6 +1,6 @@
 //! The limits on what clients send and hold, and the checks of plain values against them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use crate::error::{Error, Result};
 
@@ -15,6 +15,12 @@ pub const IMPORT_BYTES: u64 = 256 << 30;
 /// Exports and imports at once.
 pub const TRANSFERS: usize = 8;
 pub const FORKS: u32 = 64;
+/// How long a create or a fork may ask to wait for room.
+pub const WAIT: Duration = Duration::from_secs(3600);
+pub const WARM_POOL: u32 = 64;
+/// A sandbox's own limits, where it has them.
+pub const PROCESSES: RangeInclusive<u64> = 8..=1 << 22;
+pub const BYTES_PER_SECOND: RangeInclusive<u64> = 64 << 10..=1 << 40;
 /// Snapshots that are being read or compared at once.
 pub const INSPECTORS: usize = 16;
 /// Automatic snapshots that one sandbox keeps, and temporary ones.

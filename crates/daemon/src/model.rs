@@ -11,9 +11,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     commands,
+    engine::Caps,
     error::{Error, Reason, Result},
     history::History,
     limits::{self, Pairs},
+    network::Policy,
 };
 
 pub fn decode<T: DeserializeOwned>(meta: &str) -> Result<T> {
@@ -82,6 +84,10 @@ impl Size {
     pub fn memory_bytes(self) -> u64 {
         u64::from(self.memory_mib) << 20
     }
+
+    pub fn disk_bytes(self) -> u64 {
+        u64::from(self.disk_mib) << 20
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -135,6 +141,23 @@ pub struct TemplateMeta {
     pub warm_script: String,
 }
 
+/// What may change about a template with no new boot.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct TemplateOptions {
+    pub warm_pool: u32,
+}
+
+impl TemplateOptions {
+    /// The default is stored as no text, so that the store can find the templates that have any.
+    pub fn encode(self) -> Result<String> {
+        if self == Self::default() { Ok(String::new()) } else { encode(&self) }
+    }
+
+    pub fn decode(text: &str) -> Result<Self> {
+        if text.is_empty() { Ok(Self::default()) } else { decode(text) }
+    }
+}
+
 /// What a memory snapshot needs in order to run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Vmm {
@@ -168,13 +191,27 @@ pub struct SnapshotMeta {
     pub running: Vec<commands::Record>,
     pub history: History,
     pub git_commit: String,
+    /// Just before its VM was paused.
+    pub captured: SystemTime,
+    /// Its VM's state has rate limiters in it.
+    pub rate_limited: bool,
 }
 
 impl SnapshotMeta {
     /// Of a guest that has run nothing, captured now.
     pub fn new(kind: SnapshotKind, profile: Profile, vmm: Option<Vmm>) -> Self {
         let (running, history, git_commit) = Default::default();
-        Self { kind, profile, vmm, foreign: false, running, history, git_commit }
+        Self {
+            kind,
+            profile,
+            vmm,
+            foreign: false,
+            running,
+            history,
+            git_commit,
+            captured: SystemTime::now(),
+            rate_limited: false,
+        }
     }
 }
 
@@ -222,6 +259,12 @@ pub struct CheckpointPolicy {
     pub keep: usize,
 }
 
+impl Default for CheckpointPolicy {
+    fn default() -> Self {
+        Self { mode: CheckpointMode::None, keep: 10 }
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SandboxMeta {
     pub profile: Profile,
@@ -237,6 +280,36 @@ pub struct SandboxMeta {
     pub kept_temporaries: Vec<SnapshotId>,
     /// The number of the last command that is in its head's history.
     pub commands_counted: u64,
+    pub network: Policy,
+    pub caps: Caps,
+}
+
+impl SandboxMeta {
+    /// Of a sandbox that has no VM yet, no policy and no limits.
+    pub fn new(profile: Profile, labels: Pairs) -> Self {
+        Self {
+            profile,
+            labels,
+            epoch: 1,
+            created: SystemTime::now(),
+            state: SandboxState::Paused,
+            lifecycle: Lifecycle::default(),
+            expires: None,
+            checkpoints: CheckpointPolicy::default(),
+            kept_checkpoints: Vec::new(),
+            kept_temporaries: Vec::new(),
+            commands_counted: 0,
+            network: Policy::default(),
+            caps: Caps::default(),
+        }
+    }
+
+    /// As [`Self::new`], with this sandbox's policies and limits.
+    pub fn for_fork(&self) -> Self {
+        let Self { lifecycle, checkpoints, caps, .. } = *self;
+        let network = self.network.clone();
+        Self { lifecycle, checkpoints, network, caps, ..Self::new(self.profile.clone(), self.labels.clone()) }
+    }
 }
 
 #[cfg(test)]
@@ -264,6 +337,7 @@ mod tests {
             assert!(contains(&read, &decode(stored).unwrap()), "{read}");
         }
         check::<TemplateMeta>(include_str!("../fixtures/1/template.json"));
+        check::<TemplateOptions>(include_str!("../fixtures/1/template-options.json"));
         check::<SnapshotMeta>(include_str!("../fixtures/1/snapshot.json"));
         check::<Vec<SandboxMeta>>(include_str!("../fixtures/1/sandboxes.json"));
     }

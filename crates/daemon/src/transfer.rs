@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use sandtree_store::{Import, ImportOptions, Name, Pin, Snapshot, SnapshotRef};
+use sandtree_store::{Import, ImportOptions, Name, Pin, SnapshotRef, Tenant};
 
 use crate::{
     engine::Engine,
@@ -17,8 +17,17 @@ pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
     Ok(snapshot.export(out, &[meta.profile.image])?)
 }
 
-/// Blocks.
-pub fn import(engine: &Engine, source: impl Read, name: Option<Name>, files_only: bool) -> Result<Snapshot> {
+/// What a caller wants of an import.
+#[derive(Debug)]
+pub struct Wish {
+    pub tenant: Tenant,
+    pub name: Option<Name>,
+    pub files_only: bool,
+}
+
+/// Blocks. It stores nothing until the result is committed.
+pub fn read(engine: &Engine, source: impl Read, wish: Wish) -> Result<Import> {
+    let Wish { tenant, name, files_only } = wish;
     let options = ImportOptions { files_only, max_bytes: limits::IMPORT_BYTES, reserve_bytes: engine.reserve_bytes() };
     let mut import = engine.store.import(source, options)?;
     let mut meta =
@@ -36,10 +45,10 @@ pub fn import(engine: &Engine, source: impl Read, name: Option<Name>, files_only
         _ => meta.foreign = true,
     }
     import.meta = model::encode(&meta)?;
-    let is_free = |name: &Name| engine.store.snapshot(&SnapshotRef::Name(name.clone())).is_err();
+    let is_free = |name: &Name| engine.store.find_snapshot(&tenant, &SnapshotRef::Name(name.clone())).is_err();
     import.name = name.or(import.name.take().filter(is_free));
-    import.expires = None;
-    Ok(import.commit()?.0)
+    (import.tenant, import.expires) = (tenant, None);
+    Ok(import)
 }
 
 fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
@@ -51,7 +60,7 @@ fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
     limits::check_size("the git commit", meta.git_commit.len(), 64)?;
     let sound = size.with(SizeWish::default(), u32::MAX)? == size
         && [0, size.memory_bytes()].contains(&import.memory_len())
-        && import.disk_len()? == u64::from(size.disk_mib) << 20
+        && import.disk_len()? == size.disk_bytes()
         && import.blobs.contains(&profile.image)
         && meta.running.len() <= limits::RUNNING_COMMANDS
         && meta.running.iter().all(|record| record.is_plausible_and_running());

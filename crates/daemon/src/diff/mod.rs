@@ -23,7 +23,7 @@ use std::{
 
 use bytes::Bytes;
 pub use processes::ProcessChange;
-use sandtree_store::{Pin, Snapshot, SnapshotRef, Store};
+use sandtree_store::{Pin, Snapshot, Store};
 pub use side::kind;
 use tokio::sync::Semaphore;
 pub use walk::Change;
@@ -110,7 +110,7 @@ fn parted(store: &Store, mut one: Snapshot, mut other: Snapshot) -> sandtree_sto
     while one.id != other.id {
         let younger = if one.seq > other.seq { &mut one } else { &mut other };
         let Some(parent) = younger.parent.take() else { return Ok(None) };
-        *younger = match store.snapshot(&SnapshotRef::Id(parent)) {
+        *younger = match store.snapshot(&parent) {
             Err(sandtree_store::Error::NotFound { .. }) => return Ok(None),
             parent => parent?,
         };

@@ -8,7 +8,7 @@ use sandtree_proto::v1::{self, command_service_server::CommandService, read_outp
 use sandtree_store::{Name, SandboxId};
 use tonic::{Request, Response};
 
-use super::{Api, Replies, Reply, paging, replies, wire};
+use super::{Api, Call, Replies, Reply, paging, replies, wire};
 use crate::{
     commands::{Cause, Command, CommandId, Event, Follow, Reader, Spec, Terminal},
     error::{Error, Reason, Result},
@@ -117,7 +117,7 @@ fn follow(lossless: bool) -> Follow {
     if lossless { Follow::Lossless } else { Follow::Yes }
 }
 
-impl Api {
+impl Call {
     /// Returns a reader that was in place before the command could print.
     async fn start(
         &self,
@@ -129,6 +129,7 @@ impl Api {
     ) -> Result<Reader> {
         wire::check_chunk(&stdin)?;
         let id = CommandId::for_request(sandbox.id.as_str(), wire::request_id(request_id)?);
+        self.note.target(id.to_string());
         let spec = spec(given.unwrap_or_default(), &sandbox.view().meta.profile.defaults)?;
         let mut view = sandbox.woken().await?;
         if view.meta.checkpoints.mode == CheckpointMode::BeforeCommand && !view.commands.knows(id) {
@@ -136,14 +137,17 @@ impl Api {
             view = checkpoint.map_err(|error| error.context("the checkpoint before the command failed"))?.view;
         }
         let env = view.meta.profile.defaults.env.clone();
-        let reader = view.commands.start(id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
+        let reader = view
+            .commands
+            .start_as(&self.caller.subject, id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
         sandbox.awake(reader.command.wait_until_started()).await?;
         Ok(reader)
     }
 
     fn find(&self, named: Option<v1::CommandRef>) -> Result<(InUse, Arc<Command>)> {
         let named = named.ok_or_else(|| Error::invalid("the request names no command"))?;
-        let sandbox = self.sandboxes.using(&named.sandbox_id)?;
+        let sandbox = self.using(&named.sandbox_id)?;
+        self.note.target(&named.command_id);
         let commands = sandbox.view().commands;
         if named.epoch != 0 && named.epoch != commands.epoch {
             let reason = if named.epoch < commands.epoch { Reason::EpochEnded } else { Reason::CommandNotFound };
@@ -174,10 +178,10 @@ impl CommandService for Api {
     type RunCommandStream = Replies<v1::RunCommandResponse>;
 
     async fn run_command(&self, request: Request<v1::RunCommandRequest>) -> Reply<Self::RunCommandStream> {
-        let request = request.into_inner();
-        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
+        let (api, request) = self.call(request)?;
+        let sandbox = api.using(&request.sandbox_id)?;
         let reader =
-            self.start(&sandbox, &request.request_id, request.spec, request.stdin, follow(request.lossless)).await?;
+            api.start(&sandbox, &request.request_id, request.spec, request.stdin, follow(request.lossless)).await?;
         let started = run_command_response::Event::Started(describe(&sandbox.id, &reader.command));
         let rest = output(sandbox, reader).map_ok(|event| match event {
             read_output_response::Event::Output(output) => run_command_response::Event::Output(output),
@@ -188,20 +192,21 @@ impl CommandService for Api {
     }
 
     async fn start_command(&self, request: Request<v1::StartCommandRequest>) -> Reply<v1::StartCommandResponse> {
-        let request = request.into_inner();
-        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
-        let reader = self.start(&sandbox, &request.request_id, request.spec, request.stdin, Follow::No).await?;
+        let (api, request) = self.call(request)?;
+        let sandbox = api.using(&request.sandbox_id)?;
+        let reader = api.start(&sandbox, &request.request_id, request.spec, request.stdin, Follow::No).await?;
         Ok(Response::new(v1::StartCommandResponse { command: Some(describe(&sandbox.id, &reader.command)) }))
     }
 
     async fn get_command(&self, request: Request<v1::GetCommandRequest>) -> Reply<v1::GetCommandResponse> {
-        let (sandbox, command) = self.find(request.into_inner().command)?;
+        let (api, request) = self.call(request)?;
+        let (sandbox, command) = api.find(request.command)?;
         Ok(Response::new(v1::GetCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
     }
 
     async fn list_commands(&self, request: Request<v1::ListCommandsRequest>) -> Reply<v1::ListCommandsResponse> {
-        let request = request.into_inner();
-        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
+        let (api, request) = self.call(request)?;
+        let sandbox = api.using(&request.sandbox_id)?;
         let after = paging::after(&request.page_token)?.unwrap_or(0);
         let all = sandbox.view().commands.all();
         let wanted =
@@ -212,7 +217,8 @@ impl CommandService for Api {
     }
 
     async fn wait_command(&self, request: Request<v1::WaitCommandRequest>) -> Reply<v1::WaitCommandResponse> {
-        let (sandbox, command) = self.find_live(request.into_inner().command).await?;
+        let (api, request) = self.call(request)?;
+        let (sandbox, command) = api.find_live(request.command).await?;
         command.wait().await?;
         Ok(Response::new(v1::WaitCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
     }
@@ -220,34 +226,36 @@ impl CommandService for Api {
     type ReadOutputStream = Replies<v1::ReadOutputResponse>;
 
     async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Reply<Self::ReadOutputStream> {
-        let request = request.into_inner();
+        let (api, request) = self.call(request)?;
         let (sandbox, command) =
-            if request.no_wait { self.find(request.command)? } else { self.find_live(request.command).await? };
+            if request.no_wait { api.find(request.command)? } else { api.find_live(request.command).await? };
         let follow = if request.no_wait { Follow::No } else { follow(request.lossless) };
         let events = output(sandbox, Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?);
         Ok(Response::new(events.map_ok(|event| v1::ReadOutputResponse { event: Some(event) }).boxed()))
     }
 
     async fn write_input(&self, request: Request<v1::WriteInputRequest>) -> Reply<v1::WriteInputResponse> {
-        let request = request.into_inner();
+        let (api, request) = self.call(request)?;
         wire::check_chunk(&request.data)?;
-        let (sandbox, command) = self.find_live(request.command).await?;
+        let (sandbox, command) = api.find_live(request.command).await?;
         let next_offset = sandbox.awake(command.write(request.offset, request.data, request.close)).await?;
         Ok(Response::new(v1::WriteInputResponse { next_offset }))
     }
 
     async fn signal_command(&self, request: Request<v1::SignalCommandRequest>) -> Reply<v1::SignalCommandResponse> {
-        let request = request.into_inner();
+        let (api, request) = self.call(request)?;
         if !(1..=64).contains(&request.signal) {
             return Err(Error::invalid(format!("{} is no signal: choose 1 to 64", request.signal)).into());
         }
-        let (sandbox, command) = self.find_live(request.command).await?;
+        let (sandbox, command) = api.find_live(request.command).await?;
+        api.note.detail(format!("signal {}", request.signal));
         sandbox.awake(command.signal(request.signal)).await?;
         Ok(Response::new(v1::SignalCommandResponse {}))
     }
 
     async fn kill_command(&self, request: Request<v1::KillCommandRequest>) -> Reply<v1::KillCommandResponse> {
-        let (sandbox, command) = self.find_live(request.into_inner().command).await?;
+        let (api, request) = self.call(request)?;
+        let (sandbox, command) = api.find_live(request.command).await?;
         // Of a command that has ended, this kills what it left in the background.
         command.stop(Cause::Killed);
         sandbox.awake(command.wait()).await?;
@@ -255,9 +263,9 @@ impl CommandService for Api {
     }
 
     async fn resize_terminal(&self, request: Request<v1::ResizeTerminalRequest>) -> Reply<v1::ResizeTerminalResponse> {
-        let request = request.into_inner();
+        let (api, request) = self.call(request)?;
         let size = terminal(request.size.unwrap_or_default())?;
-        let (sandbox, command) = self.find_live(request.command).await?;
+        let (sandbox, command) = api.find_live(request.command).await?;
         sandbox.awake(command.resize(size)).await?;
         Ok(Response::new(v1::ResizeTerminalResponse {}))
     }

@@ -55,8 +55,9 @@ impl DaemonService for Api {
     }
 
     async fn verify_snapshot(&self, request: Request<v1::VerifySnapshotRequest>) -> Reply<v1::VerifySnapshotResponse> {
+        let (api, request) = self.call(request)?;
         let wish = SnapshotWish { verify: true, ..SnapshotWish::new(SnapshotKind::Requested) };
-        let outcome = self.sandboxes.using(&request.get_ref().sandbox_id)?.order(Order::Snapshot(wish)).await?;
+        let outcome = api.using(&request.sandbox_id)?.order(Order::Snapshot(wish)).await?;
         let verification = outcome.verification.ok_or_else(|| Error::internal("the snapshot was not verified"))?;
         Ok(Response::new(v1::VerifySnapshotResponse {
             snapshot: Some(self.describe_snapshot(outcome.head.snapshot().clone()).await?),

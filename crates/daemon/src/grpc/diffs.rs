@@ -6,7 +6,7 @@ use sandtree_proto::v1::{self, ChangeKind, MAX_CHUNK_BYTES, diff_service_server:
 use sandtree_store::Pin;
 use tonic::{Request, Response};
 
-use super::{Api, Replies, Reply, wire};
+use super::{Api, Call, Replies, Reply};
 use crate::{
     diff::{self, Change, ProcessChange},
     error::Result,
@@ -15,10 +15,11 @@ use crate::{
 
 const PAGE_BYTES: usize = 256 << 10;
 
-impl Api {
+impl Call {
     async fn pin_both(&self, from: &str, to: &str, path: &str) -> Result<[Pin; 2]> {
         limits::check_text("the path", path, limits::PATH_BYTES)?;
-        Ok([self.engine.pin(wire::snapshot_ref(from)?).await?, self.engine.pin(wire::snapshot_ref(to)?).await?])
+        self.note.detail(format!("from {from} {path}").trim_end());
+        Ok([self.pin(from).await?, self.pin(to).await?])
     }
 }
 
@@ -72,8 +73,8 @@ impl DiffService for Api {
     type DiffSnapshotsStream = Replies<v1::DiffSnapshotsResponse>;
 
     async fn diff_snapshots(&self, request: Request<v1::DiffSnapshotsRequest>) -> Reply<Self::DiffSnapshotsStream> {
-        let v1::DiffSnapshotsRequest { from_snapshot, to_snapshot, path } = request.into_inner();
-        let pins = self.pin_both(&from_snapshot, &to_snapshot, &path).await?;
+        let (api, v1::DiffSnapshotsRequest { from_snapshot, to_snapshot, path }) = self.call(request)?;
+        let pins = api.pin_both(&from_snapshot, &to_snapshot, &path).await?;
         let folder = Some(path.as_str()).filter(|path| !path.is_empty());
         let diff::Diff { folder, files, processes } = diff::diff(&self.engine, &self.inspectors, pins, folder).await?;
         let files = pages(files.into_iter().map(move |change| file_change(&folder, change)))
@@ -86,8 +87,8 @@ impl DiffService for Api {
     type GetPatchStream = Replies<v1::GetPatchResponse>;
 
     async fn get_patch(&self, request: Request<v1::GetPatchRequest>) -> Reply<Self::GetPatchStream> {
-        let v1::GetPatchRequest { from_snapshot, to_snapshot, path } = request.into_inner();
-        let pins = self.pin_both(&from_snapshot, &to_snapshot, &path).await?;
+        let (api, v1::GetPatchRequest { from_snapshot, to_snapshot, path }) = self.call(request)?;
+        let pins = api.pin_both(&from_snapshot, &to_snapshot, &path).await?;
         let parts = diff::patch(&self.engine, &self.inspectors, pins, &path).await?;
         let chunks = parts.into_iter().flat_map(|mut part| {
             std::iter::from_fn(move || (!part.is_empty()).then(|| part.split_to(part.len().min(MAX_CHUNK_BYTES))))

@@ -9,7 +9,7 @@ use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Api, Replies, Reply, paging, replies,
+    Api, Call, Replies, Reply, paging, replies,
     upload::{Part, Upload, next_part, out_of_order},
     wire,
 };
@@ -35,7 +35,7 @@ enum Owner {
     Snapshot(#[expect(dead_code, reason = "held, not read")] Arc<Inspector>),
 }
 
-struct Call {
+struct Job {
     owner: Owner,
     work: FileCall,
 }
@@ -63,7 +63,7 @@ impl Owner {
     }
 }
 
-impl Call {
+impl Job {
     async fn info(self) -> Result<Option<v1::FileInfo>> {
         self.owner.awake(self.work.info()).await.map(Some)
     }
@@ -73,9 +73,9 @@ impl Call {
     }
 
     fn download<T: Send + 'static>(self, message: fn(Bytes) -> T) -> Replies<T> {
-        replies(self, move |mut call| async move {
-            let data = call.owner.awake(call.work.read()).await?;
-            Ok(data.map(|data| (message(data), call)))
+        replies(self, move |mut job| async move {
+            let data = job.owner.awake(job.work.read()).await?;
+            Ok(data.map(|data| (message(data), job)))
         })
     }
 
@@ -97,13 +97,14 @@ impl Call {
     }
 }
 
-impl Api {
-    async fn call(&self, file: Option<v1::FileRef>, kind: Kind) -> Result<Call> {
+impl Call {
+    async fn job(&self, file: Option<v1::FileRef>, kind: Kind) -> Result<Job> {
         let file = file.ok_or_else(|| Error::invalid("the request names no file"))?;
+        self.note.detail(&file.path);
         let resolve =
             |defaults: &Defaults| Ok::<_, Error>((path(defaults, &file.path)?, defaults.user_or(file.user.clone())?));
         let (owner, link, (path, user)) = if file.snapshot.is_empty() {
-            let sandbox = self.sandboxes.using(&file.sandbox_id)?;
+            let sandbox = self.using(&file.sandbox_id)?;
             let resolved = resolve(&sandbox.view().meta.profile.defaults)?;
             let link = sandbox.woken().await?.commands.link.clone();
             (Owner::Sandbox(sandbox), link, resolved)
@@ -113,10 +114,14 @@ impl Api {
             {
                 return Err(Error::invalid("a snapshot's files can only be read, and by a call that names no sandbox"));
             }
-            let inspector = self.inspectors.open(self.engine.pin(wire::snapshot_ref(&file.snapshot)?).await?).await?;
+            let inspector = self.inspectors.open(self.pin(&file.snapshot).await?).await?;
             (Owner::Snapshot(inspector.clone()), inspector.link.clone(), resolve(&inspector.profile.defaults)?)
         };
-        Ok(Call { work: FileCall::start(link, user, path, kind), owner })
+        match &kind {
+            Kind::Move(to) => self.note.detail(format!("{path} to {}", to.destination)),
+            _ => self.note.detail(&path),
+        }
+        Ok(Job { work: FileCall::start(link, user, path, kind), owner })
     }
 }
 
@@ -125,38 +130,38 @@ impl FileService for Api {
     type ReadFileStream = Replies<v1::ReadFileResponse>;
 
     async fn read_file(&self, request: Request<v1::ReadFileRequest>) -> Reply<Self::ReadFileStream> {
-        let v1::ReadFileRequest { file, offset, length } = request.into_inner();
-        let call = self.call(file, Kind::Read(work::Read { offset, length })).await?;
-        Ok(Response::new(call.download(|data| v1::ReadFileResponse { data })))
+        let (api, v1::ReadFileRequest { file, offset, length }) = self.call(request)?;
+        let job = api.job(file, Kind::Read(work::Read { offset, length })).await?;
+        Ok(Response::new(job.download(|data| v1::ReadFileResponse { data })))
     }
 
     async fn write_file(&self, request: Request<Streaming<v1::WriteFileRequest>>) -> Reply<v1::WriteFileResponse> {
         use write_file_request::Part as Sent;
-        let mut upload = request.into_inner();
+        let (api, mut upload) = self.call(request)?;
         let Some(Sent::Header(header)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
-        let mut call = self.call(header.file, Kind::Replace(work::Replace { mode: check_mode(header.mode)? })).await?;
+        let mut job = api.job(header.file, Kind::Replace(work::Replace { mode: check_mode(header.mode)? })).await?;
         let part = |message: v1::WriteFileRequest| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
             Sent::Header(_) => None,
         };
-        call.upload(Upload::new(upload, part)).await?;
-        Ok(Response::new(v1::WriteFileResponse { info: call.info().await? }))
+        job.upload(Upload::new(upload, part)).await?;
+        Ok(Response::new(v1::WriteFileResponse { info: job.info().await? }))
     }
 
     async fn stat_file(&self, request: Request<v1::StatFileRequest>) -> Reply<v1::StatFileResponse> {
-        let v1::StatFileRequest { file, follow_links } = request.into_inner();
-        let call = self.call(file, Kind::Stat(work::Stat { follow_links })).await?;
-        Ok(Response::new(v1::StatFileResponse { info: call.info().await? }))
+        let (api, v1::StatFileRequest { file, follow_links }) = self.call(request)?;
+        let job = api.job(file, Kind::Stat(work::Stat { follow_links })).await?;
+        Ok(Response::new(v1::StatFileResponse { info: job.info().await? }))
     }
 
     async fn list_folder(&self, request: Request<v1::ListFolderRequest>) -> Reply<v1::ListFolderResponse> {
-        let request = request.into_inner();
+        let (api, request) = self.call(request)?;
         limits::check_size("the page token", request.page_token.len(), limits::PATH_BYTES)?;
         let after = hex::decode(&request.page_token).map_err(|_| paging::bad_token())?.into();
-        let call =
-            self.call(request.folder, Kind::List(work::List { after, limit: paging::size(request.page_size) })).await?;
-        let outcome::Kind::Listing(listing) = call.outcome().await? else { return Err(guest::unexpected().into()) };
+        let job =
+            api.job(request.folder, Kind::List(work::List { after, limit: paging::size(request.page_size) })).await?;
+        let outcome::Kind::Listing(listing) = job.outcome().await? else { return Err(guest::unexpected().into()) };
         Ok(Response::new(v1::ListFolderResponse {
             entries: listing.entries,
             next_page_token: hex::encode(listing.cursor),
@@ -164,26 +169,26 @@ impl FileService for Api {
     }
 
     async fn make_folder(&self, request: Request<v1::MakeFolderRequest>) -> Reply<v1::MakeFolderResponse> {
-        let v1::MakeFolderRequest { folder, mode } = request.into_inner();
-        let call = self.call(folder, Kind::MakeFolder(work::MakeFolder { mode: check_mode(mode)? })).await?;
-        Ok(Response::new(v1::MakeFolderResponse { info: call.info().await? }))
+        let (api, v1::MakeFolderRequest { folder, mode }) = self.call(request)?;
+        let job = api.job(folder, Kind::MakeFolder(work::MakeFolder { mode: check_mode(mode)? })).await?;
+        Ok(Response::new(v1::MakeFolderResponse { info: job.info().await? }))
     }
 
     async fn move_file(&self, request: Request<v1::MoveFileRequest>) -> Reply<v1::MoveFileResponse> {
-        let v1::MoveFileRequest { file, destination } = request.into_inner();
-        let sandbox = self.sandboxes.get(file.as_ref().map_or("", |file| &file.sandbox_id))?;
-        let call = self
-            .call(
+        let (api, v1::MoveFileRequest { file, destination }) = self.call(request)?;
+        let sandbox = api.sandbox(file.as_ref().map_or("", |file| &file.sandbox_id))?;
+        let job = api
+            .job(
                 file,
                 Kind::Move(work::Move { destination: path(&sandbox.view().meta.profile.defaults, &destination)? }),
             )
             .await?;
-        Ok(Response::new(v1::MoveFileResponse { info: call.info().await? }))
+        Ok(Response::new(v1::MoveFileResponse { info: job.info().await? }))
     }
 
     async fn remove_file(&self, request: Request<v1::RemoveFileRequest>) -> Reply<v1::RemoveFileResponse> {
-        let v1::RemoveFileRequest { file, recursive } = request.into_inner();
-        self.call(file, Kind::Remove(work::Remove { recursive })).await?.outcome().await?;
+        let (api, v1::RemoveFileRequest { file, recursive }) = self.call(request)?;
+        api.job(file, Kind::Remove(work::Remove { recursive })).await?.outcome().await?;
         Ok(Response::new(v1::RemoveFileResponse {}))
     }
 
@@ -191,17 +196,18 @@ impl FileService for Api {
         &self,
         request: Request<v1::SetFileAttributesRequest>,
     ) -> Reply<v1::SetFileAttributesResponse> {
-        let v1::SetFileAttributesRequest { file, mode, owner } = request.into_inner();
+        let (api, v1::SetFileAttributesRequest { file, mode, owner }) = self.call(request)?;
         limits::check_text("the owner", &owner, limits::USER_BYTES)?;
-        let call = self.call(file, Kind::SetAttributes(work::SetAttributes { mode: check_mode(mode)?, owner })).await?;
-        Ok(Response::new(v1::SetFileAttributesResponse { info: call.info().await? }))
+        let job = api.job(file, Kind::SetAttributes(work::SetAttributes { mode: check_mode(mode)?, owner })).await?;
+        Ok(Response::new(v1::SetFileAttributesResponse { info: job.info().await? }))
     }
 
     type DownloadFolderStream = Replies<v1::DownloadFolderResponse>;
 
     async fn download_folder(&self, request: Request<v1::DownloadFolderRequest>) -> Reply<Self::DownloadFolderStream> {
-        let call = self.call(request.into_inner().folder, Kind::Pack(work::Pack {})).await?;
-        Ok(Response::new(call.download(|data| v1::DownloadFolderResponse { data })))
+        let (api, request) = self.call(request)?;
+        let job = api.job(request.folder, Kind::Pack(work::Pack {})).await?;
+        Ok(Response::new(job.download(|data| v1::DownloadFolderResponse { data })))
     }
 
     async fn upload_folder(
@@ -209,25 +215,25 @@ impl FileService for Api {
         request: Request<Streaming<v1::UploadFolderRequest>>,
     ) -> Reply<v1::UploadFolderResponse> {
         use upload_folder_request::Part as Sent;
-        let mut upload = request.into_inner();
+        let (api, mut upload) = self.call(request)?;
         let Some(Sent::Folder(folder)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
-        let mut call = self.call(Some(folder), Kind::Unpack(work::Unpack {})).await?;
+        let mut job = api.job(Some(folder), Kind::Unpack(work::Unpack {})).await?;
         let part = |message: v1::UploadFolderRequest| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
             Sent::Folder(_) => None,
         };
-        call.upload(Upload::new(upload, part)).await?;
-        call.outcome().await?;
+        job.upload(Upload::new(upload, part)).await?;
+        job.outcome().await?;
         Ok(Response::new(v1::UploadFolderResponse {}))
     }
 
     type WatchFolderStream = Replies<v1::WatchFolderResponse>;
 
     async fn watch_folder(&self, request: Request<v1::WatchFolderRequest>) -> Reply<Self::WatchFolderStream> {
-        let v1::WatchFolderRequest { folder, recursive } = request.into_inner();
+        let (api, v1::WatchFolderRequest { folder, recursive }) = self.call(request)?;
         // A watch doesn't keep its sandbox awake: nothing changes in a paused one.
-        let work = self.call(folder, Kind::Watch(work::Watch { recursive })).await?.work;
+        let work = api.job(folder, Kind::Watch(work::Watch { recursive })).await?.work;
         let codec = LengthDelimitedCodec::builder().max_frame_length(v1::MAX_CHUNK_BYTES).new_codec();
         Ok(Response::new(replies((work, codec, BytesMut::new()), |(mut work, mut codec, mut buffer)| async move {
             loop {

@@ -1,6 +1,8 @@
 //! The public protocol. Its types stop here: handlers check them once and pass the daemon's own types on.
 
+mod call;
 mod commands;
+mod creating;
 mod daemon;
 mod diffs;
 mod files;
@@ -20,15 +22,18 @@ mod wire;
 
 use std::sync::Arc;
 
+use call::{Attempt, Call};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 pub use server::serve;
 use tonic::{Response, Status};
 
 use crate::{
+    Config,
     engine::Engine,
-    error::{Result, detached},
+    error::Result,
     inspectors::Inspectors,
     keyed_lock::KeyedLock,
+    limits,
     sandboxes::Sandboxes,
     templates::Templates,
 };
@@ -49,34 +54,19 @@ struct Api {
     emulated: bool,
 }
 
-/// Whether a call with a request id has been made before.
-enum Attempt {
-    /// The work must record its result under this key, in the transaction that commits it.
-    First(Option<String>),
-    Repeat(String),
-}
-
 impl Api {
-    /// Runs `work` to its end even if the client hangs up. Repeats of one request wait for each other.
-    async fn once<T, F>(
-        &self,
-        scope: String,
-        request_id: &str,
-        work: impl FnOnce(Self, Attempt) -> F + Send + 'static,
-    ) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send,
-    {
-        let (api, key) = (self.clone(), wire::request_id(request_id)?.map(|id| format!("{scope}/{id}")));
-        detached(async move {
-            let Some(key) = key else { return work(api, Attempt::First(None)).await };
-            let _turn = api.requests.lock(&key).await;
-            let looked_up = key.clone();
-            let earlier = api.engine.with_store(move |store| store.request(&looked_up)).await?;
-            work(api, earlier.map_or(Attempt::First(Some(key)), Attempt::Repeat)).await
-        })
-        .await
+    fn new(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> Self {
+        let templates = Arc::new(Templates::new(engine.clone(), sandboxes.clone()));
+        tokio::spawn(templates.clone().fit_pools());
+        Self {
+            inspectors: Inspectors::new(engine.clone(), sandboxes.admission.clone()),
+            engine,
+            sandboxes,
+            templates,
+            requests: Arc::default(),
+            transfers: Arc::new(tokio::sync::Semaphore::new(limits::TRANSFERS)),
+            emulated: config.emulated,
+        }
     }
 }
 

@@ -1,24 +1,19 @@
-//! A sandbox's lifecycle and checkpoint policy, to and from the protocol.
+//! A sandbox's lifecycle, checkpoint policy and limits, to and from the protocol.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use sandtree_proto::v1;
 
 use super::wire;
 use crate::{
+    engine::Caps,
     error::{Error, Result},
     limits,
     model::{CheckpointMode, CheckpointPolicy, Expiry, Lifecycle},
 };
 
-const DEFAULT_KEEP: usize = 10;
-
 fn unknown(what: &str, number: i32) -> Error {
     Error::invalid(format!("this daemon doesn't know the {what} {number}"))
-}
-
-pub fn check_network(policy: v1::NetworkPolicy) -> Result<()> {
-    v1::NetworkMode::try_from(policy.mode).map(drop).map_err(|_| unknown("network mode", policy.mode))
 }
 
 fn limit(
@@ -63,7 +58,7 @@ pub fn checkpoints(given: v1::CheckpointPolicy) -> Result<CheckpointPolicy> {
         v1::CheckpointMode::AfterSuccess => CheckpointMode::AfterSuccess,
     };
     match given.keep as usize {
-        0 => Ok(CheckpointPolicy { mode, keep: DEFAULT_KEEP }),
+        0 => Ok(CheckpointPolicy { mode, ..CheckpointPolicy::default() }),
         keep @ ..=limits::KEPT_SNAPSHOTS => Ok(CheckpointPolicy { mode, keep }),
         keep => {
             Err(Error::invalid(format!("{keep} checkpoints can't be kept: the most is {}", limits::KEPT_SNAPSHOTS)))
@@ -79,5 +74,42 @@ impl From<CheckpointPolicy> for v1::CheckpointPolicy {
             CheckpointMode::AfterSuccess => v1::CheckpointMode::AfterSuccess,
         };
         Self { mode: mode.into(), keep: u32::try_from(policy.keep).unwrap_or(u32::MAX) }
+    }
+}
+
+pub fn caps(given: v1::Limits) -> Result<Caps> {
+    let check = |what: &str, limit: u64, range: RangeInclusive<u64>| {
+        if limit != 0 && !range.contains(&limit) {
+            let (least, most) = range.into_inner();
+            return Err(Error::invalid(format!("a limit of {limit} {what} is impossible: choose {least} to {most}")));
+        }
+        Ok(())
+    };
+    let v1::Limits { processes, disk_bytes_per_second, network_bytes_per_second } = given;
+    check("processes", processes.into(), limits::PROCESSES)?;
+    check("bytes a second for the disk", disk_bytes_per_second, limits::BYTES_PER_SECOND)?;
+    check("bytes a second for the network", network_bytes_per_second, limits::BYTES_PER_SECOND)?;
+    Ok(Caps { processes, disk_bytes_per_second, network_bytes_per_second })
+}
+
+impl From<Caps> for v1::Limits {
+    fn from(Caps { processes, disk_bytes_per_second, network_bytes_per_second }: Caps) -> Self {
+        Self { processes, disk_bytes_per_second, network_bytes_per_second }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_just_outside_its_range_is_refused() {
+        let taken = |processes, disk_bytes_per_second, network_bytes_per_second| {
+            caps(v1::Limits { processes, disk_bytes_per_second, network_bytes_per_second }).is_ok()
+        };
+        assert_eq!([0, 7, 8, 1 << 22, (1 << 22) + 1].map(|n| taken(n, 0, 0)), [true, false, true, true, false]);
+        let rates = [65_535, 65_536, 1 << 40, (1 << 40) + 1];
+        assert_eq!(rates.map(|rate| taken(0, rate, 0)), [false, true, true, false]);
+        assert_eq!(rates.map(|rate| taken(0, 0, rate)), [false, true, true, false]);
     }
 }

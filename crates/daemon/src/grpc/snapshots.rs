@@ -7,21 +7,23 @@ use std::{
 
 use futures::StreamExt;
 use sandtree_proto::v1::{self, import_snapshot_request, snapshot_service_server::SnapshotService};
-use sandtree_store::{Snapshot, SnapshotFilter, SnapshotRef};
+use sandtree_store::{Snapshot, SnapshotFilter, Store};
 use tokio::{io::AsyncWriteExt, sync::OwnedSemaphorePermit};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    Api, Attempt, Replies, Reply, paging, replies,
+    Api, Attempt, Call, Replies, Reply, paging, replies,
     upload::{Part, Upload, next_part, out_of_order},
     wire,
 };
 use crate::{
+    access::Caller,
     engine::Engine,
-    error::{Error, Reason, Result, blocking},
+    error::{Error, Reason, Result, blocking, detached},
     limits,
     model::{self, SnapshotKind, SnapshotMeta},
+    ops::{Event, EventKind},
     sandbox::{Order, SnapshotWish},
     transfer,
 };
@@ -46,7 +48,7 @@ impl io::Write for Impatient {
 fn describe(engine: &Engine, snapshot: &Snapshot) -> Result<v1::Snapshot> {
     let meta: SnapshotMeta = model::decode(&snapshot.meta)?;
     // The parent may have been collected just now.
-    let parent = snapshot.parent.clone().and_then(|parent| engine.store.snapshot(&SnapshotRef::Id(parent)).ok());
+    let parent = snapshot.parent.as_ref().and_then(|parent| engine.store.snapshot(parent).ok());
     let before = parent
         .map(|parent| model::decode::<SnapshotMeta>(&parent.meta))
         .transpose()?
@@ -82,21 +84,25 @@ fn describe(engine: &Engine, snapshot: &Snapshot) -> Result<v1::Snapshot> {
 }
 
 /// Blocks.
-fn list(engine: &Engine, request: v1::ListSnapshotsRequest) -> Result<v1::ListSnapshotsResponse> {
+fn list(engine: &Engine, caller: &Caller, request: v1::ListSnapshotsRequest) -> Result<v1::ListSnapshotsResponse> {
     limits::check_labels(&request.labels)?;
     let commit = request.git_commit.to_ascii_lowercase();
     if matches!(commit.len(), 1..4 | 65..) || !commit.bytes().all(|digit| digit.is_ascii_hexdigit()) {
         return Err(Error::invalid("a git commit is 4 to 64 hex digits"));
     }
+    let sandbox = wire::optional(&request.sandbox_id)?;
+    if caller.sandbox.is_some() && sandbox.is_some() && caller.sandbox != sandbox {
+        return Ok(v1::ListSnapshotsResponse::default());
+    }
     let filter = SnapshotFilter {
         labels: request.labels,
-        sandbox: wire::optional(&request.sandbox_id)?,
+        sandbox: sandbox.or_else(|| caller.sandbox.clone()),
         tree: wire::optional(&request.tree_id)?,
     };
     let (mut after, rows) = (paging::after(&request.page_token)?.unwrap_or(0), paging::rows(request.page_size));
     let mut found = Vec::new();
     while found.len() < rows {
-        let batch = engine.store.snapshots(&filter, after, rows)?;
+        let batch = engine.store.snapshots(&caller.tenant, &filter, after, rows)?;
         let Some(last) = batch.last() else { break };
         after = last.seq;
         let has_commit = |snapshot: &Snapshot| {
@@ -115,22 +121,50 @@ impl Api {
         blocking(move || describe(&engine, &snapshot)).await
     }
 
-    pub(super) async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
-        let (engine, which) = (self.engine.clone(), wire::snapshot_ref(name)?);
-        blocking(move || describe(&engine, &engine.store.snapshot(&which)?)).await
-    }
-
     pub(super) fn transfer_slot(&self) -> Result<OwnedSemaphorePermit> {
         let message = format!("{} exports, imports and checks of the store are under way already", limits::TRANSFERS);
         self.transfers.clone().try_acquire_owned().map_err(|_| Error::new(Reason::LimitReached, message))
     }
 }
 
+impl Call {
+    pub(super) async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
+        let engine = self.engine.clone();
+        self.with_snapshot(name, move |_, found| describe(&engine, &found)).await
+    }
+
+    async fn delete_snapshot(self, name: String) -> Result<()> {
+        let (tenant, is_admin) = (self.caller.tenant.clone(), self.caller.is_admin());
+        let delete = move |store: &Store, found: Snapshot| {
+            if !is_admin && (found.tenant != tenant || store.has_readers(&found.id)?) {
+                let id = found.id;
+                return Err(Error::denied(format!("{id} is a shared template's root, which only an admin can delete")));
+            }
+            store.delete_snapshot(&found.id)?;
+            Ok(found)
+        };
+        let Snapshot { id, tenant, sandbox, .. } = self.with_snapshot(&name, delete).await?;
+        let event = Event::new(EventKind::SnapshotDeleted, tenant.as_str(), &wire::text(&sandbox));
+        self.engine.ops.event(event.target(id.as_str()));
+        // A template's root may be kept in any tenant, and its pool holds it too.
+        let holders = if sandbox.is_some() { self.sandboxes.of(&tenant) } else { self.sandboxes.all() };
+        if sandbox.is_none() {
+            tokio::spawn(self.templates.clone().fit_pools());
+        }
+        for sandbox in holders.into_iter().filter(|sandbox| sandbox.view().meta.kept().contains(&id)) {
+            // If this fails, the space comes back when the sandbox goes.
+            let _ = sandbox.order(Order::LetGo(id.clone())).await;
+        }
+        self.engine.garbage.notify_one();
+        Ok(())
+    }
+}
+
 #[tonic::async_trait]
 impl SnapshotService for Api {
     async fn create_snapshot(&self, request: Request<v1::CreateSnapshotRequest>) -> Reply<v1::CreateSnapshotResponse> {
-        let request = request.into_inner();
-        let sandbox = self.sandboxes.using(&request.sandbox_id)?;
+        let (api, request) = self.call(request)?;
+        let sandbox = api.using(&request.sandbox_id)?;
         let lifetime = wire::duration("the lifetime", request.lifetime.unwrap_or_default())?;
         if request.temporary && lifetime.is_some() {
             return Err(Error::invalid("a temporary snapshot goes with its sandbox, and takes no lifetime").into());
@@ -142,11 +176,14 @@ impl SnapshotService for Api {
             ..SnapshotWish::new(if request.temporary { SnapshotKind::Temporary } else { SnapshotKind::Requested })
         };
         let snapshot =
-            self.once(format!("snapshot/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
+            api.once(format!("snapshot/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
                 match attempt {
                     Attempt::Repeat(id) => api.snapshot(&id).await,
                     Attempt::First(request) => {
-                        let taken = sandbox.order(Order::Snapshot(SnapshotWish { request, ..wish })).await?;
+                        let taken = sandbox
+                            .order_within(Order::Snapshot(SnapshotWish { request, ..wish }), &api.caller.patience)
+                            .await?;
+                        api.note.target(taken.head.id().as_str());
                         api.describe_snapshot(taken.head.snapshot().clone()).await
                     }
                 }
@@ -155,36 +192,26 @@ impl SnapshotService for Api {
     }
 
     async fn get_snapshot(&self, request: Request<v1::GetSnapshotRequest>) -> Reply<v1::GetSnapshotResponse> {
-        Ok(Response::new(v1::GetSnapshotResponse { snapshot: Some(self.snapshot(&request.get_ref().snapshot).await?) }))
+        let (api, request) = self.call(request)?;
+        Ok(Response::new(v1::GetSnapshotResponse { snapshot: Some(api.snapshot(&request.snapshot).await?) }))
     }
 
     async fn list_snapshots(&self, request: Request<v1::ListSnapshotsRequest>) -> Reply<v1::ListSnapshotsResponse> {
-        let engine = self.engine.clone();
-        Ok(Response::new(blocking(move || list(&engine, request.into_inner())).await?))
+        let (api, request) = self.call(request)?;
+        Ok(Response::new(blocking(move || list(&api.engine, &api.caller, request)).await?))
     }
 
     async fn delete_snapshot(&self, request: Request<v1::DeleteSnapshotRequest>) -> Reply<v1::DeleteSnapshotResponse> {
-        let (api, which) = (self.clone(), wire::snapshot_ref(&request.get_ref().snapshot)?);
-        let delete = move |store: &sandtree_store::Store| {
-            let id = store.snapshot(&which)?.id;
-            store.delete_snapshot(&SnapshotRef::Id(id.clone())).map(|()| id)
-        };
-        let deleted = crate::error::detached(async move {
-            let id = api.engine.with_store(delete).await?;
-            for sandbox in api.sandboxes.all().into_iter().filter(|sandbox| sandbox.view().meta.kept().contains(&id)) {
-                // If this fails, the space comes back when the sandbox goes.
-                let _ = sandbox.order(Order::LetGo(id.clone())).await;
-            }
-            api.engine.garbage.notify_one();
-            Ok(v1::DeleteSnapshotResponse {})
-        });
-        Ok(Response::new(deleted.await?))
+        let (api, request) = self.call(request)?;
+        detached(api.delete_snapshot(request.snapshot)).await?;
+        Ok(Response::new(v1::DeleteSnapshotResponse {}))
     }
 
     type ExportSnapshotStream = Replies<v1::ExportSnapshotResponse>;
 
     async fn export_snapshot(&self, request: Request<v1::ExportSnapshotRequest>) -> Reply<Self::ExportSnapshotStream> {
-        let snapshot = self.engine.pin(wire::snapshot_ref(&request.get_ref().snapshot)?).await?;
+        let (api, request) = self.call(request)?;
+        let snapshot = api.pin(&request.snapshot).await?;
         let (slot, (writer, reader)) = (self.transfer_slot()?, tokio::io::duplex(PIPE_BYTES));
         let out = BufWriter::with_capacity(PIPE_BYTES, Impatient(writer));
         // When the client goes, so does the reader, and the next write fails.
@@ -205,18 +232,22 @@ impl SnapshotService for Api {
         request: Request<Streaming<v1::ImportSnapshotRequest>>,
     ) -> Reply<v1::ImportSnapshotResponse> {
         use import_snapshot_request::Part as Sent;
-        let mut messages = request.into_inner();
+        let (api, mut messages) = self.call(request)?;
         let Some(Sent::Header(header)) = next_part(&mut messages).await?.part else { return Err(out_of_order()) };
         let mut upload = Upload::new(messages, |message| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
             Sent::Header(_) => None,
         });
-        let (engine, name, slot) = (self.engine.clone(), wire::optional(&header.name)?, self.transfer_slot()?);
+        let (tenant, storage) = (&api.caller.tenant, &self.sandboxes.storage);
+        storage.check(tenant).await?;
+        // Firecracker trusts a state file, and only an admin may vouch for one.
+        let files_only = header.files_only || !api.caller.is_admin();
+        let wish = transfer::Wish { tenant: tenant.clone(), name: wire::optional(&header.name)?, files_only };
+        let (engine, slot) = (self.engine.clone(), self.transfer_slot()?);
         let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
         let source = SyncIoBridge::new(reader);
-        let import =
-            blocking(move || transfer::import(&engine, source, name, header.files_only).inspect(|_| drop(slot)));
+        let import = blocking(move || transfer::read(&engine, source, wish).map(|import| (import, slot)));
         let feed = async move {
             // One chunk behind, so that an upload that breaks off is a cut export, whatever it had sent.
             let mut held = bytes::Bytes::new();
@@ -234,6 +265,17 @@ impl SnapshotService for Api {
         };
         let (fed, imported) = tokio::join!(feed, import);
         fed?;
-        Ok(Response::new(v1::ImportSnapshotResponse { snapshot: Some(self.describe_snapshot(imported?).await?) }))
+        let (import, slot) = imported?;
+        let claim = storage.claim(tenant, import.bytes());
+        let within_quota = claim.check().await;
+        // Dropping an import removes files, so that happens off the async threads too.
+        let snapshot = blocking(move || {
+            let _held = (slot, claim);
+            within_quota.and_then(|()| Ok(import.commit()?.0))
+        })
+        .await?;
+        api.note.target(snapshot.id.as_str());
+        self.engine.ops.event(Event::new(EventKind::SnapshotCreated, tenant.as_str(), "").target(snapshot.id.as_str()));
+        Ok(Response::new(v1::ImportSnapshotResponse { snapshot: Some(self.describe_snapshot(snapshot).await?) }))
     }
 }

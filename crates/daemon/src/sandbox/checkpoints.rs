@@ -3,7 +3,7 @@
 use sandtree_store::{Pin, SnapshotId};
 use tokio::sync::oneshot;
 
-use super::{Condition, Driver, Outcome, SnapshotWish};
+use super::{Driver, Outcome, Receipt, SnapshotWish};
 use crate::{
     error::{Error, Reason, Result},
     history::{self, History},
@@ -42,10 +42,10 @@ impl Driver {
             [first].into_iter().chain(std::iter::from_fn(|| self.successes.try_recv().ok())).collect();
         // Those of an epoch that has ended wait no more, and a paused sandbox's snapshot has it all.
         if waiting.iter().any(|command| !command.is_closed())
-            && matches!(self.parts.condition, Condition::Running { .. })
+            && self.is_running()
             && let Err(error) = self.snapshot(SnapshotWish::new(SnapshotKind::Automatic)).await
         {
-            self.parts.note(format!("an automatic snapshot failed: {error}")).await;
+            self.parts.note(format!("an automatic snapshot failed: {error}"));
         }
     }
 
@@ -65,9 +65,7 @@ impl Driver {
             };
             Error::new(Reason::WrongState, format!("nothing can be undone in {}: {why}", self.parts.id))
         })?;
-        let undone = history.after(total).to_vec();
-        self.roll_back(to, request.map(|key| Ok::<_, Error>((key, model::encode(&undone)?))).transpose()?).await?;
-        Ok(Outcome { undone, ..self.outcome() })
+        self.roll_back(to, request, Receipt { undone: history.after(total).to_vec(), ..Receipt::default() }).await
     }
 
     /// The newest ancestor that lacks just the last command, or else the newest checkpoint that lacks it, with how

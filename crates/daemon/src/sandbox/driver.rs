@@ -1,26 +1,22 @@
 //! The task that owns a sandbox.
 
-use std::{
-    fmt::Display,
-    future::pending,
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::{future::pending, ops::Deref, sync::Arc, time::Instant};
 
 use sandtree_store::{Durability, Pin, Request, SandboxChange, SandboxId, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Envelope, Order, Outcome, Sandbox, SnapshotWish, View, deleted,
+    Envelope, Holdings, Identity, Order, Outcome, Receipt, Sandbox, SnapshotWish, View, deleted,
     expiry::{self, Activity},
     lifecycle::{self, Action, State, Verdict},
 };
 use crate::{
+    admission::Admission,
     commands::Commands,
     engine::{Engine, Machine, Space},
     error::{Error, Reason, Result},
-    log::Log,
     model::{self, CheckpointMode, SandboxMeta, SandboxState, SnapshotKind},
+    ops::EventKind,
 };
 
 const QUEUED_ORDERS: usize = 64;
@@ -40,17 +36,26 @@ pub enum Condition {
 /// A sandbox as the catalog has it.
 #[derive(Debug)]
 pub struct Parts {
-    pub id: SandboxId,
+    pub identity: Arc<Identity>,
     pub meta: SandboxMeta,
     pub head: Pin,
     pub condition: Condition,
     pub commands: Arc<Commands>,
-    pub log: Arc<Log>,
+    pub holdings: Holdings,
+}
+
+impl Deref for Parts {
+    type Target = Arc<Identity>;
+
+    fn deref(&self) -> &Arc<Identity> {
+        &self.identity
+    }
 }
 
 #[derive(Debug)]
 pub struct Driver {
     pub(super) engine: Arc<Engine>,
+    pub(super) admission: Arc<Admission>,
     pub(super) parts: Parts,
     view: watch::Sender<View>,
     orders: mpsc::Receiver<Envelope>,
@@ -94,7 +99,7 @@ impl Parts {
     /// The changes that write `meta`, with the snapshots that it keeps if those differ from `before`.
     pub fn changes(
         &self,
-        write: fn(sandtree_store::SandboxState) -> SandboxChange,
+        write: impl FnOnce(sandtree_store::SandboxState) -> SandboxChange,
         meta: &SandboxMeta,
         (head, base): (&SnapshotId, Option<&SnapshotId>),
         before: &[SnapshotId],
@@ -103,26 +108,27 @@ impl Parts {
             Some(meta.kept()).filter(|kept| kept != before).map(|kept| SandboxChange::Keep(self.id.clone(), kept));
         Ok([write(self.row(meta, head, base)?)].into_iter().chain(keep).collect())
     }
-
-    /// Puts a line in the sandbox's log, and in the daemon's.
-    pub async fn note(&self, event: impl Display) {
-        let event = event.to_string();
-        tracing::info!(sandbox = %self.id, ?event);
-        let now = prost_types::Timestamp::from(SystemTime::now());
-        self.log.append(format!("sandtree: {} {event}\n", prost_types::Timestamp { nanos: 0, ..now }).into()).await;
-    }
 }
 
 impl Driver {
-    pub fn new(engine: Arc<Engine>, parts: Parts) -> (Self, Sandbox) {
+    pub fn new(engine: Arc<Engine>, admission: Arc<Admission>, parts: Parts) -> (Self, Sandbox) {
+        engine.ops.labels(parts.id.as_str(), &parts.meta.labels);
         let (view, viewer) = watch::channel(parts.view());
         let (sender, orders) = mpsc::channel(QUEUED_ORDERS);
         let ((success_sender, successes), activity) = (mpsc::unbounded_channel(), Arc::<Activity>::default());
-        let (id, log, mut space) = (parts.id.clone(), parts.log.clone(), engine.space.subscribe());
+        let mut space = engine.space.subscribe();
         space.mark_changed();
-        let sandbox = Sandbox { id, log, view: viewer, orders: sender, activity: activity.clone() };
+        let sandbox = Sandbox {
+            identity: parts.identity.clone(),
+            view: viewer,
+            orders: sender,
+            activity: activity.clone(),
+            admission: admission.clone(),
+            starting: Default::default(),
+        };
         let driver = Self {
             engine,
+            admission,
             parts,
             view,
             orders,
@@ -141,19 +147,22 @@ impl Driver {
         while let Some((order, reply)) = self.next_order().await {
             let deleting = matches!(order, Order::Delete);
             let outcome = self.obey(order).await;
+            self.settle_holdings();
             self.engine.garbage.notify_one();
             // A caller that has gone needs no reply.
             match (outcome, reply) {
                 (Ok(outcome), reply) if deleting => {
                     unlist();
+                    let (ops, event) = (self.engine.ops.clone(), self.parts.event(EventKind::SandboxDeleted));
                     drop(self);
+                    ops.event(event);
                     return reply.map_or((), |reply| drop(reply.send(Ok(outcome))));
                 }
                 (outcome, Some(reply)) => drop(reply.send(outcome)),
                 (Ok(_), None) => {}
                 (Err(error), None) => {
                     self.expiry_retry = Instant::now() + expiry::RETRY;
-                    self.parts.note(format!("could not expire: {error}")).await;
+                    self.parts.note(format!("could not expire: {error}"));
                 }
             }
         }
@@ -181,10 +190,14 @@ impl Driver {
                 biased;
                 how = vm_ended => self.vm_ended(how).await,
                 Ok(()) = self.space.changed() => self.mind_space().await,
-                envelope = self.orders.recv() => return envelope.map(|(order, reply)| (order, Some(reply))),
+                envelope = self.orders.recv() => {
+                    let (order, share, reply) = envelope?;
+                    self.parts.holdings.share = self.parts.holdings.share.take().or(share);
+                    return Some((order, Some(reply)));
+                }
                 () = due, if expiry.is_some() => {
                     if let Some((_, order, why)) = self.next_expiry().filter(|(left, ..)| left.is_zero()) {
-                        self.parts.note(why).await;
+                        self.parts.note(why);
                         return Some((order, None));
                     }
                 }
@@ -229,11 +242,17 @@ impl Driver {
                     format!("sandbox {} is paused; resume it first", self.parts.id),
                 ));
             }
-            Order::Resume if state == State::Failed => self.roll_back(self.parts.head.clone(), None).await?,
+            Order::Resume if state == State::Failed => {
+                drop(self.roll_back(self.parts.head.clone(), None, Receipt::default()).await?)
+            }
             Order::Resume | Order::Wake => self.wake().await?,
             Order::Delete => self.delete().await?,
         }
         Ok(self.outcome())
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        matches!(self.parts.condition, Condition::Running { .. })
     }
 
     pub(super) fn refusal(&self) -> Error {
@@ -249,8 +268,7 @@ impl Driver {
             head: self.parts.head.clone(),
             zeroed_pages: 0,
             verification: None,
-            kept: None,
-            undone: Vec::new(),
+            receipt: Receipt::default(),
         }
     }
 
@@ -267,7 +285,7 @@ impl Driver {
         request: Option<(String, String)>,
         synced: bool,
     ) -> Result<()> {
-        let request = request.map(|(key, result)| Request { key, result });
+        let request = request.map(|(key, result)| Request { tenant: self.parts.tenant.clone(), key, result });
         let durability = if synced { Durability::Synced } else { Durability::Lazy };
         self.engine.with_store(move |store| store.change_sandboxes(&changes, request.as_ref(), durability)).await
     }
@@ -292,6 +310,7 @@ impl Driver {
         if let Condition::Running { machine, .. } = std::mem::replace(&mut self.parts.condition, condition) {
             machine.destroy().await;
         }
+        self.settle_holdings();
     }
 
     async fn vm_ended(&mut self, how: String) {
@@ -309,9 +328,10 @@ impl Driver {
         if let Err(error) = self.save(self.parts.meta.clone(), true).await {
             tracing::error!(sandbox = %self.parts.id, %error, "could not record a failure");
         }
-        self.parts.note(format!("failed: {why}")).await;
+        self.parts.note(format!("failed: {why}"));
         // First, so that a caller who gets the error finds the state that goes with it.
         self.publish();
+        self.engine.ops.event(self.parts.event(EventKind::SandboxFailed).detail(&why));
         self.parts.commands.end(failed(&self.parts.id, &why)).await;
     }
 
@@ -342,8 +362,9 @@ impl Driver {
         self.commit(vec![SandboxChange::Delete(self.parts.id.clone())], None, true).await?;
         self.parts.commands.end(deleted(&self.parts.id)).await;
         self.enter(Condition::Paused).await;
+        self.parts.write_notes().await;
         self.engine.remove_logs(self.parts.id.as_str()).await;
-        tracing::info!(sandbox = %self.parts.id, event = "deleted");
+        tracing::info!(sandbox = %self.parts.id, tenant = %self.parts.tenant, event = "deleted");
         Ok(())
     }
 }

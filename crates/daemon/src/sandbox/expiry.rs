@@ -8,10 +8,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Condition, Driver, Order, Sandbox};
+use super::{Driver, Order, Sandbox, View};
 use crate::{
-    error::Result,
-    model::{CheckpointPolicy, Expiry, Lifecycle, SandboxMeta},
+    error::{Error, Reason, Result},
+    model::{CheckpointPolicy, Expiry, Lifecycle, SandboxMeta, SandboxState},
+    network::Policy,
+    ops::EventKind,
 };
 
 /// Nobody could renew a lifetime while the daemon was down, so one that ran out then gets up to this much more.
@@ -38,14 +40,49 @@ impl Activity {
     }
 }
 
-/// Keeps a sandbox from being idle.
+/// Keeps a sandbox from being idle, unless it is passive.
 #[derive(Debug)]
-pub struct InUse(Arc<Sandbox>);
+pub struct InUse {
+    sandbox: Arc<Sandbox>,
+    passive: bool,
+}
 
 impl InUse {
     pub fn new(sandbox: Arc<Sandbox>) -> Self {
         sandbox.activity.0.lock().0 += 1;
-        Self(sandbox)
+        Self { sandbox, passive: false }
+    }
+
+    /// For a caller who only looks: it neither keeps the sandbox awake nor wakes it.
+    pub fn passive(sandbox: Arc<Sandbox>) -> Self {
+        Self { sandbox, passive: true }
+    }
+
+    /// As [`Sandbox::awake`].
+    pub async fn awake<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if !self.passive {
+            return self.sandbox.awake(work).await;
+        }
+        let mut views = self.views();
+        let paused = async { views.wait_for(|view| view.meta.state == SandboxState::Paused).await.is_ok() };
+        tokio::select! {
+            biased;
+            result = work => result,
+            true = paused => Err(self.asleep()),
+        }
+    }
+
+    /// As [`Sandbox::woken`].
+    pub async fn woken(&self) -> Result<View> {
+        match self.view() {
+            _ if !self.passive => self.sandbox.woken().await,
+            view if view.meta.state == SandboxState::Paused => Err(self.asleep()),
+            view => Ok(view),
+        }
+    }
+
+    fn asleep(&self) -> Error {
+        Error::new(Reason::WrongState, format!("sandbox {} is paused, and a viewer's call doesn't wake it", self.id))
     }
 }
 
@@ -53,14 +90,16 @@ impl Deref for InUse {
     type Target = Sandbox;
 
     fn deref(&self) -> &Sandbox {
-        &self.0
+        &self.sandbox
     }
 }
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        let mut activity = self.0.activity.0.lock();
-        *activity = (activity.0 - 1, Instant::now());
+        if !self.passive {
+            let mut activity = self.activity.0.lock();
+            *activity = (activity.0 - 1, Instant::now());
+        }
     }
 }
 
@@ -69,6 +108,7 @@ impl Drop for InUse {
 pub struct Update {
     pub lifecycle: Option<Lifecycle>,
     pub checkpoints: Option<CheckpointPolicy>,
+    pub network: Option<Policy>,
     /// Starts the lifetime again, and may replace it.
     pub renew: Option<Option<Duration>>,
 }
@@ -95,7 +135,7 @@ impl Driver {
             .lifecycle
             .idle_time
             .map(|(limit, action)| (limit.saturating_sub(self.activity.idle_for()), action, "it is idle"));
-        let running = matches!(self.parts.condition, Condition::Running { .. });
+        let running = self.is_running();
         let due = lifetime.into_iter().chain(idle).filter(|(_, action, _)| running || *action == Expiry::Delete);
         let (left, action, why) = due.min_by_key(|(left, ..)| *left)?;
         let order = if action == Expiry::Delete { Order::Delete } else { Order::Pause };
@@ -113,7 +153,23 @@ impl Driver {
             meta.renew();
         }
         meta.checkpoints = update.checkpoints.unwrap_or(meta.checkpoints);
+        meta.network = update.network.clone().unwrap_or(meta.network);
         // A power cut can lose a plain renewal, which the grace makes up for.
-        self.save(meta, update.renew != Some(None)).await
+        self.save(meta, update.renew != Some(None)).await?;
+
+        let changed = |policy| self.parts.event(EventKind::PolicyChanged).target(policy);
+        if let Some(policy) = update.network {
+            let text = policy.to_string();
+            self.parts.egress.set_policy(policy);
+            self.parts.note(format!("its network policy is now {text}"));
+            self.engine.ops.event(changed("network").detail(&text));
+        }
+        if update.lifecycle.is_some() || matches!(update.renew, Some(Some(_))) {
+            self.engine.ops.event(changed("lifecycle"));
+        }
+        if update.checkpoints.is_some() {
+            self.engine.ops.event(changed("checkpoints"));
+        }
+        Ok(())
     }
 }

@@ -15,24 +15,30 @@
 mod checkpoints;
 mod driver;
 mod expiry;
+mod holdings;
+mod identity;
 mod lifecycle;
+mod receipt;
 mod restoring;
 mod snapshotting;
 mod stalling;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{ops::Deref, sync::Arc, time::SystemTime};
 
 pub use driver::{Condition, Driver, Parts};
 pub use expiry::{InUse, Update};
+pub use holdings::Holdings;
+pub use identity::Identity;
+pub use receipt::Receipt;
 use sandtree_store::{Name, Pin, SandboxId, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
+    admission::{Admission, Patience, Share},
     commands::Commands,
     engine::Verification,
     error::{Error, Reason, Result},
     limits::Pairs,
-    log::Log,
     model::{SandboxMeta, SandboxState, SnapshotKind},
 };
 
@@ -66,13 +72,13 @@ pub enum Order {
     Snapshot(SnapshotWish),
     /// A snapshot of the present for forks, which a paused sandbox has already.
     ForkPoint,
-    /// With `keep`, that snapshot is taken first. Its id is what is recorded under `request`.
+    /// With `keep`, that snapshot is taken first. Its [`Receipt`] is recorded under `request`.
     Rollback {
         to: Pin,
         keep: Option<SnapshotWish>,
         request: Option<String>,
     },
-    /// The undone commands are recorded under `request`, as a JSON array.
+    /// Its [`Receipt`] is recorded under `request`.
     Undo {
         request: Option<String>,
     },
@@ -93,19 +99,29 @@ pub struct Outcome {
     pub head: Pin,
     pub zeroed_pages: u64,
     pub verification: Option<Verification>,
-    pub kept: Option<Pin>,
-    pub undone: Vec<String>,
+    pub receipt: Receipt,
 }
 
-type Envelope = (Order, oneshot::Sender<Result<Outcome>>);
+/// With the memory that the order needs, if it needs any.
+type Envelope = (Order, Option<Share>, oneshot::Sender<Result<Outcome>>);
 
 #[derive(Debug)]
 pub struct Sandbox {
-    pub id: SandboxId,
-    pub log: Arc<Log>,
+    pub identity: Arc<Identity>,
     view: watch::Receiver<View>,
     orders: mpsc::Sender<Envelope>,
     activity: Arc<expiry::Activity>,
+    admission: Arc<Admission>,
+    /// Callers who would all start its VM take turns, so that only one asks for the memory.
+    starting: tokio::sync::Mutex<()>,
+}
+
+impl Deref for Sandbox {
+    type Target = Identity;
+
+    fn deref(&self) -> &Identity {
+        &self.identity
+    }
 }
 
 pub fn deleted(id: &SandboxId) -> Error {
@@ -117,14 +133,35 @@ impl Sandbox {
         self.view.borrow().clone()
     }
 
+    pub fn views(&self) -> watch::Receiver<View> {
+        self.view.clone()
+    }
+
     pub fn is_paused(&self) -> bool {
         self.view.borrow().meta.state == SandboxState::Paused
     }
 
     /// Once queued, an order is carried out even if the caller goes away.
     pub async fn order(&self, order: Order) -> Result<Outcome> {
+        self.order_within(order, &Patience::default()).await
+    }
+
+    /// An order that starts a VM on a full host first waits for room, as long as `patience` lasts.
+    pub async fn order_within(&self, order: Order, patience: &Patience) -> Result<Outcome> {
+        let _turn = match self.memory_for(&order) {
+            Some(_) => Some(self.starting.lock().await),
+            None => None,
+        };
+        let share = match self.memory_for(&order) {
+            Some(memory_mib) => tokio::select! {
+                biased;
+                share = self.admission.wake(&self.tenant, memory_mib, patience) => Some(share?),
+                () = self.until_deleted() => None,
+            },
+            None => None,
+        };
         let (reply, outcome) = oneshot::channel();
-        self.orders.send((order, reply)).await.map_err(|_| deleted(&self.id))?;
+        self.orders.send((order, share, reply)).await.map_err(|_| deleted(&self.id))?;
         outcome.await.map_err(|_| deleted(&self.id))?
     }
 

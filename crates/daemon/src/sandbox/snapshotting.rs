@@ -1,6 +1,6 @@
 //! Taking a sandbox's snapshot, which is also how it pauses.
 
-use sandtree_store::{Request, SnapshotRef};
+use sandtree_store::{Request, SnapshotRef, Store};
 
 use super::{Condition, Driver, Outcome, SnapshotWish};
 use crate::{
@@ -8,16 +8,17 @@ use crate::{
     error::{Error, Reason, Result, blocking},
     limits,
     model::{self, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
+    ops::EventKind,
 };
 
 impl Driver {
     pub(super) async fn snapshot(&mut self, wish: SnapshotWish) -> Result<Outcome> {
         let wish = SnapshotWish { labels: limits::merged(&self.parts.meta.labels, wish.labels), ..wish };
         limits::check_labels(&wish.labels)?;
-        if let Some(name) = &wish.name
-            && self.engine.pin(SnapshotRef::Name(name.clone())).await.is_ok()
-        {
-            return Err(Error::new(Reason::NameTaken, format!("the name {name} is taken")));
+        // A pause must work past the quota too: it is how a host is drained.
+        let pausing = wish.kind == SnapshotKind::Pause;
+        if !pausing {
+            self.parts.holdings.disk.check().await?;
         }
         if wish.kind == SnapshotKind::Temporary && self.parts.meta.kept_temporaries.len() >= limits::KEPT_SNAPSHOTS {
             return Err(Error::new(
@@ -25,7 +26,14 @@ impl Driver {
                 format!("a sandbox keeps at most {} temporary snapshots", limits::KEPT_SNAPSHOTS),
             ));
         }
-        let draft = self.engine.begin_snapshot().await?;
+        let (tenant, name, reserve) = (self.parts.tenant.clone(), wish.name.clone(), self.engine.reserve_bytes());
+        let begin = move |store: &Store| match name {
+            Some(name) if store.find_snapshot(&tenant, &SnapshotRef::Name(name.clone())).is_ok() => {
+                Err(sandtree_store::Error::NameTaken(name))
+            }
+            _ => store.begin_snapshot(reserve),
+        };
+        let draft = self.engine.with_store(begin).await?;
         self.parts.commands.link.stalled().map_or(Ok(()), Err)?;
         let history = model::decode::<SnapshotMeta>(&self.parts.head.snapshot().meta)?.history;
         let Condition::Running { machine, .. } = &mut self.parts.condition else { return Err(self.refusal()) };
@@ -34,7 +42,6 @@ impl Driver {
         // While the guest stands still, or a command could end here and live on in the snapshot.
         let (lines, commands_counted) = self.parts.commands.started_after(self.parts.meta.commands_counted);
         let past = Past { running: self.parts.commands.running(), history: history.then(lines) };
-        let pausing = wish.kind == SnapshotKind::Pause;
         let mut capture = match captured {
             Ok(capture) => capture,
             Err(error) => return Err(self.run_on_after(error).await),
@@ -75,9 +82,10 @@ impl Driver {
         meta.trim_checkpoints();
         let keeps = Some(meta.kept()).filter(|kept| *kept != self.parts.meta.kept());
         let row = self.parts.row(&meta, &id, Some(base).filter(|_| !pausing))?;
-        let request = wish.request.map(|key| Request { key, result: id.to_string() });
+        let (tenant, name) = (self.parts.tenant.clone(), wish.name.clone());
+        let request = wish.request.map(|key| Request { tenant: tenant.clone(), key, result: id.to_string() });
         let committed = machine.commit(capture, Some(self.parts.head.clone()), wish.kind, past, move |new| {
-            (new.name, new.labels, new.sandbox) = (wish.name, wish.labels, Some(row.id.clone()));
+            (new.tenant, new.name, new.labels, new.sandbox) = (tenant, wish.name, wish.labels, Some(row.id.clone()));
             (new.expires, new.advance, new.keeps, new.request) = (wish.expires, Some(row), keeps, request);
         });
         let (head, stats) = committed.await?;
@@ -86,7 +94,12 @@ impl Driver {
             self.enter(Condition::Paused).await;
         }
         self.publish();
-        self.parts.note(if pausing { format!("paused as {id}") } else { format!("took snapshot {id}") }).await;
+        self.parts.note(if pausing { format!("paused as {id}") } else { format!("took snapshot {id}") });
+        let taken = self.parts.event(EventKind::SnapshotCreated).target(id.as_str());
+        self.engine.ops.event(taken.detail(name.as_ref().map_or("", |name| name.as_str())));
+        if pausing {
+            self.engine.ops.event(self.parts.event(EventKind::SandboxPaused).target(id.as_str()));
+        }
         Ok(Outcome { zeroed_pages: stats.zeroed_pages, ..self.outcome() })
     }
 

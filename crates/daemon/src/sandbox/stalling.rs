@@ -19,7 +19,7 @@ impl Driver {
         let stalled = link.stalled().is_some();
         if stalled && space == Space::Enough {
             self.run_on_after(Error::internal("the VM did not run on after a stall")).await;
-            self.parts.note("runs on: the host's disk has room again").await;
+            self.parts.note("runs on: the host's disk has room again");
         } else if !stalled
             && (space == Space::Exhausted
                 || space == Space::Short && machine.wrote_within(self.engine.pace.scale(WRITING)))
@@ -31,7 +31,7 @@ impl Driver {
                         self.parts.id
                     );
                     link.set_stalled(Some(Error::new(Reason::HostFull, message)));
-                    self.parts.note("stalled: the host's disk is full").await;
+                    self.parts.note("stalled: the host's disk is full");
                 }
                 Err(error) => tracing::error!(sandbox = %self.parts.id, %error, "could not stall a sandbox"),
             }

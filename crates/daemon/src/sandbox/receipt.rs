@@ -1,0 +1,74 @@
+//! What a rollback reports, and its record for a repeat of the request. The record is part of the store's format.
+
+use prost::Message;
+use sandtree_proto::v1::SideEffects;
+use sandtree_store::SnapshotId;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    error::{Error, Reason, Result},
+    model,
+};
+
+/// In hex and with the undone commands, they must fit a request's result.
+const RECORDED_EFFECT_BYTES: usize = 16 << 10;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Receipt {
+    pub kept: Option<SnapshotId>,
+    pub undone: Vec<String>,
+    pub side_effects: SideEffects,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    kept: Option<SnapshotId>,
+    undone: Vec<String>,
+    /// The protocol's message, in hex.
+    side_effects: String,
+}
+
+impl Receipt {
+    pub fn record(&self) -> Result<String> {
+        let (all, mut bytes) = (&self.side_effects.connections, 0);
+        let fits = all.iter().take_while(|effect| {
+            bytes += effect.encoded_len() + 4;
+            bytes <= RECORDED_EFFECT_BYTES
+        });
+        let connections: Vec<_> = fits.cloned().collect();
+        let truncated = self.side_effects.truncated || connections.len() < all.len();
+        let side_effects = hex::encode(SideEffects { connections, truncated }.encode_to_vec());
+        model::encode(&Record { kept: self.kept.clone(), undone: self.undone.clone(), side_effects })
+    }
+
+    pub fn from_record(text: &str) -> Result<Self> {
+        let Record { kept, undone, side_effects } = model::decode(text)?;
+        let side_effects = hex::decode(side_effects).ok().and_then(|bytes| SideEffects::decode(&bytes[..]).ok());
+        let side_effects = side_effects.ok_or_else(|| Error::new(Reason::Damaged, "unreadable side effects"))?;
+        Ok(Self { kept, undone, side_effects })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandtree_proto::v1::SideEffect;
+
+    use super::*;
+    use crate::history;
+
+    #[test]
+    fn a_record_fits_the_store_and_says_when_it_is_incomplete() {
+        let receipt = |hosts| {
+            let effect = SideEffect { host: "h".repeat(253), port: 443, count: 2, last_time: None };
+            let side_effects = SideEffects { connections: vec![effect; hosts], truncated: false };
+            let undone = vec!["\"".repeat(history::LINE_BYTES); history::KEPT];
+            Receipt { kept: Some(SnapshotId::random()), undone, side_effects }
+        };
+        let few = receipt(3);
+        assert_eq!(Receipt::from_record(&few.record().unwrap()).unwrap(), few);
+        let many = receipt(1000).record().unwrap();
+        assert!(many.len() <= sandtree_store::limits::REQUEST_RESULT_BYTES);
+        let read = Receipt::from_record(&many).unwrap().side_effects;
+        assert!(read.truncated && read.connections.len() > 50);
+    }
+}
