@@ -70,6 +70,7 @@ async fn run(config: Config) -> anyhow::Result<()> {
         () = engine.collect_garbage() => Ok(()),
         () = engine.watch_space() => Ok(()),
         () = engine.keep_spares() => Ok(()),
+        () = engine.ops.run() => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

@@ -134,6 +134,10 @@ impl Host {
         Cgroup(self.cgroup.lock().join(id.to_string()))
     }
 
+    pub fn cpu_time(&self, id: VmId) -> Option<Duration> {
+        self.cgroup(id).cpu_time()
+    }
+
     /// Asks no Firecracker and no guest. Blocks.
     pub fn usage(&self, id: VmId) -> Usage {
         let (cgroup, disk) = (self.cgroup(id), fs::symlink_metadata(self.chroot(id).join(crate::vm::DISK)));

@@ -10,6 +10,7 @@ mod record;
 mod spent;
 mod supervisor;
 mod table;
+mod witness;
 
 pub use command::Command;
 pub use reader::{Event, Follow, Reader};

@@ -58,6 +58,7 @@ impl Command {
         &self,
         polled: Option<Polled>,
         checkpoint: impl FnOnce() -> Option<F>,
+        report: impl Fn(),
     ) {
         let exit = tokio::select! {
             exit = self.pump(polled) => exit,
@@ -65,7 +66,7 @@ impl Command {
         };
         let exit = match exit {
             Ok(exit) => exit,
-            Err(_) if self.task.link.ended().is_some() => return,
+            Err(_) if self.task.link.ended().is_some() => return report(),
             Err(error) => {
                 self.logs[1].append(format!("sandtree: {error}\n").into()).await;
                 wire::Exit { code: 125, ..Default::default() }
@@ -76,8 +77,12 @@ impl Command {
         // The guest keeps the outcome until the release, so a daemon that dies before then loses nothing but why it
         // killed the command.
         let answer_first = checkpoint.is_none() && self.progress().stopping.is_none();
-        if answer_first {
+        let answer = || {
             self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
+            report();
+        };
+        if answer_first {
+            answer();
             let link = &self.task.link;
             let _ = tokio::time::timeout(link.pace.scale(ANSWER_FIRST), link.until_ended()).await;
         }
@@ -88,7 +93,7 @@ impl Command {
             checkpoint.await;
         }
         if !answer_first {
-            self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
+            answer();
         }
     }
 

@@ -4,21 +4,23 @@ use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use sandtree_store::{SandboxId, Tenant};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent, supervisor::Polled};
+use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent, supervisor::Polled, witness::Witness};
 use crate::{
     error::{Error, Reason, Result, blocking},
     guest::{Link, wire},
     history, limits,
     log::Log,
+    ops::Ops,
 };
 
 /// No real stream is this long, and sums of such offsets can't overflow.
@@ -39,6 +41,7 @@ pub struct Commands {
     pub successes: Mutex<Option<mpsc::UnboundedSender<oneshot::Sender<()>>>>,
     spent: Spent,
     supervisors: TaskTracker,
+    witness: OnceLock<Witness>,
 }
 
 fn records_in(folder: &Path) -> impl Iterator<Item = (CommandId, PathBuf)> {
@@ -98,7 +101,17 @@ impl Commands {
             successes: Mutex::default(),
             spent,
             supervisors: TaskTracker::new(),
+            witness: OnceLock::new(),
         }
+    }
+
+    /// From now on, commands go into the audit log and the event stream.
+    pub fn report_to(&self, ops: Arc<Ops>, tenant: &Tenant, sandbox: &SandboxId) {
+        self.witness.get_or_init(|| Witness { ops, tenant: tenant.clone(), sandbox: sandbox.clone() });
+    }
+
+    fn report_end(&self, command: &Command) {
+        self.witness.get().inspect(|witness| witness.ended(command));
     }
 
     /// Agrees with a guest that has just answered on which commands there are: those of an earlier daemon, and those
@@ -170,6 +183,19 @@ impl Commands {
         input: Bytes,
         prepare: impl FnOnce(Arc<Command>) -> Result<T>,
     ) -> Result<T> {
+        self.start_as("", id, spec, env, input, prepare)
+    }
+
+    /// As [`Self::start`], for the caller that the audit log is to name.
+    pub fn start_as<T>(
+        self: &Arc<Self>,
+        subject: &str,
+        id: CommandId,
+        spec: Spec,
+        env: BTreeMap<String, String>,
+        input: Bytes,
+        prepare: impl FnOnce(Arc<Command>) -> Result<T>,
+    ) -> Result<T> {
         let mut list = self.list.lock();
         if let Some(epoch) = self.spent.find(id) {
             return Err(match epoch == self.epoch {
@@ -218,12 +244,13 @@ impl Commands {
         let command = Arc::new(Command::new(record, self.epoch, &self.folder, self.link.clone(), Log::new));
         let prepared = prepare(command.clone())?;
         list.push(command.clone());
+        self.witness.get().inspect(|witness| witness.started(subject, &command));
         let table = self.clone();
         self.supervisors.spawn(async move {
             match command.launch(env, input).await {
                 Ok(polled) => table.see_through(&command, Some(polled)).await,
                 // It may have run, so its record stays and keeps a retry from running it again.
-                Err(_) if table.link.ended().is_some() => {}
+                Err(_) if table.link.ended().is_some() => table.report_end(&command),
                 Err(error) => table.refuse(&command, error).await,
             }
         });
@@ -236,6 +263,7 @@ impl Commands {
         let _ = tokio::task::spawn_blocking(command.remove_files()).await;
         self.list.lock().retain(|other| !std::ptr::eq(&**other, command));
         command.progress.send_modify(|now| now.phase = Phase::Refused(error));
+        self.report_end(command);
     }
 
     async fn see_through(self: &Arc<Self>, command: &Command, polled: Option<Polled>) {
@@ -251,7 +279,7 @@ impl Commands {
                 }
             })
         };
-        command.supervise(polled, checkpoint).await;
+        command.supervise(polled, checkpoint, || self.report_end(command)).await;
         let surplus = self.surplus();
         if surplus.is_empty() {
             return;

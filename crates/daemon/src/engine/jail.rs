@@ -1,7 +1,8 @@
 //! A jailed Firecracker that holds no VM yet.
 
-use std::sync::Arc;
+use std::{os::fd::AsFd, sync::Arc};
 
+use sandtree_net::Namespace;
 use sandtree_vm::{Launch, Vm, VmId};
 
 use super::{Engine, uids::Lease};
@@ -16,12 +17,13 @@ pub struct Jail {
     pub vm: Vm,
     pub vmm: Vmm,
     pub lease: Lease,
+    pub namespace: Namespace,
     pub dialer: Arc<Dialer>,
 }
 
 impl Jail {
-    pub fn new(vm: Vm, vmm: Vmm, lease: Lease) -> Result<Self> {
-        Ok(Self { dialer: Dialer::new(vm.vsock())?, vm, vmm, lease })
+    pub fn new(vm: Vm, vmm: Vmm, lease: Lease, namespace: Namespace) -> Result<Self> {
+        Ok(Self { dialer: Dialer::new(vm.vsock())?, vm, vmm, lease, namespace })
     }
 }
 
@@ -29,19 +31,20 @@ impl Engine {
     pub(super) async fn start_jail(&self, vmm: Vmm) -> Result<Jail> {
         let lease = self.uids.lease()?;
         let (store, uid, programs) = (self.store.clone(), lease.uid, [vmm.firecracker, vmm.jailer]);
-        let network_namespace = blocking(move || {
+        let namespace = blocking(move || {
             // Only the first use of each since it changed reads it.
             programs.iter().try_for_each(|program| store.verify_blob(program))?;
-            Ok::<_, Error>(sandtree_net::isolated_namespace(uid)?)
-        });
+            Ok::<_, Error>(Namespace::new(uid)?)
+        })
+        .await?;
         let launch = Launch {
             id: VmId(rand::random()),
             uid,
             firecracker: self.store.blob_path(&vmm.firecracker),
             jailer: self.store.blob_path(&vmm.jailer),
             release: vmm.release,
-            network_namespace: network_namespace.await?,
+            network_namespace: namespace.as_fd().try_clone_to_owned()?,
         };
-        Jail::new(self.host.start(launch).await?, vmm, lease)
+        Jail::new(self.host.start(launch).await?, vmm, lease, namespace)
     }
 }

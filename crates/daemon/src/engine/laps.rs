@@ -22,6 +22,10 @@ impl Laps {
         self.steps.push((step, self.started.elapsed()));
     }
 
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     /// Returns the whole time.
     pub fn finish(self, operation: &str) -> Duration {
         if tracing::enabled!(tracing::Level::DEBUG) {

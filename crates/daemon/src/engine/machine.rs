@@ -1,21 +1,21 @@
-//! A VM with its agent's connection and its console, and the steps of a snapshot.
+//! A VM with its agent's connection, its console and its network.
 
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use sandtree_store::{Draft, NewSnapshot, PackStats, Pin};
-use sandtree_vm::{Pace, SnapshotFiles, Vm};
+use sandtree_net::Namespace;
+use sandtree_vm::{Pace, Vm};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::{Engine, Guest, console, jail::Jail, laps::Laps, turns::Turns, uids::Lease};
+use super::{Engine, Guest, console, jail::Jail, turns::Turns, uids::Lease};
 use crate::{
-    commands,
-    error::{Error, Reason, Result, blocking},
+    error::{Error, Reason, Result},
     guest::{
-        Connection, Dialer, Greeting, Link, Task,
-        wire::{self, Welcome},
+        Connection, Dialer, Greeting, Link,
+        wire::{Identity, Welcome},
     },
-    history::History,
-    model::{self, SnapshotKind, SnapshotMeta, VmRecord, Vmm},
+    model::{VmRecord, Vmm},
+    network::Attachment,
+    ops::{Meter, Ops},
 };
 
 /// The console ends with the VM, so this much is needed only if something else holds its FIFO open.
@@ -27,62 +27,74 @@ const YIELD: Duration = Duration::from_millis(40);
 
 #[derive(Debug)]
 pub struct Machine {
+    /// Before the VM, since the meter reads its cgroup when it is dropped.
+    service: Option<(Attachment, Meter)>,
     pub(super) vm: Vm,
-    guest: Guest,
-    vmm: Vmm,
-    dialer: Arc<Dialer>,
+    pub(super) guest: Guest,
+    pub(super) vmm: Vmm,
+    pub(super) namespace: Namespace,
+    /// How many packets the guest had received at its last snapshot, as far as this daemon knows.
+    pub(super) packets_saved: u64,
+    pub(super) dialer: Arc<Dialer>,
     connection: Option<Connection>,
     console: AbortOnDropHandle<()>,
     lease: Lease,
+    pub(super) ops: Arc<Ops>,
     pace: Pace,
     turns: Arc<Turns>,
     leaving: TaskTracker,
 }
 
-/// A snapshot that is out of the VM, and not yet in the store.
-pub struct Capture {
-    pub draft: Draft,
-    files: SnapshotFiles,
-    git_commit: String,
-    laps: Laps,
-    /// For a verification.
-    pub all_memory: Option<File>,
-}
-
-/// What the guest had been doing when it was captured.
-#[derive(Debug, Default)]
-pub struct Past {
-    pub running: Vec<commands::Record>,
-    pub history: History,
-}
-
 impl Machine {
-    pub(super) fn new(engine: &Engine, Jail { vm, vmm, lease, dialer }: Jail, guest: Guest) -> Result<Self> {
-        let console = copy_console(&vm, &guest)?;
-        let (pace, turns, leaving) = (engine.pace, engine.starts.clone(), engine.leaving.clone());
-        Ok(Self { vm, guest, vmm, dialer, connection: None, console, lease, pace, turns, leaving })
+    pub(super) fn new(engine: &Engine, jail: Jail, guest: Guest) -> Result<Self> {
+        let Jail { vm, vmm, lease, namespace, dialer } = jail;
+        let mut machine = Self {
+            service: None,
+            console: copy_console(&vm, &guest)?,
+            vm,
+            guest,
+            vmm,
+            namespace,
+            packets_saved: 0,
+            dialer,
+            connection: None,
+            lease,
+            ops: engine.ops.clone(),
+            pace: engine.pace,
+            turns: engine.starts.clone(),
+            leaving: engine.leaving.clone(),
+        };
+        machine.serve_owner(engine)?;
+        Ok(machine)
     }
 
-    /// Readies the machine for a warm pool. A command brings in the pages that the next one will need.
-    pub(super) async fn stand_by(&mut self) -> Result<()> {
-        let (link, defaults) = (self.guest.link.clone(), self.guest.profile.defaults.clone());
-        let task = Task::claim(link.clone(), rand::random::<u64>().max(1));
-        let exec = wire::Exec { argv: vec!["true".into()], env: defaults.env, cwd: defaults.cwd, ..Default::default() };
-        let _started = task.start(defaults.user, wire::start::Work::Exec(exec));
-        // An image need not have the program, and looking for it does nearly as well.
-        let _ = link.promptly(task.poll([0, 0], 0)).await;
-        link.promptly(link.call(wire::request::Body::Release(wire::Release { task: task.id }))).await?;
-        link.promptly(async { Ok(self.dialer.dial_ahead().await?) }).await?;
-        self.disconnect().await;
+    /// Gives a sandbox's machine its network, and counts it in its tenant's usage.
+    fn serve_owner(&mut self, engine: &Engine) -> Result<()> {
+        let Some((tenant, egress)) = &self.guest.owner else { return Ok(()) };
+        let (host, id) = (engine.host.clone(), self.vm.id());
+        let memory_bytes = self.guest.profile.size.memory_bytes();
+        let meter = self.ops.meter(tenant.as_str(), &id.to_string(), memory_bytes, move || host.cpu_time(id));
+        self.service = Some((egress.attach(&self.namespace)?, meter));
+        Ok(())
+    }
+
+    /// `had_rates` says whether the VM may have brought limits from its snapshot.
+    pub(super) async fn limit_rates(&self, had_rates: bool) -> Result<()> {
+        let caps = self.guest.caps;
+        if had_rates || caps.has_rates() {
+            self.vm.limit_rates(caps.disk_bytes_per_second, caps.network_bytes_per_second).await?;
+        }
         Ok(())
     }
 
     /// Gives a machine of a warm pool to its guest.
-    pub(super) async fn assign(&mut self, guest: Guest, limit: Duration) -> Result<Welcome> {
+    pub(super) async fn assign(&mut self, engine: &Engine, guest: Guest, limit: Duration) -> Result<Welcome> {
         self.vm.limit(guest.profile.size.limits())?;
         self.console = copy_console(&self.vm, &guest)?;
         self.guest = guest;
-        self.greet(Greeting::New(self.guest.host_name.clone()), limit).await
+        self.serve_owner(engine)?;
+        self.limit_rates(false).await?;
+        self.greet(engine, limit).await
     }
 
     pub fn record(&self) -> VmRecord {
@@ -98,14 +110,20 @@ impl Machine {
         self.connection = Some(Connection::open(self.guest.link.clone(), self.dialer.clone(), greeting));
     }
 
-    async fn disconnect(&mut self) {
+    pub(super) async fn disconnect(&mut self) {
         if let Some(connection) = self.connection.take() {
             connection.close().await;
         }
     }
 
-    pub(super) async fn greet(&mut self, greeting: Greeting, limit: Duration) -> Result<Welcome> {
-        self.connect(greeting);
+    pub(super) async fn greet(&mut self, engine: &Engine, limit: Duration) -> Result<Welcome> {
+        let guest = &self.guest;
+        self.connect(Greeting::New(Identity {
+            host_name: guest.host_name.clone(),
+            trusted_certificate: if guest.inspected { "" } else { engine.networks.certificate() }.into(),
+            max_processes: guest.caps.processes,
+            ..Default::default()
+        }));
         let link = self.guest.link.clone();
         tokio::select! {
             Some(welcome) = link.welcome() => Ok(welcome),
@@ -131,34 +149,6 @@ impl Machine {
     pub async fn explain(&mut self, how: String) -> String {
         finish(&mut self.console).await;
         how + &console::last_words(&self.guest.console).await
-    }
-
-    /// Leaves the VM paused. After it, call [`Self::resume`] or [`Self::destroy`]; after a failure, [`Self::recover`].
-    pub async fn capture(&mut self, mut draft: Draft, last_cwd: Option<String>, verify: bool) -> Result<Capture> {
-        // Synced files make the disk usable without the memory. Freezing comes first, or a busy writer would
-        // keep the sync from ending.
-        let folders = last_cwd.into_iter().chain([self.guest.profile.defaults.cwd.clone()]).collect();
-        let mut laps = Laps::start();
-        let git_commit = self.guest.link.freeze(folders).await;
-        laps.lap("freeze and sync");
-        // Firecracker and the clone would each flush the disk inside the pause.
-        let disk = self.vm.open_disk()?;
-        let disk = blocking(move || disk.sync_data().map(|()| disk)).await?;
-        laps.lap("flush the disk");
-        self.vm.pause().await?;
-        // Only now: the agent must hold a connection in the snapshot, or no reset would make it ring.
-        self.disconnect().await;
-        laps.lap("pause");
-        let files = self.vm.write_snapshot(false).await?;
-        let all_memory = match verify {
-            true => Some(self.vm.write_all_memory(self.guest.profile.size.limits()).await?),
-            false => None,
-        };
-        laps.lap("write the Diff");
-        // After the snapshot, which finishes the writes in flight, and before the guest can make more.
-        let draft = blocking(move || draft.clone_disk(&disk).map(|()| draft)).await?;
-        laps.lap("clone the disk");
-        Ok(Capture { draft, files, git_commit, laps, all_memory })
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -194,43 +184,10 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes a capture durable. `describe` adds what the caller knows.
-    pub async fn commit(
-        &self,
-        capture: Capture,
-        parent: Option<Pin>,
-        kind: SnapshotKind,
-        Past { running, history }: Past,
-        describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
-    ) -> Result<(Pin, PackStats)> {
-        let Capture { draft, files, git_commit, mut laps, .. } = capture;
-        laps.lap("resume");
-        let profile = self.guest.profile.clone();
-        let (memory_bytes, blobs) =
-            (profile.size.memory_bytes(), vec![profile.image, self.vmm.firecracker, self.vmm.jailer]);
-        let meta =
-            SnapshotMeta { running, history, git_commit, ..SnapshotMeta::new(kind, profile, Some(self.vmm.clone())) };
-        let meta = model::encode(&meta)?;
-        let (pin, stats, files) = blocking(move || {
-            let mut new = NewSnapshot::new(parent.as_ref(), &files.memory, memory_bytes, &files.state);
-            (new.implicit, new.blobs, new.meta) = (kind != SnapshotKind::Requested, blobs, meta);
-            describe(&mut new);
-            let (_, pin, stats) = draft.commit(new)?;
-            Ok::<_, Error>((pin, stats, files))
-        })
-        .await?;
-        laps.lap("pack and commit");
-        // Only now, since until the commit nothing else says which pages changed. Pages left in it do no harm.
-        if let Err(error) = self.vm.forget_changes(files.memory).await {
-            tracing::warn!(?error, "could not empty a Diff file");
-        }
-        laps.lap("empty the Diff");
-        laps.finish("snapshot");
-        Ok((pin, stats))
-    }
-
     /// As [`Self::destroy`], in the background, for a VM that is frozen or that nobody has used.
-    pub fn destroy_later(self) {
+    /// Its outside connections end now.
+    pub fn destroy_later(mut self) {
+        self.service = None;
         self.leaving.clone().spawn(async move {
             if let Some(wait) = self.turns.until_quiet(self.pace.scale(YIELD)) {
                 tokio::time::sleep(wait).await;
@@ -240,6 +197,7 @@ impl Machine {
     }
 
     pub async fn destroy(mut self) {
+        self.service = None;
         self.disconnect().await;
         self.vm.destroy().await;
         // Aborting it could leave a write to the log in flight, in a folder that is about to be removed.

@@ -1,6 +1,8 @@
 //! Joins the store to VMs: boots, restores and snapshots machines. It knows no sandbox's state.
 
+mod capture;
 mod console;
+mod guest;
 mod jail;
 mod laps;
 mod machine;
@@ -23,14 +25,16 @@ use std::{
     time::Duration,
 };
 
+pub use capture::{Capture, Past};
 pub use console::CONSOLE;
-pub use machine::{Capture, Machine, Past};
+pub use guest::{Caps, Guest};
+pub use machine::Machine;
 pub use runtime::Runtime;
 use sandtree_store::{Draft, Pin, SnapshotRef, Store};
 use sandtree_vm::{Host, Pace, Usage, VmId};
 pub use scratch::{Origin, Scratch};
 pub use space::Space;
-pub use start::{Caps, Guest, Started};
+pub use start::Started;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::TaskTracker;
 pub use verify::{Verification, verify};
@@ -39,6 +43,8 @@ use crate::{
     Config, Settings,
     error::{Error, Reason, Result, blocking},
     model::{Size, SizeWish},
+    network::Networks,
+    ops::Ops,
 };
 
 /// Lets the call that freed something answer first, and many calls share one collection.
@@ -49,6 +55,8 @@ const COLLECT_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
 pub struct Engine {
     pub store: Store,
     pub host: Arc<Host>,
+    pub ops: Arc<Ops>,
+    pub networks: Arc<Networks>,
     pub runtime: Runtime,
     pub pace: Pace,
     pub settings: Settings,
@@ -78,15 +86,20 @@ fn meminfo_mib(field: &str) -> Result<u32> {
 impl Engine {
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
         let pace = if config.emulated { Pace::Emulated } else { Pace::Native };
-        let (data_dir, pool_gib) = (config.data_dir.clone(), config.settings.pool_gib);
-        let (store, host) = blocking(move || {
-            let store = Store::open(&sandtree_store::pool::prepare(&data_dir, pool_gib.into())?)?;
+        if config.settings.spare_jails > spares::MOST_JAILS {
+            return Err(Error::invalid(format!("`spare_jails` is at most {}", spares::MOST_JAILS)));
+        }
+        let copy = config.clone();
+        let (store, host, ops, networks) = blocking(move || {
+            let store = Store::open(&sandtree_store::pool::prepare(&copy.data_dir, copy.settings.pool_gib.into())?)?;
             let host = Host::prepare(store.root(), pace)?;
             if !sandtree_store::holes_are_exact(host.tmpfs())? {
                 return Err(Error::internal("the tmpfs does not keep page-sized holes, which snapshots need"));
             }
             std::fs::create_dir_all(store.root().join("logs"))?;
-            Ok((store, host))
+            let ops = Ops::open(&copy, store.root())?;
+            let networks = Networks::open(&copy, store.root(), ops.clone())?;
+            Ok((store, host, ops, networks))
         })
         .await?;
         let engine = Self {
@@ -94,6 +107,8 @@ impl Engine {
             logs: store.root().join("logs"),
             store,
             host,
+            ops,
+            networks,
             pace,
             settings: config.settings.clone(),
             draining: AtomicBool::new(false),

@@ -36,6 +36,7 @@ impl Engine {
         // A fractional quota would only slow it.
         let profile = Profile { size: Size { cpus: profile.size.vcpus().into(), ..profile.size }, ..profile };
         let guest = Guest::new("sandtree".into(), profile, link.clone(), Log::new(logs.join("console"), CONSOLE));
+        let guest = Guest { inspected: matches!(origin, Origin::Memory(_)), ..guest };
         let commands = Commands::open(logs, 1, link, false).await;
         let started = match origin {
             Origin::EmptyDisk => self.boot(guest, None).await,

@@ -16,11 +16,12 @@ use tokio::sync::Notify;
 use super::{Engine, Guest, Machine, Space, jail::Jail};
 use crate::{
     error::Result,
-    guest::Link,
+    guest::{Link, Task, wire},
     log::Log,
     model::{Profile, Vmm},
 };
 
+pub const MOST_JAILS: u32 = 256;
 /// On a host with one CPU, replacing a spare would slow the restore that took it, and that restore's first command.
 const QUIET: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
@@ -42,6 +43,22 @@ struct Pool {
     profile: Profile,
     size: usize,
     ready: VecDeque<Machine>,
+}
+
+impl Machine {
+    /// Readies the machine for a warm pool. A command brings in the pages that the next one will need.
+    async fn stand_by(&mut self) -> Result<()> {
+        let (link, defaults) = (self.guest.link.clone(), self.guest.profile.defaults.clone());
+        let task = Task::claim(link.clone(), rand::random::<u64>().max(1));
+        let exec = wire::Exec { argv: vec!["true".into()], env: defaults.env, cwd: defaults.cwd, ..Default::default() };
+        let _started = task.start(defaults.user, wire::start::Work::Exec(exec));
+        // An image need not have the program, and looking for it does nearly as well.
+        let _ = link.promptly(task.poll([0, 0], 0)).await;
+        link.promptly(link.call(wire::request::Body::Release(wire::Release { task: task.id }))).await?;
+        link.promptly(async { Ok(self.dialer.dial_ahead().await?) }).await?;
+        self.disconnect().await;
+        Ok(())
+    }
 }
 
 impl Engine {
@@ -124,7 +141,7 @@ impl Engine {
     }
 
     fn spare_jails(&self) -> usize {
-        if *self.space.borrow() == Space::Enough { 8 } else { 0 }
+        if *self.space.borrow() == Space::Enough { self.settings.spare_jails as usize } else { 0 }
     }
 
     async fn warm_machine(&self, root: &Pin, profile: Profile) -> Result<Machine> {

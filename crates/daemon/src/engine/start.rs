@@ -8,45 +8,22 @@ use std::{
     time::Duration,
 };
 
+use sandtree_net::Namespace;
 use sandtree_store::Pin;
 use sandtree_vm::{Boot, Memory, PageSource};
-use serde::{Deserialize, Serialize};
 use tokio::{process::Command, time::timeout};
 
-use super::{Engine, Machine, jail::Jail, laps::Laps};
+use super::{Engine, Guest, Machine, jail::Jail, laps::Laps};
 use crate::{
     error::{Error, Result, blocking},
-    guest::{Greeting, Link, wire::Welcome},
-    log::Log,
-    model::{self, Profile, SnapshotMeta, VmRecord, Vmm},
+    guest::wire::Welcome,
+    model::{self, SnapshotMeta, VmRecord, Vmm},
+    ops::Step,
 };
 
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
 const RESTORE_LIMIT: Duration = Duration::from_secs(30);
 const FORMAT_LIMIT: Duration = Duration::from_secs(60);
-
-/// A sandbox's limits beside its size. 0 is the agent's default for processes, and no limit for the others.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Caps {
-    pub processes: u32,
-    pub disk_bytes_per_second: u64,
-    pub network_bytes_per_second: u64,
-}
-
-/// Who a machine is to be.
-#[derive(Debug, Clone)]
-pub struct Guest {
-    pub host_name: String,
-    pub profile: Profile,
-    pub link: Arc<Link>,
-    pub console: Arc<Log>,
-}
-
-impl Guest {
-    pub fn new(host_name: String, profile: Profile, link: Arc<Link>, console: Arc<Log>) -> Self {
-        Self { host_name, profile, link, console }
-    }
-}
 
 /// A machine whose agent has answered.
 #[derive(Debug)]
@@ -84,7 +61,7 @@ impl Engine {
     pub async fn boot(&self, guest: Guest, files: Option<&Pin>) -> Result<Started> {
         let (size, runtime) = (guest.profile.size, &self.runtime);
         let _turn = self.starts.take().await;
-        self.start(guest, runtime.vmm.clone(), BOOT_LIMIT, async |machine, _| {
+        self.start(guest, runtime.vmm.clone(), Step::Boot, BOOT_LIMIT, async |machine, _| {
             let (path, bytes) = (machine.vm.disk_path(), u64::from(size.disk_mib) << 20);
             match files.cloned() {
                 // The agent grows the file system into the new space.
@@ -111,7 +88,7 @@ impl Engine {
         let _turn = self.starts.take().await;
         self.check_not_draining()?;
         while let Some(mut machine) = self.take_warm(snapshot.id()) {
-            match machine.assign(guest.clone(), self.pace.scale(RESTORE_LIMIT)).await {
+            match machine.assign(self, guest.clone(), self.pace.scale(RESTORE_LIMIT)).await {
                 Ok(welcome) => return Ok(Started { machine, welcome }),
                 Err(error) => {
                     tracing::warn!(%error, "a machine of a warm pool had failed");
@@ -128,7 +105,7 @@ impl Engine {
             error.context(format!("only a cold boot can open {}, whose memory can't be restored here", snapshot.id()))
         })?;
         let pages = Pages::of(snapshot.clone());
-        let started = self.start(guest, vmm, RESTORE_LIMIT, async |machine, laps| {
+        let started = self.start(guest, vmm, Step::Restore, RESTORE_LIMIT, async |machine, laps| {
             let (pin, disk) = (snapshot.clone(), machine.vm.disk_path());
             let (store, reserve) = (self.store.clone(), self.reserve_bytes());
             let (state, flat) = blocking(move || {
@@ -141,7 +118,9 @@ impl Engine {
             laps.lap("clone the disk");
             machine.add_drives(self).await?;
             laps.lap("furnish the jail");
-            Ok(machine.vm.load(&state, flat.map_or_else(paged, Memory::Flat)).await?)
+            machine.vm.load(&state, flat.map_or_else(paged, Memory::Flat)).await?;
+            // What an export says of its state file may be false.
+            machine.limit_rates(meta.rate_limited || meta.foreign).await
         });
         // A bad page ends the VM, which from outside looks like any other failure.
         started.await.map_err(|error| pages.failure.get().cloned().unwrap_or(error))
@@ -152,6 +131,7 @@ impl Engine {
         &self,
         guest: Guest,
         vmm: Vmm,
+        step: Step,
         limit: Duration,
         run: impl AsyncFnOnce(&Machine, &mut Laps) -> Result<()>,
     ) -> Result<Started> {
@@ -159,18 +139,17 @@ impl Engine {
         let (mut laps, image) = (Laps::start(), guest.profile.image);
         // Only the first use of it since it changed reads it.
         self.with_store(move |store| store.verify_blob(&image)).await?;
-        let greeting = Greeting::New(guest.host_name.clone());
         let mut machine = Machine::new(self, self.take_jail(&vmm).await?, guest)?;
         laps.lap("take a jail");
         let welcome = async {
             run(&machine, &mut laps).await?;
             laps.lap("load");
-            machine.greet(greeting, self.pace.scale(limit)).await
+            machine.greet(self, self.pace.scale(limit)).await
         };
         match welcome.await {
             Ok(welcome) => {
                 laps.lap("greet");
-                laps.finish("start");
+                self.ops.took(step, laps.finish("start"));
                 Ok(Started { machine, welcome })
             }
             Err(error) => {
@@ -183,9 +162,14 @@ impl Engine {
     /// Takes over a VM from an earlier daemon, unless it is gone. `base` is what it was restored from.
     /// Its pager runs when this returns, and [`Machine::recover`] comes next.
     pub async fn adopt(&self, guest: Guest, record: VmRecord, base: Pin) -> Result<Option<Machine>> {
-        let (host, VmRecord { id, uid, vmm }) = (self.host.clone(), record);
-        let vm = blocking(move || host.adopt(id, uid, vmm.release, Pages::of(base))).await?;
-        vm.map(|vm| Machine::new(self, Jail::new(vm, vmm, self.uids.reclaim(uid))?, guest)).transpose()
+        let (host, VmRecord { id, uid, vmm }) = (self.host.clone(), record.clone());
+        let adopted = blocking(move || {
+            let Some(vm) = host.adopt(id, uid, vmm.release, Pages::of(base))? else { return Ok(None) };
+            let namespace = Namespace::of_process(vm.pid().as_raw().cast_unsigned())?;
+            Ok::<_, Error>(Some((vm, namespace)))
+        });
+        let Some((vm, namespace)) = adopted.await? else { return Ok(None) };
+        Machine::new(self, Jail::new(vm, record.vmm, self.uids.reclaim(uid), namespace)?, guest).map(Some)
     }
 
     async fn format_disk(&self, path: &Path, bytes: u64) -> Result<()> {

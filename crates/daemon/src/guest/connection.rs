@@ -66,8 +66,8 @@ impl Dialer {
 /// What has just happened to the VM.
 #[derive(Debug)]
 pub enum Greeting {
-    /// It has booted or been restored, and takes this host name.
-    New(String),
+    /// It has booted or been restored, and takes this identity, with the time and fresh entropy.
+    New(wire::Identity),
     /// Its connection was cut. As for a new VM, dialling before the guest has seen the reset would get no answer.
     AfterCut,
     /// Nothing has.
@@ -104,8 +104,8 @@ impl Connection {
 }
 
 async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
-    let (mut dial_now, host_name) = match greeting {
-        Greeting::New(host_name) => (false, Some(host_name)),
+    let (mut dial_now, identity) = match greeting {
+        Greeting::New(identity) => (false, Some(identity)),
         Greeting::AfterCut => (false, None),
         Greeting::Again => (true, None),
     };
@@ -128,8 +128,8 @@ async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
             if !dialled {
                 timeout(link.pace.scale(ATTEMPT_LIMIT), Vsock::dial(&mut stream, wire::AGENT_PORT)).await??;
             }
-            let host_name = host_name.clone().filter(|_| link.welcome.borrow().is_none());
-            converse(link, stream, host_name).await
+            let identity = identity.clone().filter(|_| link.welcome.borrow().is_none());
+            converse(link, stream, identity).await
         };
         dial_now = tokio::select! {
             Err(error) = attempt => {
@@ -151,12 +151,11 @@ async fn keep_connected(link: &Link, dialer: &Dialer, greeting: Greeting) {
     }
 }
 
-fn hello(link: &Link, host_name: Option<String>) -> Bytes {
-    let identity = host_name.map(|host_name| wire::Identity {
-        host_name,
+fn hello(link: &Link, identity: Option<wire::Identity>) -> Bytes {
+    let identity = identity.map(|identity| wire::Identity {
         now: Some(SystemTime::now().into()),
         entropy: Bytes::from_owner(rand::random::<[u8; 32]>()),
-        ..Default::default()
+        ..identity
     });
     let hello = wire::Hello { version: wire::VERSION, identity, frozen: link.is_frozen() };
     wire::Request { id: 0, body: Some(request::Body::Hello(hello)) }.encode_to_vec().into()
@@ -165,12 +164,12 @@ fn hello(link: &Link, host_name: Option<String>) -> Bytes {
 pub async fn converse(
     link: &Link,
     stream: impl AsyncRead + AsyncWrite,
-    host_name: Option<String>,
+    identity: Option<wire::Identity>,
 ) -> io::Result<Infallible> {
     let (reader, writer) = tokio::io::split(stream);
     let codec = *LengthDelimitedCodec::builder().max_frame_length(wire::MAX_FRAME_BYTES);
     let (mut reader, mut writer) = (codec.new_read(reader), codec.new_write(writer));
-    let hello = hello(link, host_name);
+    let hello = hello(link, identity);
 
     let send = async {
         writer.feed(hello).await?;
