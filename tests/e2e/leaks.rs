@@ -2,20 +2,22 @@
 
 use sandtree_client::{CreateOptions, ErrorReason, proto};
 use sandtree_tests::{
-    TestBox, VmLimit, assert_fails, client, eventually, host_inventory, on_host, settle, stored_files,
+    SPARE_JAILS, TestBox, VmLimit, assert_fails, await_spares, client, eventually, host_inventory, on_host, settle,
+    stored_files,
 };
 
 #[tokio::test]
 async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own() {
     settle().await;
     let _sandboxes = [TestBox::new().await, TestBox::new().await];
+    await_spares();
     let found = on_host(
         "for pid in 1 $(pidof firecracker); do
             echo $(awk '/^Uid/ { print $2 }' /proc/$pid/status) $(cat /proc/$pid/cgroup) $(stat -Lc %d:%i /proc/$pid/root) $(readlink /proc/$pid/ns/net)
         done",
     );
     let facts: std::collections::HashSet<_> = found.split_whitespace().collect();
-    assert_eq!((found.lines().count(), facts.len()), (3, 12), "{found}");
+    assert_eq!((found.lines().count(), facts.len()), (3 + SPARE_JAILS, 4 * (3 + SPARE_JAILS)), "{found}");
 }
 
 #[tokio::test]
@@ -29,7 +31,7 @@ async fn nothing_is_left_after_rm() {
     for sign in
         ["/comm", "pager", "userfaultfd", "/sys/fs/cgroup/sandtree", "jails/firecracker/vm-", "run/vm-", "logs/sb-"]
     {
-        assert!(during.contains(sign) && !before.contains(sign), "{sign} in\n{during}\nbut not in\n{before}");
+        assert!(during.matches(sign).count() > before.matches(sign).count(), "{sign} in\n{during}\nand in\n{before}");
     }
     fork.pause().await.unwrap();
     drop((sandbox, fork));

@@ -17,6 +17,7 @@ mod limits;
 mod network;
 mod operations;
 mod ports;
+mod restores;
 mod snapshots;
 mod storage;
 mod sync;

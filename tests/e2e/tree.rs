@@ -6,7 +6,7 @@ use sandtree_client::{
     CommandOptions, CreateOptions, ErrorReason, SnapshotFilter, SnapshotOptions,
     proto::{CheckpointMode, ExpiryAction, SandboxState, SnapshotKind},
 };
-use sandtree_tests::{TestBox, assert_fails, cli, client, eventually, on_host, settle};
+use sandtree_tests::{TestBox, assert_fails, cli, client, eventually, settle, vm_count};
 
 async fn run(sandbox: &TestBox, argv: &[&str]) -> i32 {
     sandbox.run(CommandOptions::new(argv.iter().copied())).await.unwrap().exit_code()
@@ -121,7 +121,7 @@ async fn an_idle_sandbox_pauses_to_no_process_and_a_call_wakes_it() {
     let slept = sandbox.sh("echo kept > /dev/shm/note; sleep 2; cat /proc/sys/kernel/hostname").await;
     assert_eq!(slept, sandbox.id());
     eventually(Ok(SandboxState::Paused), async || state(sandbox.id()).await).await;
-    assert_eq!(on_host("pidof firecracker; ls /var/lib/sandtree/run"), "");
+    assert_eq!(vm_count(), 0);
     assert_eq!(sandbox.files().read("/dev/shm/note").await.unwrap(), b"kept\n");
 
     sandbox.set_lifecycle(sandtree_client::proto::Lifecycle { no_wake: true, ..Default::default() }).await.unwrap();

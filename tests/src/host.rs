@@ -2,16 +2,46 @@
 
 use crate::{cli, client, eventually, home, on_host};
 
-/// Everything on the emulated host that a sandbox could leave behind, one thing a line.
+/// The default of `spare_jails`.
+pub const SPARE_JAILS: usize = 8;
+
+/// Sets `used` and `spare` to the names of the jails that hold a VM and of those that don't, the latest first.
+const JAILS: &str = "used=; spare=
+    for root in $(ls -td /var/lib/sandtree/jails/firecracker/*/root 2>/dev/null); do
+        vm=${root%/root}; vm=${vm##*/}
+        if [ -e $root/disk ]; then used=\"$used $vm\"; elif [ -e /var/lib/sandtree/run/$vm/io/vsock_53 ]; then spare=\"$spare $vm\"; fi
+    done";
+
+/// How many VMs there are, apart from empty jails.
+pub fn vm_count() -> usize {
+    on_host(&format!("{JAILS}; echo $used")).split_whitespace().count()
+}
+
+/// Waits until the daemon has all of its spare jails, and no VM that is on its way out.
+pub fn await_spares() {
+    on_host(&format!(
+        "for _ in $(seq 500); do
+            {JAILS}
+            [ $(echo $spare | wc -w) = {SPARE_JAILS} ] && ! grep -qs 1 /sys/fs/cgroup/sandtree-*/*/cgroup.freeze \
+                && [ $(ls /var/lib/sandtree/jails/firecracker | wc -l) = $(echo $spare $used | wc -w) ] && exit
+            sleep 0.3
+        done
+        echo \"spare:$spare; used:$used\" >&2; exit 1"
+    ));
+}
+
+/// Everything on the emulated host that a sandbox could leave behind, one thing a line. Spare jails are replaced as
+/// they are used, so ids and numbers are left out.
 pub fn host_inventory() -> String {
+    await_spares();
     on_host(
-        "grep -l '^firecracker\\|^jailer' /proc/[0-9]*/comm 2>/dev/null
+        "{ grep -l '^firecracker\\|^jailer' /proc/[0-9]*/comm 2>/dev/null
         cut -d' ' -f5 /proc/1/mountinfo
-        for link in /proc/[0-9]*/ns/net /proc/[0-9]*/ns/mnt; do readlink $link; done 2>/dev/null | sort -u
-        ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o 'net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|/var/lib/sandtree/\\(run\\|jails\\)/.*' | sort
+        stat -L -c 'namespace %i' /proc/[0-9]*/ns/net /proc/[0-9]*/ns/mnt 2>/dev/null | sort -u
+        ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o 'net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|/var/lib/sandtree/\\(run\\|jails\\)/.*'
         grep -h pager /proc/[0-9]*/task/*/comm 2>/dev/null
         find /sys/fs/cgroup -type d
-        cd /var/lib/sandtree && find jails run logs tmp | sort",
+        cd /var/lib/sandtree && find jails run logs tmp; } | sed 's/vm-[0-9a-f]*/vm-/g; s/[0-9]//g' | sort",
     )
 }
 
@@ -32,11 +62,20 @@ pub async fn settle() -> String {
 }
 
 /// While it lives, the host has room for only so many VMs: the next one fails to get its cgroup.
+/// The spare jails are killed, so the daemon must also find that it can use none of them.
 pub struct VmLimit;
 
 impl VmLimit {
     pub fn allow(vms: u32) -> Self {
-        on_host(&format!("echo {} > /sys/fs/cgroup/cgroup.max.descendants", vms + 1));
+        await_spares();
+        on_host(&format!(
+            "echo {} > /sys/fs/cgroup/cgroup.max.descendants; {JAILS}
+            for vm in $spare; do
+                kill -9 $(cat /sys/fs/cgroup/sandtree-*/$vm/cgroup.procs)
+                until grep -q 'populated 0' /sys/fs/cgroup/sandtree-*/$vm/cgroup.events; do sleep 0.1; done
+            done",
+            vms + 1
+        ));
         Self
     }
 }
@@ -82,5 +121,5 @@ pub fn power_cut() {
 
 /// Kills the Firecracker of the sandbox that was created or restored last.
 pub fn kill_newest_vm() {
-    on_host("kill -9 $(pidof firecracker | tr ' ' '\\n' | sort -n | tail -n 1)");
+    on_host(&format!("{JAILS}; set -- $used; kill -9 $(cat /sys/fs/cgroup/sandtree-*/$1/cgroup.procs)"));
 }

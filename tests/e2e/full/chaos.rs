@@ -213,8 +213,7 @@ impl Chaos {
 #[tokio::test]
 async fn no_mix_of_operations_and_faults_loses_or_leaks_anything() {
     let (seed, operations) = (setting("CHAOS_SEED", 1), usize::try_from(setting("CHAOS_OPERATIONS", 80)).unwrap());
-    let without_numbers = |inventory: String| inventory.replace(|it: char| it.is_ascii_digit(), "");
-    let inventory = without_numbers(settle().await);
+    let inventory = settle().await;
     let (random, label) = (StdRng::seed_from_u64(seed), ("chaos", "yes"));
     let mut chaos =
         Chaos { random, client: client(), sandboxes: Vec::new(), snapshots: Vec::new(), counts: BTreeMap::new() };
@@ -253,7 +252,7 @@ async fn no_mix_of_operations_and_faults_loses_or_leaks_anything() {
     assert_eq!(chaos.client.check_store().await.unwrap().damage, []);
     sandtree_tests::cli(&["rm", "--label", "chaos=yes"]);
     sandtree_tests::cli(&["snapshots", "rm", "--label", "chaos=yes"]);
-    assert_eq!(without_numbers(settle().await), inventory);
+    assert_eq!(settle().await, inventory);
     assert_eq!(stored_files().matches(".layer").count(), layers);
     println!("seed {seed}: nothing lost and nothing leaked: {:?}", chaos.counts);
 }
