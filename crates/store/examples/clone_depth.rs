@@ -85,9 +85,9 @@ fn measure(root: &Path, random: bool, depth: u64, hint_kib: Option<u32>) -> Resu
     let memory = File::create_new(root.join("memory"))?;
     memory.set_len(BLOCK)?;
     let mut rng = SmallRng::seed_from_u64(1);
-    let (mut clones, mut commits, mut parent) = (Vec::new(), Vec::new(), None);
+    let ([mut clones, mut prepared, mut commits], mut parent) = (<[Vec<f64>; 3]>::default(), None);
     let free_at_first = store.free_bytes()?;
-    println!("| depth | clone, ms | commit, ms | extents | space, MiB |");
+    println!("| depth | clone ahead, ms | clone in the pause, ms | commit, ms | extents | space, MiB |");
     for step in 1..=depth {
         for (block, count) in writes(random, step, &mut rng) {
             let mut data = vec![0; usize::try_from(count * BLOCK)?];
@@ -99,11 +99,13 @@ fn measure(root: &Path, random: bool, depth: u64, hint_kib: Option<u32>) -> Resu
         let mut draft = store.begin_snapshot(0)?;
         timed(&mut clones, || draft.clone_disk(&disk))?;
         let new = NewSnapshot::new(parent.as_ref(), &memory, BLOCK, &[]);
-        parent = Some(timed(&mut commits, || draft.commit(new))?.1);
+        let pin = timed(&mut commits, || draft.commit(new))?.1;
+        timed(&mut prepared, || pin.prepare_clone())?;
+        parent = Some(pin);
         if REPORTED_DEPTHS.contains(&step) {
-            let (clone, commit) = (recent_median(&clones), recent_median(&commits));
+            let [ahead, clone, commit] = [&prepared, &clones, &commits].map(|times| recent_median(times));
             let used = (free_at_first - store.free_bytes()?) >> 20;
-            println!("| {step} | {clone:.1} | {commit:.1} | {} | {used} |", attributes(&disk)?.extents);
+            println!("| {step} | {ahead:.1} | {clone:.1} | {commit:.1} | {} | {used} |", attributes(&disk)?.extents);
         }
     }
     let (compact, copied_mib) = compacted(&disk, &root.join("compact"))?;
@@ -111,7 +113,7 @@ fn measure(root: &Path, random: bool, depth: u64, hint_kib: Option<u32>) -> Resu
         let mut draft = store.begin_snapshot(0)?;
         timed(&mut clones, || draft.clone_disk(&compact))?;
     }
-    println!("| compacted | {:.1} | | {} | +{copied_mib} |", recent_median(&clones), attributes(&compact)?.extents);
+    println!("| compacted | | {:.1} | | {} | +{copied_mib} |", recent_median(&clones), attributes(&compact)?.extents);
     Ok(())
 }
 

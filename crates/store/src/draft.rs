@@ -138,7 +138,10 @@ impl Draft {
         if self.has_disk {
             return Err(Error::Invalid("the snapshot has a disk already".into()));
         }
-        disk::clone_into(disk, &self.disk).inspect_err(|_| drop(self.disk.set_len(0)))?;
+        match self.store.0.spares.take(disk) {
+            Some(spare) => self.disk = spare,
+            None => disk::clone_into(disk, &self.disk).inspect_err(|_| drop(self.disk.set_len(0)))?,
+        }
         self.has_disk = true;
         Ok(())
     }

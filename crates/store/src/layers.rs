@@ -15,7 +15,7 @@ use crate::{Error, PAGE_SIZE, Result, to_usize};
 
 /// 16 MiB, enough for the leaves of 4 GiB of memory.
 const CACHED_NODES: usize = if cfg!(test) { 16 } else { 16_384 };
-const MOST_OPEN_LAYERS: u64 = if cfg!(test) { 4 } else { 4096 };
+const MOST_OPEN_LAYERS: u64 = if cfg!(test) { 4 } else { 32_768 };
 
 struct OpenLayers {
     cache: Cache<u64, Arc<Layer>>,

@@ -153,7 +153,7 @@ impl Pin {
 
     /// Verifies the disk as [`Self::verify_disk`] does, and clones it as [`clone_disk`](crate::clone_disk) does.
     pub fn clone_disk_to(&self, path: &Path) -> Result<File> {
-        disk::clone_disk(&self.verified_disk()?, path)
+        disk::clone_quickly(&self.store().0.spares, &self.verified_disk()?, path)
     }
 
     /// Reads all of the disk's data, unless this process has written or verified it and the file is unchanged.

@@ -31,6 +31,7 @@ pub(crate) struct Shared {
     pub holds: Holds,
     pub blobs: Blobs,
     pub flat: FlatFiles,
+    pub spares: crate::disk::Spares,
     /// Disks whose checksums were right when they looked like this.
     pub verified_disks: Mutex<Cache<u64, Stamp>>,
     /// One collection runs at a time.
@@ -82,6 +83,7 @@ impl Store {
         Ok(Self(Arc::new(Shared {
             layers: Layers::new(layout.clone()),
             holds: Holds::default(),
+            spares: Default::default(),
             blobs: Blobs::default(),
             flat: FlatFiles::open(&layout, &catalog)?,
             verified_disks: Mutex::new(Cache::new(VERIFIED_DISKS)),

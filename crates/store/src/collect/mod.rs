@@ -104,6 +104,7 @@ impl Store {
         }
         for &seq in &freed {
             durable::remove(&self.0.layout.disk(seq))?;
+            self.0.spares.forget(seq);
             self.0.flat.remove(seq)?;
             self.0.verified_disks.lock().remove(seq);
         }

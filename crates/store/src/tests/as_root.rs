@@ -117,6 +117,39 @@ fn a_snapshot_reads_and_stores_only_the_blocks_that_changed() {
 }
 
 #[test]
+fn a_clone_made_from_a_relatives_spare_is_exact_and_a_spare_goes_with_its_snapshot() {
+    in_data_folder(|data| {
+        let store = Store::open(&pool::prepare(data, 1).unwrap()).unwrap();
+        let spares = || fs::read_dir(store.root().join("tmp")).unwrap().count();
+        let scattered: Vec<_> = (0..60).map(|i| (2 * i, 1)).collect();
+        let (root, stranger) = (step(&store, None, &[], &scattered), step(&store, None, &[], &scattered));
+        let (live, changes) = (live_disk(&root), [(0, 2), (5, 2), (60, 2), (DISK_PAGES - 1, 2)]);
+        root.prepare_clone().unwrap();
+        root.prepare_clone().unwrap();
+        disk_of(&stranger);
+        assert_eq!(spares(), 1);
+
+        // Not synced, so these blocks have no address yet.
+        write_pages(&live, &changes);
+        let child = snapshot_of(&store, Some(&root), &live, &[]).unwrap();
+        write_pages(&live, &[(0, 3), (2, 3)]);
+        assert_eq!(spares(), 0);
+        assert_eq!(disk_of(&child), scattered.iter().copied().chain(changes).collect());
+
+        // Back again, where the spare has data in the wanted disk's holes.
+        child.prepare_clone().unwrap();
+        assert_eq!(spares(), 1);
+        assert_eq!((disk_of(&root), spares()), (Pages::from_iter(scattered), 0));
+        assert_eq!(affected(&store), []);
+
+        child.prepare_clone().unwrap();
+        delete(child);
+        store.collect().unwrap();
+        assert_eq!(spares(), 0);
+    });
+}
+
+#[test]
 fn a_full_pool_fails_the_snapshot_and_the_next_is_complete() {
     in_data_folder(|data| {
         let store = Store::open(&pool::prepare(data, 1).unwrap()).unwrap();

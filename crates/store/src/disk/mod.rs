@@ -1,5 +1,7 @@
 //! Disks: sparse raw files that share blocks through reflinks, with their checksums in an index like memory's.
 
+mod spares;
+
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -8,12 +10,15 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
+pub(crate) use self::spares::Spares;
 use crate::error::Context;
 use crate::files::{self, BATCH_BYTES, BATCH_PAGES, TempFile, is_zero};
 use crate::index::{Builder, Entry, Index, checksum};
 use crate::layer::LayerWriter;
 use crate::layers::Layers;
 use crate::{Error, PAGE, PAGE_SIZE, Result, extents, to_usize};
+
+const READ_AHEAD_BYTES: i64 = 32 << 20;
 
 nix::ioctl_write_int!(ficlone, 0x94, 9);
 
@@ -24,6 +29,18 @@ pub fn clone_disk(from: &File, to: &Path) -> Result<File> {
     let file = target.file.try_clone().at("open", to)?;
     target.keep();
     Ok(file)
+}
+
+/// As [`clone_disk`], from a spare where there is one.
+pub(crate) fn clone_quickly(spares: &Spares, from: &File, to: &Path) -> Result<File> {
+    match spares.take(from) {
+        // A link replaces no file, and the spare's own name goes with it.
+        Some(spare) if std::fs::hard_link(&spare.path, to).is_ok() => {
+            let opened = File::options().read(true).write(true).open(to).at("open", to);
+            opened.inspect_err(|_| drop(std::fs::remove_file(to)))
+        }
+        _ => clone_disk(from, to),
+    }
 }
 
 /// False if the file system has no reflinks, or the files are on two.
@@ -105,6 +122,16 @@ pub(crate) fn index(
     let changed = extents::differing(&extents::list(&disk.file)?, &theirs, base.pages());
     // Read-ahead would fetch shared blocks, which are not wanted.
     let _ = posix_fadvise(&disk.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+    // A clone has no page cache. Asked for all at once, its runs are read side by side.
+    let mut asked_bytes = 0;
+    for batch in changed.iter().cloned().flat_map(batches) {
+        let [offset, len] = [batch.start, batch.end - batch.start].map(|pages| (pages * PAGE).cast_signed());
+        let _ = posix_fadvise(&disk.file, offset, len, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
+        asked_bytes += len;
+        if asked_bytes >= READ_AHEAD_BYTES {
+            break;
+        }
+    }
     let mut builder = Builder::new(layers, base);
     let mut new_bytes = 0;
     compare(layers, (&disk.file, &disk.path), base, changed, |page, sum| {
