@@ -63,7 +63,7 @@ async fn run(config: Config) -> anyhow::Result<()> {
         Engine::open(&config).await.with_context(|| format!("could not start in {}", config.data_dir.display()))?;
     // However this function ends, dropping the sandboxes must not end their VMs.
     let _leave = Leave(&engine);
-    let sandboxes = Sandboxes::recover(engine.clone()).await?;
+    let sandboxes = Sandboxes::recover(engine.clone(), admission::Admission::open(&config)?).await?;
     engine.host.take_charge();
     let stopped = tokio::select! {
         result = grpc::serve(&config, engine.clone(), sandboxes) => result,

@@ -32,7 +32,8 @@ pub fn read(engine: &Engine, source: impl Read, wish: Wish) -> Result<Import> {
     let mut import = engine.store.import(source, options)?;
     let mut meta =
         checked_meta(&import).map_err(|error| Error::invalid(error.message).context("the export is not valid"))?;
-    meta.kind = SnapshotKind::Requested;
+    // It is older than every sandbox that can go back to it, whatever the clock said where it was captured.
+    (meta.kind, meta.captured) = (SnapshotKind::Requested, std::time::UNIX_EPOCH);
     import.blobs = vec![meta.profile.image];
     // The programs that an export names are never run: it could name its own image.
     let ours = &engine.runtime.vmm;

@@ -30,7 +30,7 @@ pub use console::CONSOLE;
 pub use guest::{Caps, Guest};
 pub use machine::Machine;
 pub use runtime::Runtime;
-use sandtree_store::{Draft, Pin, SnapshotRef, Store};
+use sandtree_store::{Draft, Store};
 use sandtree_vm::{Host, Pace, Usage, VmId};
 pub use scratch::{Origin, Scratch};
 pub use space::Space;
@@ -132,10 +132,6 @@ impl Engine {
     ) -> Result<T> {
         let store = self.store.clone();
         blocking(move || work(&store)).await
-    }
-
-    pub async fn pin(&self, snapshot: SnapshotRef) -> Result<Pin> {
-        self.with_store(move |store| store.pin(&store.snapshot(&snapshot)?.id)).await
     }
 
     /// Fails where the disk is too full for another snapshot.

@@ -11,7 +11,6 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     Api, Call, Replies, Reply, paging, replies,
     upload::{Part, Upload, next_part, out_of_order},
-    wire,
 };
 use crate::{
     error::{Error, Result},

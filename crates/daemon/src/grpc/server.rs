@@ -11,7 +11,6 @@ use sandtree_proto::v1::{
     sandbox_service_server::SandboxServiceServer, snapshot_service_server::SnapshotServiceServer,
     template_service_server::TemplateServiceServer,
 };
-use tokio::sync::Semaphore;
 use tonic::{body::Body, server::NamedService, service::Routes};
 use tower::ServiceExt;
 
@@ -24,11 +23,8 @@ use crate::{
         tls,
     },
     engine::Engine,
-    inspectors::Inspectors,
-    limits,
     ops::CallNote,
     sandboxes::Sandboxes,
-    templates::Templates,
 };
 
 /// It needs no token, so a request must not be able to take much memory.
@@ -91,17 +87,7 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
     let access = Arc::new(tokio::task::block_in_place(open)?);
     let stranger_deadline = engine.pace.scale(listener::STRANGER_DEADLINE);
 
-    let templates = Arc::new(Templates::new(engine.clone()));
-    let (inspectors, transfers) = (Inspectors::new(engine.clone()), Arc::new(Semaphore::new(limits::TRANSFERS)));
-    let api = Api {
-        engine,
-        sandboxes,
-        templates,
-        inspectors,
-        requests: Arc::default(),
-        transfers,
-        emulated: config.emulated,
-    };
+    let api = Api::new(config, engine, sandboxes);
     let site = Arc::new(Site { routes: routes(&api).await?, access: access.clone() });
     let answer: Answer = Arc::new(move |mut request| {
         let site = site.clone();

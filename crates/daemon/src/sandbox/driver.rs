@@ -349,7 +349,7 @@ impl Driver {
             },
             Condition::Paused => {}
             Condition::Failed(why) if matches!(self.parts.meta.state, SandboxState::Failed(_)) => {
-                self.parts.commands.end(failed(&self.parts.id, why)).await;
+                self.parts.commands.end(failed(&self.parts.identity.id, why)).await;
             }
             Condition::Failed(why) => {
                 let why = why.clone();
