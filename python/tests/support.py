@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import tarfile
 import tempfile
 import threading
 import time
@@ -35,6 +36,17 @@ def commands_with(box: Sandbox, marker: str) -> list[str]:
 
 def token() -> str:
     return json.loads((Path(os.environ["SANDTREE_HOME"]) / "client.json").read_text())["token"]
+
+
+def entry(name, kind=tarfile.REGTYPE, data=b"", *, format=tarfile.GNU_FORMAT, **fields) -> bytes:
+    info = tarfile.TarInfo(name)
+    info.type, info.size = kind, len(data)
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return info.tobuf(format) + data + bytes(-len(data) % 512)
+
+
+END = bytes(1024)
 
 
 class Relay:

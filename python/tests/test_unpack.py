@@ -7,22 +7,12 @@ import tarfile
 from contextlib import suppress
 
 import pytest
+from support import END, entry
 
 from sandtree import RefusedError
 from sandtree._data import Capture
 from sandtree._pack import pack
 from sandtree._unpack import unpack
-
-
-def entry(name, kind=tarfile.REGTYPE, data=b"", *, format=tarfile.GNU_FORMAT, **fields) -> bytes:
-    info = tarfile.TarInfo(name)
-    info.type, info.size = kind, len(data)
-    for field, value in fields.items():
-        setattr(info, field, value)
-    return info.tobuf(format) + data + bytes(-len(data) % 512)
-
-
-END = bytes(1024)
 
 
 @pytest.fixture

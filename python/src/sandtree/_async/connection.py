@@ -114,10 +114,11 @@ class Connection:
             page: Any = await self.call(rpc, request)
             before = len(found)
             found.extend(items(page))
+            stuck = page.next_page_token and (len(found), page.next_page_token) == (before, paged.page_token)
+            if len(found) > MAX_LIST_ITEMS or stuck:
+                raise TooLargeError(f"the list doesn't end within {MAX_LIST_ITEMS} entries")
             if not page.next_page_token or (limit is not None and len(found) >= limit):
                 return found[:limit]
-            if len(found) > MAX_LIST_ITEMS or (len(found), page.next_page_token) == (before, paged.page_token):
-                raise TooLargeError(f"the list doesn't end within {MAX_LIST_ITEMS} entries")
             paged.page_token = page.next_page_token
 
 

@@ -10,7 +10,7 @@ from sandtree import _proto as pb
 from sandtree._leases import Lease
 from sandtree._proto import rpc
 from sandtree._wire import decode, duration, encode, strings
-from sandtree.errors import InvalidArgumentError, NotFoundError, SandtreeError
+from sandtree.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, SandtreeError
 from sandtree.types import CheckpointPolicy, Lifecycle, Network, NetworkMode, NetworkPolicy, SandboxInfo
 
 from .connection import Connection
@@ -75,7 +75,9 @@ async def hold(connection: Connection, id: str, *, chosen: bool) -> None:
     lifecycle = (await info(connection, id)).lifecycle
     lent = not (lifecycle.lifetime or chosen)
     if lent:
-        lifecycle = (await update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
+        # A token for one sandbox may not set its policies.
+        with suppress(PermissionDeniedError):
+            lifecycle = (await update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
     elif lifecycle.lifetime:
         await renew(connection, id)
     connection.leases.begin(id, lifecycle.lifetime, lent=lent)

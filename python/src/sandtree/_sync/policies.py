@@ -11,7 +11,7 @@ from sandtree import _proto as pb
 from sandtree._leases import Lease
 from sandtree._proto import rpc
 from sandtree._wire import decode, duration, encode, strings
-from sandtree.errors import InvalidArgumentError, NotFoundError, SandtreeError
+from sandtree.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, SandtreeError
 from sandtree.types import CheckpointPolicy, Lifecycle, Network, NetworkMode, NetworkPolicy, SandboxInfo
 
 from .connection import Connection
@@ -76,7 +76,9 @@ def hold(connection: Connection, id: str, *, chosen: bool) -> None:
     lifecycle = (info(connection, id)).lifecycle
     lent = not (lifecycle.lifetime or chosen)
     if lent:
-        lifecycle = (update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
+        # A token for one sandbox may not set its policies.
+        with suppress(PermissionDeniedError):
+            lifecycle = (update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
     elif lifecycle.lifetime:
         renew(connection, id)
     connection.leases.begin(id, lifecycle.lifetime, lent=lent)
