@@ -69,6 +69,7 @@ async fn run(config: Config) -> anyhow::Result<()> {
         result = grpc::serve(&config, engine.clone(), sandboxes) => result,
         () = engine.collect_garbage() => Ok(()),
         () = engine.watch_space() => Ok(()),
+        () = engine.prepare_clones() => Ok(()),
         () = engine.keep_spares() => Ok(()),
         () = engine.ops.run() => Ok(()),
         _ = terminate.recv() => Ok(()),

@@ -101,6 +101,7 @@ impl Machine {
             tracing::warn!(?error, "could not empty a Diff file");
         }
         laps.lap("empty the Diff");
+        let _ = self.clones.try_send(pin.clone());
         self.ops.took(Step::Snapshot, laps.finish("snapshot"));
         Ok((pin, stats))
     }

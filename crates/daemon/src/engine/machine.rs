@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use sandtree_net::Namespace;
+use sandtree_store::Pin;
 use sandtree_vm::{Pace, Vm};
+use tokio::sync::mpsc;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::{Engine, Guest, console, jail::Jail, turns::Turns, uids::Lease};
@@ -22,8 +24,8 @@ use crate::{
 const CONSOLE_LIMIT: Duration = Duration::from_secs(5);
 /// A dying process closes its sockets before it has ended.
 const ENDING_LIMIT: Duration = Duration::from_secs(5);
-/// Time for a new VM's first command, on a host whose one CPU the old VM's end would take from it.
-const YIELD: Duration = Duration::from_millis(40);
+/// Time for a new VM's first command, on a host whose one CPU the work that can wait would take from it.
+pub(super) const YIELD: Duration = Duration::from_millis(40);
 
 #[derive(Debug)]
 pub struct Machine {
@@ -40,6 +42,7 @@ pub struct Machine {
     console: AbortOnDropHandle<()>,
     lease: Lease,
     pub(super) ops: Arc<Ops>,
+    pub(super) clones: mpsc::Sender<Pin>,
     pace: Pace,
     turns: Arc<Turns>,
     leaving: TaskTracker,
@@ -60,6 +63,7 @@ impl Machine {
             connection: None,
             lease,
             ops: engine.ops.clone(),
+            clones: engine.clones.wanted.clone(),
             pace: engine.pace,
             turns: engine.starts.clone(),
             leaving: engine.leaving.clone(),

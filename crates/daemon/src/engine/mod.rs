@@ -1,6 +1,7 @@
 //! Joins the store to VMs: boots, restores and snapshots machines. It knows no sandbox's state.
 
 mod capture;
+mod clones;
 mod console;
 mod guest;
 mod jail;
@@ -71,6 +72,7 @@ pub struct Engine {
     uids: Arc<uids::Uids>,
     starts: Arc<turns::Turns>,
     spares: spares::Spares,
+    clones: clones::Clones,
     working_sets: working_sets::WorkingSets,
     /// VMs that are being destroyed, with nobody waiting for that.
     leaving: TaskTracker,
@@ -118,6 +120,7 @@ impl Engine {
             uids: uids::Uids::new(config.settings.first_uid)?,
             starts: Arc::new(turns::Turns::new()),
             spares: Default::default(),
+            clones: clones::Clones::new(),
             working_sets: Default::default(),
             leaving: TaskTracker::new(),
         };

@@ -123,7 +123,9 @@ impl Engine {
             machine.limit_rates(meta.rate_limited || meta.foreign).await
         });
         // A bad page ends the VM, which from outside looks like any other failure.
-        started.await.map_err(|error| pages.failure.get().cloned().unwrap_or(error))
+        let started = started.await.map_err(|error| pages.failure.get().cloned().unwrap_or(error))?;
+        let _ = self.clones.wanted.try_send(snapshot.clone());
+        Ok(started)
     }
 
     /// Takes a jail, has `run` boot or load a VM in it, and waits for the agent. A failure leaves nothing.
