@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    net::SocketAddr,
+    fmt::Display,
     pin::Pin,
     sync::{
         Arc, LazyLock,
@@ -101,7 +101,7 @@ impl CallNote {
         (entry.tenant, entry.subject) = (tenant.into(), text::name(subject));
     }
 
-    pub fn peer(&self, address: SocketAddr) {
+    pub fn peer(&self, address: impl Display) {
         self.0.written.lock().1.peer = address.to_string();
     }
 
@@ -302,7 +302,7 @@ where
         if let Some(address) = request.extensions().get().and_then(TcpConnectInfo::remote_addr) {
             note.peer(address);
         } else if request.extensions().get::<UdsConnectInfo>().is_some() {
-            note.0.written.lock().1.peer = "unix".into();
+            note.peer("unix");
         }
         request.extensions_mut().insert(note.clone());
         let number = {

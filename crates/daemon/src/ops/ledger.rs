@@ -122,8 +122,11 @@ impl Ledger {
     }
 
     /// Reads a file for each VM, and holds up no call meanwhile.
-    pub fn read_meters(&self, now: SystemTime) {
-        let vms: Vec<_> = self.0.lock().vms.iter().map(|(id, vm)| (id.clone(), vm.cpu.clone())).collect();
+    pub fn read_meters(&self, tenant: Option<&str>, now: SystemTime) {
+        let chosen = |(id, vm): (&String, &Vm)| {
+            tenant.is_none_or(|tenant| tenant == vm.tenant).then(|| (id.clone(), vm.cpu.clone()))
+        };
+        let vms: Vec<_> = self.0.lock().vms.iter().filter_map(chosen).collect();
         for (id, cpu) in vms {
             let cpu = cpu();
             let mut books = self.0.lock();

@@ -203,12 +203,14 @@ impl Ops {
         .await
     }
 
-    /// Each tenant's totals up to now, oldest tenant first.
-    pub async fn totals(&self) -> Result<Vec<(String, Totals)>> {
+    /// One tenant's totals up to now, or everybody's, oldest tenant first.
+    pub async fn totals(&self, only: Option<String>) -> Result<Vec<(String, Totals)>> {
         let ledger = self.ledger.clone();
         blocking(move || {
-            ledger.read_meters(SystemTime::now());
-            Ok::<_, Error>(ledger.totals())
+            ledger.read_meters(only.as_deref(), SystemTime::now());
+            let mut totals = ledger.totals();
+            totals.retain(|(tenant, _)| only.as_ref().is_none_or(|only| only == tenant));
+            Ok::<_, Error>(totals)
         })
         .await
     }

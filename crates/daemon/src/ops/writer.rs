@@ -67,7 +67,7 @@ impl Ops {
     }
 
     pub(super) fn do_chores(&self, now: SystemTime) {
-        self.ledger.read_meters(now);
+        self.ledger.read_meters(None, now);
         let mut journal = self.journal.lock();
         self.flush(&mut journal);
         let kept = Duration::from_secs(u64::from(self.settings.keep_days) * 24 * 3600);

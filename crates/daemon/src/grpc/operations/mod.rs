@@ -89,7 +89,7 @@ impl Api {
 
     /// Every tenant that has made a call or holds something, oldest first.
     async fn tenants(&self) -> Result<Vec<(String, Totals)>> {
-        let mut all = self.engine.ops.totals().await?;
+        let mut all = self.engine.ops.totals(None).await?;
         let seen: BTreeSet<_> = all.iter().map(|(tenant, _)| tenant.clone()).collect();
         let holders = self.engine.with_store(Store::tenants).await?.into_iter().map(|tenant| tenant.to_string());
         all.extend(holders.filter(|tenant| !seen.contains(tenant)).map(|tenant| (tenant, Totals::default())));
@@ -192,13 +192,13 @@ impl OperationsService for Api {
         if scope.sandbox.is_some() {
             return Err(Error::denied("a token for one sandbox can't read its tenant's usage").into());
         }
-        let mut tenants = BTreeMap::from_iter(api.tenants().await?);
+        let mut tenants = BTreeMap::from_iter(match scope.tenant {
+            None => api.tenants().await?,
+            only => api.engine.ops.totals(only).await?,
+        });
         tenants.entry(api.caller.tenant.to_string()).or_default();
         let after: Option<Tenant> = paging::after(&request.page_token)?;
-        tenants.retain(|name, _| {
-            scope.tenant.as_ref().is_none_or(|tenant| tenant == name)
-                && after.as_ref().is_none_or(|after| name.as_str() > after.as_str())
-        });
+        tenants.retain(|name, _| after.as_ref().is_none_or(|after| name.as_str() > after.as_str()));
         let rows = api.usage(tenants.into_iter().take(paging::rows(request.page_size))).await?;
         let rows = rows.into_iter().map(|usage| Ok((usage.tenant.clone(), usage)));
         let (usage, next_page_token) = paging::page(rows, request.page_size)?;

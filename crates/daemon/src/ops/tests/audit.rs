@@ -232,6 +232,6 @@ async fn a_log_of_format_1_is_read_whole() {
     assert_eq!((first.kind(), &*first.subject, &*first.detail), (AuditKind::Command, "ann", "echo hello"));
     // Its VM had used 3 s.
     drop(ops.meter("acme", "vm-1", 0, || Some(Duration::from_secs(4))));
-    let (tenant, totals) = ops.totals().await.unwrap().remove(0);
+    let (tenant, totals) = ops.totals(None).await.unwrap().remove(0);
     assert_eq!((&*tenant, totals.cpu_seconds, totals.sent_bytes, totals.received_bytes), ("acme", 4.0, 10, 20));
 }

@@ -67,7 +67,7 @@ async fn a_call_is_recorded_before_its_status_goes_out() {
         while body.frame().await.unwrap().unwrap().is_data() {}
         assert_eq!(last(&ops), expected);
     }
-    assert_eq!((ops.recorded().len(), ops.totals().await.unwrap()[0].1.calls), (5, 5));
+    assert_eq!((ops.recorded().len(), ops.totals(None).await.unwrap()[0].1.calls), (5, 5));
 }
 
 #[tokio::test]

@@ -21,9 +21,9 @@ fn a_vm_that_ends_between_two_readings_is_counted_once() {
     let (ops, at) = (Ops::in_memory(), at());
     drop(meter(&ops, "vm-1", 3, at(0)));
     let second = meter(&ops, "vm-2", 4, at(0));
-    ops.ledger.read_meters(at(10));
+    ops.ledger.read_meters(None, at(10));
     drop(second);
-    ops.ledger.read_meters(at(20));
+    ops.ledger.read_meters(None, at(20));
     assert_eq!(seconds(&ops), [10.0, 20.0, 7.0]);
 }
 
@@ -34,12 +34,12 @@ fn the_next_daemon_counts_an_adopted_vm_on_from_the_last_saved_reading() {
     let _meter = meter(&crashed, "vm-1", 3, at(0));
     crashed.audit(Entry::connection("a", "sb-1", "close", "x").bytes(10, 20));
     crashed.do_chores(at(10));
-    crashed.ledger.read_meters(at(15));
+    crashed.ledger.read_meters(None, at(15));
 
     let next = open(folder.path());
     assert_eq!(seconds(&next), [10.0, 20.0, 3.0]);
     let _meter = meter(&next, "vm-1", 5, at(90));
-    next.ledger.read_meters(at(100));
+    next.ledger.read_meters(None, at(100));
     stop(&next);
 
     let last = open(folder.path());
