@@ -12,16 +12,23 @@ use sandtree_proto::guest::v1::{self as wire, outcome, request::Body, response, 
 
 use super::LIMIT;
 
+/// Firecracker hangs up on a guest that takes 2 s to accept, as one may on a crowded emulated host.
+const DIALS: usize = 10;
+
 /// A stream to a port of the guest.
 pub fn dial(vsock: &Path, port: u32) -> Result<BufReader<UnixStream>> {
-    let mut stream = BufReader::new(UnixStream::connect(vsock)?);
-    stream.get_ref().set_read_timeout(Some(LIMIT))?;
-    stream.get_ref().set_write_timeout(Some(LIMIT))?;
-    stream.get_mut().write_all(format!("CONNECT {port}\n").as_bytes())?;
-    let mut greeting = String::new();
-    stream.read_line(&mut greeting)?;
-    ensure!(greeting.starts_with("OK "), "nothing listens on the guest's port {port}");
-    Ok(stream)
+    for _ in 0..DIALS {
+        let mut stream = BufReader::new(UnixStream::connect(vsock)?);
+        stream.get_ref().set_read_timeout(Some(LIMIT))?;
+        stream.get_ref().set_write_timeout(Some(LIMIT))?;
+        stream.get_mut().write_all(format!("CONNECT {port}\n").as_bytes())?;
+        let mut greeting = String::new();
+        stream.read_line(&mut greeting)?;
+        if greeting.starts_with("OK ") {
+            return Ok(stream);
+        }
+    }
+    bail!("nothing listens on the guest's port {port}")
 }
 
 pub struct Agent {
