@@ -49,7 +49,9 @@ async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_r
             assert info.network == NetworkPolicy(mode=NetworkMode.ALLOW_LIST, allow=["api.test:443"], secrets=["key"])
             before = await box.snapshot(temporary=True)
             assert (await box.update(network=["*.test"])).network.secrets == ["key"]
-            assert (await box.update(secrets=[])).network.allow == ["*.test"]
+            await tenant.delete_secret("key")
+            assert (await box.update(network=["b.test"])).network.secrets == ["key"]
+            assert (await box.update(secrets=[])).network.allow == ["b.test"]
             with pytest.raises(sandtree.InvalidArgumentError):
                 await box.update(network=["no host"])
             await box.update(network="none")
@@ -60,7 +62,6 @@ async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_r
             assert (stats.sandbox_id, stats.memory_limit_bytes) == (box.id, info.size.memory_mib << 20)
             assert stats.time > info.create_time and (usage.tenant, usage.sandboxes.used) == (unique, 1)
             assert client.stats(sandbox_id=box.id, all_tenants=True)[0].tenant == unique
-        await tenant.delete_secret("key")
 
         kinds = [(await anext(events)).kind]
         while kinds[-1] is not EventKind.SANDBOX_DELETED:

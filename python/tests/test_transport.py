@@ -149,7 +149,7 @@ async def test_a_create_that_is_cancelled_in_the_queue_does_not_queue_again(stan
     waits, queued = [], threading.Event()
 
     def full(request, context):
-        waits.append(request.max_wait.seconds)
+        waits.append(request.max_wait.seconds if request.HasField("max_wait") else None)
         if request.max_wait.seconds:
             gone = threading.Event()
             context.add_callback(gone.set)
@@ -164,6 +164,8 @@ async def test_a_create_that_is_cancelled_in_the_queue_does_not_queue_again(stan
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
+        with pytest.raises(InvalidArgumentError, match="has to end"):
+            await client.create(max_wait=float("inf"))
     assert waits == [600, 0]
 
 

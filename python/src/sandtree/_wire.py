@@ -48,6 +48,13 @@ def duration(seconds: float | None) -> Duration | None:
     return Duration(seconds=whole, nanos=nanos)
 
 
+def wait(seconds: float | None) -> Duration | None:
+    """Here zero on the wire is no wait at all."""
+    if seconds == math.inf:
+        raise InvalidArgumentError("a wait has to end: give a number of seconds")
+    return duration(seconds)
+
+
 def timestamp(time: datetime | None) -> Timestamp | None:
     """A time with no zone is local, as everywhere in Python."""
     if time is None:

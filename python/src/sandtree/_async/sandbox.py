@@ -7,7 +7,7 @@ from typing import Self
 
 from sandtree import _proto as pb
 from sandtree._proto import rpc
-from sandtree._wire import decode, duration, encode, snapshot_key
+from sandtree._wire import decode, duration, encode, snapshot_key, wait
 from sandtree.errors import InvalidArgumentError, SandtreeError
 from sandtree.types import (
     CheckpointPolicy,
@@ -272,7 +272,7 @@ class AsyncSandbox(PortCalls):
     ) -> list["AsyncSandbox"]:
         """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
 
-        On a full host it waits `max_wait` seconds for room.
+        On a full host it waits for room, for `max_wait` seconds or else a minute.
         """
         if count < 0:
             raise InvalidArgumentError(f"can't make {count} forks")
@@ -284,9 +284,7 @@ class AsyncSandbox(PortCalls):
             for child in made.sandboxes:
                 await AsyncSandbox(self._connection, child.id).destroy(missing_ok=True)
 
-        request = pb.ForkSandboxRequest(
-            request_id=request_id, sandbox_id=self.id, count=count, max_wait=duration(max_wait)
-        )
+        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count, max_wait=wait(max_wait))
         lease = self._connection.leases.for_forks(self.id)
         ids = [child.id for child in (await self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
         if lease and not self._connection.leases.adopt(ids, lease):

@@ -14,7 +14,7 @@ from sandtree import _proto as pb
 from sandtree._data import MAX_READ_BYTES, Limit
 from sandtree._leases import BLOCK_LIFETIME
 from sandtree._proto import rpc
-from sandtree._wire import A, Q, Rpc, decode, duration, encode, snapshot_key
+from sandtree._wire import A, Q, Rpc, decode, duration, encode, snapshot_key, wait
 from sandtree.errors import InvalidArgumentError, TooLargeError
 from sandtree.types import (
     CheckpointPolicy,
@@ -120,8 +120,9 @@ class Client(AccessCalls, OperationsCalls):
     ) -> Sandbox:
         """A new sandbox from a template or a snapshot; with neither, from the template `base`.
 
-        `cold` boots a snapshot's files with none of its processes. On a full host it waits `max_wait` seconds for room.
-        For `network`, which is "none" unless told, and for the other policies, see `Sandbox.update`.
+        `cold` boots a snapshot's files with none of its processes. On a full host it waits for room, for `max_wait`
+        seconds or else a minute. For `network`, which is "none" unless told, and the other policies, see
+        `Sandbox.update`.
         """
         if template is not None and snapshot is not None:
             raise InvalidArgumentError("give a template or a snapshot, not both")
@@ -143,7 +144,7 @@ class Client(AccessCalls, OperationsCalls):
             labels=labels,
             network=encode(pb.NetworkPolicy, policy) if policy else None,
             limits=encode(pb.Limits, limits) if limits else None,
-            max_wait=duration(max_wait),
+            max_wait=wait(max_wait),
             cold=cold,
             lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
             checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,

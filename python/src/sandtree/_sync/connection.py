@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from sandtree import _proto as pb
 from sandtree._config import Endpoint
 from sandtree._leases import BLOCK_LIFETIME, Leases
 from sandtree._wire import A, Q, Rpc
@@ -80,8 +81,8 @@ class Connection:
             raise
         except BaseException:
             # The repeat must not queue for a full host all over again.
-            if "max_wait" in request.DESCRIPTOR.fields_by_name:
-                request.ClearField("max_wait")
+            if isinstance(request, pb.CreateSandboxRequest | pb.ForkSandboxRequest):
+                request.max_wait.FromSeconds(0)
 
             def find_and_undo() -> None:
                 with suppress(SandtreeError):
