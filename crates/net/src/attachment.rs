@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     io,
-    net::{SocketAddr, SocketAddrV4},
+    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
     sync::Arc,
     time::Duration,
 };
@@ -44,7 +44,6 @@ struct Served {
     egress: Arc<Egress>,
     queue: AsyncFd<Queue>,
     listener: TcpListener,
-    dns: UdpSocket,
     /// From a connection's first packet until the listener has it.
     opening: Mutex<HashMap<Ends, oneshot::Sender<GuestStream>>>,
 }
@@ -55,18 +54,22 @@ impl Egress {
         let register = || {
             let Sockets { listener, dns, queue } = namespace.take_sockets()?;
             dns.set_nonblocking(true)?;
-            io::Result::Ok(Arc::new(Served {
+            let served = Served {
                 egress: self.clone(),
                 // SAFETY: a queue keeps its one descriptor open until it is dropped.
                 queue: unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?,
                 listener: TcpListener::from_std(listener)?,
-                dns: UdpSocket::from_std(dns)?,
                 opening: Mutex::default(),
-            }))
+            };
+            io::Result::Ok((Arc::new(served), UdpSocket::from_std(dns)?))
         };
-        let served = register().map_err(Error::Sockets)?;
+        let (served, dns) = register().map_err(Error::Sockets)?;
         let task = tokio::spawn(async move {
-            tokio::join!(served.judge_packets(), served.accept_connections(), served.answer_queries());
+            tokio::join!(
+                served.judge_packets(),
+                served.accept_connections(),
+                answer_queries(&served.egress, dns, GUEST)
+            );
         });
         Ok(Attachment { _task: AbortOnDropHandle::new(task) })
     }
@@ -154,29 +157,30 @@ impl Served {
             }
         }
     }
+}
 
-    async fn answer_queries(self: &Arc<Self>) {
-        let (mut queries, mut buffer) = (JoinSet::new(), [0; QUERY_BYTES]);
-        loop {
-            self.egress.turn().await;
-            let received = tokio::select! {
-                received = self.dns.recv_from(&mut buffer), if queries.len() < limits::QUERIES => received,
-                Some(_) = queries.join_next() => continue,
-            };
-            self.egress.charge(limits::ATTEMPT_COST);
-            let Ok((length, from)) = received else {
-                sleep(AFTER_AN_ERROR).await;
-                continue;
-            };
-            if let Some(query) = Query::parse(&buffer[..length]).filter(|_| from.ip() == GUEST) {
-                let served = self.clone();
-                queries.spawn(async move {
-                    let answer = served.egress.answer(&query).await;
-                    if let Some(reply) = query.reply(answer) {
-                        let _ = served.dns.send_to(&reply, from).await;
-                    }
-                });
-            }
+/// Answers only `guest`.
+pub async fn answer_queries(egress: &Arc<Egress>, socket: UdpSocket, guest: Ipv4Addr) {
+    let (socket, mut queries, mut buffer) = (Arc::new(socket), JoinSet::new(), [0; QUERY_BYTES]);
+    loop {
+        egress.turn().await;
+        let received = tokio::select! {
+            received = socket.recv_from(&mut buffer), if queries.len() < limits::QUERIES => received,
+            Some(_) = queries.join_next() => continue,
+        };
+        egress.charge(limits::ATTEMPT_COST);
+        let Ok((length, from)) = received else {
+            sleep(AFTER_AN_ERROR).await;
+            continue;
+        };
+        if let Some(query) = Query::parse(&buffer[..length]).filter(|_| from.ip() == guest) {
+            let (egress, socket) = (egress.clone(), socket.clone());
+            queries.spawn(async move {
+                let answer = egress.answer(&query).await;
+                if let Some(reply) = query.reply(answer) {
+                    let _ = socket.send_to(&reply, from).await;
+                }
+            });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
 
 use rustls::pki_types::ServerName;
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::time::timeout;
 
 use crate::{
     Action, Egress, Mode, Outcome,
@@ -13,6 +13,7 @@ use crate::{
     outside::Denial,
     relay::{self, Site},
     rule::{Domain, Host, Target},
+    share::Permits,
     stream::{GuestStream, ServerStream, splice},
 };
 
@@ -30,7 +31,7 @@ pub enum Server {
 pub struct Admitted {
     pub egress: Arc<Egress>,
     pub server: Server,
-    pub _place: OwnedSemaphorePermit,
+    pub _place: Permits,
 }
 
 impl Admitted {

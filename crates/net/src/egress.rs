@@ -13,12 +13,12 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::watch,
     time::{Instant, sleep_until},
 };
 
 use crate::{
-    Outside, Policy, Secret, SideEffects,
+    Outside, Policy, Secret, Share, SideEffects,
     connection::{Admitted, Server},
     dns::{Answer, Kind, Query},
     ledger::Ledger,
@@ -26,6 +26,7 @@ use crate::{
     names::{self, Names},
     outside::{Addresses, Denial},
     rule::{Domain, Host, Target},
+    share::Shares,
     stream::ServerStream,
 };
 
@@ -58,8 +59,9 @@ pub enum Outcome<'a> {
     },
 }
 
-/// What the proxy needs from whoever owns the sandbox. Neither call may block.
+/// What the proxy needs from whoever owns the sandbox. No call may block.
 pub trait Owner: fmt::Debug + Send + Sync {
+    fn share(&self) -> Share;
     fn secret(&self, name: &str) -> Option<Arc<Secret>>;
     fn record(&self, action: Action, target: &str, outcome: Outcome<'_>);
 }
@@ -74,8 +76,7 @@ pub struct Egress {
     pub(crate) received: AtomicU64,
     owner: Box<dyn Owner>,
     names: Mutex<Names>,
-    connections: Arc<Semaphore>,
-    lookups: Arc<Semaphore>,
+    shares: Shares,
     /// When what the guest has asked for so far will have been paid for.
     busy_until: Mutex<Instant>,
 }
@@ -89,10 +90,9 @@ impl Egress {
             ledger: Ledger::open(folder),
             sent: AtomicU64::new(0),
             received: AtomicU64::new(0),
+            shares: Shares::within(owner.share()),
             owner: Box::new(owner),
             names: Mutex::default(),
-            connections: Arc::new(Semaphore::new(limits::CONNECTIONS)),
-            lookups: Arc::new(Semaphore::new(limits::LOOKUPS)),
             busy_until: Mutex::new(Instant::now()),
         })
     }
@@ -174,7 +174,9 @@ impl Egress {
         {
             return Ok((stand_in, known.addresses.clone()));
         }
-        let addresses = self.outside.resolve(name, &self.lookups).await?;
+        let addresses = self.outside.resolve(name, &self.shares).await?;
+        // Even a lookup carries the guest's words out.
+        self.record(Action::Resolve, &name.as_str(), Outcome::Allowed(""));
         let stand_in = self.names.lock().insert(name.clone(), addresses.clone());
         Ok((stand_in.ok_or_else(|| Denial::failed("other names hold all of its addresses"))?, addresses))
     }
@@ -192,11 +194,10 @@ impl Egress {
     /// Judges a connection, and makes its outer half. A refusal is in the audit log when this returns.
     pub(crate) async fn admit(self: &Arc<Self>, to: SocketAddrV4) -> Option<Admitted> {
         let target = self.host_at(to).map(|host| Target { host, port: to.port() });
-        let Ok(place) = self.connections.clone().try_acquire_owned() else {
-            let denial = Denial::refused(format!("the sandbox has {} connections open", limits::CONNECTIONS));
-            self.deny(Action::Connect, &target.map_or(to.to_string(), |target| target.to_string()), &denial);
-            return None;
-        };
+        let place = self.shares.connection().inspect_err(|denial| {
+            self.deny(Action::Connect, &target.as_ref().map_or(to.to_string(), Target::to_string), denial);
+        });
+        let place = place.ok()?;
         let server = match target {
             Some(target) => Server::Connected(self.connect(target).await?),
             None => {

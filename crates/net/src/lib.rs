@@ -30,6 +30,7 @@ mod policy;
 mod relay;
 mod rule;
 mod secret;
+mod share;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -47,6 +48,7 @@ pub use outside::Outside;
 pub use policy::{Mode, Policy};
 pub use rule::Rule;
 pub use secret::Secret;
+pub use share::Share;
 pub use upstream::UpstreamProxy;
 
 /// The tap's name in every namespace. A restored VM opens it by this name.
@@ -80,8 +82,3 @@ pub enum Error {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(String);
-
-/// Makes a namespace that nothing serves. Blocks.
-pub fn isolated_namespace(owner_uid: u32) -> Result<std::os::fd::OwnedFd, Error> {
-    namespace::bare(owner_uid)
-}

@@ -6,8 +6,6 @@ use tokio::io::AsyncReadExt;
 use crate::{limits, outside::Denial, rule::Domain, stream::GuestStream};
 
 const TLS_HANDSHAKE: u8 = 22;
-/// Each read parses everything again.
-const MOST_READS: usize = 128;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Opening {
@@ -65,7 +63,7 @@ impl Opening {
     /// Leaves the bytes to be read again. None if the guest hangs up first.
     pub async fn read(guest: &mut GuestStream, web: bool) -> Result<Option<Self>, Denial> {
         let mut bytes = Vec::with_capacity(4096);
-        for _ in 0..MOST_READS {
+        for _ in 0..limits::HEAD_PIECES {
             let room = (limits::HEAD_BYTES - bytes.len()) as u64;
             if room == 0 {
                 break;

@@ -19,6 +19,7 @@ use crate::{
     Authority, Ranges, UpstreamProxy,
     limits::{self, PATIENCE},
     rule::{Domain, Target},
+    share::Shares,
 };
 
 const MOST_ADDRESSES: usize = 8;
@@ -97,8 +98,8 @@ impl Outside {
         self.authority.certificate()
     }
 
-    /// Gives only addresses that are not forbidden. `turns` is the sandbox's share of the threads.
-    pub(crate) async fn resolve(&self, name: &Domain, turns: &Arc<Semaphore>) -> Result<Addresses, Denial> {
+    /// Gives only addresses that are not forbidden.
+    pub(crate) async fn resolve(&self, name: &Domain, shares: &Shares) -> Result<Addresses, Denial> {
         if self.upstream_resolves {
             let local = !name.as_str().contains('.') || name.as_str().ends_with(".localhost");
             return if local { Err(Denial::refused("it is a local name")) } else { Ok(Addresses::Unknown) };
@@ -106,7 +107,7 @@ impl Outside {
         let (resolver, name) = (self.resolver.clone(), name.clone());
         let lookup = async {
             // The thread holds them, since it runs on after a time-out.
-            let permits = (turns.clone().acquire_owned().await, self.lookups.clone().acquire_owned().await);
+            let permits = (shares.lookup().await, self.lookups.clone().acquire_owned().await);
             let found = tokio::task::spawn_blocking(move || (resolver(name.as_str()), permits).0);
             found.await.map_err(Denial::failed)?
         };

@@ -5,10 +5,11 @@ mod tests;
 mod vault;
 mod wire;
 
-use std::{path::Path, sync::Arc};
+use std::{collections::HashMap, path::Path, sync::Arc};
 
 use ipnet::IpNet;
-use sandtree_net::{Action, Authority, Outcome, Outside, Owner, Ranges, Secret, UpstreamProxy};
+use parking_lot::Mutex;
+use sandtree_net::{Action, Authority, Outcome, Outside, Owner, Ranges, Secret, Share, UpstreamProxy};
 pub use sandtree_net::{Attachment, Egress, Policy};
 use sandtree_store::Tenant;
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,7 @@ impl NetworkSettings {
 pub struct Networks {
     pub vault: Arc<Vault>,
     outside: Arc<Outside>,
+    shares: Mutex<HashMap<Tenant, Share>>,
     ops: Arc<Ops>,
 }
 
@@ -72,7 +74,7 @@ impl Networks {
         let (vault, keys) =
             Vault::open(&folder).map_err(|error| error.context(format!("could not open {}", folder.display())))?;
         let outside = settings.outside(Authority::new(keys)?).map_err(|error| error.context("in [daemon.network]"))?;
-        Ok(Arc::new(Self { vault: Arc::new(vault), outside: Arc::new(outside), ops }))
+        Ok(Arc::new(Self { vault: Arc::new(vault), outside: Arc::new(outside), shares: Mutex::default(), ops }))
     }
 
     /// In PEM, for guests to trust.
@@ -92,6 +94,7 @@ impl Networks {
         let owner = SandboxOwner {
             tenant: tenant.clone(),
             sandbox: sandbox.into(),
+            share: self.shares.lock().entry(tenant.clone()).or_default().clone(),
             vault: self.vault.clone(),
             ops: self.ops.clone(),
         };
@@ -103,11 +106,16 @@ impl Networks {
 struct SandboxOwner {
     tenant: Tenant,
     sandbox: String,
+    share: Share,
     vault: Arc<Vault>,
     ops: Arc<Ops>,
 }
 
 impl Owner for SandboxOwner {
+    fn share(&self) -> Share {
+        self.share.clone()
+    }
+
     fn secret(&self, name: &str) -> Option<Arc<Secret>> {
         self.vault.get(&self.tenant, name)
     }

@@ -40,6 +40,8 @@ const AUTHORITY: Place<'static> = ("", "authority");
 
 /// A row's tenant and name.
 type Place<'a> = (&'a str, &'a str);
+/// The table's columns, in order.
+type Row = (i64, String, String, Vec<u8>);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -193,7 +195,7 @@ impl Sealed {
         Ok(Self { db, key: LessSafeKey::new(key) })
     }
 
-    fn rows(&self) -> rusqlite::Result<Vec<(i64, String, String, Vec<u8>)>> {
+    fn rows(&self) -> rusqlite::Result<Vec<Row>> {
         self.db.prepare("SELECT seq, tenant, name, bytes FROM sealed")?.query_map([], |row| row.try_into())?.collect()
     }
 

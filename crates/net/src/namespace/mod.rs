@@ -9,7 +9,7 @@ use std::{
     io,
     net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket},
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
     },
     thread,
@@ -94,14 +94,6 @@ impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.handle.as_fd()
     }
-}
-
-pub fn bare(owner_uid: u32) -> Result<OwnedFd, Error> {
-    on_own_thread(move || {
-        enter_new().map_err(Error::Namespace)?;
-        tap::create(owner_uid).map_err(Error::Tap)?;
-        Ok(File::open(OWN_NAMESPACE).map_err(Error::Namespace)?.into())
-    })
 }
 
 /// A thread that has left its namespace must not go back to a pool.
