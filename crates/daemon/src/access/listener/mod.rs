@@ -1,5 +1,8 @@
 //! Serves HTTP/2, and HTTP/1.1 with upgrades, on each connection. tonic's own server can't upgrade.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     convert::Infallible,
     fs::{self, File, Permissions},
