@@ -1,1 +1,113 @@
+//! The limits on what a request holds: each value at its limit is let through, and one more is refused.
 
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, stream};
+use sandtree_client::{
+    Code, CommandOptions, CreateOptions,
+    ErrorReason::{self, InvalidArgument, LimitReached},
+    Result, SnapshotOptions,
+    proto::{self, CheckpointMode, import_snapshot_request::Part},
+};
+use sandtree_tests::{TestBox, assert_fails, client, eventually};
+
+/// `call` fails as invalid with `most + 1`, in these words. With `most` it succeeds, or gets on to another error.
+async fn assert_limit<T>(most: usize, words: &str, call: impl AsyncFn(usize) -> Result<T>) {
+    if let Err(error) = call(most).await {
+        assert!(![InvalidArgument, ErrorReason::Internal].contains(&error.reason()), "{words}, at the limit: {error}");
+    }
+    assert_fails(call(most + 1).await, InvalidArgument, words);
+}
+
+fn text(bytes: usize) -> String {
+    "x".repeat(bytes)
+}
+
+fn number(value: usize) -> u32 {
+    value.try_into().unwrap()
+}
+
+#[tokio::test]
+async fn a_new_sandboxs_settings_are_refused_just_past_their_limits() {
+    let create = async |options| client().create(options).await.map(TestBox);
+    let base = || CreateOptions::template("base");
+    let labelled = |count| (0..count).fold(base(), |options, key| options.label(format!("k{key}"), ""));
+    // One sandbox stands at all the limits at once.
+    let fullest = labelled(63).label(text(128), text(1024)).env("A", text(65_533)).request_id(text(128));
+    let sandbox = create(fullest.cpus(0.1).checkpoints(CheckpointMode::AfterSuccess, 1000)).await.unwrap();
+    for (options, words) in [
+        (labelled(65), "the most is 64"),
+        (base().label(text(129), ""), "the most is 128"),
+        (base().label("k", text(1025)), "the most is 1024"),
+        (base().env("A", text(65_534)), "the most is 65536"),
+        (base().request_id(text(129)), "the most is 128"),
+        (base().checkpoints(CheckpointMode::AfterSuccess, 1001), "the most is 1000"),
+        (base().cpus(0.099), "0.1 to 32"),
+        (base().cpus(32.001), "0.1 to 32"),
+        (base().memory_mib((64 << 10) + 1), "the most on this host"),
+        (base().disk_mib(63), "64 to 1048576"),
+        (base().disk_mib((1 << 20) + 1), "64 to 1048576"),
+    ] {
+        assert_fails(create(options).await, InvalidArgument, words);
+    }
+    assert_fails(sandbox.fork(65).await, InvalidArgument, "64");
+}
+
+#[tokio::test]
+async fn a_commands_and_a_files_values_are_refused_just_past_their_limits() {
+    let sandbox = TestBox::new().await;
+    let (run, nothing) = (async |options| sandbox.run(options).await, || CommandOptions::new(["true"]));
+    let seconds = |count| Duration::from_secs(count as u64);
+    assert_limit(131_071, "an argument has", async |n| run(CommandOptions::new(["true".into(), text(n)])).await).await;
+    assert_limit(131_071, "variable", async |n| run(nothing().env("A", text(n - 2))).await).await;
+    assert_limit(366 * 86_400, "the time-out", async |n| run(nothing().timeout(seconds(n))).await).await;
+    assert_limit(65_535, "rows and columns", async |n| run(nothing().terminal(number(n), 80)).await).await;
+    assert_limit(256, "the user has", async |n| run(nothing().user(text(n))).await).await;
+    assert_limit(4095, "the path has", async |n| sandbox.files().stat(&"/".repeat(n)).await).await;
+    assert_limit(128, "is not a name", async |n| sandbox.snapshot(SnapshotOptions::named(text(n))).await).await;
+    assert_limit(63, "is not a tenant", async |n| client().with_tenant(&text(n))?.caller().await).await;
+    // Each argument counts with its NUL.
+    let arguments = |bytes: usize| ["true".into()].into_iter().chain(vec![text(131_071); 11]).chain([text(bytes)]);
+    assert_limit(131_066, "the most is 1572864", async |n| run(CommandOptions::new(arguments(n))).await).await;
+
+    // The client would split these.
+    for (bytes, code) in [(1 << 20, Code::Ok), ((1 << 20) + 1, Code::InvalidArgument), (4 << 20, Code::OutOfRange)] {
+        let spec = Some(proto::CommandSpec { argv: vec!["true".into()], ..Default::default() });
+        let (sandbox_id, stdin) = (sandbox.id().into(), vec![0; bytes].into());
+        let request = proto::RunCommandRequest { sandbox_id, spec, stdin, ..Default::default() };
+        let answer = client().raw().commands().run_command(request).await;
+        assert_eq!(answer.map_or_else(|status| status.code(), |_| Code::Ok), code);
+    }
+}
+
+#[tokio::test]
+async fn a_templates_texts_are_refused_just_past_their_limits() {
+    // With no such image, one that passes is not booted.
+    let image_digest = format!("sha256:{}", "0".repeat(64));
+    let empty = || proto::Template { name: "bounds".into(), image_digest: image_digest.clone(), ..Default::default() };
+    let put = async |template| client().put_template(template).await;
+    assert_limit(4096, "description", async |n| put(proto::Template { description: text(n), ..empty() }).await).await;
+    assert_limit(65_536, "script", async |n| put(proto::Template { warm_script: text(n), ..empty() }).await).await;
+    let with_env = |bytes: usize| {
+        let env = BTreeMap::from([("A".into(), text(bytes - 3))]);
+        proto::Template { defaults: Some(proto::Defaults { env, ..Default::default() }), ..empty() }
+    };
+    assert_limit(65_536, "environment", async |n| put(with_env(n)).await).await;
+}
+
+#[tokio::test]
+async fn a_ninth_transfer_of_a_snapshot_is_refused() {
+    let import = || {
+        let header = proto::ImportSnapshotRequest { part: Some(Part::Header(Default::default())) };
+        let stalled = stream::iter([header]).chain(stream::pending());
+        tokio::spawn(async { client().raw().snapshots().import_snapshot(stalled).await })
+    };
+    let (refused, _, waiting) = futures::future::select_all((0..9).map(|_| import())).await;
+    assert!(refused.unwrap().unwrap_err().message().starts_with("8 exports, imports"));
+    assert_fails(client().check_store().await, LimitReached, "under way");
+    for import in waiting {
+        assert!(!import.is_finished());
+        import.abort();
+    }
+    eventually(true, async || client().check_store().await.is_ok()).await;
+}

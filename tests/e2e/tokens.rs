@@ -1,1 +1,74 @@
+//! Tokens: making them, what they allow, and how they end.
 
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use sandtree_client::{
+    CommandOptions, CreateOptions,
+    ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated},
+    Network, Role, TokenFilter, TokenOptions,
+};
+use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, client, on_host, tenant_client, token_client};
+
+#[tokio::test]
+async fn a_user_makes_lists_and_revokes_tokens_in_its_own_tenant_alone() {
+    let secret = cli(&["tokens", "create", "--tenant", "minting", "--lifetime", "1h"]);
+    let user = client().with_token(&secret).unwrap();
+    let me = user.caller().await.unwrap();
+    assert_eq!((me.tenant.as_str(), me.role()), ("minting", Role::User));
+    let stored = |text: &str| on_host(&format!("grep -q {text} /var/lib/sandtree/tokens.db && echo yes || echo no"));
+    assert_eq!((stored(&me.subject), stored(&secret)), ("yes".into(), "no".into()));
+
+    let options = TokenOptions::default;
+    assert_fails(user.create_token(options().role(Role::Admin)).await, PermissionDenied, "only an admin");
+    assert_fails(user.create_token(options().tenant("default")).await, PermissionDenied, "only an admin");
+    let made = user.create_token(options().role(Role::Viewer)).await.unwrap();
+    assert_eq!((made.token.expire_time, &made.token.creator), (me.expire_time, &me.subject));
+    let viewer = client().with_token(&made.secret).unwrap();
+    assert_fails(viewer.create_token(options().role(Role::Viewer)).await, PermissionDenied, "needs the role user");
+
+    let stranger = tenant_client("elsewhere", Role::User).await;
+    assert_fails(stranger.revoke_token(&me.subject).await, TokenNotFound, "no token");
+    assert_eq!(stranger.tokens(TokenFilter::default().tenant("minting")).await.unwrap(), []);
+    assert_eq!(user.tokens(TokenFilter::default()).await.unwrap().len(), 2);
+
+    assert_eq!(user.revoke_token(&me.subject).await.unwrap().revoked_tokens, 2);
+    assert_fails(viewer.caller().await, Unauthenticated, "has ended");
+}
+
+#[tokio::test]
+async fn a_token_for_one_sandbox_reaches_nothing_else_and_goes_with_it() {
+    let (own, other) = (TestBox::new().await, TestBox::new().await);
+    let limited = token_client(TokenOptions::default().sandbox(own.id())).await;
+    let sandbox = limited.sandbox(own.id());
+    assert!(sandbox.run(CommandOptions::new(["true"])).await.unwrap().success());
+    sandbox.rollback(&sandbox.snapshot(Default::default()).await.unwrap().id).await.unwrap();
+
+    let foreign = other.snap().await;
+    assert_fails(limited.sandbox(other.id()).info().await, SandboxNotFound, other.id());
+    assert_fails(sandbox.rollback(&foreign).await, SnapshotNotFound, &foreign);
+    assert_fails(limited.snapshot_files(&foreign).list("/").await, SnapshotNotFound, &foreign);
+    assert_eq!(limited.sandboxes(Default::default()).await.unwrap().len(), 1);
+    assert_fails(limited.create(CreateOptions::template("base")).await, PermissionDenied, own.id());
+    assert_fails(sandbox.fork(1).await, PermissionDenied, own.id());
+    assert_fails(sandbox.set_network(Network::open()).await, PermissionDenied, own.id());
+    assert_fails(limited.create_token(TokenOptions::default()).await, PermissionDenied, own.id());
+
+    sandbox.delete().await.unwrap();
+    assert_fails(limited.caller().await, Unauthenticated, "has ended");
+}
+
+#[tokio::test]
+async fn an_open_stream_ends_when_its_token_is_revoked_or_expires() {
+    let sandbox = TestBox::new().await;
+    let made = client().create_token(TokenOptions::default()).await.unwrap();
+    let log = client().with_token(&made.secret).unwrap().sandbox(sandbox.id()).follow_logs().await.unwrap();
+    client().revoke_token(&made.token.id).await.unwrap();
+    let end = tokio::time::timeout(PATIENCE, log.try_collect::<Vec<_>>()).await.unwrap();
+    assert_fails(end, Unauthenticated, "revoked");
+
+    // On a slow host it expires before the call, in the same words.
+    let brief = token_client(TokenOptions::default().lifetime(Duration::from_secs(1))).await;
+    let follow = async { brief.sandbox(sandbox.id()).follow_logs().await?.try_collect::<Vec<_>>().await };
+    assert_fails(tokio::time::timeout(PATIENCE, follow).await.unwrap(), Unauthenticated, "expired");
+}

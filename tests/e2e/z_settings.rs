@@ -1,1 +1,194 @@
+//! What needs a daemon with other settings: TLS, JWTs, quotas, a full host and JSON logs.
 
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use futures::future::join_all;
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use sandtree_client::{
+    Client, CommandOptions, Config, CreateOptions,
+    ErrorReason::{HostFull, QuotaExceeded, RateLimited, Unauthenticated},
+    ForkOptions, Role, TokenOptions,
+};
+use sandtree_tests::{
+    PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, on_host, tenant_client, with_settings,
+};
+use serde_json::{Value, json};
+
+fn base() -> CreateOptions {
+    CreateOptions::template("base")
+}
+
+#[test]
+fn up_and_serve_refuse_to_listen_beyond_loopback_without_tls() {
+    let home = tempfile::tempdir().unwrap();
+    // An address for documentation, which no machine has.
+    fs::write(home.path().join("config.toml"), "[host]\nlisten = '192.0.2.1'").unwrap();
+    for command in ["up", "serve"] {
+        let output = cli_command(&[command]).env("SANDTREE_HOME", home.path()).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains("192.0.2.1 without TLS"), "{said}");
+    }
+}
+
+/// While it lives, the host runs with more in its `config.toml`.
+struct Configured {
+    file: PathBuf,
+    before: String,
+}
+
+impl Configured {
+    fn with(text: &str) -> Self {
+        let file = home().config_file();
+        let this = Self { before: fs::read_to_string(&file).unwrap_or_default(), file };
+        cli(&["down"]);
+        fs::write(&this.file, format!("{}\n{text}", this.before)).unwrap();
+        cli(&["up"]);
+        this
+    }
+}
+
+impl Drop for Configured {
+    fn drop(&mut self) {
+        fs::write(&self.file, &self.before).unwrap();
+        // A failure shows in the next test.
+        for args in [&["down", "--force"][..], &["up"]] {
+            cli_command(args).output().unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_host_with_tls_and_an_issuer_serves_tls_1_3_takes_jwts_and_logs_json() {
+    let (tls, issuer) =
+        (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), rcgen::KeyPair::generate().unwrap());
+    for (name, text) in [
+        ("cert.pem", tls.cert.pem()),
+        ("key.pem", tls.signing_key.serialize_pem()),
+        ("issuer.pem", issuer.public_key_pem()),
+    ] {
+        fs::write(home().root().join(name), text).unwrap();
+    }
+    let _configured = Configured::with(
+        "[host]\nlog_format = 'json'
+        [daemon.tls]\ncertificate = 'cert.pem'\nkey = 'key.pem'
+        [daemon.jwt]\nissuer = 'issuer'\naudience = 'sandtree'\nkeys = 'issuer.pem'\nallow_default_tenant = true",
+    );
+    let url = client().url().to_owned();
+    assert!(url.starts_with("https://127.0.0.1:") && cli(&["doctor"]).contains(&url));
+
+    let curl = |args: &[&str]| {
+        let mut curl = Command::new("curl");
+        curl.args(["--silent", "--noproxy", "*", "--max-time", "300", "--write-out", "%{http_code}", "--cacert"]);
+        let output = curl.arg(home().root().join("cert.pem")).args(args).stdin(Stdio::null()).output().unwrap();
+        String::from_utf8_lossy(&output.stdout).lines().last().unwrap_or_default().to_owned()
+    };
+    assert_eq!(curl(&["--tlsv1.3", "--http1.1", &url]), "404");
+    assert_eq!(curl(&["--tls-max", "1.2", &url]), "000");
+    assert_eq!(curl(&[&url.replace("https", "http")]), "000");
+
+    let with_jwt = |seconds_left: i64| {
+        let end = UNIX_EPOCH.elapsed().unwrap().as_secs().saturating_add_signed(seconds_left);
+        let claims =
+            json!({"iss": "issuer", "aud": "sandtree", "sub": "ada", "exp": end, "tenant": "default", "role": "user"});
+        let key = EncodingKey::from_ec_der(&issuer.serialize_der());
+        client().with_token(&jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key).unwrap()).unwrap()
+    };
+    assert_fails(with_jwt(-600).caller().await, Unauthenticated, "expired");
+    let ada = with_jwt(3600);
+    assert_eq!(ada.caller().await.unwrap().subject, "jwt:ada");
+    let (sandbox, data) = (TestBox(ada.create(base()).await.unwrap()), sandtree_tests::random_bytes(6, 3 << 20));
+    sandbox.files().write("data", data.clone()).await.unwrap();
+    assert!(sandbox.files().read("data").await.unwrap() == data);
+
+    let log = fs::read_to_string(home().log_file("daemon")).unwrap();
+    let serving = log.lines().rfind(|line| line.contains("serving")).unwrap();
+    let serving: Value = serde_json::from_str(serving).unwrap();
+    assert_eq!((&serving["level"], &serving["fields"]["tls"]), (&json!("INFO"), &json!(true)));
+
+    drop(sandbox);
+    cli(&["down"]);
+}
+
+#[tokio::test]
+async fn each_quota_refuses_just_past_it_and_hinders_no_other_tenant() {
+    let tenants = json!({
+        "few": {"sandboxes": 1},
+        "small": {"memory_mib": 1023},
+        "tight": {"stored_mib": 4095},
+        "hasty": {"requests_per_second": 2},
+    });
+    let _settings = with_settings(json!({"quota": {"tenants": tenants}})).await;
+    // Each sandbox has 512 MiB of memory and a disk of 2,048 MiB.
+    for (tenant, words, pausing_helps) in
+        [("few", "quota is 1", false), ("small", "1023", true), ("tight", "4095", false)]
+    {
+        let user = tenant_client(tenant, Role::User).await;
+        let first = user.create(base()).await.unwrap();
+        assert_fails(user.create(base()).await, QuotaExceeded, words);
+        assert_fails(first.fork(1).await, QuotaExceeded, words);
+        if pausing_helps {
+            first.pause().await.unwrap();
+            let second = user.create(base()).await.unwrap();
+            assert_fails(first.resume().await, QuotaExceeded, words);
+            second.delete().await.unwrap();
+        }
+        assert!(first.run(CommandOptions::new(["true"])).await.unwrap().success());
+        first.delete().await.unwrap();
+    }
+
+    let mut config = Config::from_home(home().root()).unwrap();
+    config.token = client().create_token(TokenOptions::default().tenant("hasty")).await.unwrap().secret;
+    let patient = Client::new(config.clone()).unwrap();
+    config.retry_for = Duration::ZERO;
+    let (hasty, other) = (Client::new(config).unwrap(), tenant_client("few", Role::User).await);
+    let burst = join_all((0..50).map(|_| hasty.caller())).await;
+    assert!(burst.iter().filter(|answer| answer.is_ok()).count() >= 2);
+    assert_fails(burst.into_iter().find(Result::is_err).unwrap(), RateLimited, "2 requests a second");
+    other.caller().await.unwrap();
+    patient.caller().await.unwrap();
+}
+
+#[tokio::test]
+async fn on_a_full_host_calls_wait_in_order_and_what_runs_is_unharmed() {
+    let total_mib: f64 = on_host("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").parse().unwrap();
+    // Room for three sandboxes.
+    let admission = json!({"overcommit": 1800.0 / (total_mib - 512.0), "max_waiting": 2});
+    let _settings = with_settings(json!({ "admission": admission })).await;
+    let (parent, second, third) = (TestBox::new().await, TestBox::new().await, TestBox::new().await);
+    let client = client();
+    // A refusal says how many calls wait.
+    let await_queue = async |calls: u32| {
+        let probe = async || client.create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
+        eventually(true, async || probe().await.contains(&format!("with {calls} calls ahead"))).await;
+    };
+    assert_fails(client.create(base().max_wait(Duration::from_millis(100))).await, HostFull, "hold 1536 of");
+    assert_fails(parent.fork(4).await, HostFull, "can never fit");
+
+    let (forked, creator) = (parent.0.clone(), client.clone());
+    let fork = tokio::spawn(async move { forked.fork_with(2, ForkOptions::default().max_wait(PATIENCE)).await });
+    await_queue(1).await;
+    let create = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+    await_queue(2).await;
+    assert_fails(client.create(base()).await, HostFull, "queue is full");
+    assert_eq!(parent.sh("echo unharmed").await, "unharmed");
+
+    // The create would fit now, but the fork came first.
+    second.delete().await.unwrap();
+    await_queue(2).await;
+    third.delete().await.unwrap();
+    let mut forks: Vec<_> = fork.await.unwrap().unwrap().into_iter().map(TestBox).collect();
+    await_queue(1).await;
+
+    let creator = client.clone();
+    let abandoned = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+    await_queue(2).await;
+    abandoned.abort();
+    await_queue(1).await;
+    forks.pop();
+    assert_eq!(TestBox(create.await.unwrap().unwrap()).sh("echo admitted").await, "admitted");
+}

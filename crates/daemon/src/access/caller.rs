@@ -60,6 +60,15 @@ pub struct Caller {
     pub patience: Patience,
 }
 
+/// What requests and connections are counted against.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Account {
+    pub tenant: Tenant,
+    /// Viewers, tokens for one sandbox and previews are handed to others. They are counted apart, so that they can't
+    /// keep the tenant from revoking them.
+    pub lesser: bool,
+}
+
 impl Caller {
     /// A caller with no limit on sandbox or time.
     pub fn new(tenant: Tenant, role: Role, subject: impl Into<String>) -> Self {
@@ -68,5 +77,11 @@ impl Caller {
 
     pub fn is_admin(&self) -> bool {
         self.role == Role::Admin
+    }
+
+    /// An admin has none, since the operator must get through to a tenant that is flooding the daemon.
+    pub(super) fn account(&self) -> Option<Account> {
+        let lesser = self.role == Role::Viewer || self.sandbox.is_some();
+        (!self.is_admin()).then(|| Account { tenant: self.tenant.clone(), lesser })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use sandtree_store::Tenant;
 use tokio_util::sync::CancellationToken;
 
+use super::{Caller, caller::Account};
 use crate::error::{Error, Reason, Result};
 
 const STRANGERS: usize = 512;
@@ -22,7 +23,7 @@ pub struct Lobby(Mutex<Counts>);
 struct Counts {
     arrivals: u64,
     strangers: BTreeMap<u64, CancellationToken>,
-    tenants: HashMap<Tenant, usize>,
+    accounts: HashMap<Account, usize>,
 }
 
 /// One connection. It is in the extensions of each of its requests.
@@ -34,8 +35,8 @@ struct Visit {
     lobby: Arc<Lobby>,
     number: u64,
     pushed_out: CancellationToken,
-    /// Set once it is no stranger, with the tenant that it counts against.
-    known: std::sync::OnceLock<Option<Tenant>>,
+    /// Set once it is no stranger, with what it counts against.
+    known: OnceLock<Option<Account>>,
 }
 
 impl Lobby {
@@ -54,23 +55,33 @@ impl Lobby {
 }
 
 impl Visitor {
-    /// Lets the connection stay. With no tenant it is an admin's, and those are not counted.
+    /// Lets a connection stay that has shown a preview URL. With no tenant it is not counted.
     pub fn welcome(&self, tenant: Option<&Tenant>) -> Result<()> {
+        self.stay(|| tenant.map(|tenant| Account { tenant: tenant.clone(), lesser: true }))
+    }
+
+    /// Lets a connection stay that has shown a token.
+    pub fn welcome_caller(&self, caller: &Caller) -> Result<()> {
+        self.stay(|| caller.account())
+    }
+
+    fn stay(&self, account: impl FnOnce() -> Option<Account>) -> Result<()> {
         let Visit { lobby, number, known, .. } = &*self.0;
         let counts = &mut *lobby.0.lock();
         if known.get().is_some() {
             return Ok(());
         }
-        if let Some(tenant) = tenant {
-            let open = counts.tenants.entry(tenant.clone()).or_default();
+        let account = account();
+        if let Some(account) = &account {
+            let open = counts.accounts.entry(account.clone()).or_default();
             if *open >= CONNECTIONS_PER_TENANT {
-                let message = format!("tenant {tenant} has {open} connections open, which is the most");
+                let message = format!("tenant {} has {open} connections open, which is the most", account.tenant);
                 return Err(Error::new(Reason::LimitReached, message));
             }
             *open += 1;
         }
         counts.strangers.remove(number);
-        known.get_or_init(|| tenant.cloned());
+        known.get_or_init(|| account);
         Ok(())
     }
 
@@ -87,10 +98,10 @@ impl Drop for Visit {
     fn drop(&mut self) {
         let counts = &mut *self.lobby.0.lock();
         counts.strangers.remove(&self.number);
-        if let Some(Some(tenant)) = self.known.get()
-            && let Some(open) = counts.tenants.remove(tenant).filter(|&open| open > 1)
+        if let Some(Some(account)) = self.known.get()
+            && let Some(open) = counts.accounts.remove(account).filter(|&open| open > 1)
         {
-            counts.tenants.insert(tenant.clone(), open - 1);
+            counts.accounts.insert(account.clone(), open - 1);
         }
     }
 }
@@ -124,9 +135,10 @@ mod tests {
         let mut open: Vec<_> = (0..CONNECTIONS_PER_TENANT).map(|_| connect(Some(&tenant)).unwrap()).collect();
         assert_eq!(connect(Some(&tenant)).unwrap_err().reason, Reason::LimitReached);
         assert!(open[0].welcome(Some(&tenant)).is_ok() && connect(None).is_ok());
+        lobby.enter().welcome_caller(&Caller::new(tenant.clone(), crate::access::Role::User, "")).unwrap();
         open.pop();
         connect(Some(&tenant)).unwrap();
         drop(open);
-        assert!(lobby.0.lock().tenants.is_empty() && lobby.0.lock().strangers.is_empty());
+        assert!(lobby.0.lock().accounts.is_empty() && lobby.0.lock().strangers.is_empty());
     }
 }

@@ -130,10 +130,9 @@ impl Access {
 
     /// Counts a call against its tenant's rate. A refusal says how soon to try again.
     pub fn spend(&self, caller: &Caller) -> std::result::Result<(), (Error, Duration)> {
-        // The operator must get through to a tenant that is flooding the daemon.
-        let rate = self.quota.of(&caller.tenant).requests_per_second.filter(|_| !caller.is_admin());
-        let Some(rate) = rate else { return Ok(()) };
-        self.rates.lock().spend(&caller.tenant, rate, Instant::now()).map_err(|wait| {
+        let Some(rate) = self.quota.of(&caller.tenant).requests_per_second else { return Ok(()) };
+        let Some(account) = caller.account() else { return Ok(()) };
+        self.rates.lock().spend(account, rate, Instant::now()).map_err(|wait| {
             let message = format!("tenant {} is past its quota of {rate} requests a second", caller.tenant);
             (Error::new(Reason::RateLimited, message), wait)
         })

@@ -38,6 +38,9 @@ pub struct JwtSettings {
     /// A JWT that claims more gets this.
     #[serde(default = "max_role")]
     pub max_role: Role,
+    /// Whether a JWT may name the operator's own tenant. Some issuers let users name their organisation.
+    #[serde(default)]
+    pub allow_default_tenant: bool,
 }
 
 fn tenant_claim() -> String {

@@ -1,6 +1,6 @@
 //! Puts the services behind the gate, and listens.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
 use anyhow::Context;
 use futures::FutureExt;
@@ -8,13 +8,14 @@ use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use sandtree_proto::v1::{
     DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
     diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
-    sandbox_service_server::SandboxServiceServer, snapshot_service_server::SnapshotServiceServer,
-    template_service_server::TemplateServiceServer,
+    operations_service_server::OperationsServiceServer, sandbox_service_server::SandboxServiceServer,
+    snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
+    token_service_server::TokenServiceServer,
 };
 use tonic::{body::Body, server::NamedService, service::Routes};
-use tower::ServiceExt;
+use tower::{Layer, ServiceExt, service_fn};
 
-use super::{Api, gate};
+use super::{Api, gate, tokens::TokenApi};
 use crate::{
     Config,
     access::{
@@ -23,14 +24,13 @@ use crate::{
         tls,
     },
     engine::Engine,
-    ops::CallNote,
     sandboxes::Sandboxes,
 };
 
 /// It needs no token, so a request must not be able to take much memory.
 const HEALTH_REQUEST_BYTES: usize = 256;
 
-async fn routes(api: &Api) -> anyhow::Result<Routes> {
+async fn routes(api: &Api, access: &Arc<Access>) -> anyhow::Result<Routes> {
     fn name<S: NamedService>(_: &S) -> &'static str {
         S::NAME
     }
@@ -58,12 +58,15 @@ async fn routes(api: &Api) -> anyhow::Result<Routes> {
         DiffServiceServer::new(api.clone()),
         TemplateServiceServer::new(api.clone()),
         DaemonServiceServer::new(api.clone()),
+        OperationsServiceServer::new(api.clone()),
+        TokenServiceServer::new(TokenApi { api: api.clone(), access: access.clone() }),
     );
     Ok(routes.prepare())
 }
 
 /// All that the listener serves.
 struct Site {
+    api: Api,
     access: Arc<Access>,
     routes: Routes,
 }
@@ -73,6 +76,8 @@ impl Site {
         if request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
             let call = |request| self.routes.clone().oneshot(request).map(|Ok(response)| response);
             gate::pass(&self.access, request, call).await
+        } else if request.method() == Method::GET && request.uri().path() == gate::METRICS {
+            gate::pass(&self.access, request, |_| self.api.metrics()).await
         } else {
             gate::plain(StatusCode::NOT_FOUND, "This is Sandtree's daemon. It serves gRPC, previews and /metrics.")
         }
@@ -88,12 +93,13 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
     let stranger_deadline = engine.pace.scale(listener::STRANGER_DEADLINE);
 
     let api = Api::new(config, engine, sandboxes);
-    let site = Arc::new(Site { routes: routes(&api).await?, access: access.clone() });
-    let answer: Answer = Arc::new(move |mut request| {
+    let site = Arc::new(Site { api: api.clone(), routes: routes(&api, &access).await?, access: access.clone() });
+    let recorded = api.engine.ops.layer().layer(service_fn(move |request| {
         let site = site.clone();
-        request.extensions_mut().insert(CallNote::default());
-        async move { site.answer(request).await }.boxed()
-    });
+        async move { Ok::<_, Infallible>(site.answer(request).await) }
+    }));
+    let answer: Answer =
+        Arc::new(move |request| recorded.clone().oneshot(request).map(|Ok(response)| response).boxed());
 
     let unix = listener::bind_unix(&config.socket);
     let unix = unix.with_context(|| format!("could not listen on {}", config.socket.display()))?;

@@ -16,6 +16,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::{Validation, errors::ErrorKind};
 use keys::Key;
 use parking_lot::{Mutex, RwLock};
+use sandtree_store::Tenant;
 use serde_json::Value;
 use source::Source;
 use tokio::sync::Notify;
@@ -139,7 +140,10 @@ impl Jwts {
         let claim = |name: &str| if name.starts_with('/') { claims.pointer(name) } else { claims.get(name) };
         let tenant = claim(tenant_claim).and_then(Value::as_str);
         let tenant = tenant.ok_or_else(|| format!("it lacks the claim `{tenant_claim}`"))?;
-        let tenant = tenant.parse().map_err(|error| format!("in its claim `{tenant_claim}`, {error}"))?;
+        let tenant: Tenant = tenant.parse().map_err(|error| format!("in its claim `{tenant_claim}`, {error}"))?;
+        if tenant == Tenant::default() && !self.settings.allow_default_tenant {
+            return Err(format!("the tenant {tenant} is the operator's, and `allow_default_tenant` is not set"));
+        }
         let roles = claim(role_claim).map(each).unwrap_or_default();
         let role = roles.iter().filter_map(|role| role.as_str()?.parse::<Role>().ok()).max().or(*default_role);
         let role = role.ok_or_else(|| format!("its claim `{role_claim}` is not `admin`, `user` or `viewer`"))?;

@@ -79,7 +79,10 @@ fn a_jwt_is_refused_with_the_reason() {
     let payload = good.split('.').nth(1).unwrap();
     for (jwt, words) in [
         (signed(&KeyPair::generate().unwrap(), json!({})), "none of the issuer's keys"),
-        (jsonwebtoken::encode(&Header::default(), &claims(json!({})), &as_secret).unwrap(), "none of the issuer's keys"),
+        (
+            jsonwebtoken::encode(&Header::default(), &claims(json!({})), &as_secret).unwrap(),
+            "none of the issuer's keys",
+        ),
         (format!("{}.{payload}.", BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#)), "unsigned"),
         (signed(&key, json!({"iss": "other"})), "another issuer"),
         (signed(&key, json!({"aud": "other"})), "another audience"),
@@ -89,6 +92,7 @@ fn a_jwt_is_refused_with_the_reason() {
         (signed(&key, json!({"nbf": now() + 3600})), "not valid yet"),
         (signed(&key, json!({"tenant": null})), "`tenant`"),
         (signed(&key, json!({"tenant": "../x"})), "is not a tenant"),
+        (signed(&key, json!({"tenant": "default"})), "`allow_default_tenant`"),
         (signed(&key, json!({"role": "root"})), "`role`"),
         (signed(&key, json!({"sub": "x".repeat(MAX_JWT_SUBJECT_BYTES + 1)})), "256 bytes"),
     ] {

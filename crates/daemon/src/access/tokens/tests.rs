@@ -84,7 +84,10 @@ fn revoking_a_token_revokes_its_descendants_for_good() {
     let (child, sibling) = (child_of(&root.caller()), child_of(&root.caller()));
     let grandchild = child_of(&child.caller());
     assert_eq!(tokens.revoke(&root.caller(), &child.id).unwrap(), 2);
-    assert_eq!([&root, &sibling, &child, &grandchild].map(|token| token.ended.is_cancelled()), [false, false, true, true]);
+    assert_eq!(
+        [&root, &sibling, &child, &grandchild].map(|token| token.ended.is_cancelled()),
+        [false, false, true, true]
+    );
     // As a call would that was let in just before.
     assert_eq!(tokens.create(&child.caller(), grant("acme", Role::User)).unwrap_err().reason, Reason::Unauthenticated);
     assert_eq!(ids(&open(folder.path()), &operator()), [root.id.clone(), sibling.id.clone()]);

@@ -66,7 +66,7 @@ fn check(access: &Access, head: &Parts) -> Result<(Caller, Life), Status> {
         caller.sandbox.iter().for_each(|id| note.sandbox(id.as_str()));
     }
     if let Some(visitor) = head.extensions.get::<Visitor>() {
-        visitor.welcome((!caller.is_admin()).then_some(&caller.tenant))?;
+        visitor.welcome_caller(&caller)?;
     }
     // Before the other refusals, so that they count too.
     access.spend(&caller).map_err(too_fast)?;

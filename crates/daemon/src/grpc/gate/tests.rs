@@ -79,7 +79,11 @@ async fn a_call_needs_its_role_and_its_scope() {
         ("/grpc.health.v1.Health/../../sandtree.v1.DaemonService/Drain", [unknown; 4]),
     ] {
         for (secret, expected) in [&viewer, &limited, &user, &admin].into_iter().zip(expected) {
-            assert_eq!(door.knock(path, secret, &[]).await.map_or_else(|status| status.code(), |_| ok), expected, "{path}");
+            assert_eq!(
+                door.knock(path, secret, &[]).await.map_or_else(|status| status.code(), |_| ok),
+                expected,
+                "{path}"
+            );
         }
         assert_eq!(door.knock(path, "guess", &[]).await.unwrap_err().code(), Code::Unauthenticated);
     }
@@ -114,14 +118,15 @@ async fn a_bearer_token_past_its_limit_is_not_looked_at() {
 }
 
 #[tokio::test]
-async fn a_tenant_past_its_rate_is_told_when_to_come_back_and_an_admin_is_not_held_up() {
+async fn a_tenant_past_its_rate_is_told_when_to_come_back_and_its_viewers_hold_up_no_user() {
     let door = Door::new(json!({"quota": {"requests_per_second": 1}}));
-    let user = door.token(Role::User, |_| {}).1;
+    let [viewer, user] = [Role::Viewer, Role::User].map(|role| door.token(role, |_| {}).1);
     let mut refusals = Vec::new();
     for _ in 0..20 {
-        refusals.extend(door.knock(LIST, &user, &[]).await.err());
+        refusals.extend(door.knock(LIST, &viewer, &[]).await.err());
         door.knock(LIST, OPERATOR, &[(TENANT_HEADER, "acme")]).await.unwrap();
     }
+    door.knock(LIST, &user, &[]).await.unwrap();
     assert_eq!(refusals[0].get_details_error_info().unwrap().reason, "RATE_LIMITED");
     assert!(refusals[0].get_details_retry_info().unwrap().retry_delay.unwrap() <= Duration::from_secs(1));
 }
@@ -151,6 +156,18 @@ async fn a_tokens_end_ends_its_calls_and_both_of_their_streams() {
     }
     let past = door.token(Role::User, |grant| grant.expires = Some(SystemTime::now())).1;
     assert!(door.knock(LIST, &past, &[]).await.unwrap_err().message().contains("expired"));
+}
+
+#[tokio::test]
+async fn a_revoked_call_lets_go_of_its_stream_though_the_client_has_stopped_reading() {
+    let door = Door::new(json!({}));
+    let (id, secret) = door.token(Role::User, |_| {});
+    let (sender, frames) = tokio::sync::mpsc::channel::<Result<Frame<Bytes>, Status>>(1);
+    let body = Body::new(StreamBody::new(tokio_stream::wrappers::ReceiverStream::new(frames)));
+    let _unread = pass(&door.access, request(LIST, &secret, &[]), async |_| Response::new(body)).await;
+    assert!(!sender.is_closed());
+    door.access.tokens.revoke(&operator(), &id).unwrap();
+    tokio::time::timeout(Duration::from_secs(60), sender.closed()).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,15 +2,16 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    sync::Arc,
+    task::{Context, Poll, Waker},
     time::SystemTime,
 };
 
 use bytes::Bytes;
-use futures::{FutureExt, future::BoxFuture};
 use http::HeaderMap;
-use http_body::{Body as HttpBody, Frame, SizeHint};
-use tokio_util::sync::CancellationToken;
+use http_body::{Body as HttpBody, Frame};
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Status, body::Body};
 
 use crate::{access, error::Error};
@@ -45,36 +46,55 @@ impl Life {
     }
 
     fn limit(&self, body: Body, last_frame: fn(Status) -> Result<Frame<Bytes>, Status>) -> Body {
-        if self.revoked.is_none() && self.expires.is_none() {
+        if (self.revoked.is_none() && self.expires.is_none()) || body.is_end_stream() {
             return body;
         }
-        Body::new(Until { body, end: Some(self.clone().end().boxed()), last_frame })
+        let (shared, end) = (Arc::new(Mutex::new(Shared { body, ending: None, reader: None })), self.clone().end());
+        let watched = shared.clone();
+        // A task, since hyper doesn't poll a body while its client doesn't read, and the body may hold a command back.
+        let watcher = AbortOnDropHandle::new(tokio::spawn(async move {
+            let ended = Shared { ending: Some(end.await), body: Body::empty(), reader: None };
+            let before = std::mem::replace(&mut *watched.lock(), ended);
+            before.reader.iter().for_each(Waker::wake_by_ref);
+        }));
+        Body::new(Until { shared, last_frame, _watcher: watcher })
     }
 }
 
-struct Until {
+struct Shared {
     body: Body,
-    end: Option<BoxFuture<'static, Error>>,
+    ending: Option<Error>,
+    reader: Option<Waker>,
+}
+
+struct Until {
+    shared: Arc<Mutex<Shared>>,
     last_frame: fn(Status) -> Result<Frame<Bytes>, Status>,
+    _watcher: AbortOnDropHandle<()>,
 }
 
 impl HttpBody for Until {
     type Data = Bytes;
     type Error = Status;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        if let Some(Poll::Ready(error)) = self.end.as_mut().map(|end| end.poll_unpin(context)) {
-            (self.body, self.end) = (Body::empty(), None);
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let mut shared = self.shared.lock();
+        if let Some(error) = shared.ending.take() {
             return Poll::Ready(Some((self.last_frame)(error.into())));
         }
-        Pin::new(&mut self.body).poll_frame(context)
+        shared.reader = Some(context.waker().clone());
+        Pin::new(&mut shared.body).poll_frame(context)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        let shared = self.shared.lock();
+        shared.ending.is_none() && shared.body.is_end_stream()
     }
+}
 
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+impl Drop for Until {
+    /// Now, and not when the aborted task gets its turn.
+    fn drop(&mut self) {
+        self.shared.lock().body = Body::empty();
     }
 }
