@@ -9,8 +9,8 @@ use sandtree_proto::v1::{
     DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
     diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
     operations_service_server::OperationsServiceServer, sandbox_service_server::SandboxServiceServer,
-    snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
-    token_service_server::TokenServiceServer,
+    secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
+    template_service_server::TemplateServiceServer, token_service_server::TokenServiceServer,
 };
 use tonic::{body::Body, server::NamedService, service::Routes};
 use tower::{Layer, ServiceExt, service_fn};
@@ -59,6 +59,7 @@ async fn routes(api: &Api, access: &Arc<Access>) -> anyhow::Result<Routes> {
         TemplateServiceServer::new(api.clone()),
         DaemonServiceServer::new(api.clone()),
         OperationsServiceServer::new(api.clone()),
+        SecretServiceServer::new(api.clone()),
         TokenServiceServer::new(TokenApi { api: api.clone(), access: access.clone() }),
     );
     Ok(routes.prepare())
