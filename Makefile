@@ -4,7 +4,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GN
 # One at a time: they share one emulated host, and some look at everything on it, so they come before Python's.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 
-.PHONY: demo install test test-full chaos lint setup setup-dev build test-native test-vm test-vm-full test-install
+.PHONY: demo install test test-full chaos bench fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
 .NOTPARALLEL:
 
 demo: setup
@@ -47,6 +47,13 @@ test-vm-full: build
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
+
+bench: setup
+	cargo build --locked --release --package sandtree
+	SANDTREE_BIN=$(TARGET)/release/sandtree scripts/with-host.sh $(TARGET)/release/sandtree bench $(ARGS)
+
+fuzz: setup
+	scripts/fuzz.sh
 
 test-install: setup-dev
 	tests/install.sh

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sandtree_proto::v1::ERROR_REASON_PREFIX;
 use sandtree_store::{SandboxId, Tenant};
 
 use super::{Cause, Command, command::Phase};
@@ -30,7 +31,8 @@ impl Witness {
                 Cause::Killed => "killed".into(),
                 Cause::OutOfMemory => "out of memory".into(),
             },
-            (Phase::Refused(error), _) => format!("did not start: {error}"),
+            // Not the message, which the guest chooses.
+            (Phase::Refused(error), _) => error.reason.as_str_name().trim_start_matches(ERROR_REASON_PREFIX).into(),
             (_, Some(why)) if why.reason == Reason::EpochEnded => "rolled back".into(),
             _ => "ended with its sandbox".into(),
         };

@@ -190,7 +190,7 @@ pub async fn converse(
                 true => reader.next().await,
                 false => timeout(link.pace.scale(ATTEMPT_LIMIT), reader.next()).await?,
             };
-            let mut response = wire::Response::decode(frame.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())?;
+            let mut response = super::frames::decode_response(frame.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())?;
             greeted = true;
             if let Some(response::Body::Welcome(welcome)) = response.body.take_if(|_| response.id == 0) {
                 link.welcome.send_if_modified(|first| first.is_none() && first.replace(welcome).is_none());

@@ -5,10 +5,12 @@
 //! All that comes back is hostile: it has a size limit, and a deadline or a heartbeat.
 
 mod connection;
+mod frames;
 mod link;
 mod task;
 
 pub use connection::{Connection, Dialer, Greeting, converse};
+pub use frames::WatchEvents;
 pub use link::Link;
 pub use sandtree_proto::guest::v1 as wire;
 pub use task::Task;
@@ -16,8 +18,9 @@ pub use task::Task;
 use crate::error::{Error, Reason};
 
 /// A guest may blame its workload, but may not pass for the daemon by saying, for one, that an epoch has ended.
-pub fn failure(failure: wire::Failure) -> Error {
+pub fn failure(mut failure: wire::Failure) -> Error {
     use Reason::*;
+    failure.message = failure.message[..failure.message.floor_char_boundary(16 << 10)].into();
     let errno = Some(failure.errno).filter(|&errno| errno != 0);
     match failure.reason() {
         reason @ (InvalidArgument | LimitReached | CommandNotFound | ProgramNotFound | ProgramNotExecutable
