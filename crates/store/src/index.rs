@@ -134,10 +134,33 @@ impl Index {
         ancestor: u64,
         layers: &Layers,
         limit: usize,
+        visit: impl FnMut(u64, &[Entry]) -> Result<()>,
+    ) -> Result<()> {
+        self.runs(layers, Entry::ZERO, &|ours, _| ours.layer() <= ancestor, limit, visit)
+    }
+
+    /// As [`Self::for_each_run`], for the pages that may differ from those of `other`, which has the same size.
+    /// Some of them may be zero.
+    pub fn for_each_run_unlike(
+        &self,
+        other: &Self,
+        layers: &Layers,
+        limit: usize,
+        visit: impl FnMut(u64, &[Entry]) -> Result<()>,
+    ) -> Result<()> {
+        self.runs(layers, other.root, &|ours, theirs| ours == theirs, limit, visit)
+    }
+
+    fn runs(
+        &self,
+        layers: &Layers,
+        other_root: Entry,
+        skip: &impl Fn(Entry, Entry) -> bool,
+        limit: usize,
         mut visit: impl FnMut(u64, &[Entry]) -> Result<()>,
     ) -> Result<()> {
         let (mut first, mut run) = (0, Vec::new());
-        walk(layers, ancestor, self.root, self.top(), 0, &mut |page, entry| {
+        walk(layers, skip, [self.root, other_root], self.top(), 0, &mut |page, entry| {
             if !run.is_empty() && (run.len() == limit || page != first + run.len() as u64) {
                 visit(first, &run)?;
                 run.clear();
@@ -152,19 +175,21 @@ impl Index {
     }
 }
 
+/// Descends two indexes side by side, and visits the first one's pages. `skip` gets their entries at each position.
 fn walk(
     layers: &Layers,
-    ancestor: u64,
-    node: Entry,
+    skip: &impl Fn(Entry, Entry) -> bool,
+    nodes: [Entry; 2],
     level: u32,
     position: u64,
     visit: &mut impl FnMut(u64, Entry) -> Result<()>,
 ) -> Result<()> {
-    for (below, &entry) in (position << FANOUT_BITS..).zip(layers.node(node)?.iter()) {
+    let (ours, theirs) = (layers.node(nodes[0])?, layers.node(nodes[1])?);
+    for (below, (&ours, &theirs)) in (position << FANOUT_BITS..).zip(ours.iter().zip(theirs.iter())) {
         match level {
-            _ if entry.layer() <= ancestor => {}
-            0 => visit(below, entry)?,
-            _ => walk(layers, ancestor, entry, level - 1, below, visit)?,
+            _ if skip(ours, theirs) => {}
+            0 => visit(below, ours)?,
+            _ => walk(layers, skip, [ours, theirs], level - 1, below, visit)?,
         }
     }
     Ok(())

@@ -82,17 +82,21 @@ pub struct Pin(Arc<(Hold, Record)>);
 impl Store {
     /// Also finds a deleted snapshot, while a sandbox or another pin holds it.
     pub fn pin(&self, id: &SnapshotId) -> Result<Pin> {
-        let missing = || Error::not_found("snapshot", id);
         let seq =
             self.0.catalog.read(|db| db.one("SELECT seq FROM snapshots WHERE id = ?", [id], |row| count(row, 0)))?;
-        let hold = seq.and_then(|seq| Hold::take(self, seq)).ok_or_else(missing)?;
+        let pin = seq.map(|seq| self.pin_number(seq)).transpose()?;
+        pin.flatten().ok_or_else(|| Error::not_found("snapshot", id))
+    }
+
+    pub(crate) fn pin_number(&self, seq: u64) -> Result<Option<Pin>> {
+        let Some(hold) = Hold::take(self, seq) else { return Ok(None) };
         // Only a row that is read after taking the hold is sure to stay.
         let record = self.0.catalog.read(|db| match snapshots::load(db, hold.seq) {
-            Ok(record) if record.deleted && hold.is_first && !snapshots::is_held(db, hold.seq)? => Err(missing()),
-            Err(Error::NotFound { .. }) => Err(missing()),
-            other => other,
+            Ok(record) if record.deleted && hold.is_first && !snapshots::is_held(db, hold.seq)? => Ok(None),
+            Err(Error::NotFound { .. }) => Ok(None),
+            other => other.map(Some),
         })?;
-        Ok(Pin::new(hold, record))
+        Ok(record.map(|record| Pin::new(hold, record)))
     }
 }
 
