@@ -131,6 +131,7 @@ mod tests {
             assert_eq!(value(saved.as_bytes()).unwrap(), "Bearer k3y");
         }
         let endless = read_all(io::repeat(b'k')).unwrap();
+        assert!(endless.len() as u64 == MAX_INPUT_BYTES + 1 && value(&endless[1..]).is_ok());
         for bad in [&b""[..], b"\n", b"k3y\nmore", b"k3y\0", b"\xff\xfek3y", &endless] {
             assert!(!value(bad).unwrap_err().to_string().contains("k3y"));
         }

@@ -311,3 +311,19 @@ fn a_watch_follows_both_sides_and_stops_when_the_local_folder_goes() {
     wait_until("it stops", || watch.try_wait().unwrap().is_some());
     assert_eq!((watch.wait().unwrap().code(), scene.files("there")), (Some(1), "d/a=3 d/b=4".into()));
 }
+
+#[test]
+fn what_is_too_deep_or_too_large_is_named_and_the_rest_goes_on() {
+    let (deepest, rules) = (format!("{}f", "d/".repeat(99)), "#".repeat(1 << 20));
+    let scene = Scene::new(&[(&deepest, "1"), ("fits/.gitignore", &rules)]);
+    assert!([&deepest, "fits/.gitignore"].iter().all(|name| scene.path("there").join(name).exists()));
+    let past = [&format!("{}f", "d/".repeat(100)), "over/.gitignore", "large"];
+    scene.write(&format!("here/{}", past[0]), "2");
+    scene.write("here/over/.gitignore", &(rules + "#"));
+    fs::File::create(scene.path("here/large")).unwrap().set_len((1 << 30) + 1).unwrap();
+    scene.write("here/small", "3");
+    let (succeeded, said) = scene.try_sync();
+    assert!(["100 folders deep", "1 MiB", "1 GiB"].iter().all(|words| said.contains(words)), "{said}");
+    assert!(!succeeded && scene.path("there/small").exists());
+    assert!(past.iter().all(|name| !scene.path("there").join(name).exists()));
+}

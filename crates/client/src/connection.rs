@@ -77,13 +77,14 @@ macro_rules! list {
         let mut items = Vec::new();
         loop {
             let page = $crate::connection::call!($connection, Harmless, $stub.$method(request.clone())).await?;
-            let stuck = page.$items.is_empty() && page.next_page_token == request.page_token;
+            let last = page.next_page_token.is_empty();
+            let stuck = !last && page.$items.is_empty() && page.next_page_token == request.page_token;
             items.extend(page.$items);
-            if page.next_page_token.is_empty() {
-                break Ok(items);
-            }
-            if stuck || items.len() > $crate::connection::MAX_LIST_ITEMS {
+            if stuck || items.len() > $crate::limits::MAX_LIST_ITEMS {
                 break Err($crate::Error::Refused("a list that doesn't end within a million entries".into()));
+            }
+            if last {
+                break Ok(items);
             }
             request.page_token = page.next_page_token;
         }
@@ -93,7 +94,6 @@ macro_rules! list {
 pub(crate) use {call, list};
 
 pub(crate) const PAGE_SIZE: u32 = 1000;
-pub(crate) const MAX_LIST_ITEMS: usize = 1_000_000;
 
 pub(crate) fn request_id() -> String {
     format!("{:032x}", rand::random::<u128>())

@@ -10,15 +10,12 @@ use crate::{
     Error, ReadOptions, Result, Stream, WriteOptions,
     connection::{Connection, call, list},
     error::required,
+    limits::{MAX_DOWNLOAD_BYTES, MAX_READ_BYTES},
     pack,
     proto::{self, FileInfo, upload_folder_request, write_file_request},
     transfer::{self, Destination, Parts},
     unpack,
 };
-
-/// The most that [`Files::read`] holds in memory.
-const MAX_READ_BYTES: u64 = 1 << 30;
-const MAX_DOWNLOAD_BYTES: u64 = 64 << 30;
 
 /// File calls on one sandbox or snapshot, as one user. A relative path starts from the default folder.
 #[derive(Clone)]

@@ -21,6 +21,10 @@
 //! never answered this client, the call fails at once. A call that is over the tenant's request rate waits its turn,
 //! for as long. Dropping a handle or a stream ends nothing in the sandbox.
 
+// The scripted server is written for users of this crate.
+#[cfg(test)]
+extern crate self as sandtree_client;
+
 mod capture;
 mod client;
 mod command;
@@ -28,6 +32,8 @@ mod config;
 mod connection;
 mod error;
 mod files;
+#[cfg_attr(test, path = "limits/small.rs")]
+mod limits;
 mod local;
 mod network;
 mod operations;

@@ -73,7 +73,8 @@ impl Client {
     }
 
     pub async fn secrets(&self) -> Result<Vec<proto::Secret>> {
-        list!(self.0, secrets.list_secrets(proto::ListSecretsRequest::default()).secrets)
+        let request = proto::ListSecretsRequest::default();
+        list!(self.0, secrets.list_secrets(request).secrets)
     }
 
     /// Sandboxes whose policies name it go on without it.

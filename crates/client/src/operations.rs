@@ -6,8 +6,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     AuditKind, AuditOutcome, Client, Error, EventKind, Result, Stream,
-    connection::{MAX_LIST_ITEMS, PAGE_SIZE, call, list},
+    connection::{PAGE_SIZE, call, list},
     error::required,
+    limits::MAX_LIST_ITEMS,
     proto,
 };
 

@@ -11,12 +11,11 @@ use tokio::{
 use crate::{
     Error, ErrorReason, Result, Sandbox, Stream, Tunnel,
     connection::call,
+    limits::MAX_FORWARDED,
     options::wire_duration,
     proto::{self, open_reverse_port_response::Kind, tunnel_request::open::Target},
 };
 
-/// Further connections wait their turn. It is well within the usual limit of 1,024 open files.
-const MAX_FORWARDED: usize = 512;
 /// After a failure to accept, which is most often for lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);

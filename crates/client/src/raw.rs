@@ -12,6 +12,7 @@ use tonic_health::pb::health_client::HealthClient;
 use crate::{
     Error, Result, Stream, Transport,
     connection::Connection,
+    limits::MAX_MESSAGE_BYTES,
     proto::{
         command_service_client::CommandServiceClient, daemon_service_client::DaemonServiceClient,
         diff_service_client::DiffServiceClient, file_service_client::FileServiceClient,
@@ -21,9 +22,6 @@ use crate::{
         token_service_client::TokenServiceClient,
     },
 };
-
-/// A page of a thousand long paths or command lines is more than tonic's default.
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The generated stubs, authenticated, with no retries.
 #[derive(Clone)]

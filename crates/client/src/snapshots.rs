@@ -7,14 +7,13 @@ use prost::Message;
 
 use crate::{
     Client, Error, Files, ImportOptions, Raw, Result, Stream,
-    connection::{MAX_LIST_ITEMS, call},
+    connection::call,
     error::required,
+    limits::{MAX_DIFF_BYTES, MAX_LIST_ITEMS, MAX_PATCH_BYTES},
     proto::{self, import_snapshot_request::Part},
     transfer::{self, Destination, Parts},
 };
 
-const MAX_DIFF_BYTES: usize = 256 << 20;
-const MAX_PATCH_BYTES: u64 = 64 << 30;
 /// An export holds a machine's memory, and so its secrets.
 const EXPORT_MODE: u32 = 0o600;
 

@@ -17,12 +17,13 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::{Error, LocalFolder, Result, Stream, local};
+use crate::{
+    Error, LocalFolder, Result, Stream,
+    limits::{MAX_ENTRIES, MAX_NAMES_BYTES},
+    local,
+};
 
-const MAX_ENTRIES: usize = 2_000_000;
 const MAX_PATH_BYTES: usize = 4096;
-/// Of all names together, since they are remembered.
-const MAX_NAMES_BYTES: usize = 256 << 20;
 /// Of one entry's headers. The tar crate reads long names and extensions into memory whole.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 

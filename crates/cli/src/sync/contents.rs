@@ -13,11 +13,9 @@ use sandtree_client::ReadOptions;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::{Pair, tree::Side};
+use super::{Pair, limits::MAX_ROUND_BYTES, tree::Side};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Of all that one round moves, or a guest could fill the local disk with one listing.
-const MAX_ROUND_BYTES: u64 = 16 << 30;
 
 pub struct Contents {
     folder: PathBuf,

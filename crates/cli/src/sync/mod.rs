@@ -8,6 +8,7 @@
 
 mod apply;
 mod contents;
+mod limits;
 mod listing;
 mod plan;
 mod pull;

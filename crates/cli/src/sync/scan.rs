@@ -12,6 +12,7 @@ use sandtree_client::ErrorReason;
 use super::{
     Pair, Problems,
     contents::{self, Contents},
+    limits::MAX_ENTRIES,
     listing::{self, Item, Listing},
     rules::{self, MAX_RULES_BYTES, Rules},
     several,
@@ -20,7 +21,6 @@ use super::{
 };
 use crate::failure;
 
-const MAX_ENTRIES: usize = 500_000;
 const MAX_DEPTH: usize = 100;
 /// Longer than a tick of the guest's clock. A write after this pause has a later time than the one that was listed.
 const TICK: Duration = Duration::from_millis(20);

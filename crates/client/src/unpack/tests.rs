@@ -160,3 +160,26 @@ fn an_endless_name_is_not_read_into_memory() {
     unpack(header.as_bytes().chain(&mut name), &scene.path("target")).unwrap_err();
     assert!(name.limit() > 4 << 20);
 }
+
+/// The folder `d`, under a name of this many bytes.
+fn long_name(length: usize) -> Vec<u8> {
+    [entry(GNULongName, "", 0, &format!("d{}", "/".repeat(length - 1))), entry(Directory, "d", 0o755, "")].concat()
+}
+
+#[test]
+fn an_archive_past_a_limit_is_refused() {
+    let refusal = |entries: &[Vec<u8>]| Scene::new().unpack(entries).err().map(|error| error.to_string());
+    let assert_limit = |limit: usize, words: &str, archive: fn(usize) -> Vec<Vec<u8>>| {
+        assert_eq!(refusal(&archive(limit)), None);
+        assert!(refusal(&archive(limit + 1)).unwrap().contains(words), "{words}");
+    };
+    assert_limit(MAX_ENTRIES, "files", |count| vec![entry(Directory, "d", 0o755, ""); count]);
+    assert_limit(MAX_PATH_BYTES, "too long", |length| vec![long_name(length)]);
+    assert_limit(MAX_NAMES_BYTES, "too long", |all| [4000, 4000, all - 8000].map(long_name).into());
+    // An extension's own header counts, and so does the entry's.
+    assert_limit(MAX_HEADER_BYTES.try_into().unwrap(), "headers", |all| {
+        let start = format!("{} comment=", all - 1024);
+        let record = format!("{start}{}\n", "x".repeat(all - 1024 - start.len() - 1));
+        vec![entry(XHeader, "", 0, &record), entry(Directory, "d", 0o755, "")]
+    });
+}
