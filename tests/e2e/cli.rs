@@ -2,7 +2,8 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use sandtree_tests::{TestBox, cli, cli_failure, cli_with_input, client, random_bytes};
+use sandtree_tests::{TestBox, cli, cli_command, cli_failure, cli_with_input, client, random_bytes};
+use serde_json::{Value, json};
 
 fn create(args: &[&str]) -> TestBox {
     TestBox(client().sandbox(cli(&[&["create"], args].concat())))
@@ -85,14 +86,82 @@ async fn snapshot_rollback_fork_ls_logs_and_rm_print_what_scripts_need() {
     assert_eq!(forks[1].sh("ls").await, "");
 
     let listed = || {
-        let rows: Vec<serde_json::Value> =
-            serde_json::from_str(&cli(&["ls", "--json", "--label", "test=cli"])).unwrap();
+        let rows: Vec<Value> = serde_json::from_str(&cli(&["ls", "--json", "--label", "test=cli"])).unwrap();
         rows.iter().map(|row| row["id"].as_str().unwrap().to_owned()).collect::<std::collections::BTreeSet<_>>()
     };
     assert_eq!(listed(), [id, forks[0].id(), forks[1].id()].map(String::from).into());
     assert!(cli(&["logs", id]).contains(&format!("rolled back to {snapshot}")));
     cli(&["rm", id, forks[0].id()]);
     assert_eq!(listed(), [forks[1].id().into()].into());
+}
+
+/// What a `sandtree` call printed with this variable set, or if it failed, why.
+fn cli_as(variable: &str, value: &str, args: &[&str]) -> Result<String, String> {
+    let output = cli_command(args).env(variable, value).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap().trim_end().to_owned();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).unwrap()
+}
+
+#[test]
+fn a_policy_its_secrets_and_the_limits_are_shown_as_they_were_given() {
+    let put = cli_with_input(&["secrets", "put", "cli-key", "--host", "api.cli.test", "--bearer"], b"s3cret\n");
+    assert!(put.status.success(), "{put:?}");
+    let listed = cli(&["secrets", "ls"]) + &cli(&["secrets", "ls", "--json"]);
+    assert!(listed.contains("api.cli.test") && !listed.contains("s3cret"), "{listed}");
+
+    let flags = "--network *.cli.test:443,203.0.113.0/24 --secret cli-key --processes 64 --disk-rate 64M --max-wait 1m";
+    let sandbox = create(&[flags.split(' ').collect(), vec!["--label", "test=cli-policy"]].concat());
+    let id = sandbox.id();
+    assert_eq!(cli(&["network", id]), "*.cli.test:443,203.0.113.0/24\nsecrets: cli-key");
+    assert_eq!(
+        parse(&cli(&["ls", "--json", "--label", "test=cli-policy"]))[0]["limits"],
+        json!({"processes": 64, "disk_bytes_per_second": 64 << 20, "network_bytes_per_second": null})
+    );
+    let (code, said) = cli_failure(&["network", id, "cli.test:99999"]);
+    assert!(code == 1 && said.contains("cli.test:99999"), "{said}");
+
+    cli(&["secrets", "rm", "cli-key"]);
+    cli(&["network", id, "none"]);
+    assert_eq!(parse(&cli(&["network", id, "--json"]))["mode"], "none");
+    let (code, said) = cli_failure(&["network", id, "--secret", "cli-key"]);
+    assert!(code == 1 && said.contains("`sandtree secrets ls`"), "{said}");
+}
+
+#[test]
+fn a_token_is_made_used_listed_and_revoked_and_an_admin_acts_for_its_tenant() {
+    let made = parse(&cli(&["tokens", "create", "--tenant", "cli", "--role", "viewer", "--lifetime", "1h", "--json"]));
+    let id = made["id"].as_str().unwrap();
+    let viewer = |args: &[&str]| cli_as("SANDTREE_TOKEN", made["secret"].as_str().unwrap(), args);
+    assert_eq!(
+        parse(&viewer(&["tokens", "whoami", "--json"]).unwrap()),
+        json!({"subject": id, "tenant": "cli", "role": "viewer", "sandbox_id": "", "expire_time": made["expire_time"]})
+    );
+    assert!(viewer(&["create"]).unwrap_err().contains("`sandtree tokens whoami`"));
+    assert_eq!(parse(&cli(&["tokens", "ls", "--tenant", "cli", "--json"]))[0]["id"], id);
+    let acting = parse(&cli_as("SANDTREE_TENANT", "cli", &["tokens", "whoami", "--json"]).unwrap());
+    assert_eq!((&acting["tenant"], &acting["role"]), (&json!("cli"), &json!("admin")));
+    cli(&["tokens", "revoke", id]);
+    assert!(viewer(&["ls"]).unwrap_err().contains("SANDTREE_TOKEN"));
+}
+
+#[test]
+fn a_template_is_shared_and_given_a_pool_without_being_copied() {
+    let base_for = |tenant| {
+        let templates = parse(&cli_as("SANDTREE_TENANT", tenant, &["templates", "ls", "--json"]).unwrap());
+        templates.as_array().unwrap().iter().find(|template| template["name"] == "base").cloned()
+    };
+    let before = base_for("default").unwrap();
+    cli(&["templates", "unshare", "base"]);
+    let hidden = base_for("cli");
+    cli(&["templates", "share", "base"]);
+    cli_as("SANDTREE_TENANT", "cli", &["templates", "pool", "base", "1"]).unwrap();
+    let pooled = base_for("cli").unwrap();
+    cli(&["templates", "pool", "base", &before["warm_pool"].to_string()]);
+    assert_eq!((hidden, &pooled["tenant"], &pooled["warm_pool"]), (None, &json!("default"), &json!(1)));
 }
 
 #[test]
