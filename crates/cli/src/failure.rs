@@ -86,7 +86,7 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
         }
         ErrorReason::HostFull => {
             "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.\n\
-             With `--max-wait`, `create` and `fork` wait for memory."
+             `--max-wait` sets how long `create` and `fork` wait for memory."
         }
         ErrorReason::Incompatible => "`sandtree create --from SNAPSHOT --cold` boots its files.",
         ErrorReason::ShuttingDown => "Run `sandtree up` once it has stopped.",

@@ -67,7 +67,7 @@ pub enum Command {
         /// How many copies: all of them are made, or none
         #[arg(short, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
         n: u32,
-        /// On a full host, wait this long for memory, up to 1h
+        /// On a full host, wait this long for memory, from 0 to 1h [default: the daemon's setting]
         #[arg(long, value_name = "D", value_parser = args::duration)]
         max_wait: Option<Duration>,
     },
@@ -146,7 +146,7 @@ pub struct Create {
     /// The most bytes a second over its network, each way
     #[arg(long, value_name = "RATE", value_parser = args::rate)]
     network_rate: Option<u64>,
-    /// On a full host, wait this long for memory, up to 1h
+    /// On a full host, wait this long for memory, from 0 to 1h [default: the daemon's setting]
     #[arg(long, value_name = "D", value_parser = args::duration)]
     max_wait: Option<Duration>,
     #[command(flatten)]

@@ -78,7 +78,8 @@ impl CreateOptions {
         self
     }
 
-    /// On a full host, waits its turn for this long, up to an hour. Unless told, it fails at once.
+    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. Unless told, the daemon's
+    /// settings say how long.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.0.max_wait = wire_duration(wait);
         self
@@ -129,7 +130,8 @@ impl CreateOptions {
 pub struct ForkOptions(pub(crate) proto::ForkSandboxRequest);
 
 impl ForkOptions {
-    /// On a full host, waits its turn for this long, up to an hour. Unless told, it fails at once.
+    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. Unless told, the daemon's
+    /// settings say how long.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.0.max_wait = wire_duration(wait);
         self
