@@ -59,6 +59,7 @@ impl Agent {
         match request.ok_or_else(|| invalid("this sandbox's agent is too old to know the request"))? {
             request::Body::Hello(hello) => self.hello(&hello),
             request::Body::Freeze(freeze) => self.freeze(freeze),
+            request::Body::Sync(_) => self.sync(),
             request::Body::Start(start) => self.start(start),
             request::Body::Poll(poll) => self.poll(poll),
             request::Body::Write(write) => self.write(&write),
@@ -117,6 +118,11 @@ impl Agent {
         // Here and not in the future, which could run after a later Hello.
         machine.workload.set_frozen(true)?;
         Ok(async move { machine.settle(freeze.working_folders).await.map(Body::Frozen) }.boxed_local())
+    }
+
+    fn sync(&self) -> Result<Answer> {
+        let Some(machine) = self.machine.clone() else { return done() };
+        Ok(async move { machine.sync().await }.map(|()| Ok(Body::Done(Done {}))).boxed_local())
     }
 
     fn start(&self, start: wire::Start) -> Result<Answer> {

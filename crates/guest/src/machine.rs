@@ -87,6 +87,13 @@ impl Machine {
         check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
     }
 
+    /// A failure shows again in [`Self::settle`], unless it has passed.
+    pub async fn sync(&self) {
+        self.names.save();
+        let layers = self.layers.clone();
+        let _ = tokio::task::spawn_blocking(move || rustix::fs::syncfs(&layers.upper)).await;
+    }
+
     /// Waits for a freeze to take hold, then puts the files on the disk.
     pub async fn settle(&self, working_folders: Vec<String>) -> Result<Frozen> {
         let _ = tokio::time::timeout(FREEZE_DEADLINE, self.workload.frozen()).await;

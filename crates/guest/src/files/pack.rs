@@ -20,7 +20,10 @@ use super::{
 use crate::failure::Result;
 
 /// Past this many files with several names, further ones are packed as copies.
+#[cfg(not(test))]
 const MAX_LINKED_FILES: usize = 20_000;
+#[cfg(test)]
+const MAX_LINKED_FILES: usize = 20;
 
 pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
     let mut archive = Builder::new(Unsealed(Some(BufWriter::with_capacity(BLOCK_BYTES, caller))));

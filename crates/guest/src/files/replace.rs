@@ -69,7 +69,7 @@ pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>) -> io::Result<Me
 /// Where the last part of `path` leads, which need not exist.
 fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
-    for _ in 0..MAX_LINKS {
+    for _ in 0..=MAX_LINKS {
         let Ok(target) = fs::read_link(&path) else { return Ok(path) };
         path.pop();
         path.push(target);

@@ -24,7 +24,10 @@ use sandtree_proto::v1::{FileEvent, FileEventKind as Kind, WatchFolderResponse};
 use super::{caller::Caller, staged::TEMPORARY_PREFIX};
 use crate::link::put_frame;
 
+#[cfg(not(test))]
 const MAX_FOLDERS: usize = 32_768;
+#[cfg(test)]
+const MAX_FOLDERS: usize = 100;
 /// A path is at most 13 KiB once it is UTF-8, so this many events stay under 1 MiB.
 const BATCH_EVENTS: usize = 64;
 const EVENTS: WatchFlags = WatchFlags::CREATE

@@ -3,6 +3,7 @@
 mod commands;
 mod files;
 mod folders;
+mod limits;
 mod link;
 mod ports;
 
