@@ -89,6 +89,7 @@ impl Settings {
         anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
         settings.admission.check()?;
         settings.network.check()?;
+        settings.previews.check()?;
         access::check_settings(&settings, exposed)?;
         Ok(settings)
     }

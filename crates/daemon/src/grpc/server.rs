@@ -8,14 +8,15 @@ use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use sandtree_proto::v1::{
     DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
     diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
-    operations_service_server::OperationsServiceServer, sandbox_service_server::SandboxServiceServer,
-    secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
-    template_service_server::TemplateServiceServer, token_service_server::TokenServiceServer,
+    operations_service_server::OperationsServiceServer, port_service_server::PortServiceServer,
+    sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
+    snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
+    token_service_server::TokenServiceServer,
 };
 use tonic::{body::Body, server::NamedService, service::Routes};
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::{Api, gate, tokens::TokenApi};
+use super::{Api, gate, ports::PortApi, tokens::TokenApi};
 use crate::{
     Config,
     access::{
@@ -24,13 +25,14 @@ use crate::{
         tls,
     },
     engine::Engine,
+    ports::Ports,
     sandboxes::Sandboxes,
 };
 
 /// It needs no token, so a request must not be able to take much memory.
 const HEALTH_REQUEST_BYTES: usize = 256;
 
-async fn routes(api: &Api, access: &Arc<Access>) -> anyhow::Result<Routes> {
+async fn routes(api: &Api, access: &Arc<Access>, ports: &Arc<Ports>) -> anyhow::Result<Routes> {
     fn name<S: NamedService>(_: &S) -> &'static str {
         S::NAME
     }
@@ -60,6 +62,7 @@ async fn routes(api: &Api, access: &Arc<Access>) -> anyhow::Result<Routes> {
         DaemonServiceServer::new(api.clone()),
         OperationsServiceServer::new(api.clone()),
         SecretServiceServer::new(api.clone()),
+        PortServiceServer::new(PortApi { api: api.clone(), ports: ports.clone() }),
         TokenServiceServer::new(TokenApi { api: api.clone(), access: access.clone() }),
     );
     Ok(routes.prepare())
@@ -69,12 +72,19 @@ async fn routes(api: &Api, access: &Arc<Access>) -> anyhow::Result<Routes> {
 struct Site {
     api: Api,
     access: Arc<Access>,
+    ports: Arc<Ports>,
     routes: Routes,
 }
 
 impl Site {
     async fn answer(&self, request: Request<Body>) -> Response<Body> {
-        if request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+        if self.ports.claims(&request) {
+            self.ports.preview(request).await
+        } else if request
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+        {
             let call = |request| self.routes.clone().oneshot(request).map(|Ok(response)| response);
             gate::pass(&self.access, request, call).await
         } else if request.method() == Method::GET && request.uri().path() == gate::METRICS {
@@ -91,10 +101,17 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
     let exists = Box::new(move |id: &sandtree_store::SandboxId| known.get(id.as_str()).is_ok());
     let open = || Access::open(&config.settings, &config.token, engine.store.root(), exists);
     let access = Arc::new(tokio::task::block_in_place(open)?);
+    let open = || Ports::open(config, engine.store.root(), sandboxes.clone(), access.clone());
+    let ports = tokio::task::block_in_place(open)?;
     let stranger_deadline = engine.pace.scale(listener::STRANGER_DEADLINE);
 
     let api = Api::new(config, engine, sandboxes);
-    let site = Arc::new(Site { api: api.clone(), routes: routes(&api, &access).await?, access: access.clone() });
+    let site = Arc::new(Site {
+        api: api.clone(),
+        routes: routes(&api, &access, &ports).await?,
+        ports,
+        access: access.clone(),
+    });
     let recorded = api.engine.ops.layer().layer(service_fn(move |request| {
         let site = site.clone();
         async move { Ok::<_, Infallible>(site.answer(request).await) }
