@@ -45,12 +45,25 @@ pub fn main() -> ExitCode {
         log("this program runs only as PID 1 of a Sandtree guest");
         return ExitCode::FAILURE;
     }
+    keep_freed_buffers();
     match std::panic::catch_unwind(|| serve("/etc".into(), Some(boot::boot()?), vsock::Vsock)) {
         Ok(Err(error)) => log(format_args!("can't boot: {error}")),
         Err(_) => log("the agent panicked"),
     }
     boot::halt();
     ExitCode::FAILURE
+}
+
+/// glibc would give each chunk's buffer back to the kernel, and the next chunk would fault all its pages in again.
+fn keep_freed_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: takes no pointer, and no other thread runs yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        // Or the thread of each transfer would keep as much again.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
 }
 
 fn serve(etc: PathBuf, machine: Option<Machine>, transport: impl Transport) -> io::Result<Infallible> {

@@ -1,12 +1,13 @@
 //! Bytes at offsets: what makes a task's input and outputs safe to send twice.
 
 use std::{
+    collections::VecDeque,
     io,
     os::fd::AsFd,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use sandtree_proto::v1::MAX_CHUNK_BYTES;
 
 use crate::failure::{Reason, Result, failure, invalid};
@@ -17,6 +18,8 @@ const OWN_BYTES: usize = 32 << 10;
 const SHARED_BYTES: usize = 12 << 20;
 /// Input that was sent ahead of its answers is refused past this.
 const MAX_INPUT_BYTES: usize = 8 << 20;
+/// Shorter input is copied, since it would keep the whole buffer that it came in.
+const SHORT_INPUT_BYTES: usize = 16 << 10;
 
 static ALL_OUTPUT_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -37,8 +40,22 @@ impl Output {
         self.sent.len() + self.fresh.len()
     }
 
+    /// How much one output may hold now.
+    pub fn allowance() -> usize {
+        if ALL_OUTPUT_BYTES.load(Relaxed) < SHARED_BYTES { MAX_CHUNK_BYTES } else { OWN_BYTES }
+    }
+
     pub fn has_room(&self) -> bool {
-        self.len() < OWN_BYTES || (self.len() < MAX_CHUNK_BYTES && ALL_OUTPUT_BYTES.load(Relaxed) < SHARED_BYTES)
+        self.len() < Self::allowance()
+    }
+
+    /// As [`Self::push`], with no copy if nothing else waits to be sent.
+    pub fn push_whole(&mut self, data: Vec<u8>) {
+        if !self.fresh.is_empty() {
+            return self.push(&data);
+        }
+        ALL_OUTPUT_BYTES.fetch_add(data.len(), Relaxed);
+        self.fresh = data;
     }
 
     pub fn push(&mut self, data: &[u8]) {
@@ -107,7 +124,8 @@ impl Drop for Output {
 pub struct Input {
     taken: u64,
     consumed: u64,
-    held: BytesMut,
+    /// None is empty.
+    held: VecDeque<Bytes>,
     /// No more will come.
     closed: bool,
     /// No more will be consumed.
@@ -121,8 +139,9 @@ impl Input {
         self.taken
     }
 
+    /// The first bytes held, and empty only if there are none.
     pub fn held(&self) -> &[u8] {
-        &self.held
+        self.held.front().map_or(&[], |piece| &piece[..])
     }
 
     pub fn is_closed(&self) -> bool {
@@ -134,7 +153,7 @@ impl Input {
     }
 
     /// Takes what is new in `data`, and returns the offset of its end.
-    pub fn write(&mut self, offset: u64, data: &[u8], close: bool) -> Result<u64> {
+    pub fn write(&mut self, offset: u64, data: &Bytes, close: bool) -> Result<u64> {
         if data.len() > MAX_CHUNK_BYTES {
             return Err(invalid(format!("{} bytes of input at once; the limit is {MAX_CHUNK_BYTES}", data.len())));
         }
@@ -149,10 +168,15 @@ impl Input {
         if !new.is_empty() && (self.closed || self.broken) {
             return Err(input_closed());
         }
-        if self.held.len() + new.len() > MAX_INPUT_BYTES {
+        if !new.is_empty() && self.taken - self.consumed + new.len() as u64 > MAX_INPUT_BYTES as u64 {
             return Err(failure(Reason::LimitReached, format!("{MAX_INPUT_BYTES} bytes of input are still unread")));
         }
-        self.held.extend_from_slice(new);
+        if new.len() >= SHORT_INPUT_BYTES {
+            self.held.push_back(data.slice_ref(new));
+        } else if !new.is_empty() {
+            let last = self.held.pop_back_if(|last| last.len() < SHORT_INPUT_BYTES).unwrap_or_default();
+            self.held.push_back([&last[..], new].concat().into());
+        }
         self.taken += new.len() as u64;
         self.closed |= close;
         Ok(offset + data.len() as u64)
@@ -167,17 +191,23 @@ impl Input {
         }
     }
 
+    /// At most as many as [`Self::held`] gave.
     pub fn consume(&mut self, count: usize) {
-        self.held.advance(count);
-        self.consumed += count as u64;
-        if self.held.is_empty() {
-            self.held = BytesMut::new();
+        if let Some(first) = self.held.front_mut() {
+            first.advance(count);
         }
+        self.held.pop_front_if(|first| first.is_empty());
+        self.consumed += count as u64;
+    }
+
+    /// Consumes all that [`Self::held`] would give.
+    pub fn take(&mut self) -> Option<Bytes> {
+        self.held.pop_front().inspect(|piece| self.consumed += piece.len() as u64)
     }
 
     pub fn abandon(&mut self) {
         self.broken = true;
-        self.held = BytesMut::new();
+        self.held = VecDeque::new();
     }
 }
 

@@ -1,10 +1,11 @@
 //! A file thread's view of its task: the user, and the streams as blocking readers and writers.
 
-use std::{io, marker::PhantomData, path::Path, sync::Arc};
+use std::{fs::File, io, marker::PhantomData, path::Path, sync::Arc};
 
 use super::error::abandoned;
 use crate::{
     failure::{Reason, Result, os_failure},
+    stream::Output,
     sys::check,
     task::{STDOUT, Task},
     users::{Accounts, User},
@@ -55,6 +56,42 @@ impl Caller {
     pub fn carry_on(&self) -> io::Result<()> {
         if self.task.read(|state| state.stopped) { Err(abandoned()) } else { Ok(()) }
     }
+
+    /// Writes all the input, straight from the frames that it came in.
+    pub fn receive(&self, mut file: &File) -> io::Result<()> {
+        loop {
+            self.wait_for_input()?;
+            let Some(piece) = self.task.update(|state| state.input.take()) else { return Ok(()) };
+            io::Write::write_all(&mut file, &piece)?;
+        }
+    }
+
+    /// Makes all of `source` the output, in buffers that are sent as they are. `expected` need not be its length.
+    pub fn send(&self, mut source: impl io::Read, mut expected: u64) -> io::Result<()> {
+        loop {
+            let most = Output::allowance();
+            let mut piece = Vec::with_capacity(usize::try_from(expected).unwrap_or(most).min(most));
+            let read = io::Read::read_to_end(&mut io::Read::take(&mut source, most as u64), &mut piece);
+            expected = expected.saturating_sub(piece.len() as u64);
+            if !piece.is_empty() {
+                self.wait_for_room()?;
+                self.task.update(|state| state.outputs[STDOUT].push_whole(piece));
+            }
+            if read? < most {
+                return Ok(());
+            }
+        }
+    }
+
+    fn wait_for_input(&self) -> io::Result<()> {
+        self.task.block_until(|state| state.stopped || state.input.is_closed() || !state.input.held().is_empty());
+        self.carry_on()
+    }
+
+    fn wait_for_room(&self) -> io::Result<()> {
+        self.task.block_until(|state| state.stopped || state.outputs[STDOUT].has_room());
+        self.carry_on()
+    }
 }
 
 fn set_effective_uid(uid: u32) -> io::Result<()> {
@@ -64,8 +101,7 @@ fn set_effective_uid(uid: u32) -> io::Result<()> {
 
 impl io::Read for &Caller {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.task.block_until(|state| state.stopped || state.input.is_closed() || !state.input.held().is_empty());
-        self.carry_on()?;
+        self.wait_for_input()?;
         self.task.update(|state| {
             let count = io::Read::read(&mut state.input.held(), buffer)?;
             state.input.consume(count);
@@ -76,8 +112,7 @@ impl io::Read for &Caller {
 
 impl io::Write for &Caller {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.task.block_until(|state| state.stopped || state.outputs[STDOUT].has_room());
-        self.carry_on()?;
+        self.wait_for_room()?;
         let data = &data[..data.len().min(BLOCK_BYTES)];
         self.task.update(|state| state.outputs[STDOUT].push(data));
         Ok(data.len())

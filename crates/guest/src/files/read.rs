@@ -9,10 +9,7 @@ use std::{
 use rustix::fs::{Mode, OFlags};
 use sandtree_proto::guest::v1::file_work;
 
-use super::{
-    caller::{Caller, copy},
-    error::require_regular,
-};
+use super::{caller::Caller, error::require_regular};
 
 /// Opens a regular file. Merely opening a pipe or a device has effects, so this looks first.
 pub fn open(path: &Path, flags: OFlags) -> io::Result<File> {
@@ -33,9 +30,11 @@ pub fn read(caller: &Caller, path: &Path, range: &file_work::Read) -> io::Result
             sought => sought?,
         };
     }
-    match copy(file.take(range.length.unwrap_or(u64::MAX)), caller) {
+    let length = range.length.unwrap_or(u64::MAX);
+    let expected = file.metadata()?.len().saturating_sub(range.offset).min(length);
+    match caller.send(file.take(length), expected) {
         // A file such as `/proc/kmsg`, which has no more for now.
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-        copied => copied.map(drop),
+        sent => sent,
     }
 }

@@ -81,7 +81,7 @@ fn create(caller: &Caller, parent: &Path, name: &OsStr, mode: Option<u32>) -> io
     // The parents are made last, so that an abandoned write leaves none.
     let nearest = parent.ancestors().find(|folder| folder.exists()).unwrap_or(parent);
     let mut staged = Staged::new(caller, &open_folder(nearest)?)?;
-    copy(caller, &staged.file)?;
+    caller.receive(&staged.file)?;
     staged.file.set_permissions(Permissions::from_mode(mode.unwrap_or(0o644)))?;
     caller.carry_on()?;
     fs::create_dir_all(parent)?;
@@ -107,7 +107,7 @@ fn overwrite(caller: &Caller, folder: &OwnedFd, name: &OsStr, old: &File, mode: 
 
     // As root, because the right to write a file doesn't depend on its folder.
     let mut staged = caller.as_root(|| Staged::new(caller, folder))?;
-    copy(caller, &staged.file)?;
+    caller.receive(&staged.file)?;
     caller.carry_on()?;
     // Its mode or owner may have changed during a long upload.
     let before = old.metadata()?;

@@ -28,9 +28,9 @@ fn an_agent_holds_only_so_many_tasks() {
 fn input_that_is_sent_ahead_of_its_answers_is_limited() {
     let mut input = crate::stream::Input::default();
     for mib in 0..8 {
-        input.write(mib << 20, &vec![0; 1 << 20], false).unwrap();
+        input.write(mib << 20, &vec![0; 1 << 20].into(), false).unwrap();
     }
-    assert_eq!(input.write(8 << 20, b"x", false).unwrap_err().reason(), Reason::LimitReached);
+    assert_eq!(input.write(8 << 20, &"x".into(), false).unwrap_err().reason(), Reason::LimitReached);
 }
 
 #[test]
