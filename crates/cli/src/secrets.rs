@@ -16,6 +16,8 @@ use crate::{exec::TerminalMode, failure, json, print};
 
 /// Far above the daemon's own limit, which it names itself. This one only stops an endless input.
 const MAX_INPUT_BYTES: u64 = 64 << 10;
+/// Linux drops what is typed beyond this, with the line end counted, and says nothing.
+const TERMINAL_LINE_BYTES: usize = 4096;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -102,7 +104,9 @@ impl Put {
             let mut line = Vec::new();
             io::stdin().lock().take(MAX_INPUT_BYTES + 1).read_until(b'\n', &mut line).map(|_| line)
         });
-        typed.await?.context("can't read the terminal")
+        let line = typed.await?.context("can't read the terminal")?;
+        ensure!(line.len() < TERMINAL_LINE_BYTES, "a terminal cuts a line this long; use --file or --from-env");
+        Ok(line)
     }
 }
 

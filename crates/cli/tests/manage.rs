@@ -166,10 +166,12 @@ fn a_secret_comes_from_a_pipe_a_file_a_variable_or_a_keyboard_and_is_never_shown
     let terminal = openpty(None, None).unwrap();
     let (mut keyboard, line) = (File::from(terminal.master), terminal.slave);
     let echoes = || tcgetattr(&line).unwrap().local_flags.contains(LocalFlags::ECHO);
-    let mut child = put("--header x-key").stdin(line.try_clone().unwrap()).spawn().unwrap();
-    wait_until("typing is hidden", || !echoes());
-    keyboard.write_all(b"k3y\n").unwrap();
-    assert!(child.wait().unwrap().success() && echoes());
+    for (typed, fits) in [("k3y".into(), true), ("k".repeat(4095), false)] {
+        let mut child = put("--header x-key").stdin(line.try_clone().unwrap()).spawn().unwrap();
+        wait_until("typing is hidden", || !echoes());
+        keyboard.write_all((typed + "\n").as_bytes()).unwrap();
+        assert!(child.wait().unwrap().success() == fits && echoes());
+    }
 
     let values: Vec<_> = seen.all().into_iter().map(|request| request.value).collect();
     assert_eq!(values, ["Bearer k3y", "k3y", "k3y", "k3y"]);
