@@ -64,8 +64,10 @@ impl Drop for Configured {
 
 #[tokio::test]
 async fn a_host_with_tls_and_an_issuer_serves_tls_1_3_takes_jwts_and_logs_json() {
-    let (tls, issuer) =
-        (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), rcgen::KeyPair::generate().unwrap());
+    let (tls, issuer) = (
+        rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(),
+        rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+    );
     for (name, text) in [
         ("cert.pem", tls.cert.pem()),
         ("key.pem", tls.signing_key.serialize_pem()),

@@ -87,7 +87,8 @@ impl Settings {
     pub fn prepared(&self, folder: &Path, exposed: IpAddr) -> anyhow::Result<Self> {
         let (settings, jails) = (access::read_files(self, folder)?, self.spare_jails);
         anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
-        settings.admission.check()?;
+        // The original, since JSON has no NaN.
+        self.admission.check()?;
         settings.network.check()?;
         settings.previews.check()?;
         access::check_settings(&settings, exposed)?;

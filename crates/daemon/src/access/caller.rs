@@ -64,9 +64,16 @@ pub struct Caller {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Account {
     pub tenant: Tenant,
-    /// Viewers, tokens for one sandbox and previews are handed to others. They are counted apart, so that they can't
-    /// keep the tenant from revoking them.
-    pub lesser: bool,
+    pub class: Class,
+}
+
+/// Each is counted apart, so that what a tenant hands to others can't lock the tenant out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Class {
+    User,
+    /// Viewers, and tokens for one sandbox.
+    Limited,
+    Preview,
 }
 
 impl Caller {
@@ -81,7 +88,7 @@ impl Caller {
 
     /// An admin has none, since the operator must get through to a tenant that is flooding the daemon.
     pub(super) fn account(&self) -> Option<Account> {
-        let lesser = self.role == Role::Viewer || self.sandbox.is_some();
-        (!self.is_admin()).then(|| Account { tenant: self.tenant.clone(), lesser })
+        let class = if self.role == Role::Viewer || self.sandbox.is_some() { Class::Limited } else { Class::User };
+        (!self.is_admin()).then(|| Account { tenant: self.tenant.clone(), class })
     }
 }

@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use sandtree_store::Tenant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Caller, caller::Account};
+use super::{
+    Caller,
+    caller::{Account, Class},
+};
 use crate::error::{Error, Reason, Result};
 
 const STRANGERS: usize = 512;
@@ -57,7 +60,7 @@ impl Lobby {
 impl Visitor {
     /// Lets a connection stay that has shown a preview URL. With no tenant it is not counted.
     pub fn welcome(&self, tenant: Option<&Tenant>) -> Result<()> {
-        self.stay(|| tenant.map(|tenant| Account { tenant: tenant.clone(), lesser: true }))
+        self.stay(|| tenant.map(|tenant| Account { tenant: tenant.clone(), class: Class::Preview }))
     }
 
     /// Lets a connection stay that has shown a token.

@@ -34,11 +34,12 @@ impl Rates {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::access::caller::Class;
 
     #[test]
     fn a_tenant_gets_its_rate_and_no_more_whatever_others_do() {
         let (mut rates, start, ten) = (Rates::default(), Instant::now(), NonZeroU32::new(10).unwrap());
-        let account = |tenant: &str| Account { tenant: tenant.parse().unwrap(), lesser: false };
+        let account = |tenant: &str| Account { tenant: tenant.parse().unwrap(), class: Class::User };
         let mut spend = |tenant: &str, millis| rates.spend(account(tenant), ten, start + Duration::from_millis(millis));
         assert!((0..10).all(|_| spend("busy", 0).is_ok()));
         assert!((0..100).all(|other| spend(&format!("t{other}"), 0).is_ok()));

@@ -41,6 +41,10 @@ fn claims(changes: Value) -> Value {
     over(good, changes)
 }
 
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 fn signed(key: &KeyPair, changes: Value) -> String {
     let key = EncodingKey::from_ec_der(&key.serialize_der());
     jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims(changes), &key).unwrap()
@@ -53,7 +57,7 @@ fn every_kind_of_key_verifies_from_pem_and_rsa_from_a_jwks() {
         (&rcgen::PKCS_ECDSA_P384_SHA384, Algorithm::ES384),
         (&rcgen::PKCS_ED25519, Algorithm::EdDSA),
     ];
-    let mut pem = KeyPair::generate().unwrap().public_key_pem() + &RSA_PEM.replace('\n', "\r\n");
+    let mut pem = new_key().public_key_pem() + &RSA_PEM.replace('\n', "\r\n");
     let jwts = kinds.map(|(kind, algorithm)| {
         let key = KeyPair::generate_for(kind).unwrap();
         pem += &key.public_key_pem();
@@ -71,14 +75,14 @@ fn every_kind_of_key_verifies_from_pem_and_rsa_from_a_jwks() {
 
 #[test]
 fn a_jwt_is_refused_with_the_reason() {
-    let key = KeyPair::generate().unwrap();
+    let key = new_key();
     let jwts = trusting(&key.public_key_pem(), json!({}));
     let good = signed(&key, json!({"sub": "x".repeat(MAX_JWT_SUBJECT_BYTES), "nbf": now() + 5}));
     jwts.check(&good).unwrap();
     let as_secret = EncodingKey::from_secret(key.public_key_pem().as_bytes());
     let payload = good.split('.').nth(1).unwrap();
     for (jwt, words) in [
-        (signed(&KeyPair::generate().unwrap(), json!({})), "none of the issuer's keys"),
+        (signed(&new_key(), json!({})), "none of the issuer's keys"),
         (
             jsonwebtoken::encode(&Header::default(), &claims(json!({})), &as_secret).unwrap(),
             "none of the issuer's keys",
@@ -104,7 +108,7 @@ fn a_jwt_is_refused_with_the_reason() {
 
 #[test]
 fn the_operator_chooses_the_claims_and_the_highest_role() {
-    let key = KeyPair::generate().unwrap();
+    let key = new_key();
     for (settings, claims, tenant, role) in [
         (json!({}), json!({"role": "admin"}), "acme", Role::User),
         (json!({"max_role": "admin"}), json!({"role": "admin"}), "acme", Role::Admin),
@@ -122,7 +126,7 @@ fn too_many_keys_or_none_that_is_public_are_refused() {
     let error = |text: &str| keys::parse(text).err().map(|error| error.to_string());
     assert_eq!(error(&RSA_PEM.repeat(keys::MAX_JWT_KEYS)), None);
     assert!(error(&RSA_PEM.repeat(keys::MAX_JWT_KEYS + 1)).unwrap().contains("the most is 32"));
-    let private = KeyPair::generate().unwrap().serialize_pem();
+    let private = new_key().serialize_pem();
     for text in [r#"{"keys": [{"kty": "oct", "k": "c2VjcmV0"}]}"#, &RSA_JWKS.replace("\"sig\"", "\"enc\""), &private] {
         assert!(error(text).unwrap().contains("it has no RSA"));
     }
@@ -158,7 +162,7 @@ async fn a_jwks_past_its_limit_leaves_the_last_keys_in_place() {
 
 #[tokio::test]
 async fn an_unknown_key_brings_a_refresh_and_a_withdrawn_key_ends_its_jwts() {
-    let key = KeyPair::generate().unwrap();
+    let key = new_key();
     let jwts = fetching(vec![RSA_JWKS.into(), key.public_key_pem()]).await;
     let accepted = async |jwt: &str| {
         let start = Instant::now();
