@@ -12,6 +12,7 @@ if [ "${2-}" = inside ]; then
     mount -o bind . root/tmp
     mount -o bind /dev root/dev
     # The daemon reads the host's authorities once, so all tests share one.
+    # shellcheck disable=SC2016 # the inner shell expands it
     [ -e server.pem ] || chroot root sh -ec '
         cd /tmp
         new="openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 30"
