@@ -39,8 +39,8 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
     all.filter(|path| path.extension().is_some_and(|extension| extension == "rs" || extension == "py")).collect()
 }
 
-/// A constant's value outside tests, in seconds if it is a duration.
-fn value(file: &str, name: &str) -> Option<f64> {
+/// A constant's value outside tests, or both ends of a range. Sizes are in bytes, and durations in seconds.
+fn values(file: &str, name: &str) -> Option<Vec<f64>> {
     let (package, module) = file.split_once('/')?;
     let places = [
         format!("crates/{package}/src/{module}.rs"),
@@ -51,7 +51,8 @@ fn value(file: &str, name: &str) -> Option<f64> {
     let defines = |line: &&str| line.contains(&format!("const {name}:")) || line.starts_with(&format!("{name} ="));
     let expression = text.lines().find(defines)?.split_once('=')?.1.split([';', '#']).next()?;
     let expression = expression.rsplit("else {").next()?.replace("Duration::from_secs", "");
-    evaluate(&expression.replace(['_', ' ', '}'], ""))
+    let unit = if name.ends_with("_MIB") { 20f64.exp2() } else { 1.0 };
+    expression.replace(['_', ' ', '}'], "").split("..=").map(|end| Some(evaluate(end)? * unit)).collect()
 }
 
 fn evaluate(expression: &str) -> Option<f64> {
@@ -88,9 +89,9 @@ fn each_stated_limit_is_its_constants_value() {
     let mut wrong = Vec::new();
     for Row { limit, constants, .. } in rows() {
         for (file, name) in constants {
-            let value = value(file, name).map(|value| if name.ends_with("_MIB") { value * 20f64.exp2() } else { value });
-            if !value.is_some_and(|value| stated(limit).contains(&value)) {
-                wrong.push(format!("{file} {name} is {value:?}, and not{limit}"));
+            let values = values(file, name);
+            if !values.as_ref().is_some_and(|values| values.iter().all(|value| stated(limit).contains(value))) {
+                wrong.push(format!("{file} {name} is {values:?}, and not{limit}"));
             }
         }
     }
@@ -109,7 +110,7 @@ fn each_limit_names_a_test_that_exists() {
 #[test]
 fn each_constant_in_a_file_of_limits_is_on_the_page() {
     let mut missing = Vec::new();
-    for package in ["daemon", "net", "store"] {
+    for package in ["client", "daemon", "net"] {
         let text = fs::read_to_string(root().join(format!("crates/{package}/src/limits.rs"))).unwrap();
         let declared = text.lines().filter_map(|line| line.split_once("const ")?.1.split_once(": "));
         let sizes = declared.filter(|(_, kind)| !kind.starts_with("Duration"));

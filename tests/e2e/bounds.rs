@@ -96,6 +96,27 @@ async fn a_templates_texts_are_refused_just_past_their_limits() {
 }
 
 #[tokio::test]
+async fn a_page_ends_at_a_thousand_entries() {
+    // Every call leaves an entry in the audit log, which is paged as the other lists are.
+    let client = client();
+    futures::future::try_join_all((0..1001).map(|_| client.caller())).await.unwrap();
+    for (page_size, expected) in [(0, 100), (1001, 1000)] {
+        let request = proto::ListAuditEntriesRequest { page_size, ..Default::default() };
+        let page = client.raw().operations().list_audit_entries(request).await.unwrap().into_inner();
+        assert_eq!((page.entries.len(), page.next_page_token.is_empty()), (expected, false));
+    }
+}
+
+#[tokio::test]
+async fn a_health_check_past_its_limit_is_refused() {
+    // A name takes three bytes more on the wire.
+    for (bytes, code) in [(253, Code::NotFound), (254, Code::OutOfRange)] {
+        let request = tonic_health::pb::HealthCheckRequest { service: text(bytes) };
+        assert_eq!(client().raw().health().check(request).await.unwrap_err().code(), code);
+    }
+}
+
+#[tokio::test]
 async fn a_ninth_transfer_of_a_snapshot_is_refused() {
     let import = || {
         let header = proto::ImportSnapshotRequest { part: Some(Part::Header(Default::default())) };

@@ -183,6 +183,23 @@ mod tests {
     }
 
     #[test]
+    fn a_configuration_past_its_limit_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "#".repeat(1 << 20)).unwrap();
+        Config::load(file.path()).unwrap();
+        file.as_file().set_len(MAX_BYTES + 1).unwrap();
+        assert!(format!("{:#}", Config::load(file.path()).unwrap_err()).contains("larger than 1 MiB"));
+    }
+
+    #[test]
+    fn the_emulated_hosts_size_is_refused_just_past_its_range() {
+        for (key, least, most) in [("memory_mib", 1024, 524_288), ("disk_gib", 2, 8192)] {
+            let accepted = |value| Config::parse(format!("[emulated]\n{key} = {value}").as_bytes()).is_ok();
+            assert_eq!([least - 1, least, most, most + 1].map(accepted), [false, true, true, false], "{key}");
+        }
+    }
+
+    #[test]
     fn paths_are_relative_to_the_file_and_the_file_is_optional() {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("config.toml");

@@ -255,10 +255,12 @@ mod tests {
     }
 
     #[test]
-    fn an_emptied_token_is_refused() {
+    fn a_token_that_is_too_short_or_too_long_is_refused() {
         let (home, _folder) = home("home");
-        fs::write(home.root.join("token"), "\n").unwrap();
-        assert!(home.token().unwrap_err().to_string().contains("delete it"));
+        for (length, refused) in [(0, true), (15, true), (16, false), (256, false), (257, true)] {
+            fs::write(home.root.join("token"), "x".repeat(length) + "\n").unwrap();
+            assert_eq!(home.token().is_err_and(|error| error.to_string().contains("delete it")), refused, "{length}");
+        }
     }
 
     #[test]

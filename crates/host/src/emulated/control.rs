@@ -80,3 +80,17 @@ pub(super) fn call(home: &Home, request: Request, deadline: Duration) -> Result<
         Err(error) => Err(error).context("the emulated host stopped before it answered"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::emulated::shell;
+
+    #[test]
+    fn a_script_that_is_too_long_is_not_sent() {
+        let folder = tempfile::tempdir().unwrap();
+        let error = |bytes| shell(&Home::at(folder.path()).unwrap(), &"#".repeat(bytes)).unwrap_err().to_string();
+        assert!(error(MAX_SCRIPT_BYTES).contains("no emulated host"));
+        assert!(error(MAX_SCRIPT_BYTES + 1).contains("longer than 100 KiB"));
+    }
+}
