@@ -79,6 +79,7 @@ impl From<sandtree_store::Error> for Error {
             Store::NotFound { .. } => Reason::ImageNotFound,
             Store::NameTaken(_) => Reason::NameTaken,
             Store::NoSpace(_) => Reason::HostFull,
+            Store::OverQuota { .. } => Reason::QuotaExceeded,
             Store::Damaged(_) => Reason::Damaged,
             Store::NewerFormat { .. } => Reason::Incompatible,
             Store::Invalid(_) => Reason::InvalidArgument,

@@ -9,19 +9,17 @@ use std::{
 
 use parking_lot::Mutex;
 use sandtree_store::{Pin, SnapshotId};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, watch},
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, time::sleep};
 
 use crate::{
     admission::{Admission, Patience, Share},
     engine::{Engine, Origin, Scratch},
-    error::{Error, Reason, Result, detached},
+    error::{Error, Result, detached},
     guest::Link,
     keyed_lock::KeyedLock,
     limits,
     model::{self, Profile, SnapshotMeta},
+    sandboxes::{Slot, Slots},
 };
 
 const LINGER: Duration = Duration::from_secs(3);
@@ -43,12 +41,12 @@ pub struct Inspectors {
     admission: Arc<Admission>,
     open: Mutex<HashMap<SnapshotId, Weak<Inspector>>>,
     opening: KeyedLock,
-    slots: Arc<Semaphore>,
+    slots: Slots,
 }
 
 impl Inspectors {
     pub fn new(engine: Arc<Engine>, admission: Arc<Admission>) -> Arc<Self> {
-        let slots = Arc::new(Semaphore::new(limits::INSPECTORS));
+        let slots = Slots::new(limits::INSPECTORS, "snapshots are being read");
         Arc::new(Self { engine, admission, open: Mutex::default(), opening: KeyedLock::default(), slots })
     }
 
@@ -71,10 +69,7 @@ impl Inspectors {
 
     async fn start(self: &Arc<Self>, snapshot: Pin) -> Result<Arc<Inspector>> {
         let engine = &self.engine;
-        let slot = timeout(engine.pace.scale(QUEUE_LIMIT), self.slots.clone().acquire_owned()).await;
-        let busy =
-            || Error::new(Reason::LimitReached, format!("{} snapshots are being read already", limits::INSPECTORS));
-        let slot = slot.map_err(|_| busy())?.map_err(|_| busy())?;
+        let slot = self.slots.take(&snapshot.snapshot().tenant, sleep(engine.pace.scale(QUEUE_LIMIT))).await?;
         let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
         let patience = Patience::default().at_most(engine.pace.scale(QUEUE_LIMIT));
         let share = self.admission.lend(meta.profile.size.memory_mib, &patience).await?;
@@ -92,7 +87,7 @@ impl Inspectors {
         snapshot: Pin,
         inspector: Arc<Inspector>,
         mut scratch: Scratch,
-        _room: (OwnedSemaphorePermit, Share),
+        _room: (Slot, Share),
     ) {
         let mut used = inspector.used.subscribe();
         let how = loop {

@@ -12,7 +12,7 @@ pub const MAX_DISK_MIB: u32 = 1 << 20;
 pub const IMAGE_BYTES: u64 = 64 << 30;
 /// What an export may hold, uncompressed and less its holes.
 pub const IMPORT_BYTES: u64 = 256 << 30;
-/// Exports and imports at once.
+/// One tenant's exports and imports at once.
 pub const TRANSFERS: usize = 8;
 pub const FORKS: u32 = 64;
 /// How long a create or a fork may ask to wait for room.
@@ -21,7 +21,7 @@ pub const WARM_POOL: u32 = 64;
 /// A sandbox's own limits, where it has them.
 pub const PROCESSES: RangeInclusive<u64> = 8..=1 << 22;
 pub const BYTES_PER_SECOND: RangeInclusive<u64> = 64 << 10..=1 << 40;
-/// Snapshots that are being read or compared at once.
+/// One tenant's snapshots that are being read or compared at once.
 pub const INSPECTORS: usize = 16;
 /// Automatic snapshots that one sandbox keeps, and temporary ones.
 pub const KEPT_SNAPSHOTS: usize = 1000;

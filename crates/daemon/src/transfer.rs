@@ -23,13 +23,15 @@ pub struct Wish {
     pub tenant: Tenant,
     pub name: Option<Name>,
     pub files_only: bool,
+    /// What is left of the tenant's quota.
+    pub room_bytes: u64,
 }
 
 /// Blocks. It stores nothing until the result is committed.
 pub fn read(engine: &Engine, source: impl Read, wish: Wish) -> Result<Import> {
-    let Wish { tenant, name, files_only } = wish;
+    let Wish { tenant, name, files_only, room_bytes } = wish;
     let options = ImportOptions { files_only, max_bytes: limits::IMPORT_BYTES, reserve_bytes: engine.reserve_bytes() };
-    let mut import = engine.store.import(source, options)?;
+    let mut import = engine.store.import_within(source, options, room_bytes)?;
     let mut meta =
         checked_meta(&import).map_err(|error| Error::invalid(error.message).context("the export is not valid"))?;
     // It is older than every sandbox that can go back to it, whatever the clock said where it was captured.

@@ -13,6 +13,8 @@ pub enum Error {
     NameTaken(Name),
     #[error("not enough space: {0}")]
     NoSpace(String),
+    #[error("the export holds more than the {} MiB that are left of the tenant's quota", room_bytes >> 20)]
+    OverQuota { room_bytes: u64 },
     /// Stored or imported bytes are not those that were written.
     #[error("damaged data: {0}")]
     Damaged(String),

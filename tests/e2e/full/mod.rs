@@ -5,5 +5,7 @@ mod commands;
 mod diffs;
 mod faults;
 mod files;
+mod limits;
 mod network;
+mod tenants;
 mod tree;

@@ -14,6 +14,7 @@ mod rules;
 mod side;
 #[cfg(test)]
 mod tests;
+pub mod unpinned;
 mod walk;
 
 use std::{

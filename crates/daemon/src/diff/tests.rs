@@ -252,11 +252,47 @@ async fn a_file_over_the_limit_is_named_unless_only_its_mode_changed() {
     let top = made("truncate -s 33M from/big to/big; chmod +x to/big");
     let sides = Local::both(&top, |_| {});
     assert_eq!(patch(&sides, "/").await.unwrap(), b"diff --git a/big b/big\nold mode 100644\nnew mode 100755\n");
-    sh(&top, "echo >> to/big");
+    sh(&top, "truncate -s 32M */big; echo >> to/big");
     let error = patch(&sides, "/").await.unwrap_err();
-    assert!(error.reason == Reason::LimitReached && error.message.starts_with("\"big\" has 34603009 bytes"), "{error}");
-    sh(&top, "rm */big; for n in $(seq 9); do truncate -s 30M to/$n; done");
+    assert!(error.reason == Reason::LimitReached && error.message.starts_with("\"big\" has 33554433 bytes"), "{error}");
+    sh(&top, "rm */big; for n in $(seq 8); do truncate -s 32M to/$n; done; echo > to/9");
     assert!(patch(&sides, "/").await.unwrap_err().message.contains("256 MiB"));
+}
+
+#[tokio::test]
+async fn ignore_files_just_too_large_or_too_deep_are_refused() {
+    let top = made(r"head -c 2M /dev/zero | tr '\0' '#' > to/.gitignore");
+    let sides = Local::both(&top, |_| {});
+    patch(&sides, "/").await.unwrap();
+    sh(&top, "echo >> to/.gitignore");
+    assert!(patch(&sides, "/").await.unwrap_err().message.contains("over 2 MiB"));
+
+    sh(&top, "cd to; for n in $(seq 64); do echo x > .gitignore; mkdir d; cd d; done");
+    patch(&sides, "/").await.unwrap();
+    sh(&top, &format!("echo x > to/{}.gitignore", "d/".repeat(64)));
+    assert!(patch(&sides, "/").await.unwrap_err().message.contains("over 64 .gitignore files"));
+}
+
+#[tokio::test]
+async fn a_file_with_a_line_too_many_is_patched_as_a_binary_one() {
+    let top = made("yes | head -n 250000 > to/text; yes | head -n 250001 > to/long");
+    let patch = String::from_utf8(patch(&Local::both(&top, |_| {}), "/").await.unwrap()).unwrap();
+    let (long, text) = patch.split_once("diff --git a/text").unwrap();
+    assert_eq!([long, text].map(|part| part.contains("GIT binary patch")), [true, false]);
+}
+
+#[tokio::test]
+async fn a_process_too_many_is_refused() {
+    struct Running(u32);
+    impl Source for Running {
+        async fn ask(&self, _: &str, _: Survey, _: usize) -> Result<Bytes> {
+            let process = |pid| crate::guest::wire::survey::Process { pid, ..Default::default() };
+            Ok((0..self.0).flat_map(|pid| process(pid).encode_length_delimited_to_vec()).collect())
+        }
+    }
+    assert_eq!(super::processes::changes(&[Running(0), Running(32_768)]).await.unwrap().len(), 32_768);
+    let refusal = super::processes::changes(&[Running(0), Running(32_769)]).await.err().unwrap();
+    assert_eq!(refusal.reason, Reason::LimitReached);
 }
 
 #[tokio::test]

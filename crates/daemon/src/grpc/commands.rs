@@ -10,6 +10,7 @@ use tonic::{Request, Response};
 
 use super::{Api, Call, Replies, Reply, paging, replies, wire};
 use crate::{
+    access::Role,
     commands::{Cause, Command, CommandId, Event, Follow, Reader, Spec, Terminal},
     error::{Error, Reason, Result},
     limits,
@@ -229,7 +230,8 @@ impl CommandService for Api {
         let (api, request) = self.call(request)?;
         let (sandbox, command) =
             if request.no_wait { api.find(request.command)? } else { api.find_live(request.command).await? };
-        let follow = if request.no_wait { Follow::No } else { follow(request.lossless) };
+        let lossless = request.lossless && api.caller.role != Role::Viewer;
+        let follow = if request.no_wait { Follow::No } else { follow(lossless) };
         let events = output(sandbox, Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?);
         Ok(Response::new(events.map_ok(|event| v1::ReadOutputResponse { event: Some(event) }).boxed()))
     }

@@ -85,7 +85,7 @@ impl Call {
     }
 
     pub(super) async fn brood_for(&self, request: v1::CreateSandboxRequest) -> Result<Brood> {
-        let network = self.network_policy(request.network.unwrap_or_default())?;
+        let network = self.network_policy(request.network.unwrap_or_default(), &Default::default())?;
         let lifecycle = policies::lifecycle(request.lifecycle.unwrap_or_default())?;
         let checkpoints = policies::checkpoints(request.checkpoints.unwrap_or_default())?;
         let caps = policies::caps(request.limits.unwrap_or_default())?;

@@ -1,6 +1,7 @@
 //! DaemonService.
 
 use sandtree_proto::v1::{self, daemon_service_server::DaemonService};
+use sandtree_store::FsckReport;
 use tonic::{Request, Response};
 
 use super::{Api, Reply, wire};
@@ -11,6 +12,30 @@ use crate::{
 };
 
 const MAX_DAMAGE: usize = 10_000;
+
+fn describe(report: FsckReport) -> v1::CheckStoreResponse {
+    use v1::damage::Subject;
+    let damage = |subject, problem| v1::Damage { subject, name: String::new(), problem };
+    let snapshots = report.snapshots.into_iter().map(|snapshot| {
+        let note = if snapshot.deleted { " (it is deleted, but a sandbox still needs it)" } else { "" };
+        let found = damage(Some(Subject::SnapshotId(snapshot.id.to_string())), snapshot.problems.join("; ") + note);
+        v1::Damage { name: wire::text(&snapshot.name), ..found }
+    });
+    let catalog = report.catalog.into_iter().map(|problem| damage(None, problem));
+    let files = report
+        .blobs
+        .into_iter()
+        .map(|(digest, problem)| damage(Some(Subject::FileDigest(digest.to_string())), problem));
+    let templates = report
+        .templates
+        .iter()
+        .map(|name| damage(Some(Subject::Template(name.to_string())), "its image is damaged".into()));
+    v1::CheckStoreResponse {
+        checked_snapshots: report.checked_snapshots,
+        checked_files: report.checked_blobs,
+        damage: catalog.chain(files).chain(templates).chain(snapshots).take(MAX_DAMAGE).collect(),
+    }
+}
 
 #[tonic::async_trait]
 impl DaemonService for Api {
@@ -28,30 +53,10 @@ impl DaemonService for Api {
         Ok(Response::new(v1::DrainResponse { paused_sandboxes: u32::try_from(paused).unwrap_or(u32::MAX) }))
     }
 
-    async fn check_store(&self, _: Request<v1::CheckStoreRequest>) -> Reply<v1::CheckStoreResponse> {
-        use v1::damage::Subject;
-        let slot = self.transfer_slot()?;
+    async fn check_store(&self, request: Request<v1::CheckStoreRequest>) -> Reply<v1::CheckStoreResponse> {
+        let slot = self.call(request)?.0.transfer_slot().await?;
         let report = self.engine.with_store(move |store| store.fsck().inspect(|_| drop(slot))).await?;
-        let damage = |subject, problem| v1::Damage { subject, name: String::new(), problem };
-        let snapshots = report.snapshots.into_iter().map(|snapshot| {
-            let note = if snapshot.deleted { " (it is deleted, but a sandbox still needs it)" } else { "" };
-            let found = damage(Some(Subject::SnapshotId(snapshot.id.to_string())), snapshot.problems.join("; ") + note);
-            v1::Damage { name: wire::text(&snapshot.name), ..found }
-        });
-        let catalog = report.catalog.into_iter().map(|problem| damage(None, problem));
-        let files = report
-            .blobs
-            .into_iter()
-            .map(|(digest, problem)| damage(Some(Subject::FileDigest(digest.to_string())), problem));
-        let templates = report
-            .templates
-            .iter()
-            .map(|name| damage(Some(Subject::Template(name.to_string())), "its image is damaged".into()));
-        Ok(Response::new(v1::CheckStoreResponse {
-            checked_snapshots: report.checked_snapshots,
-            checked_files: report.checked_blobs,
-            damage: catalog.chain(files).chain(templates).chain(snapshots).take(MAX_DAMAGE).collect(),
-        }))
+        Ok(Response::new(describe(report)))
     }
 
     async fn verify_snapshot(&self, request: Request<v1::VerifySnapshotRequest>) -> Reply<v1::VerifySnapshotResponse> {
@@ -66,5 +71,16 @@ impl DaemonService for Api {
             differing_pages: verification.differing_pages,
             differing_bytes: verification.differing_bytes,
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_lists_only_the_first_damage() {
+        let report = FsckReport { catalog: (0..=MAX_DAMAGE).map(|n| n.to_string()).collect(), ..FsckReport::default() };
+        assert_eq!(describe(report).damage.pop().unwrap().problem, (MAX_DAMAGE - 1).to_string());
     }
 }

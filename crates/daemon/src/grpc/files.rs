@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
-use prost::Message;
+use bytes::Bytes;
 use sandtree_proto::v1::{self, file_service_server::FileService, upload_folder_request, write_file_request};
-use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
@@ -233,15 +231,13 @@ impl FileService for Api {
         let (api, v1::WatchFolderRequest { folder, recursive }) = self.call(request)?;
         // A watch doesn't keep its sandbox awake: nothing changes in a paused one.
         let work = api.job(folder, Kind::Watch(work::Watch { recursive })).await?.work;
-        let codec = LengthDelimitedCodec::builder().max_frame_length(v1::MAX_CHUNK_BYTES).new_codec();
-        Ok(Response::new(replies((work, codec, BytesMut::new()), |(mut work, mut codec, mut buffer)| async move {
+        Ok(Response::new(replies((work, guest::WatchEvents::default()), |(mut work, mut events)| async move {
             loop {
-                if let Some(frame) = codec.decode(&mut buffer).map_err(|_| guest::unexpected())? {
-                    let events = v1::WatchFolderResponse::decode(frame.freeze()).map_err(|_| guest::unexpected())?;
-                    return Ok(Some((events, (work, codec, buffer))));
+                if let Some(message) = events.take()? {
+                    return Ok(Some((message, (work, events))));
                 }
                 match work.read_when_ready().await? {
-                    Some(data) => buffer.extend_from_slice(&data),
+                    Some(data) => events.push(&data),
                     None => return Ok(None),
                 }
             }

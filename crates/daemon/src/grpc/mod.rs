@@ -34,7 +34,7 @@ use crate::{
     inspectors::Inspectors,
     keyed_lock::KeyedLock,
     limits,
-    sandboxes::Sandboxes,
+    sandboxes::{Sandboxes, Slots},
     templates::Templates,
 };
 
@@ -50,7 +50,7 @@ struct Api {
     inspectors: Arc<Inspectors>,
     requests: Arc<KeyedLock>,
     /// Each export, import and check of the store holds a thread.
-    transfers: Arc<tokio::sync::Semaphore>,
+    transfers: Arc<Slots>,
     emulated: bool,
 }
 
@@ -64,7 +64,7 @@ impl Api {
             sandboxes,
             templates,
             requests: Arc::default(),
-            transfers: Arc::new(tokio::sync::Semaphore::new(limits::TRANSFERS)),
+            transfers: Arc::new(Slots::new(limits::TRANSFERS, "exports, imports and checks of the store are under way")),
             emulated: config.emulated,
         }
     }

@@ -103,6 +103,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn one_checkpoint_too_many_is_refused() {
+        let kept = |keep| checkpoints(v1::CheckpointPolicy { mode: 0, keep }).ok().map(|policy| policy.keep);
+        assert_eq!([0, 1000, 1001].map(kept), [Some(10), Some(1000), None]);
+    }
+
+    #[test]
     fn a_limit_just_outside_its_range_is_refused() {
         let taken = |processes, disk_bytes_per_second, network_bytes_per_second| {
             caps(v1::Limits { processes, disk_bytes_per_second, network_bytes_per_second }).is_ok()

@@ -8,7 +8,7 @@ use tonic::{Request, Response};
 
 use super::{Api, Attempt, Call, Replies, Reply, paging, policies, replies, wire};
 use crate::{
-    error::{Result, blocking},
+    error::{Error, Result, blocking},
     limits::Pairs,
     model::{SandboxState, SnapshotKind},
     network::{self, Policy},
@@ -74,10 +74,14 @@ impl Call {
         self.look_up(&sandbox, sandbox.order_within(order, &self.caller.patience).await?.view).await
     }
 
-    pub(super) fn network_policy(&self, given: v1::NetworkPolicy) -> Result<Policy> {
-        let policy = network::policy_from_wire(given)?;
+    /// A secret that `now` names may have been deleted, and that must not keep a caller from closing the network.
+    pub(super) fn network_policy(&self, given: v1::NetworkPolicy, now: &Policy) -> Result<Policy> {
+        let policy = network::policy_from_wire(given.clone())?;
+        let (mut secrets, named) = (given.secrets, network::policy_to_wire(now).secrets);
+        secrets.retain(|secret| !named.contains(secret));
+        let added = network::policy_from_wire(v1::NetworkPolicy { secrets, ..given })?;
         self.note.detail(format!("network {policy}"));
-        self.engine.networks.check(&self.caller.tenant, &policy)?;
+        self.engine.networks.check(&self.caller.tenant, &added)?;
         Ok(policy)
     }
 }
@@ -133,11 +137,11 @@ impl SandboxService for Api {
 
     async fn update_sandbox(&self, request: Request<v1::UpdateSandboxRequest>) -> Reply<v1::UpdateSandboxResponse> {
         let (api, request) = self.call(request)?;
-        api.sandbox(&request.sandbox_id)?;
+        let now = api.sandbox(&request.sandbox_id)?.view().meta;
         let update = Update {
             lifecycle: request.lifecycle.map(policies::lifecycle).transpose()?,
             checkpoints: request.checkpoints.map(policies::checkpoints).transpose()?,
-            network: request.network.map(|policy| api.network_policy(policy)).transpose()?,
+            network: request.network.map(|policy| api.network_policy(policy, &now.network)).transpose()?,
             renew: None,
         };
         let sandbox = api.order(&request.sandbox_id, Order::Update(update)).await?;
@@ -147,6 +151,9 @@ impl SandboxService for Api {
     async fn renew_sandbox(&self, request: Request<v1::RenewSandboxRequest>) -> Reply<v1::RenewSandboxResponse> {
         let (api, request) = self.call(request)?;
         let sandbox = api.sandbox(&request.sandbox_id)?;
+        if request.lifetime.is_some() && api.caller.sandbox.is_some() {
+            return Err(Error::denied("a token for one sandbox can renew its lifetime, but not replace it").into());
+        }
         let lifetime = request.lifetime.map(|lifetime| wire::duration("the lifetime", lifetime)).transpose()?;
         let update = Update { renew: Some(lifetime.map(Option::unwrap_or_default)), ..Update::default() };
         let view = sandbox.order(Order::Update(update)).await?.view;
@@ -181,7 +188,8 @@ impl SandboxService for Api {
                 }
             };
             let kept = match receipt.kept {
-                Some(id) => Some(api.snapshot(id.as_str()).await?),
+                // It may have been deleted since, and the rollback has happened all the same.
+                Some(id) => api.snapshot(id.as_str()).await.ok(),
                 None => None,
             };
             api.note.target(&snapshot);

@@ -8,7 +8,7 @@ use std::{
 use futures::StreamExt;
 use sandtree_proto::v1::{self, import_snapshot_request, snapshot_service_server::SnapshotService};
 use sandtree_store::{Snapshot, SnapshotFilter, Store};
-use tokio::{io::AsyncWriteExt, sync::OwnedSemaphorePermit};
+use tokio::io::AsyncWriteExt;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -20,11 +20,12 @@ use super::{
 use crate::{
     access::Caller,
     engine::Engine,
-    error::{Error, Reason, Result, blocking, detached},
+    error::{Error, Result, blocking, detached},
     limits,
     model::{self, SnapshotKind, SnapshotMeta},
     ops::{Event, EventKind},
     sandbox::{Order, SnapshotWish},
+    sandboxes::Slot,
     transfer,
 };
 
@@ -120,14 +121,13 @@ impl Api {
         let engine = self.engine.clone();
         blocking(move || describe(&engine, &snapshot)).await
     }
-
-    pub(super) fn transfer_slot(&self) -> Result<OwnedSemaphorePermit> {
-        let message = format!("{} exports, imports and checks of the store are under way already", limits::TRANSFERS);
-        self.transfers.clone().try_acquire_owned().map_err(|_| Error::new(Reason::LimitReached, message))
-    }
 }
 
 impl Call {
+    pub(super) async fn transfer_slot(&self) -> Result<Slot> {
+        self.transfers.take(&self.caller.tenant, std::future::ready(())).await
+    }
+
     pub(super) async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
         let engine = self.engine.clone();
         self.with_snapshot(name, move |_, found| describe(&engine, &found)).await
@@ -212,7 +212,7 @@ impl SnapshotService for Api {
     async fn export_snapshot(&self, request: Request<v1::ExportSnapshotRequest>) -> Reply<Self::ExportSnapshotStream> {
         let (api, request) = self.call(request)?;
         let snapshot = api.pin(&request.snapshot).await?;
-        let (slot, (writer, reader)) = (self.transfer_slot()?, tokio::io::duplex(PIPE_BYTES));
+        let (slot, (writer, reader)) = (api.transfer_slot().await?, tokio::io::duplex(PIPE_BYTES));
         let out = BufWriter::with_capacity(PIPE_BYTES, Impatient(writer));
         // When the client goes, so does the reader, and the next write fails.
         let export = tokio::task::spawn_blocking(move || transfer::export(&snapshot, out).inspect(|()| drop(slot)));
@@ -240,11 +240,12 @@ impl SnapshotService for Api {
             Sent::Header(_) => None,
         });
         let (tenant, storage) = (&api.caller.tenant, &self.sandboxes.storage);
-        storage.check(tenant).await?;
+        let room_bytes = storage.room_bytes(tenant).await?;
         // Firecracker trusts a state file, and only an admin may vouch for one.
         let files_only = header.files_only || !api.caller.is_admin();
-        let wish = transfer::Wish { tenant: tenant.clone(), name: wire::optional(&header.name)?, files_only };
-        let (engine, slot) = (self.engine.clone(), self.transfer_slot()?);
+        let wish =
+            transfer::Wish { tenant: tenant.clone(), name: wire::optional(&header.name)?, files_only, room_bytes };
+        let (engine, slot) = (self.engine.clone(), api.transfer_slot().await?);
         let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
         let source = SyncIoBridge::new(reader);
         let import = blocking(move || transfer::read(&engine, source, wish).map(|import| (import, slot)));

@@ -32,6 +32,13 @@ fn describe(template: &Template) -> Result<v1::Template> {
     })
 }
 
+fn check_image_size(bytes: u64) -> Result<()> {
+    if bytes > limits::IMAGE_BYTES {
+        return Err(Error::invalid(format!("an image has at most {} GiB", limits::IMAGE_BYTES >> 30)));
+    }
+    Ok(())
+}
+
 fn defaults(given: v1::Defaults) -> Result<Defaults> {
     limits::check_env(&given.env, limits::DEFAULT_ENV_BYTES)?;
     let timeout = wire::duration("the time-out", given.timeout.unwrap_or_default())?;
@@ -102,11 +109,7 @@ impl TemplateService for Api {
                 Some(Part::Data(data)) => {
                     wire::check_chunk(&data)?;
                     bytes += data.len() as u64;
-                    if bytes > limits::IMAGE_BYTES {
-                        return Err(
-                            Error::invalid(format!("an image has at most {} GiB", limits::IMAGE_BYTES >> 30)).into()
-                        );
-                    }
+                    check_image_size(bytes)?;
                     claim.set(bytes);
                     claim.check().await?;
                     let append = move |store: &sandtree_store::Store| {
@@ -170,5 +173,15 @@ impl TemplateService for Api {
         }
         detached(async move { api.templates.delete(tenant, name).await }).await?;
         Ok(Response::new(v1::DeleteTemplateResponse {}))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_a_byte_too_large_is_refused() {
+        assert_eq!([0, 1].map(|more| check_image_size((64 << 30) + more).is_ok()), [true, false]);
     }
 }

@@ -11,6 +11,14 @@ use crate::{
     ops::EventKind,
 };
 
+fn check_temporaries(taking: SnapshotKind, kept: usize) -> Result<()> {
+    if taking == SnapshotKind::Temporary && kept >= limits::KEPT_SNAPSHOTS {
+        let message = format!("a sandbox keeps at most {} temporary snapshots", limits::KEPT_SNAPSHOTS);
+        return Err(Error::new(Reason::LimitReached, message));
+    }
+    Ok(())
+}
+
 impl Driver {
     pub(super) async fn snapshot(&mut self, wish: SnapshotWish) -> Result<Outcome> {
         let wish = SnapshotWish { labels: limits::merged(&self.parts.meta.labels, wish.labels), ..wish };
@@ -20,12 +28,7 @@ impl Driver {
         if !pausing {
             self.parts.holdings.disk.check().await?;
         }
-        if wish.kind == SnapshotKind::Temporary && self.parts.meta.kept_temporaries.len() >= limits::KEPT_SNAPSHOTS {
-            return Err(Error::new(
-                Reason::LimitReached,
-                format!("a sandbox keeps at most {} temporary snapshots", limits::KEPT_SNAPSHOTS),
-            ));
-        }
+        check_temporaries(wish.kind, self.parts.meta.kept_temporaries.len())?;
         let (tenant, name, reserve) = (self.parts.tenant.clone(), wish.name.clone(), self.engine.reserve_bytes());
         let begin = move |store: &Store| match name {
             Some(name) if store.find_snapshot(&tenant, &SnapshotRef::Name(name.clone())).is_ok() => {
@@ -113,5 +116,16 @@ impl Driver {
         let why = machine.ended_soon().await.unwrap_or_else(|| format!("{error}; then {worse}"));
         self.fail(why).await;
         self.refusal()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{SnapshotKind::*, *};
+
+    #[test]
+    fn one_temporary_snapshot_too_many_is_refused() {
+        let attempts = [(Temporary, 999), (Temporary, 1000), (Requested, 1000)];
+        assert_eq!(attempts.map(|(kind, kept)| check_temporaries(kind, kept).is_ok()), [true, false, true]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod making;
 mod recovery;
+mod slots;
 mod storage;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 pub use making::{Brood, Maker};
 use parking_lot::Mutex;
 use sandtree_store::{SandboxId, Tenant};
+pub use slots::{Slot, Slots};
 pub use storage::{Claim, Storage};
 use tokio::sync::RwLock;
 

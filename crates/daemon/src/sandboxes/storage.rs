@@ -42,7 +42,12 @@ impl Storage {
 
     /// Fails if the tenant is past its quota. Without one, it asks the store nothing.
     pub async fn check(&self, tenant: &Tenant) -> Result<()> {
-        let Some(quota) = self.quota_bytes(tenant) else { return Ok(()) };
+        self.room_bytes(tenant).await.map(drop)
+    }
+
+    /// As [`Self::check`], with how much more the tenant may store.
+    pub async fn room_bytes(&self, tenant: &Tenant) -> Result<u64> {
+        let Some(quota) = self.quota_bytes(tenant) else { return Ok(u64::MAX) };
         let stored = self.stored_bytes(tenant).await?;
         if stored > quota {
             let (needs, quota) = (stored.div_ceil(1 << 20), quota >> 20);
@@ -51,7 +56,7 @@ impl Storage {
             );
             return Err(Error::new(Reason::QuotaExceeded, message));
         }
-        Ok(())
+        Ok(quota - stored)
     }
 
     /// It counts at once, whatever the quota, so that calls which then [`check`](Self::check) see each other's claims.

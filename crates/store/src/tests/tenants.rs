@@ -122,6 +122,19 @@ fn an_import_and_its_image_belong_to_the_importer() {
 }
 
 #[test]
+fn an_import_stops_a_byte_past_its_room_and_skipped_memory_takes_none() {
+    let (_folder, store) = new_store();
+    let export = exported(&step(&store, None, &fill(0..50, 1), &fill(0..8, 1)), &[]);
+    for (files_only, pages) in [(false, 58), (true, 8)] {
+        let within = |room| store.import_within(&export[..], ImportOptions { files_only, ..IMPORT }, room);
+        let bytes = within(u64::MAX).unwrap().bytes();
+        assert_eq!(bytes / PAGE, pages);
+        within(bytes).unwrap();
+        assert_fails!(within(bytes - 1), Error::OverQuota { .. });
+    }
+}
+
+#[test]
 fn disk_blocks_count_for_as_long_as_any_snapshot_has_them() {
     let (_folder, store) = new_store();
     let ann = tenant("ann");

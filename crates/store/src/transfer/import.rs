@@ -103,6 +103,11 @@ impl Store {
     /// Reads `source` to its end. A cut or altered export fails with [`Error::Damaged`], or with [`Error::Invalid`] if
     /// the alteration first shows as a broken limit.
     pub fn import(&self, source: impl Read, options: ImportOptions) -> Result<Import> {
+        self.import_within(source, options, u64::MAX)
+    }
+
+    /// As [`Self::import`], but stops with [`Error::OverQuota`] as soon as [`Import::bytes`] would pass `room_bytes`.
+    pub fn import_within(&self, source: impl Read, options: ImportOptions, room_bytes: u64) -> Result<Import> {
         self.check_space(options.reserve_bytes)?;
         let mut body = Body::open(self, source, options)?;
         let manifest = body.manifest()?;
@@ -110,12 +115,13 @@ impl Store {
         let mut buffer = vec![0; BATCH_BYTES];
 
         let mut layer = LayerWriter::create(&self.0.layout, self.next_seq(), 0)?;
-        let (mut memory, mut skipped) = (Index::zeros(0), 0);
+        let mut memory = Index::zeros(0);
         if options.files_only {
             state.clear();
             body.runs(manifest.memory_bytes, |body, run| body.fill(pages_of(&mut buffer, &run)))?;
-            skipped = body.read;
+            (body.skipped, body.room_bytes) = (body.read, room_bytes);
         } else {
+            body.room_bytes = room_bytes;
             let mut packer = Packer::new(&self.0.layers, Index::zeros(manifest.memory_bytes));
             body.runs(manifest.memory_bytes, |body, run| packer.add(run, &mut layer, |_, pages| body.fill(pages)))?;
             memory = packer.finish(&mut layer)?.0;
@@ -142,7 +148,7 @@ impl Store {
                 return Err(damaged("holds a blob that doesn't match its digest"));
             }
         }
-        let bytes = body.read - skipped;
+        let bytes = body.read - body.skipped;
         body.finish()?;
         Ok(Import {
             tenant: Tenant::default(),
@@ -228,6 +234,9 @@ struct Body<'a, R: Read> {
     decoder: zstd::Decoder<'static, Source<R>>,
     options: ImportOptions,
     read: u64,
+    /// The part of `read` that is not stored.
+    skipped: u64,
+    room_bytes: u64,
 }
 
 impl<'a, R: Read> Body<'a, R> {
@@ -247,7 +256,7 @@ impl<'a, R: Read> Body<'a, R> {
         }
         let mut decoder = zstd::Decoder::with_buffer(source).doing(READING)?.single_frame();
         decoder.window_log_max(WINDOW_LOG).doing(READING)?;
-        Ok(Self { store, decoder, options, read: 0 })
+        Ok(Self { store, decoder, options, read: 0, skipped: 0, room_bytes: u64::MAX })
     }
 
     fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
@@ -255,6 +264,9 @@ impl<'a, R: Read> Body<'a, R> {
         self.read += buffer.len() as u64;
         if self.read > self.options.max_bytes {
             return Err(too_large(self.options.max_bytes));
+        }
+        if self.read - self.skipped > self.room_bytes {
+            return Err(Error::OverQuota { room_bytes: self.room_bytes });
         }
         if before / SPACE_CHECK_BYTES != self.read / SPACE_CHECK_BYTES {
             self.store.check_space(self.options.reserve_bytes)?;

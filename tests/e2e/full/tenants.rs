@@ -1,0 +1,50 @@
+//! What a tenant boots and imports is its own.
+
+use sandtree_client::{CreateOptions, ErrorReason, ImportOptions, SnapshotOptions, proto};
+use sandtree_tests::{assert_fails, client};
+
+use crate::tenants::TestTenant;
+
+#[tokio::test]
+async fn a_tenants_own_sizes_and_templates_are_hidden_and_win_over_the_shared_one() {
+    let (ann, bob) = (TestTenant::new("ann").await, TestTenant::new("bob").await);
+    let base = ann.user.template("base").await.unwrap();
+    let shared = proto::Template { name: "common".into(), warm_script: String::new(), ..base };
+    client().put_template(shared.clone()).await.unwrap();
+
+    let sandbox = ann.user.create(CreateOptions::template("common").memory_mib(128).disk_mib(64)).await.unwrap();
+    let root = sandbox.info().await.unwrap().snapshot_id;
+    ann.user.snapshot(&root).await.unwrap();
+    for other in [&bob.user, &client()] {
+        assert_fails(other.snapshot(&root).await, ErrorReason::SnapshotNotFound, &root);
+    }
+
+    let size = Some(proto::Size { cpus: 1.0, memory_mib: 128, disk_mib: 64 });
+    bob.user.put_template(proto::Template { shared: false, size, ..shared }).await.unwrap();
+    let his = bob.user.create(CreateOptions::template("common")).await.unwrap().info().await.unwrap();
+    assert!(his.size == size && his.snapshot_id != root, "{his:?}");
+    assert_eq!(ann.user.template("common").await.unwrap().tenant, "default");
+
+    client().share_template("common", false).await.unwrap();
+    assert_fails(ann.user.template("common").await, ErrorReason::TemplateNotFound, "common");
+    sandbox.rollback(&root).await.unwrap();
+    client().delete_template("common").await.unwrap();
+}
+
+#[tokio::test]
+async fn only_an_admin_imports_memory() {
+    let (ann, bob, temp) = (TestTenant::new("ann").await, TestTenant::new("bob").await, tempfile::tempdir().unwrap());
+    let (sandbox, file) = (ann.sandbox().await, temp.path().join("export"));
+    sandbox.files().write("note", "kept").await.unwrap();
+    let snapshot = sandbox.snapshot(SnapshotOptions::default()).await.unwrap();
+    ann.user.export_snapshot(&snapshot.id, &file).await.unwrap();
+
+    let files = bob.user.import_snapshot(&file, ImportOptions::default()).await.unwrap();
+    assert_fails(bob.user.create(CreateOptions::snapshot(&files.id)).await, ErrorReason::Incompatible, "cold boot");
+    assert_eq!(bob.user.snapshot_files(&files.id).read("note").await.unwrap(), b"kept");
+    assert_fails(ann.user.snapshot(&files.id).await, ErrorReason::SnapshotNotFound, &files.id);
+
+    let whole = client().with_tenant("bob").unwrap().import_snapshot(&file, ImportOptions::default()).await.unwrap();
+    let restored = bob.user.create(CreateOptions::snapshot(&whole.id)).await.unwrap();
+    assert_eq!(restored.files().read("note").await.unwrap(), b"kept");
+}
