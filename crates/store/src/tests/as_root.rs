@@ -150,6 +150,28 @@ fn a_clone_made_from_a_relatives_spare_is_exact_and_a_spare_goes_with_its_snapsh
 }
 
 #[test]
+fn a_flat_file_is_made_from_a_relatives_by_reading_only_the_pages_that_differ() {
+    in_data_folder(|data| {
+        let store = Store::open(&pool::prepare(data, 1).unwrap()).unwrap();
+        let flat = |pin: &Pin| pages_in(&File::open(pin.flat_file().unwrap()).unwrap());
+        let root = step(&store, None, &fill(0..2000, 1), &[]);
+        let sibling = step(&store, Some(&root), &[(7, 2), (4199, 2)], &[]);
+        let child = step(&store, Some(&root), &[fill(64..128, 0), vec![(8, 3), (3000, 3)]].concat(), &[]);
+        assert_eq!(flat(&sibling), memory_of(&sibling));
+        let read = bytes_read_by_this_thread();
+        child.flat_file().unwrap();
+        assert!(bytes_read_by_this_thread() - read < 100 * PAGE);
+        assert_eq!((flat(&child), flat(&sibling)), (memory_of(&child), memory_of(&sibling)));
+
+        // Files that have been written to are no base.
+        for pin in [&child, &sibling] {
+            write_pages(&File::options().write(true).open(pin.flat_file().unwrap()).unwrap(), &[(500, 9)]);
+        }
+        assert_eq!(flat(&root), memory_of(&root));
+    });
+}
+
+#[test]
 fn a_full_pool_fails_the_snapshot_and_the_next_is_complete() {
     in_data_folder(|data| {
         let store = Store::open(&pool::prepare(data, 1).unwrap()).unwrap();
