@@ -60,6 +60,14 @@ impl Product {
         Ok(self.call(self.client.put_template(template)).context("the workload needs python3 in `base`")?.name)
     }
 
+    /// What the daemon says that these snapshots added to the store: of memory, and of disk.
+    pub fn stored_mib(&self, snapshots: &[String]) -> Result<[f64; 2]> {
+        let all = self.call(self.client.snapshots(SnapshotFilter::default().label(MARK, "1")))?;
+        let ours = all.iter().filter(|snapshot| snapshots.contains(&snapshot.id));
+        let bytes = ours.fold([0, 0], |[memory, disk], it| [memory + it.memory_bytes, disk + it.disk_bytes]);
+        Ok(bytes.map(|bytes| bytes as f64 / f64::from(1 << 20)))
+    }
+
     pub fn remove_template(&self, name: &str) -> Result<()> {
         self.call(self.client.delete_template(name))
     }

@@ -140,6 +140,9 @@ pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
     let (nodes, growth_mib) = bench.chain(&pair.template, length)?;
     if options.wants(Measure::Growth) {
         report.add(Row::new(format!("growth of the store per step, over {length}"), growth_mib, "MiB").at_most(8.0));
+        for (part, mib) in ["memory", "disk"].into_iter().zip(bench.product.stored_mib(&nodes)?) {
+            report.add(Row::new(format!("{part} stored per step"), mib / f64::from(length), "MiB"));
+        }
     }
     if !options.wants_any(&[Measure::Snapshot, Measure::Rollback, Measure::Depth, Measure::Size]) {
         return Ok(());
