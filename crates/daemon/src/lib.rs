@@ -45,11 +45,21 @@ use crate::{engine::Engine, sandboxes::Sandboxes};
 
 /// Serves until SIGTERM or SIGINT. VMs run on, and the next daemon adopts them.
 pub fn serve(config: Config) -> anyhow::Result<()> {
+    keep_freed_buffers();
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(run(config));
     // A blocking call to a stalled VM must not keep the daemon from ending.
     runtime.shutdown_background();
     result
+}
+
+/// glibc would give each chunk of a transfer or a snapshot back to the kernel, and fault its pages in again for the next.
+fn keep_freed_buffers() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, 8 << 20), (nix::libc::M_TRIM_THRESHOLD, 16 << 20)] {
+        // SAFETY: the call takes only numbers.
+        unsafe { nix::libc::mallopt(parameter, bytes) };
+    }
 }
 
 async fn run(config: Config) -> anyhow::Result<()> {

@@ -35,16 +35,17 @@ pub struct Past {
 impl Machine {
     /// Leaves the VM paused. After it, call [`Self::resume`] or [`Self::destroy`]; after a failure, [`Self::recover`].
     pub async fn capture(&mut self, mut draft: Draft, last_cwd: Option<String>, verify: bool) -> Result<Capture> {
-        // Synced files make the disk usable without the memory. Freezing comes first, or a busy writer would
-        // keep the sync from ending.
         let folders = last_cwd.into_iter().chain([self.guest.profile.defaults.cwd.clone()]).collect();
         let (mut laps, captured) = (Laps::start(), SystemTime::now());
-        let git_commit = self.guest.link.freeze(folders).await;
-        laps.lap("freeze and sync");
-        // Firecracker and the clone would each flush the disk inside the pause.
+        // Synced files make the disk usable without the memory. Most of that is done while the workload still runs,
+        // and so is the flush that Firecracker and the clone would each make inside the pause.
+        self.guest.link.sync().await;
         let disk = self.vm.open_disk()?;
         let disk = blocking(move || disk.sync_data().map(|()| disk)).await?;
-        laps.lap("flush the disk");
+        laps.lap("sync ahead");
+        let stopped = laps.elapsed();
+        let git_commit = self.guest.link.freeze(folders).await;
+        laps.lap("freeze");
         self.vm.pause().await?;
         // Only now: the agent must hold a connection in the snapshot, or no reset would make it ring.
         self.disconnect().await;
@@ -60,7 +61,7 @@ impl Machine {
         // After the snapshot, which finishes the writes in flight, and before the guest can make more.
         let draft = blocking(move || draft.clone_disk(&disk).map(|()| draft)).await?;
         laps.lap("clone the disk");
-        self.ops.took(Step::SnapshotPause, laps.elapsed());
+        self.ops.took(Step::SnapshotPause, laps.elapsed() - stopped);
         Ok(Capture { draft, files, git_commit, captured, laps, all_memory })
     }
 
@@ -74,6 +75,7 @@ impl Machine {
         describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
     ) -> Result<(Pin, PackStats)> {
         let Capture { draft, files, git_commit, captured, mut laps, .. } = capture;
+        self.let_workload_thaw().await;
         laps.lap("resume");
         let profile = self.guest.profile.clone();
         let (memory_bytes, blobs) =

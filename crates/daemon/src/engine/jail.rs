@@ -5,7 +5,7 @@ use std::{os::fd::AsFd, sync::Arc};
 use sandtree_net::Namespace;
 use sandtree_vm::{Launch, Vm, VmId};
 
-use super::{Engine, uids::Lease};
+use super::{Engine, laps::Laps, uids::Lease};
 use crate::{
     error::{Error, Result, blocking},
     guest::Dialer,
@@ -29,7 +29,7 @@ impl Jail {
 
 impl Engine {
     pub(super) async fn start_jail(&self, vmm: Vmm) -> Result<Jail> {
-        let lease = self.uids.lease()?;
+        let (mut laps, lease) = (Laps::start(), self.uids.lease()?);
         let (store, uid, programs) = (self.store.clone(), lease.uid, [vmm.firecracker, vmm.jailer]);
         let namespace = blocking(move || {
             // Only the first use of each since it changed reads it.
@@ -37,6 +37,7 @@ impl Engine {
             Ok::<_, Error>(Namespace::new(uid)?)
         })
         .await?;
+        laps.lap("make a namespace");
         let launch = Launch {
             id: VmId(rand::random()),
             uid,
@@ -45,6 +46,9 @@ impl Engine {
             release: vmm.release,
             network_namespace: namespace.as_fd().try_clone_to_owned()?,
         };
-        Jail::new(self.host.start(launch).await?, vmm, lease, namespace)
+        let vm = self.host.start(launch).await?;
+        laps.lap("start the jailer");
+        laps.finish("jail");
+        Jail::new(vm, vmm, lease, namespace)
     }
 }

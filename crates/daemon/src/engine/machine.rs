@@ -161,6 +161,13 @@ impl Machine {
         Ok(())
     }
 
+    /// On a host with one CPU, packing a snapshot would keep the workload frozen for longer.
+    pub(super) async fn let_workload_thaw(&self) {
+        if self.connection.is_some() && self.turns.has_one_cpu() {
+            let _ = tokio::time::timeout(self.pace.scale(YIELD), self.guest.link.ping()).await;
+        }
+    }
+
     /// Makes the VM run, from whatever state it is in.
     pub async fn recover(&mut self) -> Result<()> {
         self.disconnect().await;

@@ -20,7 +20,8 @@ use crate::error::{Error, Reason, Result};
 
 /// For a request that a healthy agent answers at once.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
-/// A guest that won't freeze and sync delays its snapshot by this much.
+/// A guest that won't sync and freeze delays its snapshot by these two.
+const SYNC_LIMIT: Duration = Duration::from_secs(1);
 const FREEZE_LIMIT: Duration = Duration::from_secs(5);
 /// How often a quiet guest is pinged while a client waits on it, and otherwise.
 const PING_AWAITED: Duration = Duration::from_secs(5);
@@ -210,6 +211,17 @@ impl Link {
         queue.heard = Instant::now();
     }
 
+    /// Syncs the files while the workload runs, if the guest will, so that [`Self::freeze`] has little left to do.
+    pub async fn sync(self: &Arc<Self>) {
+        let synced = self.attended(self.call(request::Body::Sync(wire::Sync {})));
+        let _ = timeout(self.pace.scale(SYNC_LIMIT), synced).await;
+    }
+
+    pub fn ping(self: &Arc<Self>) -> impl Future<Output = Result<response::Body>> + Send + use<> {
+        // No task has the id 0, so this does nothing.
+        self.call(request::Body::Release(wire::Release { task: 0 }))
+    }
+
     /// Freezes the workload and syncs its files, if the guest will. The next connection thaws it.
     /// Gives the commit of the first of `working_folders` that is in a git repository, or nothing.
     pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> String {
@@ -320,8 +332,7 @@ impl Link {
             if quiet() < if self.trouble.receiver_count() > 0 { PING_AWAITED } else { PING_IDLE } {
                 continue;
             }
-            // No task has the id 0, so this does nothing.
-            let mut ping = std::pin::pin!(self.call(request::Body::Release(wire::Release { task: 0 })));
+            let mut ping = std::pin::pin!(self.ping());
             let mut wait = self.pace.scale(DOUBT_AFTER);
             while timeout(wait, &mut ping).await.is_err() {
                 if quiet() >= wait {
