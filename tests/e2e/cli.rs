@@ -124,10 +124,11 @@ fn a_policy_its_secrets_and_the_limits_are_shown_as_they_were_given() {
     let (code, said) = cli_failure(&["network", id, "cli.test:99999"]);
     assert!(code == 1 && said.contains("cli.test:99999"), "{said}");
 
+    // A secret that has gone must not stand in the way of cutting the sandbox off.
     cli(&["secrets", "rm", "cli-key"]);
     cli(&["network", id, "none"]);
     assert_eq!(parse(&cli(&["network", id, "--json"]))["mode"], "none");
-    let (code, said) = cli_failure(&["network", id, "--secret", "cli-key"]);
+    let (code, said) = cli_failure(&["network", id, "--secret", "no-such-key"]);
     assert!(code == 1 && said.contains("`sandtree secrets ls`"), "{said}");
 }
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use sandtree_client::{
-    Client, ErrorReason, Network,
+    Client, Network,
     proto::{NetworkMode, NetworkPolicy, SideEffects},
 };
 
@@ -35,20 +35,8 @@ pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     // The daemon replaces a policy whole, so what the arguments don't name is carried over.
-    let carried = secrets.is_none();
-    let mut next = NetworkPolicy {
-        secrets: secrets.unwrap_or_else(|| now.secrets.clone()),
-        ..args.policy.map_or(now, Into::into)
-    };
-    let changed = match sandbox.set_network(next.clone()).await {
-        // A secret that was deleted since must not stand in the way of cutting a sandbox off.
-        Err(error) if carried && error.reason() == ErrorReason::SecretNotFound => {
-            let existing = client.secrets().await.unwrap_or_default();
-            next.secrets.retain(|name| existing.iter().any(|secret| secret.name == *name));
-            sandbox.set_network(next).await?
-        }
-        changed => changed?,
-    };
+    let secrets = secrets.unwrap_or_else(|| now.secrets.clone());
+    let changed = sandbox.set_network(NetworkPolicy { secrets, ..args.policy.map_or(now, Into::into) }).await?;
     if args.json {
         print::json(&json::network(&changed.network.unwrap_or_default()))?;
     }

@@ -16,9 +16,8 @@ use nix::{
     sys::termios::{LocalFlags, tcgetattr},
 };
 use sandtree_client::{Network, proto::*};
-use scripted::{Script, Seen, Server, failure, wait_until};
+use scripted::{Script, Seen, Server, wait_until};
 use serde_json::{Value, json};
-use tonic::Code;
 
 const HOSTILE: &str = "\x1b[2J\u{9b}\nforged";
 
@@ -85,34 +84,26 @@ fn create_sends_its_policy_its_limits_and_its_tenant() {
 }
 
 #[test]
-fn network_changes_only_what_it_is_told_and_a_deleted_secret_does_not_stop_it() {
+fn network_changes_only_what_it_is_told() {
     let seen = Seen::default();
     let noted = seen.clone();
     let server = Script::default()
         .unary("GetSandbox", |_: GetSandboxRequest| {
-            let network = Some(Network::allow(["a.test", "b.test:1"]).secret("kept").secret("deleted").into());
+            let network = Some(Network::allow(["a.test", "b.test:1"]).secret("kept").into());
             Ok(GetSandboxResponse { sandbox: Some(Sandbox { network, ..Default::default() }) })
         })
-        .unary("ListSecrets", |_: ListSecretsRequest| {
-            let secrets = vec![Secret { name: "kept".into(), ..Default::default() }];
-            Ok(ListSecretsResponse { secrets, ..Default::default() })
-        })
         .unary("UpdateSandbox", move |UpdateSandboxRequest { network, .. }| {
-            if network.iter().any(|policy| policy.secrets.contains(&"deleted".into())) {
-                return Err(failure(Code::NotFound, "SECRET_NOT_FOUND"));
-            }
             noted.add(network.clone().unwrap());
             Ok(UpdateSandboxResponse { sandbox: Some(Sandbox { network, ..Default::default() }) })
         })
         .serve();
-    assert_eq!(run(&server, "network sb-1").0, "a.test,b.test:1\nsecrets: kept,deleted\n");
+    assert_eq!(run(&server, "network sb-1").0, "a.test,b.test:1\nsecrets: kept\n");
     assert_eq!(
         run_json(&server, "network sb-1 none --json"),
         json!({"mode": "none", "allow": [], "secrets": ["kept"]})
     );
     run(&server, "network sb-1 --secret new");
     run(&server, "network sb-1 open --no-secrets");
-    assert_eq!(finish(&mut command(&server, "network sb-1 open --secret deleted")).0, 1);
     let expected =
         [Network::none().secret("kept"), Network::allow(["a.test", "b.test:1"]).secret("new"), Network::open()];
     assert_eq!(seen.all(), expected.map(NetworkPolicy::from));
