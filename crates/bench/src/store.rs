@@ -11,7 +11,9 @@ use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
 use sandtree_store::{NewSnapshot, PAGE_SIZE, Pin, Store};
 
 use crate::{
-    Options, Report, Row, meter, site,
+    Options, Report, Row, meter,
+    report::say,
+    site,
     stats::{Series, milliseconds},
     stop,
 };
@@ -25,6 +27,8 @@ const RUN_PAGES: u64 = 16;
 const INDEXED_PAGES: usize = 256;
 /// One look-up is too short to time well.
 const LOOK_UPS: u32 = 100;
+/// The store takes a quarter of the limit, and only half of that is sure to stay open.
+const DESCRIPTORS_PER_LAYER: u64 = 8;
 const OPERATIONS: [&str; 5] = ["pack a step", "index", "look up a snapshot", "look up a page", "free a deleted leaf"];
 
 struct Chain {
@@ -149,6 +153,9 @@ pub fn run(home: &Path, options: &Options, report: &mut Report) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let (few, many) = options.scale((1000, 10_000), (100, 1000));
+    if most < DESCRIPTORS_PER_LAYER * u64::from(many) {
+        say(format_args!("  a limit of {most} open files keeps the store from holding {many} layers open"));
+    }
     let (mut short, mut long) = (Chain::new(home)?, Chain::new(home)?);
     let held_mib = || meter::field_mib("/proc/self/status", "RssAnon");
     long.grow_to(few)?;
