@@ -90,8 +90,12 @@ impl Chain {
     fn grow_to(&mut self, length: u32) -> Result<()> {
         while self.length < length {
             stop::check()?;
-            let pages = [(); LINK_PAGES].map(|()| self.rng.random_range(0..MEMORY_PAGES));
-            for page in pages {
+            let pages: Vec<_> = match self.length {
+                // As a template's does, the root has data all over its memory.
+                0 => (0..MEMORY_PAGES).step_by(64).collect(),
+                _ => (0..LINK_PAGES).map(|_| self.rng.random_range(0..MEMORY_PAGES)).collect(),
+            };
+            for &page in &pages {
                 self.written[usize::try_from(page)?] = true;
             }
             let diff = self.diff(&pages, true)?;

@@ -243,10 +243,12 @@ impl<'a> Builder<'a> {
             // The next snapshot will most likely start from this node.
             self.layers.remember(entry, node);
         }
-        match self.open.get_mut(level + 1) {
-            Some((_, parent)) => parent[within_node(position)] = entry,
-            None => self.index.root = entry,
-        }
+        let place = match self.open.get_mut(level + 1) {
+            Some((_, parent)) => &mut parent[within_node(position)],
+            None => &mut self.index.root,
+        };
+        // Or a chain would fill the cache with the nodes of snapshots that nobody uses.
+        self.layers.forget_node(std::mem::replace(place, entry));
         Ok(())
     }
 }

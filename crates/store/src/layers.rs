@@ -75,6 +75,10 @@ impl Layers {
         self.nodes.lock().insert(entry.place, node);
     }
 
+    pub fn forget_node(&self, entry: Entry) {
+        self.nodes.lock().remove(entry.place);
+    }
+
     pub fn node(&self, entry: Entry) -> Result<Arc<Node>> {
         if entry.is_zero() {
             return Ok(self.zeros.clone());
