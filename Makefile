@@ -30,7 +30,7 @@ lint: setup-dev
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test e2e -- -D warnings
-	shellcheck .ci/run scripts/*.sh tests/*.sh $$(find rootfs -name '*.sh')
+	shellcheck .ci/run scripts/*.sh $$(find rootfs tests -name '*.sh')
 	scripts/python-lint.sh
 
 build: setup-dev
