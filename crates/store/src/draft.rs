@@ -110,6 +110,7 @@ pub struct Draft {
     id: SnapshotId,
     disk: TempFile,
     has_disk: bool,
+    disk_changes: Option<disk::Changes>,
     reserve_bytes: u64,
 }
 
@@ -122,6 +123,7 @@ impl Store {
             id: SnapshotId::random(),
             disk: self.0.layout.temp_file()?,
             has_disk: false,
+            disk_changes: None,
             reserve_bytes,
         })
     }
@@ -139,7 +141,7 @@ impl Draft {
             return Err(Error::Invalid("the snapshot has a disk already".into()));
         }
         match self.store.0.spares.take(disk) {
-            Some(spare) => self.disk = spare,
+            Some((spare, changes)) => (self.disk, self.disk_changes) = (spare, Some(changes)),
             None => disk::clone_into(disk, &self.disk).inspect_err(|_| drop(self.disk.set_len(0)))?,
         }
         self.has_disk = true;
@@ -177,7 +179,14 @@ impl Draft {
         packer.add_file(new.memory, &mut layer)?;
         let (memory, stats) = packer.finish(&mut layer)?;
 
-        let parts = Parts { layer, memory, state: new.state, disk: self.disk, parent: new.parent };
+        let parts = Parts {
+            layer,
+            memory,
+            state: new.state,
+            disk: self.disk,
+            disk_changes: self.disk_changes,
+            parent: new.parent,
+        };
         let pin = store.publish(parts, &description, &|_| Ok(()), |db| {
             if let Some(state) = new.advance {
                 let keep = new.keeps.map(|keeps| SandboxChange::Keep(state.id.clone(), keeps));
@@ -198,6 +207,7 @@ pub(crate) struct Parts<'a> {
     pub memory: Index,
     pub state: &'a [u8],
     pub disk: TempFile,
+    pub disk_changes: Option<disk::Changes>,
     pub parent: Option<&'a Pin>,
 }
 
@@ -210,7 +220,7 @@ impl Store {
         before: &dyn Fn(&Connection) -> Result<()>,
         after: impl FnOnce(&Connection) -> Result<()>,
     ) -> Result<Pin> {
-        let Parts { mut layer, memory, state, mut disk, parent } = parts;
+        let Parts { mut layer, memory, state, mut disk, disk_changes, parent } = parts;
         let (shared, seq) = (&self.0, layer.number());
         disk.seal()?;
         let stamp = Stamp::of(&disk.file)?;
@@ -224,7 +234,8 @@ impl Store {
             (verified || stamp.is_sealed()).then_some((file, parent.record().disk, verified))
         });
         let base = theirs.as_ref().map(|(file, index, _)| (file, *index));
-        let (disk_index, disk_bytes) = disk::index(&shared.layers, &disk, stamp.len, base, &mut layer)?;
+        let changed = disk_changes.filter(|it| Some(it.since) == parent.map(Pin::seq)).map(|it| it.runs);
+        let (disk_index, disk_bytes) = disk::index(&shared.layers, &disk, stamp.len, base, changed, &mut layer)?;
         let data_bytes = disk.file.metadata().at("look at", &disk.path)?.blocks() * 512;
         let (layer, header) = layer.finish(state, memory, disk_index)?;
         disk.rename(shared.layout.disk(seq))?;

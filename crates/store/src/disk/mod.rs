@@ -10,7 +10,7 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-pub(crate) use self::spares::Spares;
+pub(crate) use self::spares::{Changes, Spares};
 use crate::error::Context;
 use crate::files::{self, BATCH_BYTES, BATCH_PAGES, TempFile, is_zero};
 use crate::index::{Builder, Entry, Index, checksum};
@@ -35,7 +35,7 @@ pub fn clone_disk(from: &File, to: &Path) -> Result<File> {
 pub(crate) fn clone_quickly(spares: &Spares, from: &File, to: &Path) -> Result<File> {
     match spares.take(from) {
         // A link replaces no file, and the spare's own name goes with it.
-        Some(spare) if std::fs::hard_link(&spare.path, to).is_ok() => {
+        Some((spare, _)) if std::fs::hard_link(&spare.path, to).is_ok() => {
             let opened = File::options().read(true).write(true).open(to).at("open", to);
             opened.inspect_err(|_| drop(std::fs::remove_file(to)))
         }
@@ -108,18 +108,21 @@ fn drop_cache(file: &File) {
 }
 
 /// Indexes a disk, reading only what it doesn't share with `parent`. Also returns the bytes of new data.
+/// `changed` is where it differs from the parent's, if that is known already.
 pub(crate) fn index(
     layers: &Layers,
     disk: &TempFile,
     bytes: u64,
     parent: Option<(&File, Index)>,
+    changed: Option<Vec<Range<u64>>>,
     out: &mut LayerWriter,
 ) -> Result<(Index, u64)> {
-    let (theirs, base) = match parent {
-        Some((file, index)) if index.bytes == bytes => (extents::list(file)?, index),
-        _ => (Vec::new(), Index::zeros(bytes)),
+    let unlike = |theirs: &[_]| extents::list(&disk.file).map(|ours| extents::differing(&ours, theirs, bytes / PAGE));
+    let (base, changed) = match (parent.filter(|(_, index)| index.bytes == bytes), changed) {
+        (Some((_, index)), Some(changed)) => (index, changed),
+        (Some((file, index)), None) => (index, unlike(&extents::list(file)?)?),
+        (None, _) => (Index::zeros(bytes), unlike(&[])?),
     };
-    let changed = extents::differing(&extents::list(&disk.file)?, &theirs, base.pages());
     // Read-ahead would fetch shared blocks, which are not wanted.
     let _ = posix_fadvise(&disk.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
     // A clone has no page cache. Asked for all at once, its runs are read side by side.

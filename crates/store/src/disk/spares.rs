@@ -36,6 +36,12 @@ struct Spare {
     samples: Vec<Extent>,
 }
 
+/// The runs of pages outside which a clone equals the disk of the snapshot `since`.
+pub(crate) struct Changes {
+    pub since: u64,
+    pub runs: Vec<Range<u64>>,
+}
+
 impl Spare {
     fn samples_in(&self, list: &[Extent]) -> usize {
         let shared = |sample: &&Extent| {
@@ -48,14 +54,14 @@ impl Spare {
 
 impl Spares {
     /// A clone of `from`, which nothing may write to meanwhile. `None` if a plain clone is quicker.
-    pub fn take(&self, from: &File) -> Option<TempFile> {
+    pub fn take(&self, from: &File) -> Option<(TempFile, Changes)> {
         self.patch_nearest(from).unwrap_or_else(|error| {
             tracing::warn!(%error, "could not use a spare disk");
             None
         })
     }
 
-    fn patch_nearest(&self, from: &File) -> Result<Option<TempFile>> {
+    fn patch_nearest(&self, from: &File) -> Result<Option<(TempFile, Changes)>> {
         if self.0.lock().is_empty() {
             return Ok(None);
         }
@@ -66,8 +72,8 @@ impl Spares {
         if 2 * runs.len() > wanted.len() {
             return Ok(None);
         }
-        runs.into_iter().try_for_each(|run| clone_run(from, &spare.file, run))?;
-        Ok(Some(spare.file))
+        runs.iter().cloned().try_for_each(|run| clone_run(from, &spare.file, run))?;
+        Ok(Some((spare.file, Changes { since: spare.seq, runs })))
     }
 
     fn remove_nearest(&self, bytes: u64, wanted: &[Extent]) -> Option<Spare> {

@@ -89,7 +89,14 @@ impl Import {
         let images: Vec<_> = staged.iter().map(|blob| blob.digest).collect();
         let description =
             Description { id, tenant, name, labels, sandbox: None, implicit: false, expires, blobs, meta };
-        let parts = Parts { layer: self.layer, memory: self.memory, state: &self.state, disk: self.disk, parent: None };
+        let parts = Parts {
+            layer: self.layer,
+            memory: self.memory,
+            state: &self.state,
+            disk: self.disk,
+            disk_changes: None,
+            parent: None,
+        };
         let record = |db: &_| {
             images.iter().try_for_each(|image| catalog::tenants::add_image(db, &description.tenant, image))?;
             self.request.iter().try_for_each(|request| catalog::requests::put(db, request))
