@@ -1,7 +1,7 @@
-//! What a tenant boots and imports is its own.
+//! What a tenant boots and imports is its own, and damage to its sandbox is no other's trouble.
 
-use sandtree_client::{CreateOptions, ErrorReason, ImportOptions, SnapshotOptions, proto};
-use sandtree_tests::{assert_fails, client};
+use sandtree_client::{CreateOptions, ErrorReason, ImportOptions, Network, SnapshotOptions, proto};
+use sandtree_tests::{assert_fails, client, eventually, on_host, restart_daemon};
 
 use crate::tenants::TestTenant;
 
@@ -47,4 +47,27 @@ async fn only_an_admin_imports_memory() {
     let whole = client().with_tenant("bob").unwrap().import_snapshot(&file, ImportOptions::default()).await.unwrap();
     let restored = bob.user.create(CreateOptions::snapshot(&whole.id)).await.unwrap();
     assert_eq!(restored.files().read("note").await.unwrap(), b"kept");
+}
+
+#[tokio::test]
+async fn an_unreadable_row_fails_its_own_sandbox_and_no_other() {
+    let (ann, bob) = (TestTenant::new("ann").await, TestTenant::new("bob").await);
+    let hers = ann.user.create(CreateOptions::template("base").network(Network::open()).label("damage", "me")).await;
+    let (hers, his) = (hers.unwrap(), bob.sandbox().await);
+    hers.files().write("note", "kept").await.unwrap();
+    hers.pause().await.unwrap();
+    // A new daemon moves the catalog's log into its file.
+    restart_daemon("TERM", "true".into()).await;
+    on_host(
+        r#"pid=$(cat /run/daemon.pid); kill -STOP $pid
+        sed -i 's/"damage":"me"/"damage":?me?/g' /var/lib/sandtree/catalog.db
+        kill -KILL $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done"#,
+    );
+    eventually(true, async || client().health().await.unwrap_or(false)).await;
+
+    assert_eq!(his.info().await.unwrap().state(), proto::SandboxState::Running);
+    let failed = hers.info().await.unwrap();
+    assert!(failed.failure.contains("unreadable"), "{failed:?}");
+    assert_eq!(hers.resume().await.unwrap().network, Some(Network::none().into()));
+    assert_eq!(hers.files().read("note").await.unwrap(), b"kept");
 }

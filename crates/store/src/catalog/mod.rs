@@ -141,7 +141,8 @@ fn connect(path: &Path) -> Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags_and_vfs(path, flags, "unix-excl")?;
     db.set_prepared_statement_cache_capacity(128);
-    db.execute_batch("PRAGMA temp_store = MEMORY")?;
+    // The kernel caches the file too, and a larger cache would fill with rows that nobody uses.
+    db.execute_batch("PRAGMA temp_store = MEMORY; PRAGMA cache_size = -512")?;
     Ok(db)
 }
 
