@@ -198,10 +198,9 @@ fn visit(_: &Bench, bytes: &[u8]) -> Result<()> {
 }
 
 fn export(bench: &Bench, bytes: &[u8]) -> Result<()> {
-    for files_only in [false, true] {
-        bench.store.import(bytes, ImportOptions { files_only, max_bytes: 4 << 20, reserve_bytes: 0 })?;
-    }
-    Ok(())
+    let options = |files_only| ImportOptions { files_only, max_bytes: 4 << 20, reserve_bytes: 0 };
+    let [whole, files] = [false, true].map(|files_only| bench.store.import(bytes, options(files_only)).map(drop));
+    Ok(whole.and(files)?)
 }
 
 /// What an export compresses, which no change to the compressed bytes would get far into.

@@ -281,7 +281,7 @@ async fn a_flood_on_a_reverse_port_waits_for_the_client_and_is_dropped_in_time()
 
 #[tokio::test(start_paused = true)]
 async fn a_preview_refuses_what_is_no_proper_response() {
-    let head = |bytes: usize| format!("HTTP/1.1 200 OK\r\nX-A: {}\r\n\r\n", "a".repeat(bytes - 26));
+    let head = |bytes: usize| format!("HTTP/1.1 200 OK\r\nX-A: {}\r\n\r\n", "a".repeat(bytes - 3));
     let status = async |answer: String| {
         let agent = Agent::serving(answer.into());
         ends(visit(agent.link.clone(), HOUR))
@@ -289,9 +289,9 @@ async fn a_preview_refuses_what_is_no_proper_response() {
             .map(|response| response.status().as_u16())
             .map_err(|error| error.reason)
     };
-    assert_eq!(status(head(60 << 10)).await, Ok(200));
+    assert_eq!(status(head(64 << 10)).await, Ok(200));
     let unasked = "HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n";
-    for answer in [head(200 << 10), "SSH-2.0-x\r\n".into(), String::new(), unasked.into()] {
+    for answer in [head((64 << 10) + 1), head(250 << 10), "SSH-2.0-x\r\n".into(), String::new(), unasked.into()] {
         assert_eq!(status(answer).await, Err(Reason::ConnectionLost));
     }
 }

@@ -137,7 +137,7 @@ pub fn export() -> Samples {
 }
 
 pub fn export_body() -> Samples {
-    let digest = hex::encode(Sha256::digest(b"blob"));
+    let digest = format!("sha256:{}", hex::encode(Sha256::digest(b"blob")));
     let manifest = serde_json::json!({
         "name": "a", "labels": { "b": "c" }, "meta": "{}", "state_bytes": 5, "memory_bytes": 8192, "disk_bytes": 8192,
         "blobs": [digest], "carried": [{ "digest": digest, "bytes": 4 }],

@@ -21,8 +21,8 @@ use crate::{
     ports::{Pipe, Tunnel},
 };
 
-/// For a response's status line and headers.
-pub const MAX_HEAD_BYTES: usize = 64 << 10;
+/// The names and values of a response's headers together.
+const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Until they have come. A long poll takes less.
 const HEAD_LIMIT: Duration = Duration::from_secs(300);
 const UPGRADE: [(&str, &str); 2] = [("connection", "upgrade"), ("upgrade", "websocket")];
@@ -48,13 +48,18 @@ pub async fn relay(
 
     let pipe = TokioIo::new(Pipe::from(tunnel));
     // Some small servers know headers only as browsers write them.
-    let handshake = http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).title_case_headers(true).handshake(pipe);
+    let handshake = http1::Builder::new().max_buf_size(2 * MAX_HEAD_BYTES).title_case_headers(true).handshake(pipe);
     let (mut sender, connection) = handshake.await.map_err(broken)?;
     // It also ends when the response, or the wait for it, is dropped.
     tokio::spawn(timeout_at(expiry, connection.with_upgrades()));
     let late = |_| Error::new(Reason::GuestUnresponsive, "the server in the sandbox did not answer in time");
     let response = timeout_at(Instant::now() + HEAD_LIMIT, sender.send_request(request)).await.map_err(late)?;
     let mut response = response.map_err(broken)?;
+    if response.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>() > MAX_HEAD_BYTES
+    {
+        let message = format!("the server in the sandbox sent over {MAX_HEAD_BYTES} bytes of headers");
+        return Err(Error::new(Reason::ConnectionLost, message));
+    }
 
     let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if switches {
