@@ -51,7 +51,7 @@ async fn two_tenants_share_a_templates_root_and_nothing_that_grows_from_it() {
     assert!(base.shared && base.tenant == "default", "{base:?}");
 
     // Request ids and names are each tenant's own.
-    let create = || CreateOptions::template("base").request_id("the-same");
+    let create = || CreateOptions::template("base").request_id(format!("the-same-{}", std::process::id()));
     let (hers, his) = (ann.user.create(create()).await.unwrap(), bob.user.create(create()).await.unwrap());
     assert_ne!(hers.id(), his.id());
     assert_eq!(ann.user.create(create()).await.unwrap().id(), hers.id());

@@ -103,10 +103,13 @@ impl Ids {
         ]
     }
 
-    /// A refusal, with these ids taken out of its message.
-    fn blanked(&self, answer: &Answer) -> Option<(ErrorReason, String)> {
+    /// A refusal, with these ids and the `others` taken out of its message.
+    fn blanked(&self, others: &Self, answer: &Answer) -> Option<(ErrorReason, String)> {
         let error = answer.as_ref().err()?;
-        Some((error.reason(), self.all().iter().fold(error.to_string(), |text, id| text.replace(id, "ID"))))
+        Some((
+            error.reason(),
+            [self.all(), others.all()].concat().iter().fold(error.to_string(), |text, id| text.replace(id, "ID")),
+        ))
     }
 }
 
@@ -207,7 +210,7 @@ async fn walk_as_stranger(who: &str, client: &Client, own: &str, (real, plain): 
                 }
                 Err(_) => {}
             }
-            assert_eq!(real.blanked(&answer), imaginary.blanked(&expected), "{context}");
+            assert_eq!(real.blanked(&imaginary, &answer), real.blanked(&imaginary, &expected), "{context}");
             tried.push(messages);
         }
     }
