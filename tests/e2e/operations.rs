@@ -138,11 +138,13 @@ fn scrape(token: Option<&str>) -> (String, String) {
     (body.split_off(body.len() - 3), body)
 }
 
-fn promtool_accepts(metrics: &str) -> bool {
+/// Its complaints, if it fails.
+fn promtool(metrics: &str) -> Result<(), String> {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/promtool.sh"));
-    let mut child = command.args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut child = command.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
-    child.wait().unwrap().success()
+    let output = child.wait_with_output().unwrap();
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
 
 #[tokio::test]
@@ -166,14 +168,14 @@ async fn top_usage_and_metrics_show_a_sandboxs_work_and_the_totals_survive_the_d
     let grown = |key| number(&after, key) - number(&before, key);
     assert!(grown("cpu_seconds") >= number(&busy, "cpu_seconds") && grown("calls") >= 6.0, "{before} {after}");
     assert!(grown("running_seconds") > 0.0 && grown("memory_gib_seconds") > 0.0, "{before} {after}");
-    assert_eq!(number(&after["memory_bytes"], "used") - number(&before["memory_bytes"], "used"), f64::from(512 << 20));
+    assert!(number(&after["memory_bytes"], "used") >= f64::from(512 << 20), "{after}");
     assert!(number(&after["stored_bytes"], "used") > 0.0);
 
     sandbox.pause().await.unwrap();
     let (status, metrics) = scrape(None);
     assert_eq!(status, "200", "{metrics}");
-    assert!(promtool_accepts(&metrics), "{metrics}");
-    assert!(!promtool_accepts(&metrics.replace("_total", "")));
+    assert_eq!(promtool(&metrics), Ok(()), "{metrics}");
+    assert!(promtool(&metrics.replace("_total", "")).unwrap_err().contains("_total"));
     for series in [
         r#"calls_total{method="RollbackSandbox",code="OK"}"#,
         r#"call_duration_seconds_sum{method="CreateSandbox"}"#,

@@ -22,7 +22,7 @@ impl Entry {
         })
     }
 
-    /// For a request that doesn't pass the layer.
+    #[cfg(test)]
     pub fn call(tenant: &str, sandbox: &str, action: &'static str) -> Self {
         Self::new(AuditKind::Call, tenant, sandbox, action)
     }
