@@ -80,6 +80,20 @@ async fn connections_go_through_a_configured_proxy_and_trust_a_configured_author
 }
 
 #[tokio::test]
+async fn the_network_works_straight_after_a_resume_and_a_fork_even_by_an_address_from_before() {
+    let _internet = Internet::start().await;
+    let sandbox = sandbox_with(Network::allow(["*.wild.test"])).await;
+    let old_address = sandbox.sh("getent ahostsv4 old.wild.test | awk 'NR == 1 { print $1 }'").await;
+    sandbox.pause().await.unwrap();
+    let fork = sandbox.forks(1).await.remove(0);
+    for restored in [&fork, &sandbox] {
+        let cached = format!("curl -sS --resolve old.wild.test:80:{old_address} http://old.wild.test/");
+        assert_eq!(restored.sh(&cached).await, "old.wild.test");
+        assert_eq!(reached(restored, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000");
+    }
+}
+
+#[tokio::test]
 async fn no_address_leads_to_another_sandbox() {
     let _internet = Internet::start().await;
     let (server, other) = (sandbox_with(Network::open()).await, sandbox_with(Network::open()).await);

@@ -4,7 +4,8 @@ pub mod internet;
 
 use internet::{Internet, TestSecret, assert_audited, reached, sandbox_with};
 use sandtree_client::{ErrorReason, Network, proto::SideEffects};
-use sandtree_tests::{TestBox, assert_fails, client, on_host, restart_daemon, sha256, with_settings};
+use sandtree_host::emulated::LISTEN;
+use sandtree_tests::{TestBox, assert_fails, client, restart_daemon, sha256, with_settings};
 use serde_json::json;
 
 const PUBLIC: &str = "198.51.100.2/7000 198.51.100.2/80 www.test/7000 www.test/80 a.b.wild.test/7000 public6.test/7000";
@@ -36,9 +37,9 @@ async fn a_policy_opens_what_it_names_and_only_the_operator_opens_what_is_forbid
     let seen = internet.seen();
     assert!(seen.contains("dns www.test") && !seen.contains("leak"), "{seen}");
 
-    let daemon = on_host("netstat -ltnp | awk '/sandtree/ { sub(/.*:/, \"\", $4); print $4; exit }'");
+    let (host, daemon) = (LISTEN.ip(), LISTEN.port());
     let forbidden = format!(
-        "10.99.0.2/7000 169.254.99.2/7000 169.254.169.254/7000 198.51.100.1/7000 10.0.2.15/{daemon} \
+        "10.99.0.2/7000 169.254.99.2/7000 169.254.169.254/7000 198.51.100.1/7000 {host}/{daemon} \
         private.test/7000 metadata.test/7000 loopback.test/7000 private6.test/7000 mapped.test/7000"
     );
     let ranges =
@@ -90,12 +91,11 @@ async fn hears(sandbox: &TestBox, name: &str, word: &str) {
 }
 
 #[tokio::test]
-async fn the_network_works_straight_after_every_restore_and_a_rollback_lists_what_it_cannot_undo() {
+async fn a_rollback_keeps_the_policy_and_the_network_and_lists_what_it_cannot_undo() {
     let _internet = Internet::start().await;
     let sandbox = sandbox_with(Network::allow(["*.wild.test", "www.test"])).await;
     hold(&sandbox, "idle").await;
     hold(&sandbox, "busy").await;
-    let old_address = sandbox.sh("getent ahostsv4 old.wild.test | awk 'NR == 1 { print $1 }'").await;
     let snapshot = sandbox.snap().await;
 
     sandbox.sh("echo afterwards > busy.in").await;
@@ -113,19 +113,9 @@ async fn the_network_works_straight_after_every_restore_and_a_rollback_lists_wha
 
     let effects = sandbox.rollback(&snapshot).await.unwrap().side_effects;
     assert_eq!(listed(&effects), ["busy.wild.test:7000 1", "www.test:80 2", "restarted.wild.test:80 1"]);
-    let works = async |sandbox: &TestBox| {
-        assert_eq!(reached(sandbox, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000")
-    };
-    works(&sandbox).await;
+    assert_eq!(reached(&sandbox, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000");
     // The snapshot's connections are dead, and even a program that only reads is told.
     hears(&sandbox, "idle", "ended").await;
-    sandbox.pause().await.unwrap();
-    works(&sandbox).await;
-
-    let fork = sandbox.forks(1).await.remove(0);
-    works(&fork).await;
-    let cached = format!("curl -sS --resolve old.wild.test:80:{old_address} http://old.wild.test/");
-    assert_eq!(fork.sh(&cached).await, "old.wild.test");
 }
 
 #[tokio::test]
