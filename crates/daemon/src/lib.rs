@@ -75,13 +75,15 @@ async fn run(config: Config) -> anyhow::Result<()> {
     let _leave = Leave(&engine);
     let sandboxes = Sandboxes::recover(engine.clone(), admission::Admission::open(&config)?).await?;
     engine.host.take_charge();
+    // Dropping it writes the last of the audit log, so it lives until all else has stopped.
+    let mut recording = std::pin::pin!(engine.ops.run());
     let stopped = tokio::select! {
         result = grpc::serve(&config, engine.clone(), sandboxes) => result,
         () = engine.collect_garbage() => Ok(()),
         () = engine.watch_space() => Ok(()),
         () = engine.prepare_clones() => Ok(()),
         () = engine.keep_spares() => Ok(()),
-        () = engine.ops.run() => Ok(()),
+        () = &mut recording => Err(anyhow::anyhow!("the audit log can't be written")),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
