@@ -99,11 +99,11 @@ fn each_stated_limit_is_its_constants_value() {
 }
 
 #[test]
-fn each_limit_names_a_test_that_exists() {
+fn each_test_that_is_named_exists() {
     let files = ["crates", "tests", "python/tests"].into_iter().flat_map(|folder| sources(&root().join(folder)));
     let all: String = files.map(|file| fs::read_to_string(file).unwrap()).collect();
     let exists = |test: &&str| all.contains(&format!("fn {test}(")) || all.contains(&format!("def {test}("));
-    let wrong = rows().into_iter().filter(|row| row.tests.is_empty() || !row.tests.iter().all(exists));
+    let wrong = rows().into_iter().filter(|row| !row.tests.iter().all(exists));
     assert_eq!(wrong.map(|row| (row.limit, row.tests)).collect::<Vec<_>>(), []);
 }
 

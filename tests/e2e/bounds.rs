@@ -132,3 +132,30 @@ async fn a_ninth_transfer_of_a_snapshot_is_refused() {
     }
     eventually(true, async || client().check_store().await.is_ok()).await;
 }
+
+mod full {
+    use super::*;
+
+    /// Runs `script` so many times that the sandbox keeps them all, and then once more.
+    async fn assert_keeps(sandbox: &TestBox, script: &str, most: usize) {
+        let run = async || {
+            let command = sandbox.start(CommandOptions::new(["sh", "-c", script])).await.unwrap();
+            command.wait().await.unwrap();
+            command
+        };
+        let first = run().await;
+        for _ in 1..most {
+            run().await;
+        }
+        assert_eq!(sandbox.commands().await.unwrap().len(), most);
+        run().await;
+        eventually(true, async || sandbox.command(first.id()).await.is_err()).await;
+        assert_eq!(sandbox.commands().await.unwrap().len(), most);
+    }
+
+    #[tokio::test]
+    async fn the_oldest_ended_command_goes_past_their_count_or_their_bytes() {
+        assert_keeps(&TestBox::new().await, ":", 1000).await;
+        assert_keeps(&TestBox::new().await, "head -c 14M /dev/zero", 256 / 14).await;
+    }
+}

@@ -56,11 +56,15 @@ impl Ledger {
     }
 
     /// Grants it, or gives a ticket for the queue, or refuses.
-    pub fn ask(&mut self, tenant: Option<&Tenant>, wanted: Held) -> Result<Option<Ticket>> {
+    pub fn ask(&mut self, tenant: Option<&Tenant>, wanted: Held, can_wait: bool) -> Result<Option<Ticket>> {
         self.check(tenant, wanted)?;
         if self.queue.is_empty() && self.fits(wanted.memory_mib) {
             self.adopt(tenant, wanted);
             return Ok(None);
+        }
+        if !can_wait {
+            let (mib, why) = (wanted.memory_mib, self.why_full(self.queue.len()));
+            return Err(Error::new(Reason::HostFull, format!("the host has no room for {mib} MiB more: {why}")));
         }
         if self.queue.len() >= self.limits.waiting {
             let message = format!("{}, and `max_waiting` is {}", self.why_full(self.queue.len()), self.limits.waiting);

@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Config,
     error::{Error, Reason, Result},
+    limits,
 };
 
 const OVERCOMMIT: f64 = 2.0;
@@ -185,10 +186,11 @@ impl Admission {
 
     async fn claim(&self, tenant: Option<&Tenant>, wanted: Held, patience: &Patience) -> Result<()> {
         self.look_at_free_memory();
-        let Some(ticket) = self.ledger.lock().ask(tenant, wanted)? else { return Ok(()) };
-        let (mut place, start) = (Place { admission: self, tenant, wanted, ticket: Some(ticket) }, Instant::now());
-        let (until, hung_up) = (patience.until.unwrap_or(start + self.wait), patience.hung_up.clone());
-        let hung_up = hung_up.unwrap_or_default();
+        let start = Instant::now();
+        let until = patience.until.unwrap_or(start + self.wait).min(start + limits::WAIT);
+        let Some(ticket) = self.ledger.lock().ask(tenant, wanted, until > start)? else { return Ok(()) };
+        let mut place = Place { admission: self, tenant, wanted, ticket: Some(ticket) };
+        let hung_up = patience.hung_up.clone().unwrap_or_default();
         loop {
             // Made before the look, so that no change is missed.
             let changed = self.changed.notified();

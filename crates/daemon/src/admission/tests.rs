@@ -60,7 +60,7 @@ proptest! {
         for step in steps {
             let (before, were_waiting) = (ledger.load(), ledger.load().waiting_calls);
             match step {
-                Step::Ask(who, wanted) => match ledger.ask(Some(&tenant(who)), wanted) {
+                Step::Ask(who, wanted) => match ledger.ask(Some(&tenant(who)), wanted, true) {
                     Ok(ticket) => calls.push(Call { who, wanted, ticket }),
                     Err(error) => {
                         prop_assert_eq!(&ledger.load(), &before);
