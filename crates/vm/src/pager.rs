@@ -31,7 +31,7 @@ use crate::{
 
 pub const SOCKET: &str = "pager.sock";
 /// One write to a protected page frees the aligned run of this many clusters around it.
-const UNPROTECT_CLUSTERS: u64 = 16;
+const UNPROTECT_CLUSTERS: u64 = 4;
 const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
 
 /// A snapshot's memory.
@@ -62,12 +62,10 @@ impl Region {
         GuestAddress(self.offset).checked_add(within)
     }
 
-    /// Its part of some clusters: the address in Firecracker, the position in the snapshot, and the bytes.
-    fn part_of(&self, clusters: &Range<u64>) -> (u64, u64, u64) {
-        let inside = |cluster: u64| {
-            cluster.saturating_mul(CLUSTER_BYTES).clamp(self.offset, self.offset.saturating_add(self.size))
-        };
-        let (start, end) = (inside(clusters.start), inside(clusters.end));
+    /// Its part of some of the snapshot's bytes: the address in Firecracker, the position in the snapshot, and the length.
+    fn part_of(&self, bytes: Range<u64>) -> (u64, u64, u64) {
+        let inside = |position: u64| position.clamp(self.offset, self.offset.saturating_add(self.size));
+        let (start, end) = (inside(bytes.start), inside(bytes.end));
         (self.base_host_virt_addr.wrapping_add(start - self.offset), start, end - start)
     }
 }
@@ -165,30 +163,38 @@ fn serve(
     // KVM counts a writable page as changed once the guest has read it, so what a scan brings in is protected until
     // it is written. Otherwise the next snapshot would cost all that the guest had read.
     let can_protect = regions.iter().all(|it| uffd.allow_protection(it.base_host_virt_addr, it.size).is_ok());
-    let mut filler = Filler { uffd, pages, buffer: Vec::new() };
+    let mut filler = Filler { uffd, pages, buffer: Vec::new(), filled_bytes: 0 };
+    let bytes_of = |clusters: Range<u64>| clusters.start * CLUSTER_BYTES..clusters.end * CLUSTER_BYTES;
+    let (mut missing_faults, mut protection_faults) = (0u64, 0u64);
     loop {
         let limit = if ahead.has_unasked() { PollTimeout::ZERO } else { PollTimeout::NONE };
-        let Some(faulted) = readable(uffd, process, limit)? else { return Ok(()) };
+        let Some(faulted) = readable(uffd, process, limit)? else {
+            tracing::debug!(missing_faults, protection_faults, filled_bytes = filler.filled_bytes, "a pager has ended");
+            return Ok(());
+        };
         let served = if !faulted {
-            let Some(cluster) = ahead.next_unasked() else { continue };
-            regions.iter().try_for_each(|region| filler.fill(region, &(cluster..cluster + 1), false))
+            let Some(bytes) = ahead.next_unasked() else { continue };
+            regions.iter().try_for_each(|region| filler.fill(region, bytes.clone(), false))
         } else if let Some(Fault { address, protected }) = uffd.next_fault()? {
-            let found = regions.iter().find_map(|region| Some((region, region.position_of(address)?)));
+            let found = regions.iter().find_map(|region| Some((region, region.position_of(address)?.raw_value())));
             let (region, position) = found.ok_or_else(|| io::Error::other("a fault is outside the guest's memory"))?;
-            let cluster = position.raw_value() / CLUSTER_BYTES;
+            let cluster = position / CLUSTER_BYTES;
             if protected {
+                protection_faults += 1;
                 let first = cluster - cluster % UNPROTECT_CLUSTERS;
-                let (address, _, bytes) = region.part_of(&(first..first + UNPROTECT_CLUSTERS));
+                let (address, _, bytes) = region.part_of(bytes_of(first..first + UNPROTECT_CLUSTERS));
                 uffd.unprotect(address, bytes).map_err(io::Error::from)
             } else {
-                let clusters = ahead.around(cluster, region.clusters());
+                missing_faults += 1;
+                let clusters = ahead.around(position, region.clusters());
                 if can_protect && readahead::is_scan(&clusters) {
                     // The page that faulted is asked for as writable, even for a read.
                     let rest =
                         if cluster == clusters.start { cluster + 1..clusters.end } else { clusters.start..cluster };
-                    filler.fill(region, &rest, true).and_then(|()| filler.fill(region, &(cluster..cluster + 1), false))
+                    let filled = filler.fill(region, bytes_of(rest), true);
+                    filled.and_then(|()| filler.fill(region, bytes_of(cluster..cluster + 1), false))
                 } else {
-                    filler.fill(region, &clusters, false)
+                    filler.fill(region, bytes_of(clusters), false)
                 }
             }
         } else {
@@ -206,11 +212,13 @@ struct Filler<'a> {
     uffd: &'a Uffd,
     pages: &'a dyn PageSource,
     buffer: Vec<u8>,
+    filled_bytes: u64,
 }
 
 impl Filler<'_> {
-    fn fill(&mut self, region: &Region, clusters: &Range<u64>, protect: bool) -> io::Result<()> {
-        let (address, position, bytes) = region.part_of(clusters);
+    fn fill(&mut self, region: &Region, bytes: Range<u64>, protect: bool) -> io::Result<()> {
+        let (address, position, bytes) = region.part_of(bytes);
+        self.filled_bytes += bytes;
         let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
         if bytes == 0 {
             return Ok(());
@@ -240,14 +248,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn clusters_are_cut_to_their_region() {
-        let region = Region { base_host_virt_addr: 0x7000_1000, size: 0x1_3000, offset: 3 << 30 };
-        let first = (3 << 30) / CLUSTER_BYTES;
-        assert_eq!(region.clusters(), first..first + 5);
+    fn what_is_filled_is_cut_to_its_region() {
+        let start = 3 << 30;
+        let region = Region { base_host_virt_addr: 0x7000_1000, size: 0x1_3000, offset: start };
+        assert_eq!(region.clusters(), start / CLUSTER_BYTES..start / CLUSTER_BYTES + 2);
         assert_eq!([0x7000_0fff, 0x7001_4000].map(|address| region.position_of(address)), [None, None]);
-        assert_eq!(region.position_of(0x7000_2001), Some(GuestAddress((3 << 30) + 0x1001)));
-        assert_eq!(region.part_of(&(first - 2..first + 1)), (0x7000_1000, 3 << 30, 0x4000));
-        assert_eq!(region.part_of(&(first + 4..first + 9)), (0x7001_1000, (3 << 30) + 0x1_0000, 0x3000));
-        assert_eq!(region.part_of(&(0..1)).2, 0);
+        assert_eq!(region.position_of(0x7000_2001), Some(GuestAddress(start + 0x1001)));
+        assert_eq!(region.part_of(start - 0x8000..start + 0x4000), (0x7000_1000, start, 0x4000));
+        assert_eq!(region.part_of(start + 0x1_0000..start + 0x2_0000), (0x7001_1000, start + 0x1_0000, 0x3000));
+        assert_eq!(region.part_of(0..0x4000).2, 0);
     }
 }

@@ -11,28 +11,31 @@ use parking_lot::Mutex;
 
 use crate::PAGE_BYTES;
 
-/// Memory arrives in aligned clusters of this size. Guests touch neighbouring pages together.
-pub const CLUSTER_BYTES: u64 = 4 * PAGE_BYTES as u64;
+/// A fault brings in at least the aligned cluster around it. Guests touch neighbouring pages together, and a fault
+/// costs more than copying a cluster.
+pub const CLUSTER_BYTES: u64 = 16 * PAGE_BYTES as u64;
 /// The most clusters that one fault brings in.
-pub const MOST_AHEAD: u64 = 64;
+const MOST_AHEAD: usize = 32;
 /// A guest that has faulted on this many clusters in a row is reading through its memory.
 const SCAN_CLUSTERS: u64 = 2;
-const WORKING_SET_CLUSTERS: usize = 1024;
-/// A cluster that is brought in unasked never faults, so nothing says whether it is still needed. Each restore
+/// What is brought in unasked saves no fault by being large, so the working set is made of smaller pieces.
+const PIECE_BYTES: u64 = 4 * PAGE_BYTES as u64;
+const WORKING_SET_PIECES: usize = 1024;
+/// A piece that is brought in unasked never faults, so nothing says whether it is still needed. Each restore
 /// therefore forgets one in this many. Those that are needed fault, and come back.
 const FORGET_ONE_IN: usize = 16;
 
-/// The clusters that a guest needed just after a restore, in the order of need. It is only ever a hint.
+/// The pieces that a guest needed just after a restore, in the order of need. It is only ever a hint.
 #[derive(Debug, Clone, Default)]
 pub struct WorkingSet(Arc<Mutex<Vec<u64>>>);
 
 impl WorkingSet {
     /// Where the next restore starts from. Its pager adds to it.
     pub fn successor(&self) -> Self {
-        let clusters = self.0.lock();
+        let pieces = self.0.lock();
         let forgotten = rand::random_range(0..FORGET_ONE_IN);
-        let kept = clusters.iter().enumerate().filter(|(place, _)| place % FORGET_ONE_IN != forgotten);
-        Self(Arc::new(Mutex::new(kept.map(|(_, &cluster)| cluster).collect())))
+        let kept = pieces.iter().enumerate().filter(|(place, _)| place % FORGET_ONE_IN != forgotten);
+        Self(Arc::new(Mutex::new(kept.map(|(_, &piece)| piece).collect())))
     }
 }
 
@@ -59,15 +62,18 @@ impl ReadAhead {
         !self.unasked.is_empty()
     }
 
-    pub fn next_unasked(&mut self) -> Option<u64> {
-        std::iter::from_fn(|| self.unasked.pop()).find(|&cluster| !is_set(&self.faulted, cluster))
+    /// The next bytes of the working set that no fault has brought in.
+    pub fn next_unasked(&mut self) -> Option<Range<u64>> {
+        let mut starts = std::iter::from_fn(|| self.unasked.pop()).map(|piece| piece * PIECE_BYTES);
+        starts.find(|start| !is_set(&self.faulted, start / CLUSTER_BYTES)).map(|start| start..start + PIECE_BYTES)
     }
 
-    /// The clusters to bring in for a fault on `cluster`, out of those `within` its region. A scan, upwards or
-    /// downwards, gets as many again as it has had.
-    pub fn around(&mut self, cluster: u64, within: Range<u64>) -> Range<u64> {
+    /// The clusters to bring in for a fault at the byte `position`, out of those `within` its region. A scan, upwards
+    /// or downwards, gets as many again as it has had.
+    pub fn around(&mut self, position: u64, within: Range<u64>) -> Range<u64> {
+        let cluster = position / CLUSTER_BYTES;
         let run = |clusters: &mut dyn Iterator<Item = u64>, faulted| {
-            clusters.take(MOST_AHEAD as usize).take_while(|&it| is_set(&self.faulted, it) == faulted).count() as u64
+            clusters.take(MOST_AHEAD).take_while(|&it| is_set(&self.faulted, it) == faulted).count() as u64
         };
         let (below, above) = (|| (within.start..cluster).rev(), || cluster + 1..within.end);
         let clusters = match (run(&mut below(), true), run(&mut above(), true)) {
@@ -81,9 +87,10 @@ impl ReadAhead {
             self.faulted[word] |= 1 << (cluster % 64);
         }
         if !is_scan(&clusters) && Instant::now() < self.record_until {
-            let mut working_set = self.working_set.0.lock();
-            let room = WORKING_SET_CLUSTERS.saturating_sub(working_set.len());
-            working_set.extend(clusters.clone().filter(|&cluster| self.recorded.insert(cluster)).take(room));
+            let (mut working_set, piece) = (self.working_set.0.lock(), position / PIECE_BYTES);
+            if working_set.len() < WORKING_SET_PIECES && self.recorded.insert(piece) {
+                working_set.push(piece);
+            }
         }
         clusters
     }
@@ -91,7 +98,7 @@ impl ReadAhead {
 
 /// Whether these clusters, from [`ReadAhead::around`], are for a long scan.
 pub fn is_scan(clusters: &Range<u64>) -> bool {
-    clusters.end - clusters.start >= 8
+    clusters.end - clusters.start >= 4
 }
 
 fn is_set(bits: &[u64], bit: u64) -> bool {
@@ -111,7 +118,7 @@ mod tests {
         for cluster in order {
             if !present.contains(&cluster) {
                 faults += 1;
-                for brought in ahead.around(cluster, within.clone()) {
+                for brought in ahead.around(cluster * CLUSTER_BYTES, within.clone()) {
                     assert!(within.contains(&brought) && present.insert(brought), "{brought} for {cluster}");
                 }
                 assert!(present.contains(&cluster));
@@ -122,22 +129,22 @@ mod tests {
 
     #[test]
     fn a_scan_in_either_direction_takes_few_faults_and_stays_in_its_region() {
-        assert_eq!(faults(100..1100, 100..1100), 22);
-        assert_eq!(faults((100..1100).rev(), 100..1100), 22);
+        assert_eq!(faults(100..1100, 100..1100), 37);
+        assert_eq!(faults((100..1100).rev(), 100..1100), 37);
         assert_eq!(faults((0..1000).map(|step| step * 7 % 1000), 0..1000), 1000);
     }
 
     #[test]
     fn the_next_restore_is_brought_most_of_what_this_one_needed_early() {
         let first = WorkingSet::default();
-        let needed: Vec<u64> = (0..160).map(|step| 5000 - step * 3).collect();
+        let needed: Vec<u64> = (0..160).map(|step| (5000 - step * 3) * CLUSTER_BYTES + PIECE_BYTES).collect();
         let mut ahead = ReadAhead::new(first.clone(), LONG);
-        needed.iter().for_each(|&cluster| drop(ahead.around(cluster, 0..8192)));
+        needed.iter().for_each(|&position| drop(ahead.around(position + 1, 0..8192)));
         ReadAhead::new(first.clone(), Duration::ZERO).around(1, 0..8192);
 
         let mut ahead = ReadAhead::new(first.successor(), LONG);
-        let unasked: Vec<_> = std::iter::from_fn(|| ahead.next_unasked()).collect();
+        let unasked: Vec<_> = std::iter::from_fn(|| ahead.next_unasked()).map(|bytes| bytes.start).collect();
         assert_eq!(unasked.len(), 150);
-        assert!(unasked.is_sorted_by(|a, b| a > b) && unasked.iter().all(|cluster| needed.contains(cluster)));
+        assert!(unasked.is_sorted_by(|a, b| a > b) && unasked.iter().all(|start| needed.contains(start)));
     }
 }
