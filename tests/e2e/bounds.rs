@@ -34,7 +34,7 @@ async fn a_new_sandboxs_settings_are_refused_just_past_their_limits() {
     let labelled = |count| (0..count).fold(base(), |options, key| options.label(format!("k{key}"), ""));
     // One sandbox stands at all the limits at once.
     let fullest = labelled(63).label(text(128), text(1024)).env("A", text(65_533)).request_id(text(128));
-    let sandbox = create(fullest.cpus(0.1).checkpoints(CheckpointMode::AfterSuccess, 1000)).await.unwrap();
+    let sandbox = create(fullest.checkpoints(CheckpointMode::AfterSuccess, 1000)).await.unwrap();
     for (options, words) in [
         (labelled(65), "the most is 64"),
         (base().label(text(129), ""), "the most is 128"),
@@ -45,8 +45,8 @@ async fn a_new_sandboxs_settings_are_refused_just_past_their_limits() {
         (base().cpus(0.099), "0.1 to 32"),
         (base().cpus(32.001), "0.1 to 32"),
         (base().memory_mib((64 << 10) + 1), "the most on this host"),
-        (base().disk_mib(63), "64 to 1048576"),
-        (base().disk_mib((1 << 20) + 1), "64 to 1048576"),
+        (base().cpus(0.1).disk_mib(63), "64 to 1048576"),
+        (base().cpus(32.0).disk_mib((1 << 20) + 1), "64 to 1048576"),
     ] {
         assert_fails(create(options).await, InvalidArgument, words);
     }
@@ -118,19 +118,23 @@ async fn a_health_check_past_its_limit_is_refused() {
 
 #[tokio::test]
 async fn a_ninth_transfer_of_a_snapshot_is_refused() {
+    let client = client();
+    client.daemon().await.unwrap();
     let import = || {
         let header = proto::ImportSnapshotRequest { part: Some(Part::Header(Default::default())) };
         let stalled = stream::iter([header]).chain(stream::pending());
-        tokio::spawn(async { client().raw().snapshots().import_snapshot(stalled).await })
+        let mut snapshots = client.raw().snapshots();
+        tokio::spawn(async move { snapshots.import_snapshot(stalled).await })
     };
     let (refused, _, waiting) = futures::future::select_all((0..9).map(|_| import())).await;
-    assert!(refused.unwrap().unwrap_err().message().starts_with("8 exports, imports"));
-    assert_fails(client().check_store().await, LimitReached, "under way");
+    let refused = refused.unwrap().unwrap_err();
+    assert!(refused.message().starts_with("8 exports, imports"), "{refused:?}");
+    assert_fails(client.check_store().await, LimitReached, "under way");
     for import in waiting {
         assert!(!import.is_finished());
         import.abort();
     }
-    eventually(true, async || client().check_store().await.is_ok()).await;
+    eventually(true, async || client.check_store().await.is_ok()).await;
 }
 
 mod full {

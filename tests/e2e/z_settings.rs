@@ -107,13 +107,12 @@ async fn a_host_with_tls_and_an_issuer_serves_tls_1_3_takes_jwts_and_logs_json()
     sandbox.files().write("data", data.clone()).await.unwrap();
     assert!(sandbox.files().read("data").await.unwrap() == data);
 
-    let log = fs::read_to_string(home().log_file("daemon")).unwrap();
-    let serving = log.lines().rfind(|line| line.contains("serving")).unwrap();
-    let serving: Value = serde_json::from_str(serving).unwrap();
-    assert_eq!((&serving["level"], &serving["fields"]["tls"]), (&json!("INFO"), &json!(true)));
-
     drop(sandbox);
     cli(&["down"]);
+    let log = fs::read_to_string(home().log_file("daemon")).unwrap();
+    let lines = log.lines().skip_while(|line| !line.starts_with('{'));
+    let lines: Vec<Value> = lines.map(|line| serde_json::from_str(line).expect(line)).collect();
+    assert!(lines.iter().any(|line| line["fields"]["message"] == "serving" && line["fields"]["tls"] == true), "{log}");
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Keeps the daemon running, the same way on both engines.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::Write,
     os::unix::process::ExitStatusExt,
     path::Path,
@@ -12,6 +12,8 @@ use std::{
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+
+use crate::LogFormat;
 
 /// A daemon that fails this many times in a row won't come up by waiting.
 const HOPELESS: u32 = 3;
@@ -56,12 +58,29 @@ pub(crate) fn supervise(launch_file: &Path, mut log: File, supervisor: &impl Sup
         let start = Instant::now();
         supervisor.started(daemon.id())?;
         let status = daemon.wait()?;
-        let _ = writeln!(log, "The daemon ended ({status}).");
+        let _ = writeln!(log, "{}", obituary(&fs::read(launch_file).unwrap_or_default(), status));
         let pause = restarts.after(status, start.elapsed());
         if !supervisor.ended(status, restarts) {
             return Ok(());
         }
         thread::sleep(pause);
+    }
+}
+
+/// A line for the daemon's log, in the format that its launch file names.
+fn obituary(launch: &[u8], status: ExitStatus) -> String {
+    #[derive(Deserialize)]
+    struct Launch {
+        log_format: LogFormat,
+    }
+    let message = format!("The daemon ended ({status}).");
+    match serde_json::from_slice(launch) {
+        Ok(Launch { log_format: LogFormat::Json }) => {
+            let level = if status.success() { "INFO" } else { "ERROR" };
+            serde_json::json!({ "level": level, "fields": { "message": message }, "target": module_path!() })
+                .to_string()
+        }
+        _ => message,
     }
 }
 

@@ -122,7 +122,7 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
     let unix = listener::bind_unix(&config.socket);
     let unix = unix.with_context(|| format!("could not listen on {}", config.socket.display()))?;
     let tcp = listener::bind_tcp(config.listen).with_context(|| format!("could not listen on {}", config.listen))?;
-    tracing::info!(listen = %config.listen, tls = tls.is_some(), socket = ?config.socket, "serving");
+    tracing::info!(listen = %config.listen, tls = tls.is_some(), socket = %config.socket.display(), "serving");
     let listener = Listener::new(answer, stranger_deadline);
     tokio::join!(listener.serve_unix(unix), listener.serve_tcp(tcp, tls), access.run());
     Ok(())
