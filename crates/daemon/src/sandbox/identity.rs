@@ -55,7 +55,7 @@ impl Identity {
     /// Puts a line in the daemon's log, and soon in the sandbox's.
     pub fn note(self: &Arc<Self>, event: impl Display) {
         let event = event.to_string();
-        tracing::info!(sandbox = %self.id, tenant = %self.tenant, ?event);
+        tracing::info!(sandbox = %self.id, tenant = %self.tenant, event = event.as_str());
         let now = prost_types::Timestamp { nanos: 0, ..SystemTime::now().into() };
         self.notes.lock().push_str(&format!("sandtree: {now} {event}\n"));
         let this = self.clone();
