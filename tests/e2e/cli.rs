@@ -106,8 +106,8 @@ fn parse(text: &str) -> Value {
     serde_json::from_str(text).unwrap()
 }
 
-#[test]
-fn a_policy_its_secrets_and_the_limits_are_shown_as_they_were_given() {
+#[tokio::test]
+async fn a_policy_its_secrets_and_the_limits_are_shown_as_they_were_given() {
     let put = cli_with_input(&["secrets", "put", "cli-key", "--host", "api.cli.test", "--bearer"], b"s3cret\n");
     assert!(put.status.success(), "{put:?}");
     let listed = cli(&["secrets", "ls"]) + &cli(&["secrets", "ls", "--json"]);

@@ -31,15 +31,16 @@ pub enum Command {
 pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
         Command::Ls { json } => {
-            let heads = ["NAME", "CPUS", "MEMORY", "DISK", "SHARED", "POOL", "AGE", "DESCRIPTION"];
+            let heads = ["NAME", "TENANT", "CPUS", "MEMORY", "DISK", "SHARED", "POOL", "AGE", "DESCRIPTION"];
             print::listing(&client.templates().await?, json, json::template, heads, |template| {
                 let size = template.size.unwrap_or_default();
                 [
                     template.name.clone(),
+                    template.tenant.clone(),
                     size.cpus.to_string(),
                     format!("{} MiB", size.memory_mib),
                     format!("{} MiB", size.disk_mib),
-                    if template.shared { format!("by {}", template.tenant) } else { String::new() },
+                    if template.shared { "yes" } else { "no" }.into(),
                     template.warm_pool.to_string(),
                     print::age(template.create_time),
                     template.description.clone(),

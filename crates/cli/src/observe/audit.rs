@@ -110,6 +110,7 @@ impl Printer {
                 AuditKind::Gap => format!("{} left out", entry.left_out),
                 _ => json::audit_outcome(entry.outcome()),
             };
+            let result = if entry.result.eq_ignore_ascii_case(&outcome) { "" } else { entry.result.as_str() };
             let bytes = match entry.kind() {
                 AuditKind::Transfer | AuditKind::Connection if entry.sent_bytes > 0 || entry.received_bytes > 0 => {
                     format!("(sent {}, received {})", HumanBytes(entry.sent_bytes), HumanBytes(entry.received_bytes))
@@ -122,7 +123,7 @@ impl Printer {
                 entry.sandbox_id.clone(),
                 json::audit_kind(entry.kind()),
                 entry.action.clone(),
-                print::joined(&[&outcome, &entry.result], ": "),
+                print::joined(&[&outcome, result], ": "),
                 print::joined(&[&entry.target, &entry.detail, &bytes], " "),
             ]
         });
