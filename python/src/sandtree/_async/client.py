@@ -121,8 +121,8 @@ class AsyncClient(AccessCalls, OperationsCalls):
         """A new sandbox from a template or a snapshot; with neither, from the template `base`.
 
         `cold` boots a snapshot's files with none of its processes. On a full host it waits for room, for `max_wait`
-        seconds or else a minute. For `network`, which is "none" unless told, and the other policies, see
-        `AsyncSandbox.update`.
+        seconds or as long as the daemon's settings say. For `network`, which is "none" unless told, and the other
+        policies, see `AsyncSandbox.update`.
         """
         if template is not None and snapshot is not None:
             raise InvalidArgumentError("give a template or a snapshot, not both")

@@ -272,7 +272,7 @@ class AsyncSandbox(PortCalls):
     ) -> list["AsyncSandbox"]:
         """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
 
-        On a full host it waits for room, for `max_wait` seconds or else a minute.
+        On a full host it waits for room, for `max_wait` seconds or as long as the daemon's settings say.
         """
         if count < 0:
             raise InvalidArgumentError(f"can't make {count} forks")

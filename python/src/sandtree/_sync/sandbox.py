@@ -271,7 +271,7 @@ class Sandbox(PortCalls):
     def fork(self, count: int = 1, *, max_wait: float | None = None, request_id: str | None = None) -> list["Sandbox"]:
         """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
 
-        On a full host it waits for room, for `max_wait` seconds or else a minute.
+        On a full host it waits for room, for `max_wait` seconds or as long as the daemon's settings say.
         """
         if count < 0:
             raise InvalidArgumentError(f"can't make {count} forks")
