@@ -27,7 +27,7 @@ def checkout(tmp_path):
     return root
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_it_installs_and_reaches_the_daemon(source, checkout, tmp_path):
     pip = [sys.executable, "-m", "pip", "-q"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]

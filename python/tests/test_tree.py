@@ -9,6 +9,7 @@ import sandtree
 from sandtree import AsyncClient, ChangeKind, CheckpointMode, CheckpointPolicy, SnapshotKind
 
 
+@pytest.mark.full
 def test_a_failed_step_is_shown_undone_and_forked(client, labels, capsys):
     source = "open('out', 'w').close(); raise SystemExit(1)"
     with client.create("base", labels=labels) as box:
