@@ -120,9 +120,9 @@ async fn a_health_check_past_its_limit_is_refused() {
 async fn a_ninth_transfer_of_a_snapshot_is_refused() {
     let client = client();
     client.daemon().await.unwrap();
+    let header = || stream::iter([proto::ImportSnapshotRequest { part: Some(Part::Header(Default::default())) }]);
     let import = || {
-        let header = proto::ImportSnapshotRequest { part: Some(Part::Header(Default::default())) };
-        let stalled = stream::iter([header]).chain(stream::pending());
+        let stalled = header().chain(stream::pending());
         let mut snapshots = client.raw().snapshots();
         tokio::spawn(async move { snapshots.import_snapshot(stalled).await })
     };
@@ -134,7 +134,9 @@ async fn a_ninth_transfer_of_a_snapshot_is_refused() {
         assert!(!import.is_finished());
         import.abort();
     }
-    eventually(true, async || client.check_store().await.is_ok()).await;
+    // With a slot again, an import gets as far as missing its data.
+    let empty_import = async || client.raw().snapshots().import_snapshot(header()).await.unwrap_err().code();
+    eventually(Code::InvalidArgument, empty_import).await;
 }
 
 mod full {
