@@ -28,6 +28,7 @@ setup-dev:
 
 lint: setup-dev
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test e2e -- -D warnings
 	shellcheck .ci/run scripts/*.sh $$(find rootfs tests -name '*.sh')
@@ -48,9 +49,9 @@ test-vm-full: build
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
 
-bench: setup
-	cargo build --locked --release --package sandtree
-	SANDTREE_BIN=$(TARGET)/release/sandtree scripts/with-host.sh $(TARGET)/release/sandtree bench $(ARGS)
+# The dev profile is optimised too.
+bench: build
+	scripts/with-host.sh $(TARGET)/debug/sandtree bench $(ARGS)
 
 fuzz: setup
 	scripts/fuzz.sh

@@ -70,7 +70,8 @@ fn evaluate(expression: &str) -> Option<f64> {
 
 /// The numbers in a cell, in bytes or seconds where they have a unit.
 fn stated(cell: &str) -> Vec<f64> {
-    let words: Vec<_> = cell.split_whitespace().map(|word| word.trim_matches([',', ';', '(', ')'])).chain([""]).collect();
+    let words: Vec<_> =
+        cell.split_whitespace().map(|word| word.trim_matches([',', ';', '(', ')'])).chain([""]).collect();
     let unit = |word| match word {
         "KiB" => 10f64.exp2(),
         "MiB" => 20f64.exp2(),

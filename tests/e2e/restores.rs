@@ -46,7 +46,8 @@ async fn memory_that_is_read_ahead_can_be_written_and_the_writes_are_in_the_next
         .await;
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
     assert_eq!(sandbox.sh("cksum /dev/shm/big").await, sum);
-    let change = "for block in {0..23}; do echo $block | dd of=/dev/shm/big bs=1M seek=$block conv=notrunc status=none; done
+    let change =
+        "for block in {0..23}; do echo $block | dd of=/dev/shm/big bs=1M seek=$block conv=notrunc status=none; done
         cksum /dev/shm/big";
     let changed = sandbox.sh(change).await;
     assert_ne!(changed, sum);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use sandtree_client::{
     CommandOptions, CreateOptions,
-    ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated},
+    ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated, WrongState},
     Network, Role, TokenFilter, TokenOptions,
 };
 use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, client, on_host, tenant_client, token_client};
@@ -38,9 +38,14 @@ async fn a_user_makes_lists_and_revokes_tokens_in_its_own_tenant_alone() {
 
 #[tokio::test]
 async fn a_token_for_one_sandbox_reaches_nothing_else_and_goes_with_it() {
-    let (own, other) = (TestBox::new().await, TestBox::new().await);
+    let other = TestBox::new().await;
+    other.snap().await;
+    other.sh("true").await;
+    let own = other.forks(1).await.remove(0);
     let limited = token_client(TokenOptions::default().sandbox(own.id())).await;
     let sandbox = limited.sandbox(own.id());
+    // That would take it back to a snapshot of the other's.
+    assert_fails(sandbox.undo().await, WrongState, "nothing can be undone");
     assert!(sandbox.run(CommandOptions::new(["true"])).await.unwrap().success());
     sandbox.rollback(&sandbox.snapshot(Default::default()).await.unwrap().id).await.unwrap();
 

@@ -14,7 +14,7 @@ use tokio::{sync::watch, time::sleep};
 use crate::{
     admission::{Admission, Patience, Share},
     engine::{Engine, Origin, Scratch},
-    error::{Error, Result, detached},
+    error::{Error, Reason, Result, detached},
     guest::Link,
     keyed_lock::KeyedLock,
     limits,
@@ -71,6 +71,11 @@ impl Inspectors {
         let engine = &self.engine;
         let slot = self.slots.take(&snapshot.snapshot().tenant, sleep(engine.pace.scale(QUEUE_LIMIT))).await?;
         let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
+        let (tenant, mib) = (&snapshot.snapshot().tenant, meta.profile.size.memory_mib);
+        if let Some(most) = engine.settings.quota.of(tenant).memory_mib.filter(|&most| u64::from(mib) > most) {
+            let message = format!("reading {} takes {mib} MiB of memory, and the quota is {most} MiB", snapshot.id());
+            return Err(Error::new(Reason::QuotaExceeded, message));
+        }
         let patience = Patience::default().at_most(engine.pace.scale(QUEUE_LIMIT));
         let share = self.admission.lend(meta.profile.size.memory_mib, &patience).await?;
         let (cold, link) = (engine.runtime.to_restore(&meta).is_err(), Link::frozen(engine.pace));

@@ -20,6 +20,7 @@ use crate::{
     sandboxes::Sandboxes,
 };
 
+const POOL_RETRY: Duration = Duration::from_secs(60);
 const WARM_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
@@ -118,6 +119,14 @@ impl Templates {
                 }
             }
             Err(error) => tracing::error!(%error, "could not read the templates' pools"),
+        }
+    }
+
+    /// Fits the pools now, and again and again, since a root may not boot while the host is full.
+    pub async fn keep_pools(self: Arc<Self>) {
+        loop {
+            self.clone().fit_pools().await;
+            tokio::time::sleep(self.engine.pace.scale(POOL_RETRY)).await;
         }
     }
 

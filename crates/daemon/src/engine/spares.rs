@@ -72,6 +72,8 @@ impl Engine {
             }
             jail.vm.destroy().await;
         }
+        // There may be none because the disk was full, or because a drain failed.
+        self.spares.wanted.notify_one();
         self.start_jail(vmm.clone()).await
     }
 

@@ -54,7 +54,11 @@ impl Call {
     }
 
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        self.note.sandbox(id);
+        // What a one-sandbox token tries elsewhere stays in its own sandbox's log.
+        match self.caller.sandbox.as_ref().is_none_or(|only| only.as_str() == id) {
+            true => self.note.sandbox(id),
+            false => self.note.target(id),
+        }
         self.sandboxes.get(id).ok().filter(|sandbox| self.sees(sandbox)).ok_or_else(|| no_sandbox(id))
     }
 

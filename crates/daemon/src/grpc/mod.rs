@@ -57,14 +57,17 @@ struct Api {
 impl Api {
     fn new(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> Self {
         let templates = Arc::new(Templates::new(engine.clone(), sandboxes.clone()));
-        tokio::spawn(templates.clone().fit_pools());
+        tokio::spawn(templates.clone().keep_pools());
         Self {
             inspectors: Inspectors::new(engine.clone(), sandboxes.admission.clone()),
             engine,
             sandboxes,
             templates,
             requests: Arc::default(),
-            transfers: Arc::new(Slots::new(limits::TRANSFERS, "exports, imports and checks of the store are under way")),
+            transfers: Arc::new(Slots::new(
+                limits::TRANSFERS,
+                "exports, imports and checks of the store are under way",
+            )),
             emulated: config.emulated,
         }
     }

@@ -205,7 +205,8 @@ impl SandboxService for Api {
             let (view, Receipt { undone, side_effects, .. }) = match attempt {
                 Attempt::Repeat(record) => (sandbox.view(), Receipt::from_record(&record)?),
                 Attempt::First(request) => {
-                    let outcome = sandbox.order_within(Order::Undo { request }, &api.caller.patience).await?;
+                    let order = Order::Undo { request, own_only: api.caller.sandbox.is_some() };
+                    let outcome = sandbox.order_within(order, &api.caller.patience).await?;
                     (outcome.view, outcome.receipt)
                 }
             };

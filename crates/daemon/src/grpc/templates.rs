@@ -101,6 +101,7 @@ impl TemplateService for Api {
         request: Request<Streaming<v1::ImportImageRequest>>,
     ) -> Reply<v1::ImportImageResponse> {
         let (api, mut upload) = self.call(request)?;
+        let _slot = api.transfer_slot().await?;
         let (tenant, mut claim) = (api.caller.tenant.clone(), self.sandboxes.storage.claim(&api.caller.tenant, 0));
         let mut writer = self.engine.with_store(|store| store.blob_writer()).await?;
         let (mut bytes, reserve) = (0, self.engine.reserve_bytes());

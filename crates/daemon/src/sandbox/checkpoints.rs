@@ -56,9 +56,9 @@ impl Driver {
         self.save(meta, false).await
     }
 
-    pub(super) async fn undo(&mut self, request: Option<String>) -> Result<Outcome> {
+    pub(super) async fn undo(&mut self, request: Option<String>, own_only: bool) -> Result<Outcome> {
         let history = self.history()?;
-        let (to, total) = self.before_last_command(history.total).await?.ok_or_else(|| {
+        let (to, total) = self.before_last_command(history.total, own_only).await?.ok_or_else(|| {
             let why = match history.total {
                 0 => "it has run no command",
                 _ => "it has no snapshot from just before its last command; give it a checkpoint policy, or keep more",
@@ -70,11 +70,14 @@ impl Driver {
 
     /// The newest ancestor that lacks just the last command, or else the newest checkpoint that lacks it, with how
     /// many commands it has.
-    async fn before_last_command(&self, commands: u64) -> Result<Option<(Pin, u64)>> {
+    async fn before_last_command(&self, commands: u64, own_only: bool) -> Result<Option<(Pin, u64)>> {
         let after_success = self.parts.meta.checkpoints.mode == CheckpointMode::AfterSuccess;
         let mut next = Some(self.parts.head.id().clone());
         while let Some(id) = next {
             let ancestor = self.engine.with_store(move |store| store.pin(&id)).await?;
+            if own_only && ancestor.snapshot().sandbox.as_ref() != Some(&self.parts.id) {
+                break;
+            }
             let total = model::decode::<SnapshotMeta>(&ancestor.snapshot().meta)?.history.total;
             match commands.saturating_sub(total) {
                 0 => {}

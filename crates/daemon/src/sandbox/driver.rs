@@ -233,7 +233,7 @@ impl Driver {
             Order::ForkPoint => return self.snapshot(SnapshotWish::new(SnapshotKind::Fork)).await,
             Order::Pause => return self.snapshot(SnapshotWish::new(SnapshotKind::Pause)).await,
             Order::Rollback { to, keep, request } => return self.roll_back_keeping(to, keep, request).await,
-            Order::Undo { request } => return self.undo(request).await,
+            Order::Undo { request, own_only } => return self.undo(request, own_only).await,
             Order::Update(update) => self.update(update).await?,
             Order::LetGo(snapshot) => self.let_go(&snapshot).await?,
             Order::Wake if self.parts.meta.lifecycle.no_wake => {

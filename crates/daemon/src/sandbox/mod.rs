@@ -80,6 +80,8 @@ pub enum Order {
     },
     /// Its [`Receipt`] is recorded under `request`.
     Undo {
+        /// Go back only to a snapshot that this sandbox took: its caller may see no other.
+        own_only: bool,
         request: Option<String>,
     },
     Update(Update),
