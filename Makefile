@@ -19,6 +19,7 @@ install: setup
 test: lint test-native test-vm test-install
 
 test-full: test test-vm-full
+	tests/install.sh git
 
 setup:
 	scripts/setup.sh
@@ -57,4 +58,4 @@ fuzz: setup
 	scripts/fuzz.sh
 
 test-install: setup-dev
-	tests/install.sh
+	tests/install.sh path

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs Sandtree with `cargo install`, from a path and from a git URL, removes the source, and runs the demo.
+# Installs Sandtree with `cargo install`, from a path or from a git URL, removes the source, and runs the demo.
 # It tests the last commit, not the working tree.
+# Usage: tests/install.sh path|git
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -13,13 +14,16 @@ cd "$scratch"
 
 # The dev profile is optimised too, and sharing the checkout's build folder saves compiling the dependencies again.
 install=(cargo install --quiet --locked --debug --target-dir "${CARGO_TARGET_DIR:-$checkout/target}")
-"${install[@]}" --root from-path --path source/crates/cli
-"${install[@]}" --root from-git --git "file://$scratch/source" --branch main sandtree
+case ${1-} in
+path) "${install[@]}" --root installed --path source/crates/cli ;;
+git) "${install[@]}" --root installed --git "file://$scratch/source" --branch main sandtree ;;
+*)
+    echo "usage: $0 path|git" >&2
+    exit 2
+    ;;
+esac
 rm -rf source
 # Cargo keeps a checkout of its own.
 find "${CARGO_HOME:-$HOME/.cargo}"/git/{checkouts,db} -maxdepth 1 -name 'source-*' -newer demo.sh -exec rm -rf {} +
 
-for root in from-path from-git; do
-    echo "--- the demo, installed $root"
-    SANDTREE_BIN=$scratch/$root/bin/sandtree ./with-host.sh ./demo.sh
-done
+SANDTREE_BIN=$scratch/installed/bin/sandtree ./with-host.sh ./demo.sh

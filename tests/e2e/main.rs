@@ -3,7 +3,6 @@
 //! start it again.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
-mod bench;
 mod bounds;
 mod cli;
 mod commands;

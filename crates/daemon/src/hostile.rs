@@ -3,7 +3,7 @@
 //! Time is paused, so a wait that would never end runs into [`ends`]' deadline at once.
 
 use std::{
-    iter::{once, repeat},
+    iter::{once, repeat_n},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -183,7 +183,7 @@ async fn a_welcome_with_a_million_tasks_is_never_decoded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_command_that_floods_is_kept_only_in_part() {
-    let flood = repeat(stdout(vec![b'x'; 3 << 20])).take(20).chain(once(ending(Kind::Exit(Default::default()))));
+    let flood = repeat_n(stdout(vec![b'x'; 3 << 20]), 20).chain(once(ending(Kind::Exit(Default::default()))));
     let (agent, logs) = (Agent::reciting(flood), tempfile::tempdir().unwrap());
     let command = ends(run(agent.link.clone(), logs.path())).await.unwrap();
     assert_eq!(command.logs[0].end(), 60 << 20);

@@ -95,6 +95,7 @@ async fn carry(
         Opening::Tls(Some(asked)) if asked != site.name => {
             return Err(Denial::refused(format!("its TLS hello asks for {}", asked.as_str())));
         }
+        Opening::Tls(None) if web => return Err(Denial::refused("its TLS hello names no host")),
         Opening::Tls(_) if !secrets.is_empty() => {
             let names: Vec<_> = secrets.iter().map(|(name, _)| name.as_str()).collect();
             return Box::pin(intercept(Site { secure: true, ..site }, guest, server, &names.join(","))).await;
@@ -113,7 +114,10 @@ async fn first_words(guest: &mut GuestStream, server: &ServerStream, web: bool) 
     let guest_spoke = tokio::select! {
         biased;
         peeked = guest.socket.peek(&mut guests) => matches!(peeked, Ok(1..)),
-        _ = server.socket.peek(&mut servers) => false,
+        peeked = server.socket.peek(&mut servers) => match peeked {
+            Ok(1..) if web => return Err(Denial::refused("only TLS and HTTP/1 may use this port by name")),
+            _ => false,
+        },
     };
     if !guest_spoke {
         return Ok((!web).then_some(Opening::Other));

@@ -61,7 +61,7 @@ impl Site {
         if !hosts.all(|host| Domain::of_authority(host).as_ref() == Some(&self.name)) {
             return Err("the request names another host than its connection does");
         }
-        if self.secure && !request.headers().contains_key(header::HOST) {
+        if !request.headers().contains_key(header::HOST) {
             return Err("the request names no host");
         }
         let method = request.method().as_str().to_ascii_uppercase();
@@ -114,7 +114,8 @@ impl Relay {
 
 fn guest_side() -> server::Builder {
     let mut builder = server::Builder::new();
-    builder.preserve_header_case(true).auto_date_header(false).half_close(true).max_buf_size(HEAD_BYTES);
+    // Allowing a half-close would hide from us that the guest has given up on a silent server.
+    builder.preserve_header_case(true).auto_date_header(false).half_close(false).max_buf_size(HEAD_BYTES);
     builder
 }
 

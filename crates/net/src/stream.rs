@@ -2,9 +2,11 @@
 
 use std::{
     io,
+    os::fd::AsRawFd,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -12,13 +14,16 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes},
     net::TcpStream,
-    time::Instant,
+    time::{Instant, Sleep, sleep},
 };
 
 use crate::{Action, Egress, Outcome, ledger::Entry, rule::Target};
 
 const UP_BYTES: usize = 16 << 10;
 const DOWN_BYTES: usize = 32 << 10;
+const DRAIN_LOOK: Duration = Duration::from_millis(100);
+
+nix::ioctl_read_bad!(unacknowledged_bytes, libc::TIOCOUTQ, libc::c_int);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
@@ -36,6 +41,7 @@ pub struct GuestStream {
     pub socket: TcpStream,
     /// Read already, to see what the guest speaks, and now to be read again.
     pub unread: Bytes,
+    draining: Option<Pin<Box<Sleep>>>,
 }
 
 fn reset_on_close(socket: &TcpStream, reset: bool) -> io::Result<()> {
@@ -46,7 +52,7 @@ impl GuestStream {
     pub fn new(socket: TcpStream) -> io::Result<Self> {
         reset_on_close(&socket, true)?;
         socket.set_nodelay(true)?;
-        Ok(Self { socket, unread: Bytes::new() })
+        Ok(Self { socket, unread: Bytes::new(), draining: None })
     }
 }
 
@@ -74,13 +80,29 @@ impl AsyncWrite for GuestStream {
         Poll::Ready(Ok(()))
     }
 
+    /// Waits until the guest has taken everything. A closed socket would keep its data, and count against no limit.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        reset_on_close(&self.socket, false)?;
-        Pin::new(&mut self.socket).poll_shutdown(context)
+        if self.draining.is_none() {
+            ready!(Pin::new(&mut self.socket).poll_shutdown(context))?;
+        }
+        loop {
+            if let Some(pause) = &mut self.draining {
+                ready!(pause.as_mut().poll(context));
+            }
+            let mut bytes = 0;
+            // SAFETY: the descriptor is open, and `bytes` outlives the call.
+            unsafe { unacknowledged_bytes(self.socket.as_raw_fd(), &raw mut bytes) }?;
+            // The end of the stream counts as one byte, and a socket that was reset has no peer.
+            if bytes <= 1 || self.socket.peer_addr().is_err() {
+                return Poll::Ready(reset_on_close(&self.socket, false));
+            }
+            self.draining = Some(Box::pin(sleep(DRAIN_LOOK)));
+        }
     }
 }
 
-/// Keeps the sandbox's ledger and counts, and tells the audit log of its end.
+/// Keeps the sandbox's ledger and counts, and tells the audit log of its end. It too ends in a reset unless it is shut
+/// down, so a server never takes a cut upload for a whole one, and what is still queued stays unsent.
 #[derive(Debug)]
 pub struct ServerStream {
     pub socket: TcpStream,
@@ -94,6 +116,8 @@ pub struct ServerStream {
 
 impl ServerStream {
     pub fn new(socket: TcpStream, target: Target, egress: Arc<Egress>) -> Self {
+        // This fails only for a socket that has ended already.
+        let _ = reset_on_close(&socket, true);
         let entry = egress.ledger.opened(&target.host.to_string(), target.port);
         Self { socket, target, egress, entry, opened: Instant::now(), sent: 0, received: 0 }
     }
@@ -128,6 +152,7 @@ impl AsyncWrite for ServerStream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        reset_on_close(&self.socket, false)?;
         Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

@@ -139,7 +139,9 @@ mod tests {
         let first = WorkingSet::default();
         let needed: Vec<u64> = (0..160).map(|step| (5000 - step * 3) * CLUSTER_BYTES + PIECE_BYTES).collect();
         let mut ahead = ReadAhead::new(first.clone(), LONG);
-        needed.iter().for_each(|&position| drop(ahead.around(position + 1, 0..8192)));
+        for position in &needed {
+            ahead.around(position + 1, 0..8192);
+        }
         ReadAhead::new(first.clone(), Duration::ZERO).around(1, 0..8192);
 
         let mut ahead = ReadAhead::new(first.successor(), LONG);

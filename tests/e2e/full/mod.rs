@@ -1,5 +1,6 @@
 //! The slow tests, which only `make test-full` runs.
 
+mod bench;
 mod chaos;
 mod commands;
 mod diffs;

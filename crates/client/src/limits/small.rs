@@ -1,4 +1,5 @@
 //! The limits, small enough to go past, and the tests that do.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 #[path = "../../tests/scripted/mod.rs"]
 mod scripted;

@@ -70,6 +70,23 @@ async fn a_tighter_policy_resets_the_connections_that_it_forbids_and_no_others()
 }
 
 #[tokio::test]
+async fn a_server_does_not_take_a_cut_upload_for_a_whole_one() {
+    let (tell, mut told) = tokio::sync::mpsc::unbounded_channel();
+    let port = server(PUBLIC, move |mut stream: TcpStream| {
+        let tell = tell.clone();
+        async move {
+            stream.write_all(b"!").await.unwrap();
+            tell.send(stream.read_to_end(&mut Vec::new()).await.map_err(|error| error.kind())).unwrap();
+        }
+    });
+    let sandbox = Sandbox::new(open());
+    let mut guest = sandbox.connect("a.test", port.await).await.unwrap();
+    guest.read_u8().await.unwrap();
+    sandbox.egress.set_policy(allow(&["b.test"]));
+    assert_eq!(told.recv().await, Some(Err(ErrorKind::ConnectionReset)));
+}
+
+#[tokio::test]
 async fn a_server_may_speak_first_and_answer_after_the_guest_has_finished() {
     let port = server(PUBLIC, async |mut stream: TcpStream| {
         stream.write_all(b"hello ").await.unwrap();
