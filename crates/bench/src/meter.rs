@@ -16,6 +16,8 @@ use crate::{
 const WINDOW: Duration = Duration::from_millis(100);
 /// A window is quiet with less CPU time than this above the idle host's.
 const QUIET_MS: f64 = 10.0;
+/// Idle guests wake now and then, so each adds this much to what counts as quiet.
+const IDLE_GUEST_MS: f64 = 0.6;
 /// Work that comes after a lull is waited for in later runs if a window has this much of it.
 const LATE_WORK_MS: f64 = 30.0;
 const SHORT_LULL_MS: f64 = 200.0;
@@ -62,6 +64,8 @@ pub struct Meter {
     floor_ms: f64,
     /// The host's CPU time when it was last seen idle.
     idle_at_ms: Cell<f64>,
+    /// How many guests an operation leaves running, if many.
+    pub crowd: Cell<u32>,
 }
 
 /// What the host did until it was idle.
@@ -82,7 +86,7 @@ impl Meter {
             let windows = (0..9).map(|_| window(&mut before)).collect::<Result<Vec<_>>>()?;
             floor_ms = median(&windows).unwrap_or(0.0);
         }
-        Ok(Self { floor_ms, idle_at_ms: Cell::new(0.0) })
+        Ok(Self { floor_ms, idle_at_ms: Cell::new(0.0), crowd: Cell::new(0) })
     }
 
     /// Waits until even the work that the daemon puts off has ended.
@@ -93,14 +97,16 @@ impl Meter {
     fn settle(&self, wanted_lull_ms: f64) -> Result<Settled> {
         let (start, mut before) = (Instant::now(), cpu_ms()?);
         let (mut settled, mut lull_ms) = (Settled::default(), 0.0);
+        let crowd_ms = IDLE_GUEST_MS * f64::from(self.crowd.get());
         while lull_ms < wanted_lull_ms {
             ensure!(start.elapsed() < SETTLE_LIMIT, "the host has been busy for {} s", SETTLE_LIMIT.as_secs());
             let extra_ms = window(&mut before)? - self.floor_ms;
             settled.cpu_ms += extra_ms;
-            if extra_ms >= LATE_WORK_MS {
+            if extra_ms >= LATE_WORK_MS + crowd_ms {
                 settled.longest_lull_ms = settled.longest_lull_ms.max(lull_ms);
             }
-            lull_ms = if extra_ms < QUIET_MS && !waits_for_disk()? { lull_ms + milliseconds(WINDOW) } else { 0.0 };
+            lull_ms =
+                if extra_ms < QUIET_MS + crowd_ms && !waits_for_disk()? { lull_ms + milliseconds(WINDOW) } else { 0.0 };
         }
         self.idle_at_ms.set(before);
         Ok(settled)

@@ -3,7 +3,7 @@
 //! Time is paused, so a wait that would never end runs into [`ends`]' deadline at once.
 
 use std::{
-    iter::{once, repeat_n},
+    iter::{once, repeat, repeat_n},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},

@@ -7,6 +7,7 @@ use crate::{Report, Row, meter::memory_mib, workload::Guest};
 
 pub fn idle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
     let count = bench.options.scale(100, 10);
+    bench.meter.crowd.set(count);
     // As `free` counts it.
     let used_mib = || bench.meter.rest().and_then(|()| Ok(memory_mib("MemTotal")? - memory_mib("MemAvailable")?));
     let before = used_mib()?;
@@ -22,6 +23,7 @@ pub fn idle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> 
 
 pub fn sharing<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
     let (count, mib) = bench.options.scale((16, 128), (8, 32));
+    bench.meter.crowd.set(count);
     let mut source = bench.product.create(&pair.template)?;
     source.step(0)?;
     let mut forks = source.fork(count)?;

@@ -88,6 +88,7 @@ fn measure(site: &Site, options: &Options) -> Result<Report> {
     for (name, measures, section) in SECTIONS {
         if options.wants_any(measures) {
             report.section(name, |report| bench.clear().and_then(|()| section(&bench, &mut pair, report)));
+            bench.meter.crowd.set(0);
         }
     }
     let (seconds, cpu_seconds) = (start.elapsed().as_secs(), (meter::cpu_ms()? - cpu_ms) / 1e3);

@@ -50,6 +50,7 @@ pub fn create<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -
         for (_, _, template, series) in &mut sides {
             bench.meter.time(series, || bench.product.create(template))?;
         }
+        bench.clear()?;
         bench.time_restores(&mut bare, &pair.saved, 1, 1)?;
     }
     for (measure, target, _, series) in sides {
@@ -60,6 +61,7 @@ pub fn create<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -
 
 pub fn burst<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
     let count = bench.options.scale(50, 10);
+    bench.meter.crowd.set(count);
     let [mut product, mut bare] = <[Series; 2]>::default();
     for _ in 0..bench.options.slow_runs() {
         bench
@@ -75,6 +77,7 @@ pub fn burst<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
 
 pub fn fork<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
     let (count, cpus) = (bench.options.scale(32, 8), thread::available_parallelism().map_or(1, NonZero::get));
+    bench.meter.crowd.set(count);
     let [mut product, mut bare] = <[Series; 2]>::default();
     for turn in 0..bench.options.slow_runs() {
         let mut source = bench.product.create(&pair.template)?;
