@@ -1,5 +1,9 @@
 //! Looking at the emulated host, and making trouble on it. These mean something only while no other test runs.
 
+use std::collections::HashSet;
+
+use sandtree_client::{UsageFilter, proto::SnapshotKind};
+
 use crate::{cli, client, eventually, home, on_host};
 
 /// The default of `spare_jails`.
@@ -53,9 +57,20 @@ pub fn stored_files() -> String {
 /// Waits until what earlier tests let go of is gone, and gives the inventory. It needs a host with no sandboxes.
 pub async fn settle() -> String {
     eventually(true, async || {
-        let (snapshots, files) = (client().snapshots(Default::default()).await.unwrap().len(), stored_files());
+        let (mut snapshots, mut orphans) = (HashSet::new(), false);
+        for usage in client().usage(UsageFilter::default().all_tenants()).await.unwrap() {
+            let client = client().with_tenant(&usage.tenant).unwrap();
+            let templates = client.templates().await.unwrap();
+            for snapshot in client.snapshots(Default::default()).await.unwrap() {
+                // A deleted template's root is listed until it is collected.
+                orphans |= snapshot.kind() == SnapshotKind::Template
+                    && templates.iter().all(|template| template.name != snapshot.template);
+                snapshots.insert(snapshot.id);
+            }
+        }
+        let files = stored_files();
         let counts = [".disk", ".layer"].map(|kind| files.matches(kind).count());
-        counts == [snapshots; 2] && on_host("ls /var/lib/sandtree/logs").is_empty()
+        !orphans && counts == [snapshots.len(); 2] && on_host("ls /var/lib/sandtree/logs").is_empty()
     })
     .await;
     host_inventory()

@@ -131,7 +131,9 @@ mod tests {
     fn a_scan_in_either_direction_takes_few_faults_and_stays_in_its_region() {
         assert_eq!(faults(100..1100, 100..1100), 37);
         assert_eq!(faults((100..1100).rev(), 100..1100), 37);
-        assert_eq!(faults((0..1000).map(|step| step * 7 % 1000), 0..1000), 1000);
+        assert_eq!(faults((0..1000).step_by(2), 0..1000), 500);
+        // Seven passes, of which the later ones find neighbours.
+        assert!(faults((0..1000).map(|step| step * 7 % 1000), 0..1000) < 1000);
     }
 
     #[test]
