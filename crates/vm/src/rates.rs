@@ -4,9 +4,11 @@ use serde_json::{Value, json};
 
 use crate::{Result, Vm, vm::DISK};
 
-/// A second's worth may go at once. The SDK's model of this has a misspelt field.
+/// A second's worth may go at once: Firecracker refills a bucket only when it runs out, so an idle one holds twice its
+/// size. The SDK's model of this has a misspelt field.
 fn limiter(bytes_per_second: u64) -> Value {
-    json!({ "bandwidth": { "size": bytes_per_second, "refill_time": if bytes_per_second == 0 { 0 } else { 1000 } } })
+    let refill_milliseconds = if bytes_per_second == 0 { 0 } else { 500 };
+    json!({ "bandwidth": { "size": bytes_per_second / 2, "refill_time": refill_milliseconds } })
 }
 
 impl Vm {
