@@ -117,50 +117,6 @@ async fn a_tunnel_reaches_each_address_outlives_a_snapshot_and_ends_with_a_rollb
     assert!(entries.iter().any(|entry| entry.action.ends_with("Tunnel") && entry.target == "port 7005"), "{entries:?}");
 }
 
-#[tokio::test]
-async fn a_reverse_port_is_one_sandboxs_through_rollbacks_pauses_and_a_restart() {
-    let server = TcpListener::bind("127.0.0.1:0").unwrap();
-    let route = format!("{}:9000", server.local_addr().unwrap().port());
-    std::thread::spawn(move || {
-        for socket in server.incoming().flatten() {
-            let line = BufReader::new(&socket).lines().next().and_then(Result::ok).unwrap_or_default();
-            let _ = (&socket).write_all(line.to_uppercase().as_bytes());
-        }
-    });
-    let ask = async |sandbox: &TestBox, host: &str| {
-        sandbox.sh(&format!("(exec 3<>/dev/tcp/{host}/9000; echo model >&3; cat <&3) || echo refused")).await
-    };
-    let sandbox = TestBox::new().await;
-    let before = sandbox.snap().await;
-    let forward = Forward::start(&[sandbox.id(), "--reverse", &route]);
-    assert_eq!([ask(&sandbox, "127.0.0.1").await, ask(&sandbox, "::1").await], ["MODEL"; 2]);
-    assert_eq!(sandbox.ports().await.unwrap().iter().map(|port| port.reverse).collect::<Vec<_>>(), [true; 2]);
-    assert_fails(sandbox.listen(9000).await, ErrorReason::PortTaken, "9000");
-
-    let during = sandbox.snap().await;
-    let child = sandbox.forks(1).await.remove(0);
-    assert_eq!(ask(&child, "127.0.0.1").await, "refused");
-    assert_eq!(child.ports().await.unwrap(), []);
-    for snapshot in [&before, &during] {
-        sandbox.rollback(snapshot).await.unwrap();
-        assert_eq!(ask(&sandbox, "127.0.0.1").await, "MODEL");
-    }
-    sandbox.pause().await.unwrap();
-    assert!(is_paused(&sandbox).await, "an open port woke the sandbox");
-    assert_eq!(ask(&sandbox, "127.0.0.1").await, "MODEL");
-
-    // The key that signed it is the next daemon's too, and the port leads out again once the client is back.
-    let url = child.preview_url(9000, PreviewOptions::default()).await.unwrap().url;
-    restart_daemon("TERM", "true".into()).await;
-    eventually("MODEL".to_owned(), async || ask(&sandbox, "127.0.0.1").await).await;
-    assert!(curl(&[&url]).contains("nothing in the sandbox listens on port 9000"));
-
-    drop(forward);
-    eventually(0, async || sandbox.ports().await.unwrap().len()).await;
-    sandbox.rollback(&during).await.unwrap();
-    assert_eq!(ask(&sandbox, "127.0.0.1").await, "refused");
-}
-
 /// The response's head and body, in lower case.
 fn curl(args: &[&str]) -> String {
     let mut curl = Command::new("curl");
@@ -225,25 +181,6 @@ async fn a_preview_carries_http_and_websockets_to_one_port_until_it_expires() {
 }
 
 #[tokio::test]
-async fn visitors_leave_room_for_tunnels_and_those_are_limited_too() {
-    let sandbox = with_servers().await;
-    let url = sandbox.preview_url(7000, PreviewOptions::default()).await.unwrap().path_url;
-    let (authority, path) = url["http://".len()..].split_once('/').unwrap();
-    let visit = || {
-        let mut socket = patient(TcpStream::connect(authority.replace("localhost", "127.0.0.1")).unwrap());
-        socket.write_all(format!("GET /{path} HTTP/1.1\r\nHost: {authority}\r\n\r\n").as_bytes()).unwrap();
-        socket
-    };
-    let _visitors: Vec<_> = (0..192).map(|_| visit()).collect();
-    eventually("192".to_owned(), async || sandbox.sh("ss -Htn dport = 7000 | wc -l").await).await;
-    assert_has(&curl(&[&url]), &[" 429 ", "192 preview requests"]);
-    let _tunnels = futures::future::try_join_all((0..64).map(|_| sandbox.connect(7000))).await.unwrap();
-    assert_fails(sandbox.connect(7000).await, ErrorReason::LimitReached, "256 tunnels");
-    cli(&["rm", sandbox.id()]);
-    assert_has(&curl(&[&url]), &[" 404 "]);
-}
-
-#[tokio::test]
 async fn a_guest_is_ready_for_the_network_and_has_sent_nothing_unasked() {
     let sandbox = TestBox::new().await;
     let script = "cat /sys/class/net/eth0/statistics/tx_packets /etc/resolv.conf; ip -br address show eth0; ip route get 192.0.2.1";
@@ -255,4 +192,71 @@ async fn a_guest_is_ready_for_the_network_and_has_sent_nothing_unasked() {
     let root = sandbox.info().await.unwrap().snapshot_id;
     let diff = cli(&["diff", &root, &sandbox.snap().await]);
     assert!(!diff.contains("certificates") && !diff.contains("resolv"), "{diff}");
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reverse_port_is_one_sandboxs_through_rollbacks_pauses_and_a_restart() {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let route = format!("{}:9000", server.local_addr().unwrap().port());
+        std::thread::spawn(move || {
+            for socket in server.incoming().flatten() {
+                let line = BufReader::new(&socket).lines().next().and_then(Result::ok).unwrap_or_default();
+                let _ = (&socket).write_all(line.to_uppercase().as_bytes());
+            }
+        });
+        let ask = async |sandbox: &TestBox, host: &str| {
+            sandbox.sh(&format!("(exec 3<>/dev/tcp/{host}/9000; echo model >&3; cat <&3) || echo refused")).await
+        };
+        let sandbox = TestBox::new().await;
+        let before = sandbox.snap().await;
+        let forward = Forward::start(&[sandbox.id(), "--reverse", &route]);
+        assert_eq!([ask(&sandbox, "127.0.0.1").await, ask(&sandbox, "::1").await], ["MODEL"; 2]);
+        assert_eq!(sandbox.ports().await.unwrap().iter().map(|port| port.reverse).collect::<Vec<_>>(), [true; 2]);
+        assert_fails(sandbox.listen(9000).await, ErrorReason::PortTaken, "9000");
+
+        let during = sandbox.snap().await;
+        let child = sandbox.forks(1).await.remove(0);
+        assert_eq!(ask(&child, "127.0.0.1").await, "refused");
+        assert_eq!(child.ports().await.unwrap(), []);
+        for snapshot in [&before, &during] {
+            sandbox.rollback(snapshot).await.unwrap();
+            assert_eq!(ask(&sandbox, "127.0.0.1").await, "MODEL");
+        }
+        sandbox.pause().await.unwrap();
+        assert!(is_paused(&sandbox).await, "an open port woke the sandbox");
+        assert_eq!(ask(&sandbox, "127.0.0.1").await, "MODEL");
+
+        // The key that signed it is the next daemon's too, and the port leads out again once the client is back.
+        let url = child.preview_url(9000, PreviewOptions::default()).await.unwrap().url;
+        restart_daemon("TERM", "true".into()).await;
+        eventually("MODEL".to_owned(), async || ask(&sandbox, "127.0.0.1").await).await;
+        assert!(curl(&[&url]).contains("nothing in the sandbox listens on port 9000"));
+
+        drop(forward);
+        eventually(0, async || sandbox.ports().await.unwrap().len()).await;
+        sandbox.rollback(&during).await.unwrap();
+        assert_eq!(ask(&sandbox, "127.0.0.1").await, "refused");
+    }
+
+    #[tokio::test]
+    async fn visitors_leave_room_for_tunnels_and_those_are_limited_too() {
+        let sandbox = with_servers().await;
+        let url = sandbox.preview_url(7000, PreviewOptions::default()).await.unwrap().path_url;
+        let (authority, path) = url["http://".len()..].split_once('/').unwrap();
+        let visit = || {
+            let mut socket = patient(TcpStream::connect(authority.replace("localhost", "127.0.0.1")).unwrap());
+            socket.write_all(format!("GET /{path} HTTP/1.1\r\nHost: {authority}\r\n\r\n").as_bytes()).unwrap();
+            socket
+        };
+        let _visitors: Vec<_> = (0..192).map(|_| visit()).collect();
+        eventually("192".to_owned(), async || sandbox.sh("ss -Htn dport = 7000 | wc -l").await).await;
+        assert_has(&curl(&[&url]), &[" 429 ", "192 preview requests"]);
+        let _tunnels = futures::future::try_join_all((0..64).map(|_| sandbox.connect(7000))).await.unwrap();
+        assert_fails(sandbox.connect(7000).await, ErrorReason::LimitReached, "256 tunnels");
+        cli(&["rm", sandbox.id()]);
+        assert_has(&curl(&[&url]), &[" 404 "]);
+    }
 }

@@ -6,39 +6,6 @@ use sandtree_client::{CreateOptions, proto};
 use sandtree_tests::{TestBox, client, eventually, host_inventory, kill_newest_vm, restart_daemon, settle, vm_count};
 
 #[tokio::test]
-async fn a_warm_pool_hands_out_machines_of_their_own_and_is_filled_again() {
-    let client = client();
-    let base = client.template("base").await.unwrap();
-    let size = Some(proto::Size { memory_mib: 128, ..Default::default() });
-    let pooled = proto::Template { name: "pooled".into(), warm_script: String::new(), size, warm_pool: 2, ..base };
-    let before = settle().await;
-    client.put_template(pooled).await.unwrap();
-    eventually(2, async || vm_count()).await;
-    restart_daemon("KILL", "true".into()).await;
-    eventually(2, async || vm_count()).await;
-    host_inventory();
-
-    // One of the three finds its machine dead, and one finds the pool empty.
-    kill_newest_vm();
-    let create = || TestBox::with(CreateOptions::template("pooled").cpus(0.9));
-    let sandboxes = futures::future::join_all([create(), create(), create()]).await;
-    let mut random = HashSet::new();
-    for sandbox in &sandboxes {
-        assert_eq!(sandbox.sh("cat /proc/sys/kernel/hostname; ls").await, sandbox.id());
-        assert!(random.insert(sandbox.sh("touch mine; head -c 16 /dev/urandom | od -An -x").await));
-        let snapshot = sandbox.snap().await;
-        sandbox.sh("rm mine").await;
-        sandbox.rollback(&snapshot).await.unwrap();
-        assert_eq!(sandbox.sh("ls").await, "mine");
-    }
-    drop(sandboxes);
-    eventually(2, async || vm_count()).await;
-    client.delete_template("pooled").await.unwrap();
-    eventually(0, async || vm_count()).await;
-    assert_eq!(settle().await, before);
-}
-
-#[tokio::test]
 async fn memory_that_is_read_ahead_can_be_written_and_the_writes_are_in_the_next_snapshot() {
     let sandbox = TestBox::small().await;
     let sum = sandbox
@@ -55,4 +22,41 @@ async fn memory_that_is_read_ahead_can_be_written_and_the_writes_are_in_the_next
     assert!(verified.differing_pages <= 2 && verified.differing_bytes <= 12, "{verified:?}");
     sandbox.rollback(&verified.snapshot.unwrap().id).await.unwrap();
     assert_eq!(sandbox.sh("cksum /dev/shm/big").await, changed);
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_warm_pool_hands_out_machines_of_their_own_and_is_filled_again() {
+        let client = client();
+        let base = client.template("base").await.unwrap();
+        let size = Some(proto::Size { memory_mib: 128, ..Default::default() });
+        let pooled = proto::Template { name: "pooled".into(), warm_script: String::new(), size, warm_pool: 2, ..base };
+        let before = settle().await;
+        client.put_template(pooled).await.unwrap();
+        eventually(2, async || vm_count()).await;
+        restart_daemon("KILL", "true".into()).await;
+        eventually(2, async || vm_count()).await;
+        host_inventory();
+
+        // One of the three finds its machine dead, and one finds the pool empty.
+        kill_newest_vm();
+        let create = || TestBox::with(CreateOptions::template("pooled").cpus(0.9));
+        let sandboxes = futures::future::join_all([create(), create(), create()]).await;
+        let mut random = HashSet::new();
+        for sandbox in &sandboxes {
+            assert_eq!(sandbox.sh("cat /proc/sys/kernel/hostname; ls").await, sandbox.id());
+            assert!(random.insert(sandbox.sh("touch mine; head -c 16 /dev/urandom | od -An -x").await));
+            let snapshot = sandbox.snap().await;
+            sandbox.sh("rm mine").await;
+            sandbox.rollback(&snapshot).await.unwrap();
+            assert_eq!(sandbox.sh("ls").await, "mine");
+        }
+        drop(sandboxes);
+        eventually(2, async || vm_count()).await;
+        client.delete_template("pooled").await.unwrap();
+        eventually(0, async || vm_count()).await;
+        assert_eq!(settle().await, before);
+    }
 }

@@ -115,81 +115,85 @@ async fn a_host_with_tls_and_an_issuer_serves_tls_1_3_takes_jwts_and_logs_json()
     assert!(lines.iter().any(|line| line["fields"]["message"] == "serving" && line["fields"]["tls"] == true), "{log}");
 }
 
-#[tokio::test]
-async fn each_quota_refuses_just_past_it_and_hinders_no_other_tenant() {
-    let tenants = json!({
-        "few": {"sandboxes": 1},
-        "small": {"memory_mib": 1023},
-        "tight": {"stored_mib": 4095},
-        "hasty": {"requests_per_second": 2},
-    });
-    let _settings = with_settings(json!({"quota": {"tenants": tenants}})).await;
-    // Each sandbox has 512 MiB of memory and a disk of 2,048 MiB.
-    for (tenant, words, pausing_helps) in
-        [("few", "quota is 1", false), ("small", "1023", true), ("tight", "4095", false)]
-    {
-        let user = tenant_client(tenant, Role::User).await;
-        let first = user.create(base()).await.unwrap();
-        assert_fails(user.create(base()).await, QuotaExceeded, words);
-        assert_fails(first.fork(1).await, QuotaExceeded, words);
-        if pausing_helps {
-            first.pause().await.unwrap();
-            let second = user.create(base()).await.unwrap();
-            assert_fails(first.resume().await, QuotaExceeded, words);
-            second.delete().await.unwrap();
-        }
-        assert!(first.run(CommandOptions::new(["true"])).await.unwrap().success());
-        first.delete().await.unwrap();
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn on_a_full_host_calls_wait_in_order_and_what_runs_is_unharmed() {
+        let total_mib: f64 = on_host("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").parse().unwrap();
+        // Room for three sandboxes.
+        let admission = json!({"overcommit": 1800.0 / (total_mib - 512.0), "max_waiting": 2});
+        let _settings = with_settings(json!({ "admission": admission })).await;
+        let (parent, second, third) = (TestBox::new().await, TestBox::new().await, TestBox::new().await);
+        let client = client();
+        // A refusal says how many calls wait.
+        let await_queue = async |calls: u32| {
+            let probe = async || client.create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
+            eventually(true, async || probe().await.contains(&format!("with {calls} calls ahead"))).await;
+        };
+        assert_fails(client.create(base().max_wait(Duration::from_millis(100))).await, HostFull, "hold 1536 of");
+        assert_fails(parent.fork(4).await, HostFull, "can never fit");
+
+        let (forked, creator) = (parent.0.clone(), client.clone());
+        let fork = tokio::spawn(async move { forked.fork_with(2, ForkOptions::default().max_wait(PATIENCE)).await });
+        await_queue(1).await;
+        let create = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+        await_queue(2).await;
+        assert_fails(client.create(base()).await, HostFull, "queue is full");
+        assert_eq!(parent.sh("echo unharmed").await, "unharmed");
+
+        // The create would fit now, but the fork came first.
+        second.delete().await.unwrap();
+        await_queue(2).await;
+        third.delete().await.unwrap();
+        let mut forks: Vec<_> = fork.await.unwrap().unwrap().into_iter().map(TestBox).collect();
+        await_queue(1).await;
+
+        let creator = client.clone();
+        let abandoned = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+        await_queue(2).await;
+        abandoned.abort();
+        await_queue(1).await;
+        forks.pop();
+        assert_eq!(TestBox(create.await.unwrap().unwrap()).sh("echo admitted").await, "admitted");
     }
 
-    let mut config = Config::from_home(home().root()).unwrap();
-    config.token = client().create_token(TokenOptions::default().tenant("hasty")).await.unwrap().secret;
-    let patient = Client::new(config.clone()).unwrap();
-    config.retry_for = Duration::ZERO;
-    let (hasty, other) = (Client::new(config).unwrap(), tenant_client("few", Role::User).await);
-    let burst = join_all((0..50).map(|_| hasty.caller())).await;
-    assert!(burst.iter().filter(|answer| answer.is_ok()).count() >= 2);
-    assert_fails(burst.into_iter().find(Result::is_err).unwrap(), RateLimited, "2 requests a second");
-    other.caller().await.unwrap();
-    patient.caller().await.unwrap();
-}
+    #[tokio::test]
+    async fn each_quota_refuses_just_past_it_and_hinders_no_other_tenant() {
+        let tenants = json!({
+            "few": {"sandboxes": 1},
+            "small": {"memory_mib": 1023},
+            "tight": {"stored_mib": 4095},
+            "hasty": {"requests_per_second": 2},
+        });
+        let _settings = with_settings(json!({"quota": {"tenants": tenants}})).await;
+        // Each sandbox has 512 MiB of memory and a disk of 2,048 MiB.
+        for (tenant, words, pausing_helps) in
+            [("few", "quota is 1", false), ("small", "1023", true), ("tight", "4095", false)]
+        {
+            let user = tenant_client(tenant, Role::User).await;
+            let first = user.create(base()).await.unwrap();
+            assert_fails(user.create(base()).await, QuotaExceeded, words);
+            assert_fails(first.fork(1).await, QuotaExceeded, words);
+            if pausing_helps {
+                first.pause().await.unwrap();
+                let second = user.create(base()).await.unwrap();
+                assert_fails(first.resume().await, QuotaExceeded, words);
+                second.delete().await.unwrap();
+            }
+            assert!(first.run(CommandOptions::new(["true"])).await.unwrap().success());
+            first.delete().await.unwrap();
+        }
 
-#[tokio::test]
-async fn on_a_full_host_calls_wait_in_order_and_what_runs_is_unharmed() {
-    let total_mib: f64 = on_host("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").parse().unwrap();
-    // Room for three sandboxes.
-    let admission = json!({"overcommit": 1800.0 / (total_mib - 512.0), "max_waiting": 2});
-    let _settings = with_settings(json!({ "admission": admission })).await;
-    let (parent, second, third) = (TestBox::new().await, TestBox::new().await, TestBox::new().await);
-    let client = client();
-    // A refusal says how many calls wait.
-    let await_queue = async |calls: u32| {
-        let probe = async || client.create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
-        eventually(true, async || probe().await.contains(&format!("with {calls} calls ahead"))).await;
-    };
-    assert_fails(client.create(base().max_wait(Duration::from_millis(100))).await, HostFull, "hold 1536 of");
-    assert_fails(parent.fork(4).await, HostFull, "can never fit");
-
-    let (forked, creator) = (parent.0.clone(), client.clone());
-    let fork = tokio::spawn(async move { forked.fork_with(2, ForkOptions::default().max_wait(PATIENCE)).await });
-    await_queue(1).await;
-    let create = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
-    await_queue(2).await;
-    assert_fails(client.create(base()).await, HostFull, "queue is full");
-    assert_eq!(parent.sh("echo unharmed").await, "unharmed");
-
-    // The create would fit now, but the fork came first.
-    second.delete().await.unwrap();
-    await_queue(2).await;
-    third.delete().await.unwrap();
-    let mut forks: Vec<_> = fork.await.unwrap().unwrap().into_iter().map(TestBox).collect();
-    await_queue(1).await;
-
-    let creator = client.clone();
-    let abandoned = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
-    await_queue(2).await;
-    abandoned.abort();
-    await_queue(1).await;
-    forks.pop();
-    assert_eq!(TestBox(create.await.unwrap().unwrap()).sh("echo admitted").await, "admitted");
+        let mut config = Config::from_home(home().root()).unwrap();
+        config.token = client().create_token(TokenOptions::default().tenant("hasty")).await.unwrap().secret;
+        let patient = Client::new(config.clone()).unwrap();
+        config.retry_for = Duration::ZERO;
+        let (hasty, other) = (Client::new(config).unwrap(), tenant_client("few", Role::User).await);
+        let burst = join_all((0..50).map(|_| hasty.caller())).await;
+        assert!(burst.iter().filter(|answer| answer.is_ok()).count() >= 2);
+        assert_fails(burst.into_iter().find(Result::is_err).unwrap(), RateLimited, "2 requests a second");
+        other.caller().await.unwrap();
+        patient.caller().await.unwrap();
+    }
 }
