@@ -16,14 +16,16 @@ cd "$scratch"
 install=(cargo install --quiet --locked --debug --target-dir "${CARGO_TARGET_DIR:-$checkout/target}")
 case ${1-} in
 path) "${install[@]}" --root installed --path source/crates/cli ;;
-git) "${install[@]}" --root installed --git "file://$scratch/source" --branch main sandtree ;;
+git)
+    "${install[@]}" --root installed --git "file://$scratch/source" --branch main sandtree
+    # Cargo keeps a checkout of its own.
+    find "${CARGO_HOME:-$HOME/.cargo}"/git/{checkouts,db} -maxdepth 1 -name 'source-*' -newer demo.sh -exec rm -rf {} +
+    ;;
 *)
     echo "usage: $0 path|git" >&2
     exit 2
     ;;
 esac
 rm -rf source
-# Cargo keeps a checkout of its own.
-find "${CARGO_HOME:-$HOME/.cargo}"/git/{checkouts,db} -maxdepth 1 -name 'source-*' -newer demo.sh -exec rm -rf {} +
 
 SANDTREE_BIN=$scratch/installed/bin/sandtree ./with-host.sh ./demo.sh
