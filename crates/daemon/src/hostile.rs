@@ -59,7 +59,7 @@ fn counted<T>(answers: impl Iterator<Item = T>) -> (impl Iterator<Item = T>, Arc
 async fn run(link: Arc<Link>, logs: &std::path::Path) -> Result<Arc<Command>> {
     let spec = Spec { argv: vec!["true".into()], timeout: Some(Duration::from_secs(60)), ..Default::default() };
     let commands = Commands::open(logs.into(), 1, link, false).await;
-    let command = commands.start(CommandId(1), spec, Default::default(), Bytes::new(), Ok)?;
+    let command = commands.start("", CommandId(1), spec, Default::default(), Bytes::new(), Ok)?;
     command.wait_until_started().await?;
     command.wait().await.map(|()| command)
 }

@@ -253,7 +253,7 @@ impl Templates {
             ..Spec::default()
         };
         let env = meta.profile.defaults.env.clone();
-        let command = commands.start(CommandId::for_request("", None), spec, env, Bytes::new(), Ok)?;
+        let command = commands.start("", CommandId::for_request("", None), spec, env, Bytes::new(), Ok)?;
         command.wait().await?;
         match command.progress().ending().filter(|ending| ending.exit_code != 0) {
             None => Ok(()),

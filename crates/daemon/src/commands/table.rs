@@ -175,19 +175,8 @@ impl Commands {
 
     /// Starts a command, or finds the one that this request started before. `prepare` sees it before it can print.
     /// `env` is the sandbox's.
+    /// `subject` is the caller that the audit log is to name.
     pub fn start<T>(
-        self: &Arc<Self>,
-        id: CommandId,
-        spec: Spec,
-        env: BTreeMap<String, String>,
-        input: Bytes,
-        prepare: impl FnOnce(Arc<Command>) -> Result<T>,
-    ) -> Result<T> {
-        self.start_as("", id, spec, env, input, prepare)
-    }
-
-    /// As [`Self::start`], for the caller that the audit log is to name.
-    pub fn start_as<T>(
         self: &Arc<Self>,
         subject: &str,
         id: CommandId,

@@ -140,7 +140,7 @@ impl Call {
         let env = view.meta.profile.defaults.env.clone();
         let reader = view
             .commands
-            .start_as(&self.caller.subject, id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
+            .start(&self.caller.subject, id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
         sandbox.awake(reader.command.wait_until_started()).await?;
         Ok(reader)
     }
