@@ -4,9 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use sandtree_client::{
     CommandOptions, CreateOptions, ErrorReason, SnapshotFilter, SnapshotOptions,
-    proto::{CheckpointMode, ExpiryAction, SandboxState, SnapshotKind},
+    proto::{CheckpointMode, EventKind, ExpiryAction, SandboxState, SnapshotKind},
 };
-use sandtree_tests::{TestBox, assert_fails, cli, client, eventually, settle, vm_count};
+use sandtree_tests::{Events, TestBox, assert_fails, cli, client, eventually, settle, vm_count};
 
 async fn run(sandbox: &TestBox, argv: &[&str]) -> i32 {
     sandbox.run(CommandOptions::new(argv.iter().copied())).await.unwrap().exit_code()
@@ -138,8 +138,11 @@ async fn a_lifetime_can_be_renewed_and_takes_temporary_snapshots_with_it() {
     let expiry = |info: sandtree_client::proto::Sandbox| SystemTime::try_from(info.expire_time.unwrap()).unwrap();
     let first = expiry(sandbox.info().await.unwrap());
     sandbox.snapshot(SnapshotOptions::default().temporary()).await.unwrap();
-    sandbox.snapshot(SnapshotOptions::default().lifetime(Duration::from_millis(100))).await.unwrap();
+    let mut deletions = Events::of(&sandbox, &[EventKind::SnapshotDeleted]).await;
+    let brief = sandbox.snapshot(SnapshotOptions::default().lifetime(Duration::from_millis(100))).await.unwrap();
     sandbox.snap().await;
+    let deletion = deletions.next().await;
+    assert_eq!((deletion.target, &*deletion.detail), (brief.id, "expired"));
     eventually(vec![SnapshotKind::Temporary, SnapshotKind::Requested], async || kinds_taken_by(sandbox.id()).await)
         .await;
     assert!(expiry(sandbox.renew(None).await.unwrap()) > first);

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use sandtree_client::{
-    CommandOptions, ErrorReason, OutputOptions, SnapshotFilter, SnapshotOptions, proto::SandboxState,
+    CommandOptions, ErrorReason, OutputOptions, SnapshotFilter, SnapshotOptions,
+    proto::{EventKind, SandboxState},
 };
 use sandtree_tests::{
-    FullDisk, TestBox, VmLimit, assert_fails, client, eventually, host_inventory, kill_newest_vm, power_cut,
+    Events, FullDisk, TestBox, VmLimit, assert_fails, client, eventually, host_inventory, kill_newest_vm, power_cut,
     random_bytes, restart_daemon, settle,
 };
 
@@ -79,11 +80,14 @@ async fn a_nearly_full_disk_fails_a_snapshot_and_a_full_one_stalls_writers_and_n
     let script = "set -e; until [ -e stop ]; do dd if=/dev/zero of=written bs=64k count=1 oflag=direct,append conv=notrunc status=none; done";
     let writer = sandbox.background(script).await;
 
+    let mut events = Events::of(&sandbox, &[EventKind::SandboxStalled, EventKind::SandboxResumed]).await;
     disk.leave_mib(200);
-    eventually(SandboxState::Stalled, async || sandbox.info().await.unwrap().state()).await;
+    assert_eq!(events.next().await.kind(), EventKind::SandboxStalled);
+    assert_eq!(sandbox.info().await.unwrap().state(), SandboxState::Stalled);
     assert_fails(sandbox.files().stat("written").await, ErrorReason::HostFull, "stalled");
     drop(disk);
-    eventually(SandboxState::Running, async || sandbox.info().await.unwrap().state()).await;
+    assert_eq!(events.next().await.kind(), EventKind::SandboxResumed);
+    assert_eq!(sandbox.info().await.unwrap().state(), SandboxState::Running);
     sandbox.files().write("stop", "").await.unwrap();
     assert_eq!(writer.wait().await.unwrap().exit_code, 0);
 

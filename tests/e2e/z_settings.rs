@@ -159,6 +159,34 @@ mod full {
     }
 
     #[tokio::test]
+    async fn a_fork_whose_parent_grew_while_it_waited_is_held_to_the_quota() {
+        let total_mib: f64 = on_host("awk '/MemTotal/ { print int($2 / 1024) }' /proc/meminfo").parse().unwrap();
+        // Room for two sandboxes, and for a disk of 4 GiB beside one of 2.
+        let admission = json!({"overcommit": 1300.0 / (total_mib - 512.0)});
+        let quota = json!({"tenants": {"growing": {"stored_mib": 7000}}});
+        let _settings = with_settings(json!({"admission": admission, "quota": quota})).await;
+        let user = tenant_client("growing", Role::User).await;
+        let first = user.create(base()).await.unwrap();
+        let small = first.snapshot(Default::default()).await.unwrap().id;
+        first.delete().await.unwrap();
+        let parent = user.create(CreateOptions::snapshot(&small).cold().disk_mib(4096)).await.unwrap();
+        let large = parent.snapshot(Default::default()).await.unwrap().id;
+        parent.rollback(&small).await.unwrap();
+
+        let (other, forked) = (TestBox::new().await, parent.clone());
+        let fork = tokio::spawn(async move { forked.fork_with(1, ForkOptions::default().max_wait(PATIENCE)).await });
+        let probe = async || client().create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
+        eventually(true, async || probe().await.contains("with 1 calls ahead")).await;
+        parent.rollback(&large).await.unwrap();
+        drop(other);
+        assert_fails(fork.await.unwrap(), QuotaExceeded, "7000");
+        parent.delete().await.unwrap();
+        for snapshot in [small, large] {
+            user.delete_snapshot(&snapshot).await.unwrap();
+        }
+    }
+
+    #[tokio::test]
     async fn each_quota_refuses_just_past_it_and_hinders_no_other_tenant() {
         let tenants = json!({
             "few": {"sandboxes": 1},

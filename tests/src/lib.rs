@@ -2,6 +2,7 @@
 //! `scripts/with-host.sh` provides, and fail where there is none.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod events;
 mod host;
 mod settings;
 
@@ -13,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use events::Events;
 pub use host::*;
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 use sandtree_client::{

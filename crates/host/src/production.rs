@@ -4,6 +4,9 @@ use std::{fs, path::Path};
 
 use crate::checks::Check;
 
+/// They steer a guest's connections to the egress proxy.
+const MODULES: [&str; 4] = ["nf_tables", "nfnetlink_queue", "nft_queue", "nft_tproxy"];
+
 /// Looks at the machine whose `/` is `root`.
 pub(crate) fn checks(root: &Path) -> Vec<Check> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned();
@@ -25,6 +28,19 @@ pub(crate) fn checks(root: &Path) -> Vec<Check> {
     } else {
         let fix = "boot with systemd.unified_cgroup_hierarchy=1";
         Check::fault("cgroups", format!("/sys/fs/cgroup is not version 2 with cpu, memory and pids; {fix}"))
+    });
+
+    let release = read("proc/sys/kernel/osrelease");
+    let listed = ["dep", "builtin"].map(|list| read(&format!("lib/modules/{release}/modules.{list}"))).join("\n");
+    let lacks = |name: &&str| !root.join("sys/module").join(name).exists() && !listed.contains(&format!("/{name}.ko"));
+    let missing: Vec<_> = MODULES.into_iter().filter(lacks).collect();
+    // Only a warning: a kernel that has them built in need not say so anywhere.
+    checks.push(match missing.is_empty() {
+        true => Check::good("modules", MODULES.join(", ")),
+        false => Check::warning(
+            "modules",
+            format!("no VM starts without {}; install this kernel's modules", missing.join(", ")),
+        ),
     });
 
     let weaknesses = fs::read_dir(root.join("sys/devices/system/cpu/vulnerabilities")).into_iter().flatten().flatten();
@@ -61,7 +77,7 @@ pub(crate) fn checks(root: &Path) -> Vec<Check> {
         ),
         (
             "VM start",
-            !read("proc/mounts").contains("favordynmods") && read("proc/sys/kernel/osrelease").starts_with("6.1."),
+            !read("proc/mounts").contains("favordynmods") && release.starts_with("6.1."),
             "Linux 6.1 starts VMs slowly; run `mount -o remount,favordynmods /sys/fs/cgroup`",
         ),
     ];
@@ -77,7 +93,7 @@ mod tests {
     use super::*;
     use crate::checks::Verdict;
 
-    const SOUND: [(&str, &str); 7] = [
+    const SOUND: [(&str, &str); 12] = [
         ("dev/kvm", ""),
         ("dev/net/tun", ""),
         ("dev/userfaultfd", ""),
@@ -85,6 +101,11 @@ mod tests {
         ("sys/devices/system/cpu/vulnerabilities/mds", "Not affected\n"),
         ("proc/swaps", "Filename Type\n"),
         ("proc/cmdline", "console=ttyS0 quiet\n"),
+        ("proc/sys/kernel/osrelease", "6.1.0\n"),
+        ("proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0\n"),
+        ("sys/module/nf_tables/refcnt", "1\n"),
+        ("lib/modules/6.1.0/modules.builtin", "kernel/net/netfilter/nfnetlink_queue.ko\n"),
+        ("lib/modules/6.1.0/modules.dep", "kernel/nft_queue.ko.xz:\nkernel/nft_tproxy.ko.xz:\n"),
     ];
 
     fn findings(files: &[(&str, &str)]) -> Vec<(&'static str, Verdict)> {
@@ -107,7 +128,8 @@ mod tests {
             ("mitigations", "sys/devices/system/cpu/vulnerabilities/mds", "Vulnerable: no microcode\n"),
             ("serial console", "proc/cmdline", "ro console=ttyS0,115200\n"),
             ("timer floor", "sys/module/kvm/parameters/min_timer_period_us", "0\n"),
-            ("VM start", "proc/sys/kernel/osrelease", "6.1.0-30-amd64\n"),
+            ("VM start", "proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n"),
+            ("modules", "lib/modules/6.1.0/modules.dep", "kernel/nft_queue.ko.xz:\n"),
         ] {
             assert_eq!(findings(&[&SOUND[..], &[(path, text)]].concat()), [(subject, Verdict::Warning)]);
         }

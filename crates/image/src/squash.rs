@@ -34,7 +34,7 @@ pub(crate) fn convert(tarball: impl Read, image: &Path) -> Result<BTreeSet<PathB
     command.args(OPTIONS.split_whitespace()).arg(image).env_remove("SOURCE_DATE_EPOCH");
     command.stdin(reader).stdout(Stdio::null());
     let packer = thread::spawn(|| tool::run(command, Duration::from_secs(3600), &Quiet));
-    let paths = normalise(tarball, BufWriter::with_capacity(1 << 20, writer));
+    let paths = normalise(tarball, BufWriter::with_capacity(1 << 20, writer), MAX_ENTRIES);
     let packed = packer.join().ok().context("can't run sqfstar")?;
     // When one side fails so does the other; report the one that failed first.
     let broken = |error: &anyhow::Error| {
@@ -49,7 +49,7 @@ pub(crate) fn convert(tarball: impl Read, image: &Path) -> Result<BTreeSet<PathB
 
 /// Rewrites the tarball in the one dialect that every release of sqfstar reads alike: plain relative names, and
 /// each folder listed before what it holds (sqfstar would give an unlisted one to whoever runs it).
-fn normalise(tarball: impl Read, out: impl Write) -> Result<BTreeSet<PathBuf>> {
+fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result<BTreeSet<PathBuf>> {
     let mut out = tar::Builder::new(out);
     let (mut paths, mut bytes) = (BTreeSet::new(), 0u64);
     let tap = Tap::new(tarball);
@@ -60,7 +60,6 @@ fn normalise(tarball: impl Read, out: impl Write) -> Result<BTreeSet<PathBuf>> {
         let path = relative(&records.get("path").map_or(entry.path_bytes(), Into::into))?;
         bytes = bytes.saturating_add(entry.size());
         ensure!(bytes <= MAX_BYTES, "the tarball holds more than {} GiB", MAX_BYTES >> 30);
-        ensure!(paths.len() < MAX_ENTRIES, "the tarball holds more than {MAX_ENTRIES} files");
         let repeated = paths.contains(&path);
         ensure!(!repeated || kind.is_dir(), "the tarball holds {path:?} twice; unpack it and pack it again");
         if !(repeated || kind.is_pax_global_extensions() || path.as_os_str().is_empty()) {
@@ -72,6 +71,7 @@ fn normalise(tarball: impl Read, out: impl Write) -> Result<BTreeSet<PathBuf>> {
             copy(&mut entry, &records, &path, &paths, &mut out).with_context(|| format!("can't pack {path:?}"))?;
             paths.insert(path);
         }
+        ensure!(paths.len() <= most_entries, "the tarball holds more than {most_entries} files");
         io::copy(&mut entry, &mut io::sink())?;
     }
     ensure!(!paths.is_empty(), "the tarball is empty");
@@ -150,4 +150,23 @@ fn relative(name: &[u8]) -> Result<PathBuf> {
     let path = Path::new(OsStr::from_bytes(name));
     ensure!(!path.components().any(|part| part == Component::ParentDir), "the tarball's {path:?} has `..` in it");
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tarball_has_only_so_many_files_with_the_folders_that_it_implies() {
+        let mut tarball = tar::Builder::new(Vec::new());
+        for path in ["a", "b/c"] {
+            tarball.append_data(&mut header(EntryType::Regular, 0o644), path, io::empty()).unwrap();
+        }
+        let tarball = tarball.into_inner().unwrap();
+        assert_eq!(normalise(&tarball[..], io::sink(), 3).unwrap().len(), 3);
+        assert_eq!(
+            normalise(&tarball[..], io::sink(), 2).unwrap_err().to_string(),
+            "the tarball holds more than 2 files"
+        );
+    }
 }

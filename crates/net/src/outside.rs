@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures::future::select_ok;
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::{
+    setsockopt_impl, sockopt_impl,
+    sys::socket::{setsockopt, sockopt},
+};
 use tokio::{
     net::TcpStream,
     sync::Semaphore,
@@ -26,6 +29,10 @@ const MOST_ADDRESSES: usize = 8;
 /// How long one of a name's addresses is tried alone.
 const HEAD_START: Duration = Duration::from_millis(300);
 const KEEP_ALIVE_SECONDS: u32 = 120;
+/// What may wait for a server that doesn't read. A fixed buffer would slow a distant one that does.
+const UNSENT_BYTES: libc::c_int = 128 << 10;
+
+sockopt_impl!(UnsentLimit, SetOnly, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, libc::c_int);
 
 /// Why there is no connection, or no answer.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -164,6 +171,7 @@ impl Outside {
 fn tune(stream: &TcpStream) -> io::Result<()> {
     setsockopt(stream, sockopt::KeepAlive, &true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &KEEP_ALIVE_SECONDS)?;
+    setsockopt(stream, UnsentLimit, &UNSENT_BYTES)?;
     stream.set_nodelay(true)
 }
 
@@ -173,5 +181,28 @@ impl fmt::Debug for Outside {
             .field("ranges", &self.ranges)
             .field("upstream", &self.upstream)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    nix::ioctl_read_bad!(unsent_bytes, libc::SIOCOUTQNSD, libc::c_int);
+
+    #[tokio::test]
+    async fn little_waits_for_a_server_that_does_not_read() {
+        let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(server.local_addr().unwrap()).await.unwrap();
+        tune(&stream).unwrap();
+        stream.writable().await.unwrap();
+        while stream.try_write(&[0; 16 << 10]).is_ok() {}
+        let mut unsent = 0;
+        // SAFETY: the descriptor is open, and `unsent` outlives the call.
+        unsafe { unsent_bytes(stream.as_raw_fd(), &raw mut unsent) }.unwrap();
+        // The kernel fills its last packet past the limit.
+        assert!((1..=UNSENT_BYTES + (64 << 10)).contains(&unsent), "{unsent}");
     }
 }

@@ -45,7 +45,7 @@ use crate::{
     error::{Error, Reason, Result, blocking},
     model::{Size, SizeWish},
     network::Networks,
-    ops::Ops,
+    ops::{Event, Ops},
 };
 
 /// Lets the call that freed something answer first, and many calls share one collection.
@@ -178,8 +178,14 @@ impl Engine {
     /// Gives back the space that nothing needs, soon after it comes free. Never returns.
     pub async fn collect_garbage(&self) {
         loop {
-            if let Err(error) = self.with_store(Store::collect).await {
-                tracing::error!(%error, "collection failed");
+            match self.with_store(Store::collect).await {
+                Ok(collected) => {
+                    collected
+                        .expired
+                        .iter()
+                        .for_each(|gone| self.ops.event(Event::deletion_of(gone).detail("expired")));
+                }
+                Err(error) => tracing::error!(%error, "collection failed"),
             }
             // Snapshots also expire with nobody there to say so.
             let _ = tokio::time::timeout(COLLECT_AT_LEAST_EVERY, self.garbage.notified()).await;

@@ -143,9 +143,9 @@ impl Call {
             store.delete_snapshot(&found.id)?;
             Ok(found)
         };
-        let Snapshot { id, tenant, sandbox, .. } = self.with_snapshot(&name, delete).await?;
-        let event = Event::new(EventKind::SnapshotDeleted, tenant.as_str(), &wire::text(&sandbox));
-        self.engine.ops.event(event.target(id.as_str()));
+        let deleted = self.with_snapshot(&name, delete).await?;
+        self.engine.ops.event(Event::deletion_of(&deleted));
+        let Snapshot { id, tenant, sandbox, .. } = deleted;
         // A template's root may be kept in any tenant, and its pool holds it too.
         let holders = if sandbox.is_some() { self.sandboxes.of(&tenant) } else { self.sandboxes.all() };
         if sandbox.is_none() {

@@ -8,6 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use sandtree_proto::v1::{self, EventKind, WatchEventsResponse};
+use sandtree_store::Snapshot;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{next_id, queue::slot, text};
@@ -34,6 +35,11 @@ pub struct Event(v1::Event);
 impl Event {
     pub fn new(kind: EventKind, tenant: &str, sandbox: &str) -> Self {
         Self(v1::Event { kind: kind.into(), tenant: tenant.into(), sandbox_id: sandbox.into(), ..v1::Event::default() })
+    }
+
+    pub fn deletion_of(snapshot: &Snapshot) -> Self {
+        let sandbox = snapshot.sandbox.as_ref().map_or("", |id| id.as_str());
+        Self::new(EventKind::SnapshotDeleted, snapshot.tenant.as_str(), sandbox).target(snapshot.id.as_str())
     }
 
     pub fn target(mut self, target: &str) -> Self {

@@ -22,6 +22,10 @@ impl Holdings {
         Self { _seat: seat, share, disk }
     }
 
+    pub fn disk_bytes(&self) -> u64 {
+        self.disk.bytes()
+    }
+
     /// Fails, with no wait, where more memory is not to be had.
     pub fn fit(&mut self, size: Size) -> Result<()> {
         if let Some(share) = self.share.as_mut().filter(|share| share.memory_mib() != size.memory_mib) {

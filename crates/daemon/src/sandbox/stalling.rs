@@ -6,6 +6,7 @@ use super::{Condition, Driver};
 use crate::{
     engine::Space,
     error::{Error, Reason},
+    ops::EventKind,
 };
 
 /// A sandbox that has written this recently counts as a writer.
@@ -19,7 +20,10 @@ impl Driver {
         let stalled = link.stalled().is_some();
         if stalled && space == Space::Enough {
             self.run_on_after(Error::internal("the VM did not run on after a stall")).await;
-            self.parts.note("runs on: the host's disk has room again");
+            if self.is_running() {
+                self.parts.note("runs on: the host's disk has room again");
+                self.engine.ops.event(self.parts.event(EventKind::SandboxResumed));
+            }
         } else if !stalled
             && (space == Space::Exhausted
                 || space == Space::Short && machine.wrote_within(self.engine.pace.scale(WRITING)))
@@ -32,6 +36,7 @@ impl Driver {
                     );
                     link.set_stalled(Some(Error::new(Reason::HostFull, message)));
                     self.parts.note("stalled: the host's disk is full");
+                    self.engine.ops.event(self.parts.event(EventKind::SandboxStalled));
                 }
                 Err(error) => tracing::error!(sandbox = %self.parts.id, %error, "could not stall a sandbox"),
             }

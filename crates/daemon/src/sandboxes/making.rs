@@ -69,7 +69,13 @@ impl Sandboxes {
 
     async fn hatch(self: &Arc<Self>, brood: Brood, maker: Maker<'_>) -> Result<Vec<Arc<Sandbox>>> {
         self.engine.check_room().await?;
-        let Brood { from, mut meta, room } = brood;
+        let Brood { from, mut meta, mut room } = brood;
+        // A fork's parent may have been rolled back to another size while the fork waited for room.
+        let grown = room.iter().any(|holdings| holdings.disk_bytes() < meta.profile.size.disk_bytes());
+        room.iter_mut().try_for_each(|holdings| holdings.fit(meta.profile.size))?;
+        if grown {
+            self.storage.check(maker.tenant).await?;
+        }
         let snapshot: SnapshotMeta = model::decode(&from.snapshot().meta)?;
         meta.begin_epoch_at(from.id(), &snapshot);
         let shared = snapshot.kind == SnapshotKind::Template || room.len() >= WIDE_FORK;
@@ -104,10 +110,8 @@ impl Sandboxes {
         tenant: &Tenant,
         (from, snapshot, shared): (&Pin, &SnapshotMeta, bool),
         meta: SandboxMeta,
-        mut holdings: Holdings,
+        holdings: Holdings,
     ) -> Result<Parts> {
-        // A fork's parent may have been rolled back to another size while the fork waited for room.
-        holdings.fit(meta.profile.size)?;
         let (engine, id, created) = (&self.engine, SandboxId::random(), SystemTime::now());
         let (log, link) = (Log::new(engine.logs.join(id.as_str()).join("console"), CONSOLE), Link::new(engine.pace));
         let identity = Identity::new(engine, id, tenant.clone(), log, meta.network.clone());

@@ -68,6 +68,10 @@ impl Storage {
 }
 
 impl Claim {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn set(&mut self, bytes: u64) {
         let mut claimed = self.storage.claimed.lock();
         match claimed.get(&self.tenant).copied().unwrap_or(0) - self.bytes + bytes {

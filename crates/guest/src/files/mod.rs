@@ -162,3 +162,29 @@ fn mode(mode: Option<u32>) -> Result<Option<u32>> {
         mode => Ok(mode),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_past_the_limit_waits_its_turn() {
+        let (files, task) = (Files::new("/etc".into(), None), Arc::default());
+        let work = FileWork { path: "/".into(), kind: Some(Kind::Stat(Default::default())) };
+        let stat = || Box::pin(files.run(&task, "0".into(), work.clone()));
+        // A call keeps its turn until it is polled to its end, so it is as if each of these took long.
+        let mut running = Vec::new();
+        while running.len() < 16 {
+            let mut call = stat();
+            if (&mut call).now_or_never().is_none() {
+                running.push(call);
+            }
+        }
+        let mut last = stat();
+        assert!(tokio::time::timeout(std::time::Duration::from_millis(100), &mut last).await.is_err());
+        running.remove(0).await.unwrap();
+        last.await.unwrap();
+    }
+}

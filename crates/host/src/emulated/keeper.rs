@@ -74,8 +74,9 @@ fn qemu(home: &Home, machine: &Machine, sockets: [RawFd; 3]) -> Result<Command> 
     command.current_dir(home.root()).stdin(Stdio::null()).stderr(Stdio::piped());
     // One CPU: with two, QEMU 7.2 crashes the kernel as it patches its own code.
     command.args(["-M", "q35", "-accel", "tcg", "-smp", "1", "-m", &machine.memory_mib.to_string()]);
-    // With these two features, Linux and glibc copy memory by `rep movsb`, which QEMU runs a byte at a time.
-    command.args(["-cpu", "max,erms=off,fsrm=off"]);
+    // With the first two features, Linux and glibc copy memory by `rep movsb`, which QEMU runs a byte at a time. The
+    // others lengthen its page walks, or make it forget them.
+    command.args(["-cpu", "max,erms=off,fsrm=off,la57=off,smap=off,pku=off,mpx=off"]);
     command.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
     command.arg("-kernel").arg(&machine.kernel);
     command.args(["-initrd", &format!("run/{INITRAMFS}"), "-append", &machine.boot_args]);

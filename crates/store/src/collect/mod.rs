@@ -12,7 +12,7 @@ use rusqlite::Connection;
 
 use self::dead::Verdict;
 use crate::catalog::{Sql, count, int, millis, snapshots};
-use crate::{Digest, Durability, Result, Store, durable};
+use crate::{Digest, Durability, Result, Snapshot, Store, durable};
 
 /// An image is added before the template that names it.
 pub(crate) const BLOB_GRACE: Duration = Duration::from_secs(3600);
@@ -34,10 +34,10 @@ impl Default for CollectOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Collected {
     /// Deleted because their time had come. They are freed, like any other, once nothing holds them.
-    pub expired_snapshots: u64,
+    pub expired: Vec<Snapshot>,
     pub freed_snapshots: u64,
     pub removed_layers: u64,
     pub rewritten_layers: u64,
@@ -53,7 +53,7 @@ impl Store {
 
     pub fn collect_with(&self, options: CollectOptions) -> Result<Collected> {
         let _alone = self.0.collecting.lock();
-        let mut done = Collected { expired_snapshots: self.expire(options.now)?, ..Collected::default() };
+        let mut done = Collected { expired: self.expire(options.now)?, ..Collected::default() };
         // Youngest first: a snapshot without children is the cheapest to free.
         let loose = self.0.catalog.read(|db| {
             let mut unheld = Vec::new();
@@ -77,15 +77,19 @@ impl Store {
         Ok(done)
     }
 
-    fn expire(&self, now: SystemTime) -> Result<u64> {
+    fn expire(&self, now: SystemTime) -> Result<Vec<Snapshot>> {
         let due = |db: &Connection| {
             db.all("SELECT seq FROM snapshots WHERE expires <= ?", [millis(now)], |row| count(row, 0))
         };
         if self.0.catalog.read(due)?.is_empty() {
-            return Ok(0);
+            return Ok(Vec::new());
         }
         self.0.catalog.write(Durability::Lazy, |db| {
-            due(db)?.into_iter().try_fold(0, |done, seq| snapshots::mark_deleted(db, seq).map(|()| done + 1))
+            let delete = |seq| {
+                let snapshot = snapshots::load(db, seq)?.snapshot;
+                snapshots::mark_deleted(db, seq).map(|()| snapshot)
+            };
+            due(db)?.into_iter().map(delete).collect()
         })
     }
 

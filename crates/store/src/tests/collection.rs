@@ -77,7 +77,7 @@ fn a_snapshot_expires_but_its_pin_still_reads() {
     let expires = Some(SystemTime::now() + Duration::from_secs(5400));
     let (_, pin, _) = try_step(&store, None, &[(1, 1)], &[], |new, _| new.expires = expires).unwrap();
     assert_eq!(collect_after(&store, 1), Collected::default());
-    assert_eq!(collect_after(&store, 2), Collected { expired_snapshots: 1, ..Collected::default() });
+    assert_eq!(collect_after(&store, 2), Collected { expired: vec![pin.snapshot().clone()], ..Collected::default() });
     assert_eq!((listed(&store), memory_of(&pin)), (vec![], Pages::from([(1, 1)])));
     drop(pin);
     assert_eq!(store.collect().unwrap().freed_snapshots, 1);

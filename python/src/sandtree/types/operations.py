@@ -99,6 +99,7 @@ class EventKind(StrEnum):
     SANDBOX_ROLLED_BACK = auto()
     SANDBOX_FAILED = auto()
     SANDBOX_DELETED = auto()
+    SANDBOX_STALLED = auto()
     SNAPSHOT_CREATED = auto()
     SNAPSHOT_DELETED = auto()
     COMMAND_STARTED = auto()
