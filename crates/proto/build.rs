@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("public.bin"), protox::compile(&public, [ROOT])?.encode_to_vec())?;
 
-    let all = [public, protos_in("sandtree/guest/v1")?].concat();
+    let all = [public, protos_in("sandtree/guest/v1")?, protos_in("sandtree/builder/v1")?].concat();
     tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(protox::compile(all, [ROOT])?)?;
     Ok(())
 }

@@ -84,7 +84,8 @@ async fn a_commands_and_a_files_values_are_refused_just_past_their_limits() {
 async fn a_templates_texts_are_refused_just_past_their_limits() {
     // With no such image, one that passes is not booted.
     let image_digest = format!("sha256:{}", "0".repeat(64));
-    let empty = || proto::Template { name: "bounds".into(), image_digest: image_digest.clone(), ..Default::default() };
+    let empty =
+        || proto::Template { name: "bounds".into(), image_digests: vec![image_digest.clone()], ..Default::default() };
     let put = async |template| client().put_template(template).await;
     assert_limit(4096, "description", async |n| put(proto::Template { description: text(n), ..empty() }).await).await;
     assert_limit(65_536, "script", async |n| put(proto::Template { warm_script: text(n), ..empty() }).await).await;

@@ -52,7 +52,7 @@ async fn an_image_that_does_not_boot_says_why_and_replaces_no_template() {
     let image = client.import_image(file.path(), &format!("sha256:{}", sha256(&content)), |_| ()).await.unwrap();
 
     let (base, before) = (client.template("base").await.unwrap(), settle().await);
-    let put = client.put_template(proto::Template { image_digest: image.digest, ..base.clone() }).await;
+    let put = client.put_template(proto::Template { image_digests: vec![image.digest], ..base.clone() }).await;
     assert_fails(put, ErrorReason::SandboxFailed, "squashfs");
     assert_eq!((client.template("base").await.unwrap(), host_inventory()), (base, before));
 }

@@ -49,7 +49,7 @@ impl Product {
     pub fn template(&self, memory_mib: u32, warm_pool: u32) -> Result<String> {
         let template = proto::Template {
             name: format!("{MARK}-{memory_mib}-{warm_pool}"),
-            image_digest: self.base.image_digest.clone(),
+            image_digests: self.base.image_digests.clone(),
             description: "made and removed by `sandtree bench`".into(),
             size: Some(proto::Size { cpus: 1.0, memory_mib, disk_mib: crate::bare::DISK_MIB }),
             defaults: self.base.defaults.clone().map(|defaults| proto::Defaults { timeout: None, ..defaults }),

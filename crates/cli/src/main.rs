@@ -4,6 +4,7 @@
 
 mod args;
 mod bench;
+mod build;
 mod commands;
 mod copy;
 mod diff;
@@ -18,6 +19,7 @@ mod operate;
 mod policies;
 mod ports;
 mod print;
+mod progress;
 mod sandboxes;
 mod secrets;
 mod signals;
@@ -77,7 +79,7 @@ enum Command {
     /// List, remove, export and import snapshots
     #[command(subcommand)]
     Snapshots(snapshots::Command),
-    /// List, share and remove templates, and keep their sandboxes ready
+    /// Build, list, share, move and remove templates
     #[command(subcommand)]
     Templates(templates::Command),
     /// Make, list and revoke tokens
@@ -131,7 +133,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Diff(args) => diff::run(&client, args).await,
             Command::Fsck(args) => fsck::run(&client, args).await,
             Command::Snapshots(command) => signals::until_stopped(snapshots::run(&client, command)).await,
-            Command::Templates(command) => templates::run(&client, command).await,
+            Command::Templates(command) => signals::until_stopped(templates::run(&client, command)).await,
             Command::Network(args) => network::run(&client, args).await,
             Command::Secrets(command) => signals::until_stopped(secrets::run(&client, command)).await,
             Command::Ports(command) => ports::run(&client, command).await,

@@ -5,11 +5,12 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use sandtree_client::{
-    Client, CreateOptions, ForkOptions, Network, RolledBack, Sandbox, SandboxFilter, SnapshotOptions, proto,
+    BuildOptions, Client, CreateOptions, ForkOptions, Network, RolledBack, Sandbox, SandboxFilter, SnapshotOptions,
+    proto,
 };
 
 use crate::{
-    args, failure, json, network,
+    args, build, failure, json, network,
     policies::{Policies, Update},
     print,
 };
@@ -110,6 +111,11 @@ pub enum Command {
 pub struct Create {
     /// [default: base]
     template: Option<String>,
+    /// Start from an image, which is fetched on first use: [HOST/]NAME[:TAG][@DIGEST], oci:PATH or docker-archive:PATH
+    #[arg(long, value_name = "REF", conflicts_with_all = ["template", "from", "cold"])]
+    image: Option<String>,
+    #[command(flatten)]
+    logins: build::Logins,
     /// Restore this snapshot in place of a template
     #[arg(long, value_name = "SNAPSHOT", conflicts_with = "template")]
     from: Option<String>,
@@ -178,7 +184,12 @@ impl Create {
 
 pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
-        Command::Create(create) => print::line(client.create(create.options()).await?.id())?,
+        Command::Create(mut create) => {
+            if let Some(image) = &create.image {
+                create.template = Some(build::build(client, BuildOptions::image(image), &create.logins).await?.name);
+            }
+            print::line(client.create(create.options()).await?.id())?;
+        }
         Command::Snapshot { id, name, label, lifetime } => {
             let options = name.map(SnapshotOptions::named).unwrap_or_default();
             let options = label.into_iter().fold(options, |options, (key, value)| options.label(key, value));

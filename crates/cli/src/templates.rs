@@ -1,14 +1,26 @@
 //! `sandtree templates`.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use sandtree_client::Client;
 
-use crate::{failure, json, print};
+use crate::{build, failure, json, print};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Make or replace a template, and print its name
+    Build(Box<build::Args>),
+    /// Write a template, with its image, to one file
+    Export { template: String, file: PathBuf },
+    /// Make or replace a template from such a file, or from a snapshot's export
+    Import {
+        template: String,
+        file: PathBuf,
+        /// Boot its files, and take none of its memory; for a file that you don't trust
+        #[arg(long)]
+        files_only: bool,
+    },
     /// List the templates
     Ls {
         /// Print a JSON array
@@ -30,6 +42,11 @@ pub enum Command {
 
 pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
+        Command::Build(args) => build::run(client, *args).await?,
+        Command::Export { template, file } => client.export_template(&template, &file).await?,
+        Command::Import { template, file, files_only } => {
+            print::line(client.import_template(&template, &file, files_only).await?.name)?;
+        }
         Command::Ls { json } => {
             let heads = ["NAME", "TENANT", "CPUS", "MEMORY", "DISK", "SHARED", "POOL", "AGE", "DESCRIPTION"];
             print::listing(&client.templates().await?, json, json::template, heads, |template| {

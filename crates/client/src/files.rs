@@ -196,20 +196,30 @@ impl Files {
     /// Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times.
     /// Pipes, sockets and devices are left out.
     pub async fn upload_folder(&self, local: &Path, path: &str) -> Result<()> {
-        self.connection.repeat(|| self.send_archive(path, pack::folder(local.to_owned()))).await
+        self.connection.repeat(|| self.send_archive(path, pack::folder(local.to_owned()), false)).await
     }
 
     /// Unpacks a tar archive into `path`. There is no retry, as it can't be read twice.
     pub async fn upload_archive(&self, archive: impl AsyncRead, path: &str) -> Result<()> {
-        self.send_archive(path, transfer::chunks(archive, Path::new("the archive"))).await
+        self.send_archive(path, transfer::chunks(archive, Path::new("the archive")), false).await
     }
 
-    async fn send_archive(&self, path: &str, chunks: impl futures::Stream<Item = Result<Bytes>>) -> Result<()> {
+    /// As [`Self::upload_archive`], with the user and group ids that the archive has. It takes the user root.
+    pub async fn upload_archive_with_owners(&self, archive: impl AsyncRead, path: &str) -> Result<()> {
+        self.send_archive(path, transfer::chunks(archive, Path::new("the archive")), true).await
+    }
+
+    async fn send_archive(
+        &self,
+        path: &str,
+        chunks: impl futures::Stream<Item = Result<Bytes>>,
+        keep_owners: bool,
+    ) -> Result<()> {
         use upload_folder_request::Part;
         let parts = Parts {
-            first: Some(proto::UploadFolderRequest { part: self.at(path).map(Part::Folder) }),
-            data: |data| proto::UploadFolderRequest { part: Some(Part::Data(data)) },
-            last: |total| proto::UploadFolderRequest { part: Some(Part::TotalBytes(total)) },
+            first: Some(proto::UploadFolderRequest { part: self.at(path).map(Part::Folder), keep_owners }),
+            data: |data| proto::UploadFolderRequest { part: Some(Part::Data(data)), ..Default::default() },
+            last: |total| proto::UploadFolderRequest { part: Some(Part::TotalBytes(total)), ..Default::default() },
         };
         let send = |raw: crate::Raw, parts| async move { raw.files().upload_folder(parts).await };
         transfer::upload(&self.connection, parts, chunks, send).await.map(drop)

@@ -25,6 +25,7 @@
 #[cfg(test)]
 extern crate self as sandtree_client;
 
+mod builds;
 mod capture;
 mod client;
 mod command;
@@ -45,6 +46,7 @@ mod raw;
 mod rollback;
 mod sandbox;
 mod snapshots;
+mod source;
 mod tls;
 mod tokens;
 mod transfer;
@@ -52,6 +54,7 @@ mod transport;
 mod tunnel;
 mod unpack;
 
+pub use builds::BuildOptions;
 pub use bytes::Bytes;
 pub use capture::{Captured, RunResult};
 pub use client::Client;

@@ -14,12 +14,12 @@ use crate::{
     connection::Connection,
     limits::MAX_MESSAGE_BYTES,
     proto::{
-        command_service_client::CommandServiceClient, daemon_service_client::DaemonServiceClient,
-        diff_service_client::DiffServiceClient, file_service_client::FileServiceClient,
-        operations_service_client::OperationsServiceClient, port_service_client::PortServiceClient,
-        sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
-        snapshot_service_client::SnapshotServiceClient, template_service_client::TemplateServiceClient,
-        token_service_client::TokenServiceClient,
+        build_service_client::BuildServiceClient, command_service_client::CommandServiceClient,
+        daemon_service_client::DaemonServiceClient, diff_service_client::DiffServiceClient,
+        file_service_client::FileServiceClient, operations_service_client::OperationsServiceClient,
+        port_service_client::PortServiceClient, sandbox_service_client::SandboxServiceClient,
+        secret_service_client::SecretServiceClient, snapshot_service_client::SnapshotServiceClient,
+        template_service_client::TemplateServiceClient, token_service_client::TokenServiceClient,
     },
 };
 
@@ -37,7 +37,8 @@ macro_rules! stubs {
 
 impl Raw {
     stubs!(
-        commands: CommandServiceClient, daemon: DaemonServiceClient, diffs: DiffServiceClient, files: FileServiceClient,
+        builds: BuildServiceClient, commands: CommandServiceClient, daemon: DaemonServiceClient,
+        diffs: DiffServiceClient, files: FileServiceClient,
         health: HealthClient, operations: OperationsServiceClient, ports: PortServiceClient,
         sandboxes: SandboxServiceClient, secrets: SecretServiceClient, snapshots: SnapshotServiceClient,
         templates: TemplateServiceClient, tokens: TokenServiceClient

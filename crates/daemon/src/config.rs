@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     access::{self, JwtSettings, QuotaSettings, TlsSettings},
     admission::AdmissionSettings,
+    builders::ImageSettings,
     network::NetworkSettings,
     ports::PreviewSettings,
 };
@@ -52,6 +53,7 @@ pub struct Settings {
     pub allow_untested_firecracker: bool,
     /// Jails that are kept started, so that a create or a rollback need not wait for one.
     pub spare_jails: u32,
+    pub images: ImageSettings,
     pub network: NetworkSettings,
     pub previews: PreviewSettings,
     pub tls: Option<TlsSettings>,
@@ -72,6 +74,7 @@ impl Default for Settings {
             pool_gib: 32,
             allow_untested_firecracker: false,
             spare_jails: 8,
+            images: ImageSettings::default(),
             network: NetworkSettings::default(),
             previews: PreviewSettings::default(),
             tls: None,
@@ -89,6 +92,7 @@ impl Settings {
         anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
         // The original, since JSON has no NaN.
         self.admission.check()?;
+        settings.images.check()?;
         settings.network.check()?;
         settings.previews.check()?;
         access::check_settings(&settings, exposed)?;

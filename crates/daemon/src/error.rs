@@ -98,7 +98,7 @@ fn code(reason: Reason) -> Code {
         | UserNotFound | FileNotFound | TokenNotFound | SecretNotFound => Code::NotFound,
         NameTaken | FileExists | PortTaken => Code::AlreadyExists,
         WrongState | ProgramNotExecutable | BadWorkingFolder | InputClosed | IsAFolder | NotAFolder
-        | FolderNotEmpty | NotARegularFile | FileError | PortClosed | SandboxFailed | Incompatible => {
+        | FolderNotEmpty | NotARegularFile | FileError | PortClosed | BuildFailed | SandboxFailed | Incompatible => {
             Code::FailedPrecondition
         }
         LimitReached | RateLimited | QuotaExceeded | GuestExhausted | NoSpace | HostFull => Code::ResourceExhausted,

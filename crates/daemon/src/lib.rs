@@ -10,6 +10,7 @@
 
 mod access;
 mod admission;
+mod builders;
 mod commands;
 mod config;
 mod diff;
@@ -36,6 +37,7 @@ mod sandboxes;
 mod templates;
 mod transfer;
 
+pub use access::builder_token;
 use anyhow::Context;
 pub use config::{Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};

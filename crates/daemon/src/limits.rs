@@ -14,6 +14,10 @@ pub const IMAGE_BYTES: u64 = 64 << 30;
 pub const IMPORT_BYTES: u64 = 256 << 30;
 /// One tenant's exports and imports at once.
 pub const TRANSFERS: usize = 8;
+/// One tenant's builds at once.
+pub const BUILDS: usize = 32;
+pub const BUILD: Duration = Duration::from_secs(12 * 3600);
+pub const DOCKERFILE_BYTES: usize = 1 << 20;
 pub const FORKS: u32 = 64;
 /// How long a create or a fork may ask to wait for room.
 pub const WAIT: Duration = Duration::from_secs(3600);

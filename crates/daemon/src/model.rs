@@ -5,6 +5,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use sandtree_proto::v1::MAX_IMAGE_PARTS;
 use sandtree_store::{Digest, SnapshotId};
 use sandtree_vm::{MAX_VCPUS, Release, VmId};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -129,9 +130,39 @@ impl Defaults {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub template: String,
-    pub image: Digest,
+    /// Its parts, the lowest first.
+    pub image: Vec<Digest>,
     pub size: Size,
     pub defaults: Defaults,
+    /// For a template that is made from one of its snapshots, and has to boot it.
+    pub start: Option<Start>,
+}
+
+impl Profile {
+    pub fn check(&self) -> Result<()> {
+        if !(1..=MAX_IMAGE_PARTS).contains(&self.image.len()) {
+            return Err(Error::invalid(format!("an image has 1 to {MAX_IMAGE_PARTS} parts, not {}", self.image.len())));
+        }
+        self.defaults.check()?;
+        self.start.as_ref().map_or(Ok(()), Start::check)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub argv: Vec<String>,
+    pub ready_argv: Vec<String>,
+    pub ready_timeout: Option<Duration>,
+}
+
+impl Start {
+    pub fn check(&self) -> Result<()> {
+        if self.ready_timeout > Some(limits::WAIT) {
+            return Err(Error::invalid(format!("a template has at most {} s to get ready", limits::WAIT.as_secs())));
+        }
+        let text = [&self.argv[..], &self.ready_argv].concat().join(" ");
+        limits::check_text("the start command and its check", &text, limits::SCRIPT_BYTES)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -139,12 +170,17 @@ pub struct TemplateMeta {
     pub profile: Profile,
     pub description: String,
     pub warm_script: String,
+    /// As it was given. The profile's may be its snapshot's.
+    pub start: Option<Start>,
+    /// What it starts from, if not from an empty disk.
+    pub snapshot: Option<SnapshotId>,
 }
 
 /// What may change about a template with no new boot.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct TemplateOptions {
     pub warm_pool: u32,
+    pub cached: bool,
 }
 
 impl TemplateOptions {
@@ -347,6 +383,18 @@ mod tests {
         let wish = SizeWish { cpus: Some(1.5), memory_mib: Some(129), disk_mib: None };
         assert_eq!(DEFAULT.with(wish, 4000).unwrap().hardware(), (2, 256, 2048));
         assert_eq!([0.1, 1.0, 31.5, 32.0].map(|cpus| Size { cpus, ..DEFAULT }.vcpus()), [1, 1, 32, 32]);
+    }
+
+    #[test]
+    fn an_image_or_a_start_just_past_its_limit_is_refused() {
+        let profile = decode::<TemplateMeta>(include_str!("../fixtures/1/template.json")).unwrap().profile;
+        let with_parts = |count| Profile { image: vec![profile.image[0]; count], ..profile.clone() }.check().is_ok();
+        assert_eq!([0, 1, 128, 129].map(with_parts), [false, true, true, false]);
+        let start = |(bytes, seconds)| {
+            let ready_timeout = Some(Duration::from_secs(seconds));
+            Start { argv: vec!["x".repeat(bytes)], ready_argv: Vec::new(), ready_timeout }.check().is_ok()
+        };
+        assert_eq!([(65_536, 3600), (65_537, 3600), (1, 3601)].map(start), [true, false, false]);
     }
 
     #[test]

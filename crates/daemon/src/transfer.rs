@@ -14,7 +14,7 @@ use crate::{
 /// Blocks.
 pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
     let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
-    Ok(snapshot.export(out, &[meta.profile.image])?)
+    Ok(snapshot.export(out, &meta.profile.image)?)
 }
 
 /// What a caller wants of an import.
@@ -36,7 +36,7 @@ pub fn read(engine: &Engine, source: impl Read, wish: Wish) -> Result<Import> {
         checked_meta(&import).map_err(|error| Error::invalid(error.message).context("the export is not valid"))?;
     // It is older than every sandbox that can go back to it, whatever the clock said where it was captured.
     (meta.kind, meta.captured) = (SnapshotKind::Requested, std::time::UNIX_EPOCH);
-    import.blobs = vec![meta.profile.image];
+    import.blobs = meta.profile.image.clone();
     // The programs that an export names are never run: it could name its own image.
     let ours = &engine.runtime.vmm;
     match &mut meta.vmm {
@@ -58,13 +58,13 @@ fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
     let meta: SnapshotMeta = model::decode(&import.meta)?;
     let (profile, size) = (&meta.profile, meta.profile.size);
     profile.template.parse::<Name>()?;
-    profile.defaults.check()?;
+    profile.check()?;
     limits::check_labels(&import.labels)?;
     limits::check_size("the git commit", meta.git_commit.len(), 64)?;
     let sound = size.with(SizeWish::default(), u32::MAX)? == size
         && [0, size.memory_bytes()].contains(&import.memory_len())
         && import.disk_len()? == size.disk_bytes()
-        && import.blobs.contains(&profile.image)
+        && profile.image.iter().all(|part| import.blobs.contains(part))
         && meta.running.len() <= limits::RUNNING_COMMANDS
         && meta.running.iter().all(|record| record.is_plausible_and_running());
     if sound { Ok(meta) } else { Err(Error::invalid("its description does not fit its contents")) }

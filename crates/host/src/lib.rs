@@ -4,10 +4,12 @@
 //! program to keep running: nothing of sandboxes, and nothing of the protocol.
 //!
 //! ```text
-//! native:    sandtree up ─ keeper ─ sandtree serve
-//! emulated:  sandtree up ─ keeper ─ QEMU ┊ init ─ sandtree serve
+//! native:    sandtree up ─ keeper ─ sandtree serve ─ builder
+//! emulated:  sandtree up ─ keeper ┬ QEMU ┊ init ─ sandtree serve
+//!                                 └ builder
 //! ```
 
+mod builder;
 pub mod checks;
 mod config;
 pub mod emulated;
@@ -21,6 +23,7 @@ mod production;
 mod supervise;
 mod trial;
 
+pub use builder::{BUILDER_COMMAND, keep_builder};
 pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings, LogFormat};
 pub use engine::{Engine, Plan};
 pub use home::Home;

@@ -115,7 +115,7 @@ pub(crate) fn key(prefix: &str, inputs: &[&str]) -> String {
 }
 
 /// A file's SHA-256 in hex.
-pub(crate) fn sha256(path: &Path) -> Result<String> {
+pub fn sha256(path: &Path) -> Result<String> {
     let mut hash = Sha256::new();
     File::open(path)
         .and_then(|file| io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut hash))

@@ -10,6 +10,7 @@ pub mod elf;
 pub mod firecracker;
 mod import;
 pub mod kernel;
+pub mod layer;
 mod modules;
 mod pax;
 mod recipe;
@@ -18,7 +19,7 @@ mod runtime;
 mod squash;
 pub mod tool;
 
-pub use cache::Cache;
+pub use cache::{Cache, sha256};
 pub use debian::Debian;
 pub use import::{Image, import};
 pub use recipe::Recipe;

@@ -21,29 +21,36 @@ use crate::{
 };
 
 /// lz4 costs a guest next to nothing, and halves what is uploaded and read. Fixed times make the result repeatable.
-pub(crate) const OPTIONS: &str = "-comp lz4 -Xhc -noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 \
-                                  -mkfs-time 0 -exit-on-error -quiet -no-progress -mem 256M";
+pub(crate) const OPTIONS: &str = "-noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 -mkfs-time 0 \
+                                  -exit-on-error -quiet -no-progress -mem 256M -comp lz4";
 const MAX_ENTRIES: usize = 5_000_000;
 pub(crate) const MAX_BYTES: u64 = 64 << 30;
 
 /// Writes `image`, and returns every path in it, without a leading `/` or `./`.
 pub(crate) fn convert(tarball: impl Read, image: &Path) -> Result<BTreeSet<PathBuf>> {
+    pack(image, true, |out| normalise(tarball, out, MAX_ENTRIES))
+}
+
+/// Writes `image` from the tar stream that `write` makes. `tightly` gains about a tenth, in ten times as long.
+pub(crate) fn pack<T>(image: &Path, tightly: bool, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
     let (reader, writer) = io::pipe()?;
     let mut command = tool::SQFSTAR.command()?;
     // sqfstar refuses this variable together with its options for times.
-    command.args(OPTIONS.split_whitespace()).arg(image).env_remove("SOURCE_DATE_EPOCH");
+    command.args(OPTIONS.split_whitespace()).args(tightly.then_some("-Xhc")).arg(image).env_remove("SOURCE_DATE_EPOCH");
     command.stdin(reader).stdout(Stdio::null());
     let packer = thread::spawn(|| tool::run(command, Duration::from_secs(3600), &Quiet));
-    let paths = normalise(tarball, BufWriter::with_capacity(1 << 20, writer), MAX_ENTRIES);
+    let mut out = BufWriter::with_capacity(1 << 20, writer);
+    let written = write(&mut out).and_then(|result| Ok(out.flush().map(|()| result)?));
+    drop(out);
     let packed = packer.join().ok().context("can't run sqfstar")?;
     // When one side fails so does the other; report the one that failed first.
     let broken = |error: &anyhow::Error| {
         error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
     };
-    match paths {
+    match written {
         Err(error) if broken(&error) => Err(packed.err().unwrap_or(error)),
         Err(error) => Err(error),
-        Ok(paths) => packed.map(|()| paths),
+        Ok(result) => packed.map(|()| result),
     }
 }
 
@@ -57,7 +64,7 @@ fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result
     let mut entries = archive.entries()?;
     while let Some((mut entry, records)) = tap.next(&mut entries).context("the tarball is damaged")? {
         let kind = entry.header().entry_type();
-        let path = relative(&records.get("path").map_or(entry.path_bytes(), Into::into))?;
+        let path = path_of(&entry, &records)?;
         bytes = bytes.saturating_add(entry.size());
         ensure!(bytes <= MAX_BYTES, "the tarball holds more than {} GiB", MAX_BYTES >> 30);
         let repeated = paths.contains(&path);
@@ -68,7 +75,10 @@ fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result
                 out.append_data(&mut header(EntryType::Directory, 0o755), parent, io::empty())?;
                 paths.insert(parent.to_owned());
             }
-            copy(&mut entry, &records, &path, &paths, &mut out).with_context(|| format!("can't pack {path:?}"))?;
+            let described =
+                Described::of(&entry, &records).and_then(|it| it.linked_to(|target| paths.contains(target)));
+            let written = described.and_then(|it| it.write(&path, &mut entry, &mut out));
+            written.with_context(|| format!("can't pack {path:?}"))?;
             paths.insert(path);
         }
         ensure!(paths.len() <= most_entries, "the tarball holds more than {most_entries} files");
@@ -81,61 +91,90 @@ fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result
     Ok(paths)
 }
 
-fn copy(
-    entry: &mut tar::Entry<impl Read>,
-    records: &Records,
-    path: &Path,
-    earlier: &BTreeSet<PathBuf>,
-    out: &mut tar::Builder<impl Write>,
-) -> Result<()> {
-    let sparse = records.keys().any(|key| key.starts_with("GNU.sparse."));
-    ensure!(!sparse, "it is a sparse file in pax form; pack it without --sparse");
-    // squashfs has no place for the other namespaces.
-    let spaces = ["SCHILY.xattr.user.", "SCHILY.xattr.trusted.", "SCHILY.xattr.security."];
-    let attributes = records.iter().filter(|(key, _)| spaces.iter().any(|space| key.starts_with(space)));
-    let mut kept: Vec<_> = attributes.map(|(key, value)| (key.as_str(), value.as_slice())).collect();
+pub(crate) fn path_of(entry: &tar::Entry<impl Read>, records: &Records) -> Result<PathBuf> {
+    relative(&records.get("path").map_or(entry.path_bytes(), Into::into))
+}
 
-    let old = entry.header();
-    let mut new = header(old.entry_type(), old.mode()? & 0o7777);
-    let id = |key, plain: io::Result<u64>| -> Result<u64> {
-        let id = records.get(key).map_or(plain.ok(), |text| str::from_utf8(text).ok()?.parse().ok());
-        id.filter(|&id| id < u32::MAX.into()).with_context(|| format!("its {key} is not a 32-bit number"))
-    };
-    new.set_uid(id("uid", old.uid())?);
-    new.set_gid(id("gid", old.gid())?);
-    let target = records.get("linkpath").cloned().or(entry.link_name_bytes().map(Into::into)).unwrap_or_default();
-    // Setting a link's target as a path would tidy it, and it must keep its exact text.
-    if old.entry_type().is_symlink() && new.set_link_name_literal(&target).is_err() {
-        kept.push(("linkpath", &target));
+/// An entry as sqfstar is to see it, but for its name and its content.
+#[derive(Clone)]
+pub(crate) struct Described {
+    header: Header,
+    pub records: Vec<(String, Vec<u8>)>,
+    /// Of a hard link.
+    target: Option<PathBuf>,
+}
+
+impl Described {
+    /// Root's. As a character device it is a whiteout.
+    pub fn plain(kind: EntryType) -> Self {
+        let mut header = header(kind, 0o755);
+        header.set_mtime(0);
+        // These fail only for a kind of header that this is not.
+        let _ = (header.set_device_major(0), header.set_device_minor(0));
+        Self { header, records: Vec::new(), target: None }
     }
-    out.append_pax_extensions(kept)?;
-    new.set_mtime(old.mtime()?.min(u32::MAX.into()));
-    match old.entry_type() {
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            new.set_entry_type(EntryType::Regular);
-            new.set_size(entry.size());
-            let mut data = entry.take(new.size()?);
-            out.append_data(&mut new, path, &mut data)?;
-            ensure!(data.limit() == 0, "the tarball ends in the middle of it");
+
+    pub fn of(entry: &tar::Entry<impl Read>, records: &Records) -> Result<Self> {
+        let sparse = records.keys().any(|key| key.starts_with("GNU.sparse."));
+        ensure!(!sparse, "it is a sparse file in pax form; pack it without --sparse");
+        // squashfs has no place for the other namespaces, and overlayfs would take its own for orders.
+        let spaces = ["SCHILY.xattr.user.", "SCHILY.xattr.trusted.", "SCHILY.xattr.security."];
+        let mut kept = records.clone();
+        kept.retain(|key, _| spaces.iter().any(|it| key.starts_with(it)) && !key.contains(".trusted.overlay."));
+
+        let old = entry.header();
+        let mut header = header(old.entry_type(), old.mode()? & 0o7777);
+        let id = |key, plain: io::Result<u64>| -> Result<u64> {
+            let id = records.get(key).map_or(plain.ok(), |text| str::from_utf8(text).ok()?.parse().ok());
+            id.filter(|&id| id < u32::MAX.into()).with_context(|| format!("its {key} is not a 32-bit number"))
+        };
+        header.set_uid(id("uid", old.uid())?);
+        header.set_gid(id("gid", old.gid())?);
+        header.set_mtime(old.mtime()?.min(u32::MAX.into()));
+        let link = records.get("linkpath").cloned().or(entry.link_name_bytes().map(Into::into)).unwrap_or_default();
+        let mut target = None;
+        match old.entry_type() {
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                header.set_entry_type(EntryType::Regular);
+                header.set_size(entry.size());
+            }
+            EntryType::Link => target = Some(relative(&link)?),
+            // Setting a link's target as a path would tidy it, and it must keep its exact text.
+            EntryType::Symlink if header.set_link_name_literal(&link).is_err() => {
+                drop(kept.insert("linkpath".into(), link))
+            }
+            EntryType::Char | EntryType::Block => {
+                header.set_device_major(old.device_major()?.unwrap_or(0))?;
+                header.set_device_minor(old.device_minor()?.unwrap_or(0))?;
+            }
+            EntryType::Directory | EntryType::Fifo | EntryType::Symlink => {}
+            other => bail!("it is of the unknown kind {other:?}"),
         }
-        EntryType::Link => {
-            let target = relative(&target)?;
-            ensure!(earlier.contains(&target), "it links to {target:?}, which is not before it");
-            out.append_link(&mut new, path, target)?;
-        }
-        EntryType::Char | EntryType::Block => {
-            new.set_device_major(old.device_major()?.unwrap_or(0))?;
-            new.set_device_minor(old.device_minor()?.unwrap_or(0))?;
-            out.append_data(&mut new, path, io::empty())?;
-        }
-        EntryType::Directory | EntryType::Fifo | EntryType::Symlink => out.append_data(&mut new, path, io::empty())?,
-        other => bail!("it is of the unknown kind {other:?}"),
+        Ok(Self { header, records: kept.into_iter().collect(), target })
     }
-    Ok(())
+
+    /// Fails for a hard link whose target is not yet written.
+    pub fn linked_to(self, is_earlier: impl Fn(&Path) -> bool) -> Result<Self> {
+        match &self.target {
+            Some(target) if !is_earlier(target) => bail!("it links to {target:?}, which is not before it"),
+            _ => Ok(self),
+        }
+    }
+
+    pub fn write(mut self, path: &Path, content: impl Read, out: &mut tar::Builder<impl Write>) -> Result<()> {
+        out.append_pax_extensions(self.records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+        if let Some(target) = self.target {
+            return Ok(out.append_link(&mut self.header, path, target)?);
+        }
+        let mut data = content.take(self.header.size()?);
+        out.append_data(&mut self.header, path, &mut data)?;
+        ensure!(data.limit() == 0, "the tarball ends in the middle of it");
+        Ok(())
+    }
 }
 
 /// Has no owner's name, which sqfstar would look up among this machine's users.
-fn header(kind: EntryType, mode: u32) -> Header {
+pub(crate) fn header(kind: EntryType, mode: u32) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);

@@ -49,7 +49,7 @@ pub struct Ranges {
 
 impl Ranges {
     /// Says what the address is, if it is forbidden. It sends nothing.
-    pub(crate) fn check(&self, address: IpAddr) -> Result<(), &'static str> {
+    pub fn check(&self, address: IpAddr) -> Result<(), &'static str> {
         self.check_with(address, &is_local)
     }
 

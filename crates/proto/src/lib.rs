@@ -13,6 +13,8 @@ pub mod v1 {
     pub const ERROR_REASON_PREFIX: &str = "ERROR_REASON_";
     /// The most bytes in one `data` or `stdin` field.
     pub const MAX_CHUNK_BYTES: usize = 1 << 20;
+    /// The most `image_digests` of a template.
+    pub const MAX_IMAGE_PARTS: usize = 128;
 }
 
 /// Between the daemon and the guest agent.
@@ -31,5 +33,13 @@ pub mod guest {
         /// The most output in one `Progress` of a connection.
         pub const MAX_TUNNEL_CHUNK_BYTES: usize = 256 << 10;
         pub const MAX_LISTED_PORTS: usize = 4096;
+    }
+}
+
+/// Between the daemon and its builder.
+pub mod builder {
+    #[allow(clippy::large_enum_variant)]
+    pub mod v1 {
+        tonic::include_proto!("sandtree.builder.v1");
     }
 }

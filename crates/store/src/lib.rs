@@ -15,6 +15,7 @@ mod catalog;
 mod collect;
 mod disk;
 mod draft;
+mod drives;
 mod durable;
 mod error;
 mod extents;

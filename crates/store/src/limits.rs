@@ -12,6 +12,8 @@ pub const LABELS: usize = 256;
 pub const LABEL_BYTES: usize = 4096;
 /// Named by one snapshot or template.
 pub const BLOBS: usize = 256;
+/// As many as the table at the start of a drive has room for.
+pub const IMAGE_PARTS: usize = 255;
 /// Of a request or a template's root.
 pub const KEY_BYTES: usize = 1024;
 pub const REQUEST_RESULT_BYTES: usize = 64 << 10;

@@ -30,6 +30,7 @@ pub(crate) struct Shared {
     pub layers: Layers,
     pub holds: Holds,
     pub blobs: Blobs,
+    pub drives: crate::drives::Drives,
     pub flat: FlatFiles,
     pub spares: crate::disk::Spares,
     /// Disks whose checksums were right when they looked like this.
@@ -85,6 +86,7 @@ impl Store {
             holds: Holds::default(),
             spares: Default::default(),
             blobs: Blobs::default(),
+            drives: Default::default(),
             flat: FlatFiles::open(&layout, &catalog)?,
             verified_disks: Mutex::new(Cache::new(VERIFIED_DISKS)),
             collecting: Mutex::new(()),

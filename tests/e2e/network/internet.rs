@@ -8,7 +8,7 @@ pub struct Internet;
 
 impl Internet {
     pub async fn start() -> Self {
-        let image = client().template("base").await.unwrap().image_digest.replace("sha256:", "");
+        let image = client().template("base").await.unwrap().image_digests[0].replace("sha256:", "");
         let files = [
             ("internet.sh", include_str!("internet.sh")),
             ("servers.py", include_str!("servers.py")),

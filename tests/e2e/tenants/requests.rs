@@ -9,11 +9,16 @@ use prost_reflect::{
 
 /// Text that names nothing of a tenant's, and may stay empty.
 const NAMELESS: &[&str] = &[
+    "BuildSpec.image",
+    "BuildSpec.local_image",
+    "BuildSpec.target",
     "CommandSpec.service",
     "CreateSnapshotRequest.name",
     "ImportSnapshotHeader.name",
     "NetworkPolicy.allow",
     "NetworkPolicy.secrets",
+    "SourceReply.error",
+    "Start.ready_argv",
     "connection_id",
     "cursor",
     "cwd",

@@ -30,8 +30,8 @@ const LISTS: &[&str] = &[
 ];
 /// These are about the caller, whatever they name.
 const OWN_AFFAIRS: &[&str] = &["GetCaller", "GetDaemon", "PutSecret", "WatchEvents"];
-/// The uploads here are not what they claim to be, except the owner's image.
-const IMPORTS: &[&str] = &["ImportImage", "ImportSnapshot"];
+/// The uploads here are not what they claim to be, except the owner's image, and the build has nothing to build.
+const IMPORTS: &[&str] = &["BuildTemplate", "ImportImage", "ImportSnapshot"];
 /// The owner makes these last, and in this order, since each needs or ends what comes before it.
 const LAST: &[&str] = &[
     "KillCommand",
@@ -82,17 +82,18 @@ impl Ids {
     fn over(&self, fields: Fields) -> Fields {
         (fields.text("tenant", &self.tenant).text("sandbox_id", &self.sandbox).text("tree_id", &self.tree))
             .text("snapshot from_snapshot to_snapshot", &self.snapshot)
-            .text("digest image_digest", &self.image)
+            .text("digest image_digests", &self.image)
             .text("token_id", &self.token)
             .text("name template", &self.name)
-            .text("FileRef.snapshot CreateSandbox.snapshot", "")
+            .text("FileRef.snapshot CreateSandbox.snapshot Template.snapshot", "")
     }
 
     /// Requests that name all of these things; that name the snapshot wherever one can stand, beside the caller's `own`
     /// sandbox; that ask for every tenant's; and that name nothing.
     fn attempts(&self, plain: &Fields, own: &str) -> [Fields; 4] {
         let named = self.over(plain.clone());
-        let by_snapshot = named.clone().text("FileRef.snapshot CreateSandbox.snapshot", &self.snapshot);
+        let by_snapshot =
+            named.clone().text("FileRef.snapshot CreateSandbox.snapshot Template.snapshot", &self.snapshot);
         [
             named.clone(),
             by_snapshot.text("FileRef.sandbox_id", "").text("RollbackSandbox.sandbox_id", own),
@@ -141,10 +142,14 @@ async fn furnish(victim: &TestTenant) -> (Ids, Fields, Fields) {
     let (user, image, file) = (&victim.user, vec![0; 2048], tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, &image).unwrap();
     let digest = user.import_image(file.path(), &format!("sha256:{}", sha256(&image)), |_| ()).await.unwrap().digest;
-    let bootable = user.template("base").await.unwrap().image_digest;
+    let bootable = user.template("base").await.unwrap().image_digests.remove(0);
     let (name, description) = (String::from("private"), String::from(MARK));
-    let template =
-        proto::Template { name: name.clone(), image_digest: bootable.clone(), description, ..Default::default() };
+    let template = proto::Template {
+        name: name.clone(),
+        image_digests: vec![bootable.clone()],
+        description,
+        ..Default::default()
+    };
     user.put_template(template).await.unwrap();
     let hosts = vec![format!("{MARK}.test")];
     user.put_secret(proto::Secret { name: name.clone(), hosts, header: "x-key".into(), update_time: None }, "key")
@@ -170,7 +175,7 @@ async fn furnish(victim: &TestTenant) -> (Ids, Fields, Fields) {
         .with("rows", Value::U32(25))
         .with("columns", Value::U32(81))
         .with("mode", Value::U32(0o700))
-        .text("NetworkPolicy.mode CheckpointPolicy.mode", "")
+        .text("NetworkPolicy.mode CheckpointPolicy.mode Start.argv", "")
         .with("role", Value::EnumNumber(Role::Viewer.into()))
         .with("port", Value::U32(PORT.into()))
         .with("OpenReversePort.port", Value::U32((PORT + 1).into()))
@@ -178,7 +183,7 @@ async fn furnish(victim: &TestTenant) -> (Ids, Fields, Fields) {
         .data(vec![0; 1024]);
     let (tenant, sandbox, tree) = (victim.name.into(), sandbox.id().into(), snapshot.tree_id);
     let ids = Ids { tenant, sandbox, snapshot: snapshot.id, tree, image: digest, token: token.id, name };
-    let owners = ids.over(plain.clone()).data(image).text("image_digest", &bootable).text("description", MARK);
+    let owners = ids.over(plain.clone()).data(image).text("image_digests", &bootable).text("description", MARK);
     (ids, plain, owners.text("hosts", &format!("{MARK}.test")))
 }
 
@@ -257,7 +262,7 @@ async fn no_call_of_the_protocol_reaches_a_tenants_things_but_its_own() {
     for method in &methods() {
         let (name, answer) = (method.name(), call(&victim.user, method, owners.messages(method)).await);
         let expected = match name {
-            "ImportSnapshot" => Some(ErrorReason::InvalidArgument),
+            "BuildTemplate" | "ImportSnapshot" => Some(ErrorReason::InvalidArgument),
             _ => ADMINS_ONLY.contains(&name).then_some(ErrorReason::PermissionDenied),
         };
         assert_eq!(

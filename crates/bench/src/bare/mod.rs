@@ -85,7 +85,10 @@ impl Disk {
 
 impl Bare {
     pub fn like(product: &Product, site: &Site) -> Result<Self> {
-        let digest: sandtree_store::Digest = product.base.image_digest.parse()?;
+        let ([digest], "") = (&product.base.image_digests[..], &*product.base.snapshot) else {
+            anyhow::bail!("the baselines need a `base` whose image is one file system, as `sandtree up` makes it");
+        };
+        let digest: sandtree_store::Digest = digest.parse()?;
         let old = product.firecracker_version.trim_start_matches('v').starts_with("1.12.");
         Ok(Self {
             runtime_dir: site.runtime_dir.clone(),

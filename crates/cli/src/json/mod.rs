@@ -189,7 +189,10 @@ pub fn store_check(report: &proto::CheckStoreResponse) -> Value {
 pub fn template(template: &proto::Template) -> Value {
     json!({
         "name": template.name,
-        "image_digest": template.image_digest,
+        "image_digests": template.image_digests,
+        "snapshot": template.snapshot,
+        "start": template.start.as_ref().map(|start| json!({"argv": start.argv, "ready_argv": start.ready_argv})),
+        "cached": template.cached,
         "description": template.description,
         "size": size(template.size),
         "defaults": defaults(&template.defaults),

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use sandtree_host::{Engine, Home, emulated, native};
 use sandtree_image::Report;
 
-use super::{block_on, client, progress::Progress, up, watched};
+use super::{block_on, client, up, watched};
+use crate::progress::Progress;
 
 /// Every running sandbox is snapshotted within it.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1800);

@@ -1,8 +1,8 @@
 //! The operator's commands: `up`, `down`, `doctor` and `serve`.
 
+mod builder;
 mod doctor;
 mod down;
-mod progress;
 mod serve;
 mod template;
 mod up;
@@ -46,6 +46,8 @@ pub enum Command {
     /// Run a shell script as root in the emulated host
     #[command(hide = true)]
     HostShell { script: String },
+    #[command(name = sandtree_host::BUILDER_COMMAND, hide = true)]
+    Builder,
     #[command(name = sandtree_host::ROLE_COMMAND, hide = true)]
     HostRole { arguments: Vec<String> },
 }
@@ -59,6 +61,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Serve { launch: Some(file) } => serve::launched(&file)?,
         Command::Serve { launch: None } => serve::run(&home()?)?,
         Command::HostShell { script } => return host_shell(&script),
+        Command::Builder => builder::run(&home()?)?,
         Command::HostRole { arguments } => sandtree_host::run_role(home, &arguments)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -158,6 +161,9 @@ mod tests {
             ("[daemon.tls]\ncertificate = 1", "must be the path of a file"),
             (jwt, "either `keys` or `keys_url`"),
             (&format!("{jwt}keys_url = 'http://issuer.invalid/'"), "must start with https://"),
+            ("[daemon.images.registries.'https://a.test']", "must name a host"),
+            ("[daemon.images.registries.'a.test']\nusername = 'u'", "both `username` and `password_file`"),
+            ("[daemon.images.registries.'a.test']\nmirrors = ['b.test']", "must start with https://"),
             ("[daemon]\nspare_jails = 257", "the most is 256"),
             ("[daemon.admission]\novercommit = nan", "0.01 to 1000"),
             ("[daemon.quota]\nrequests_per_second = 0", "line 2"),

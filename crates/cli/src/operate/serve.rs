@@ -13,7 +13,8 @@ use sandtree_image::{Cache, Report};
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::{Configuration, configuration, progress::Progress, trusted};
+use super::{Configuration, configuration, trusted};
+use crate::progress::Progress;
 
 /// All that the daemon is told, in a form that can cross into the emulated host.
 #[derive(Serialize, Deserialize)]
@@ -78,6 +79,7 @@ impl Launch {
                 let (home, socket) = (Home::at(home)?, "daemon.sock");
                 let (socket, folder) = home.socket(socket)?;
                 _run_folder = folder;
+                sandtree_host::keep_builder(&home);
                 let (data_dir, listen) = (home.data_dir(), SocketAddr::new(exposed, port));
                 fs::create_dir_all(&data_dir)?;
                 sandtree_daemon::Config {

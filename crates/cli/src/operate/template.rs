@@ -39,7 +39,7 @@ pub fn put(home: &Home, name: &str, image: &Image, report: &dyn Report) -> Resul
     let timeout = Some(COMMAND_TIMEOUT.try_into()?);
     let template = proto::Template {
         name: name.into(),
-        image_digest: image.digest.clone(),
+        image_digests: vec![image.digest.clone()],
         description: image.description.clone(),
         defaults: Some(proto::Defaults { user: user.into(), cwd: cwd.into(), timeout, ..Default::default() }),
         warm_script: image.warm_script.unwrap_or_default().into(),

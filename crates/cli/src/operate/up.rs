@@ -10,7 +10,8 @@ use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Sources};
 
-use super::{Configuration, block_on, client, configuration, progress::Progress, serve::Launch, template, trusted};
+use super::{Configuration, block_on, client, configuration, serve::Launch, template, trusted};
+use crate::progress::Progress;
 
 const READY_DEADLINE: Duration = Duration::from_secs(300);
 

@@ -39,12 +39,19 @@ use crate::{
 const MAX_BEARER_BYTES: usize = 8192;
 /// The subject of the token in the home.
 const OPERATOR: &str = "operator";
+/// The subject of the builder's token, which is good for nothing but taking builds.
+pub const BUILDER: &str = "builder";
 
 /// Secrets are random, so a fast hash will do. Looking one up by its hash tells a caller nothing by its timing.
 type Hash = [u8; 32];
 
 fn hash(secret: &str) -> Hash {
     Sha256::digest(secret).into()
+}
+
+/// The builder's token follows from the operator's, and doesn't give that away.
+pub fn builder_token(operator_token: &str) -> String {
+    format!("{}{}", tokens::SECRET_PREFIX, hex::encode(hash(&format!("{BUILDER} {operator_token}"))))
 }
 
 fn unauthenticated(message: impl Into<String>) -> Error {
@@ -71,6 +78,7 @@ fn jwts(settings: &Settings) -> anyhow::Result<Option<Jwts>> {
 pub struct Access {
     pub tokens: Tokens,
     operator: Hash,
+    builder: Hash,
     jwts: Option<Jwts>,
     quota: QuotaSettings,
     rates: Mutex<Rates>,
@@ -82,6 +90,7 @@ impl Access {
         Ok(Self {
             tokens: Tokens::open(folder, exists)?,
             operator: hash(operator_token),
+            builder: hash(&builder_token(operator_token)),
             jwts: jwts(settings)?,
             quota: settings.quota.clone(),
             rates: Mutex::default(),
@@ -107,8 +116,9 @@ impl Access {
             return Err(unauthenticated(format!("the token is longer than {MAX_BEARER_BYTES} bytes")));
         }
         let hash = hash(secret);
-        if hash == self.operator {
-            return Ok((Caller::new(Tenant::default(), Role::Admin, OPERATOR), None));
+        if hash == self.operator || hash == self.builder {
+            let subject = if hash == self.operator { OPERATOR } else { BUILDER };
+            return Ok((Caller::new(Tenant::default(), Role::Admin, subject), None));
         }
         let (caller, ended) = match (self.tokens.find(&hash), &self.jwts) {
             (Some(token), _) => (token.caller(), Some(token.ended.clone())),

@@ -79,7 +79,7 @@ impl Machine {
         laps.lap("resume");
         let profile = self.guest.profile.clone();
         let (memory_bytes, blobs) =
-            (profile.size.memory_bytes(), vec![profile.image, self.vmm.firecracker, self.vmm.jailer]);
+            (profile.size.memory_bytes(), [&profile.image[..], &[self.vmm.firecracker, self.vmm.jailer]].concat());
         let meta = SnapshotMeta {
             running,
             history,

@@ -1,6 +1,6 @@
 //! A VM with its agent's connection, its console and its network.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use sandtree_net::Namespace;
 use sandtree_store::Pin;
@@ -105,9 +105,8 @@ impl Machine {
         VmRecord { id: self.vm.id(), uid: self.lease.uid, vmm: self.vmm.clone() }
     }
 
-    pub(super) async fn add_drives(&self, engine: &Engine) -> Result<()> {
-        let profile = &self.guest.profile;
-        Ok(self.vm.add_drives(engine.store.blob_path(&profile.image), profile.size.limits()).await?)
+    pub(super) async fn add_drives(&self, image: PathBuf) -> Result<()> {
+        Ok(self.vm.add_drives(image, self.guest.profile.size.limits()).await?)
     }
 
     fn connect(&mut self, greeting: Greeting) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use sandtree_store::Pin;
 
-use super::{CONSOLE, Engine, Guest, Machine};
+use super::{CONSOLE, Engine, Guest, Machine, Started};
 use crate::{
-    commands::Commands,
+    commands::{Commands, Record},
     error::{Error, Result},
     guest::Link,
     log::Log,
@@ -18,7 +18,10 @@ use crate::{
 pub enum Origin<'a> {
     EmptyDisk,
     Files(&'a Pin),
+    /// To be read, and not changed.
     Memory(&'a Pin),
+    /// To run on, with the commands that the snapshot caught.
+    Running(&'a Pin, &'a [Record]),
 }
 
 #[derive(Debug)]
@@ -41,12 +44,16 @@ impl Engine {
         let started = match origin {
             Origin::EmptyDisk => self.boot(guest, None).await,
             Origin::Files(snapshot) => self.boot(guest, Some(snapshot)).await,
-            Origin::Memory(snapshot) => self.restore(guest, snapshot, false).await,
+            Origin::Memory(snapshot) | Origin::Running(snapshot, _) => self.restore(guest, snapshot, false).await,
         };
         if started.is_err() {
             self.remove_logs(&folder).await;
         }
-        Ok(Scratch { machine: started?.machine, commands, folder })
+        let Started { machine, welcome } = started?;
+        if let Origin::Running(_, caught) = origin {
+            commands.reconcile(caught, &welcome);
+        }
+        Ok(Scratch { machine, commands, folder })
     }
 }
 

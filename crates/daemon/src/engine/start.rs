@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    path::Path,
+    path::{Path, PathBuf},
     process::Stdio,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -61,14 +61,14 @@ impl Engine {
     pub async fn boot(&self, guest: Guest, files: Option<&Pin>) -> Result<Started> {
         let (size, runtime) = (guest.profile.size, &self.runtime);
         let _turn = self.starts.take().await;
-        self.start(guest, runtime.vmm.clone(), Step::Boot, BOOT_LIMIT, async |machine, _| {
+        self.start(guest, runtime.vmm.clone(), Step::Boot, BOOT_LIMIT, async |machine, drive, _| {
             let (path, bytes) = (machine.vm.disk_path(), u64::from(size.disk_mib) << 20);
             match files.cloned() {
                 // The agent grows the file system into the new space.
                 Some(files) => blocking(move || Ok::<_, Error>(files.clone_disk_to(&path)?.set_len(bytes)?)).await?,
                 None => self.format_disk(&path, bytes).await?,
             }
-            machine.add_drives(self).await?;
+            machine.add_drives(drive).await?;
             let boot = Boot {
                 kernel: runtime.kernel.path(),
                 initramfs: runtime.initramfs.path(),
@@ -105,7 +105,7 @@ impl Engine {
             error.context(format!("only a cold boot can open {}, whose memory can't be restored here", snapshot.id()))
         })?;
         let pages = Pages::of(snapshot.clone());
-        let started = self.start(guest, vmm, Step::Restore, RESTORE_LIMIT, async |machine, laps| {
+        let started = self.start(guest, vmm, Step::Restore, RESTORE_LIMIT, async |machine, drive, laps| {
             let (pin, disk) = (snapshot.clone(), machine.vm.disk_path());
             let (store, reserve) = (self.store.clone(), self.reserve_bytes());
             let (state, flat) = blocking(move || {
@@ -116,7 +116,7 @@ impl Engine {
             .await?;
             let paged = || Memory::Paged(pages.clone(), self.working_sets.for_restore(&snapshot.snapshot().tree));
             laps.lap("clone the disk");
-            machine.add_drives(self).await?;
+            machine.add_drives(drive).await?;
             laps.lap("furnish the jail");
             machine.vm.load(&state, flat.map_or_else(paged, Memory::Flat)).await?;
             // What an export says of its state file may be false.
@@ -135,16 +135,16 @@ impl Engine {
         vmm: Vmm,
         step: Step,
         limit: Duration,
-        run: impl AsyncFnOnce(&Machine, &mut Laps) -> Result<()>,
+        run: impl AsyncFnOnce(&Machine, PathBuf, &mut Laps) -> Result<()>,
     ) -> Result<Started> {
         self.check_not_draining()?;
-        let (mut laps, image) = (Laps::start(), guest.profile.image);
-        // Only the first use of it since it changed reads it.
-        self.with_store(move |store| store.verify_blob(&image)).await?;
+        let (mut laps, image) = (Laps::start(), guest.profile.image.clone());
+        // Only the first use of a part since it changed reads it.
+        let drive = self.with_store(move |store| store.image_drive(&image)).await?;
         let mut machine = Machine::new(self, self.take_jail(&vmm).await?, guest)?;
         laps.lap("take a jail");
         let welcome = async {
-            run(&machine, &mut laps).await?;
+            run(&machine, drive, &mut laps).await?;
             laps.lap("load");
             machine.greet(self, self.pace.scale(limit)).await
         };

@@ -213,8 +213,11 @@ impl FileService for Api {
     ) -> Reply<v1::UploadFolderResponse> {
         use upload_folder_request::Part as Sent;
         let (api, mut upload) = self.call(request)?;
-        let Some(Sent::Folder(folder)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
-        let mut job = api.job(Some(folder), Kind::Unpack(work::Unpack {})).await?;
+        let v1::UploadFolderRequest { part: Some(Sent::Folder(folder)), keep_owners } = next_part(&mut upload).await?
+        else {
+            return Err(out_of_order());
+        };
+        let mut job = api.job(Some(folder), Kind::Unpack(work::Unpack { keep_owners })).await?;
         let part = |message: v1::UploadFolderRequest| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),

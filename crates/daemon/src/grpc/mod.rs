@@ -1,5 +1,6 @@
 //! The public protocol. Its types stop here: handlers check them once and pass the daemon's own types on.
 
+mod builds;
 mod call;
 mod commands;
 mod creating;
@@ -58,6 +59,7 @@ impl Api {
     fn new(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> Self {
         let templates = Arc::new(Templates::new(engine.clone(), sandboxes.clone()));
         tokio::spawn(templates.clone().keep_pools());
+        tokio::spawn(templates.clone().keep_cache());
         Self {
             inspectors: Inspectors::new(engine.clone(), sandboxes.admission.clone()),
             engine,

@@ -5,18 +5,19 @@ use std::{convert::Infallible, sync::Arc};
 use anyhow::Context;
 use futures::FutureExt;
 use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
+use sandtree_proto::builder::v1::builder_service_server::BuilderServiceServer;
 use sandtree_proto::v1::{
-    DESCRIPTOR, command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
-    diff_service_server::DiffServiceServer, file_service_server::FileServiceServer,
-    operations_service_server::OperationsServiceServer, port_service_server::PortServiceServer,
-    sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
-    snapshot_service_server::SnapshotServiceServer, template_service_server::TemplateServiceServer,
-    token_service_server::TokenServiceServer,
+    DESCRIPTOR, build_service_server::BuildServiceServer, command_service_server::CommandServiceServer,
+    daemon_service_server::DaemonServiceServer, diff_service_server::DiffServiceServer,
+    file_service_server::FileServiceServer, operations_service_server::OperationsServiceServer,
+    port_service_server::PortServiceServer, sandbox_service_server::SandboxServiceServer,
+    secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
+    template_service_server::TemplateServiceServer, token_service_server::TokenServiceServer,
 };
 use tonic::{body::Body, server::NamedService, service::Routes};
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::{Api, gate, ports::PortApi, tokens::TokenApi};
+use super::{Api, builds::BuildApi, gate, ports::PortApi, tokens::TokenApi};
 use crate::{
     Config,
     access::{
@@ -52,7 +53,10 @@ async fn routes(api: &Api, access: &Arc<Access>, ports: &Arc<Ports>) -> anyhow::
             routes = routes.add_service(service);
         )*};
     }
+    let builds = BuildApi::new(api.clone(), access.clone());
     add!(
+        BuildServiceServer::new(builds.clone()),
+        BuilderServiceServer::new(builds),
         SandboxServiceServer::new(api.clone()),
         SnapshotServiceServer::new(api.clone()),
         CommandServiceServer::new(api.clone()),

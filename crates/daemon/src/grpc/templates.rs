@@ -8,7 +8,7 @@ use super::{Api, Call, Reply, paging, upload::next_part, wire};
 use crate::{
     error::{Error, Reason, Result, detached},
     limits,
-    model::{self, Defaults, Profile, TemplateMeta, TemplateOptions},
+    model::{self, Defaults, Profile, SnapshotMeta, Start, TemplateMeta, TemplateOptions},
 };
 
 /// Text that is no valid name is the name of no template.
@@ -17,10 +17,11 @@ pub fn existing_name(text: &str) -> Result<Name> {
 }
 
 fn describe(template: &Template) -> Result<v1::Template> {
-    let TemplateMeta { profile, description, warm_script } = model::decode(&template.meta)?;
+    let TemplateMeta { profile, description, warm_script, start, snapshot } = model::decode(&template.meta)?;
+    let TemplateOptions { warm_pool, cached } = TemplateOptions::decode(&template.options)?;
     Ok(v1::Template {
         name: template.name.to_string(),
-        image_digest: profile.image.to_string(),
+        image_digests: profile.image.iter().map(Digest::to_string).collect(),
         description,
         size: Some(profile.size.into()),
         defaults: Some(profile.defaults.into()),
@@ -28,7 +29,14 @@ fn describe(template: &Template) -> Result<v1::Template> {
         create_time: Some(template.created.into()),
         shared: template.shared,
         tenant: template.tenant.to_string(),
-        warm_pool: TemplateOptions::decode(&template.options)?.warm_pool,
+        warm_pool,
+        snapshot: wire::text(&snapshot),
+        start: start.map(|Start { argv, ready_argv, ready_timeout }| v1::Start {
+            argv,
+            ready_argv,
+            ready_timeout: wire::from_duration(ready_timeout.unwrap_or_default()),
+        }),
+        cached,
     })
 }
 
@@ -39,51 +47,98 @@ fn check_image_size(bytes: u64) -> Result<()> {
     Ok(())
 }
 
-fn defaults(given: v1::Defaults) -> Result<Defaults> {
-    limits::check_env(&given.env, limits::DEFAULT_ENV_BYTES)?;
-    let timeout = wire::duration("the time-out", given.timeout.unwrap_or_default())?;
-    let root = Defaults { user: "0".into(), cwd: "/".into(), env: given.env, timeout };
-    Ok(Defaults { user: root.user_or(given.user)?, cwd: root.resolve(&given.cwd)?, ..root })
+/// `given` over `under`, or over root in `/`.
+fn defaults(given: Option<v1::Defaults>, under: Option<Defaults>) -> Result<Defaults> {
+    let root = || Defaults { user: "0".into(), cwd: "/".into(), env: Default::default(), timeout: None };
+    let (given, under) = (given.unwrap_or_default(), under.unwrap_or_else(root));
+    let timeout = given.timeout.map_or(Ok(under.timeout), |timeout| wire::duration("the time-out", timeout))?;
+    let (user, cwd) = (under.user_or(given.user)?, under.resolve(&given.cwd)?);
+    let defaults = Defaults { user, cwd, env: limits::merged(&under.env, given.env), timeout };
+    defaults.check().map(|()| defaults)
+}
+
+fn start(given: Option<v1::Start>) -> Result<Option<Start>> {
+    let v1::Start { argv, ready_argv, ready_timeout } = given.unwrap_or_default();
+    let ready_timeout = wire::duration("the time to get ready", ready_timeout.unwrap_or_default())?;
+    let start = Start { argv, ready_argv, ready_timeout };
+    start.check().map(|()| Some(start).filter(|start| !(start.argv.is_empty() && start.ready_argv.is_empty())))
 }
 
 impl Call {
-    fn new_template(&self, given: v1::Template) -> Result<NewTemplate> {
-        self.note.target(&given.name);
+    /// Checks all but a template's name and what it is made from.
+    pub(super) fn check_wish(&self, given: &v1::Template) -> Result<()> {
         if given.warm_pool > limits::WARM_POOL {
             let (asked, most) = (given.warm_pool, limits::WARM_POOL);
             return Err(Error::invalid(format!("a warm pool of {asked} was asked for, and the most is {most}")));
         }
+        if given.cached && (given.shared || given.warm_pool > 0) {
+            return Err(Error::invalid("a cached template can be evicted, so it has no pool and isn't shared"));
+        }
         limits::check_text("the description", &given.description, limits::DESCRIPTION_BYTES)?;
         limits::check_text("the warm script", &given.warm_script, limits::SCRIPT_BYTES)?;
+        self.engine.resize(self.engine.default_size()?, wire::size_wish(given.size))?;
+        defaults(given.defaults.clone(), None).and(start(given.start.clone())).map(drop)
+    }
+
+    /// The tenant's own template of this name. It fails if the caller may not replace that.
+    pub(super) async fn replaced(&self, name: &Name) -> Result<Option<v1::Template>> {
+        let old = self.templates.get(&self.caller.tenant, name).await.ok();
+        let old = old.filter(|old| old.tenant == self.caller.tenant).as_ref().map(describe).transpose()?;
+        old.iter().try_for_each(|old| self.check_may_change(old)).map(|()| old)
+    }
+
+    pub(super) async fn put(&self, given: v1::Template) -> Result<v1::Template> {
+        self.note.target(&given.name);
+        self.check_wish(&given)?;
         let name = given.name.parse()?;
+        self.check_may_change(&given)?;
+        let base = match self.replaced(&name).await? {
+            _ if given.snapshot.is_empty() => None,
+            // It may have been deleted since.
+            Some(old) if old.snapshot == given.snapshot => {
+                Some(self.engine.with_store(move |store| store.pin(&old.snapshot.parse()?)).await?)
+            }
+            _ => Some(self.pin(&given.snapshot).await?),
+        };
+        self.note.target(&given.name);
+        let saved = base.as_ref().map(|base| model::decode::<SnapshotMeta>(&base.snapshot().meta)).transpose()?;
+        let (saved, start) = (saved.map(|saved| saved.profile), start(given.start)?);
+        let image = given.image_digests.iter().map(|part| Ok(part.parse()?)).collect::<Result<Vec<Digest>>>()?;
+        if saved.as_ref().is_some_and(|saved| !image.is_empty() && image != saved.image) {
+            return Err(Error::invalid("a template from a snapshot has that snapshot's image"));
+        }
+        let size = saved.as_ref().map_or_else(|| self.engine.default_size(), |saved| Ok(saved.size))?;
         let profile = Profile {
             template: given.name,
-            image: given.image_digest.parse()?,
-            size: self.engine.resize(self.engine.default_size()?, wire::size_wish(given.size))?,
-            defaults: defaults(given.defaults.unwrap_or_default())?,
+            image: saved.as_ref().map_or(image, |saved| saved.image.clone()),
+            size: self.engine.resize(size, wire::size_wish(given.size))?,
+            defaults: defaults(given.defaults, saved.as_ref().map(|saved| saved.defaults.clone()))?,
+            start: start.clone().or(saved.and_then(|saved| saved.start)),
         };
-        self.note.detail(format!("image {}, shared {}, warm pool {}", profile.image, given.shared, given.warm_pool));
-        Ok(NewTemplate {
+        profile.check()?;
+        let (snapshot, blobs) = (base.as_ref().map(|base| base.id().clone()), profile.image.clone());
+        let from = snapshot.as_ref().map_or_else(|| format!("image {}", blobs[blobs.len() - 1]), ToString::to_string);
+        self.note.detail(format!("{from}, shared {}, warm pool {}", given.shared, given.warm_pool));
+        let (description, warm_script) = (given.description, given.warm_script);
+        let new = NewTemplate {
             tenant: self.caller.tenant.clone(),
             name,
-            blobs: vec![profile.image],
-            meta: model::encode(&TemplateMeta {
-                profile,
-                description: given.description,
-                warm_script: given.warm_script,
-            })?,
+            blobs,
+            base: snapshot.clone(),
+            meta: model::encode(&TemplateMeta { profile, description, warm_script, start, snapshot })?,
             shared: given.shared,
-            options: TemplateOptions { warm_pool: given.warm_pool }.encode()?,
-        })
+            options: TemplateOptions { warm_pool: given.warm_pool, cached: given.cached }.encode()?,
+        };
+        describe(&self.templates.put(new, &self.caller.patience).await?)
     }
 
     /// A template that is shared or has a pool costs others something.
-    fn check_may_change(&self, name: &Name, shared: bool, options: &str) -> Result<()> {
-        if self.caller.is_admin() || !shared && options.is_empty() {
+    fn check_may_change(&self, template: &v1::Template) -> Result<()> {
+        if self.caller.is_admin() || !template.shared && template.warm_pool == 0 {
             return Ok(());
         }
-        let why = if shared { "is shared" } else { "has a warm pool" };
-        Err(Error::denied(format!("only an admin can put or delete a template that {why}: {name}")))
+        let why = if template.shared { "is shared" } else { "has a warm pool" };
+        Err(Error::denied(format!("only an admin can put or delete a template that {why}: {}", template.name)))
     }
 
     async fn image(&self, digest: Digest) -> Result<v1::Image> {
@@ -135,14 +190,8 @@ impl TemplateService for Api {
 
     async fn put_template(&self, request: Request<v1::PutTemplateRequest>) -> Reply<v1::PutTemplateResponse> {
         let (api, request) = self.call(request)?;
-        let new = api.new_template(request.template.unwrap_or_default())?;
-        api.check_may_change(&new.name, new.shared, &new.options)?;
-        if let Some(old) = self.templates.get(&new.tenant, &new.name).await.ok().filter(|old| old.tenant == new.tenant)
-        {
-            api.check_may_change(&old.name, old.shared, &old.options)?;
-        }
-        let template = detached(async move { api.templates.put(new, &api.caller.patience).await }).await?;
-        Ok(Response::new(v1::PutTemplateResponse { template: Some(describe(&template)?) }))
+        let template = detached(async move { api.put(request.template.unwrap_or_default()).await }).await?;
+        Ok(Response::new(v1::PutTemplateResponse { template: Some(template) }))
     }
 
     async fn get_template(&self, request: Request<v1::GetTemplateRequest>) -> Reply<v1::GetTemplateResponse> {
@@ -165,9 +214,9 @@ impl TemplateService for Api {
     async fn delete_template(&self, request: Request<v1::DeleteTemplateRequest>) -> Reply<v1::DeleteTemplateResponse> {
         let (api, request) = self.call(request)?;
         api.note.target(&request.name);
-        let Template { tenant, name, shared, options, .. } =
-            self.templates.get(&api.caller.tenant, &existing_name(&request.name)?).await?;
-        api.check_may_change(&name, shared, &options)?;
+        let template = self.templates.get(&api.caller.tenant, &existing_name(&request.name)?).await?;
+        api.check_may_change(&describe(&template)?)?;
+        let Template { tenant, name, .. } = template;
         // Even an admin must name the tenant, or deleting one's own template twice would take the shared one too.
         if tenant != api.caller.tenant {
             return Err(Error::denied(format!("the shared template {name} belongs to tenant {tenant}")).into());

@@ -1,6 +1,7 @@
 //! From the initramfs to an ordinary Linux.
 
 mod disk;
+mod image;
 mod network;
 mod root;
 mod system;
@@ -10,6 +11,7 @@ use std::{
     io,
     path::Path,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 pub use network::ADDRESS;
@@ -17,6 +19,8 @@ use nix::{errno::Errno, kmod::ModuleInitFlags, mount::MsFlags};
 use rustix::fs::{Mode, OFlags};
 
 use crate::{cgroup::Workload, machine::Machine, names::Names, sys::Context, trust::Trust};
+
+const DEVICE_DEADLINE: Duration = Duration::from_secs(10);
 
 pub fn boot() -> io::Result<Machine> {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
@@ -73,6 +77,16 @@ fn load_modules() -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn open_device(path: &str) -> io::Result<File> {
+    let deadline = Instant::now() + DEVICE_DEADLINE;
+    loop {
+        match File::open(path) {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            result => return result.context(format_args!("open {path}")),
+        }
+    }
 }
 
 /// Mounts on a folder, which is made if need be.

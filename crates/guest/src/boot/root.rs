@@ -3,34 +3,25 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::{FileExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::Path,
-    time::{Duration, Instant},
 };
 
 use nix::mount::{MntFlags, MsFlags};
 
-use super::{disk, mount};
+use super::{disk, image, mount, open_device};
 use crate::{machine::Layers, sys::Context};
 
-const IMAGE: &str = "/dev/vda";
 const DISK: &str = "/dev/vdb";
-const DEVICE_DEADLINE: Duration = Duration::from_secs(10);
 /// `redirect_dir` lets an image's folder be renamed. `xino` gives all files one device number, as programs expect.
 /// With `index` off, the disk is not tied to one build of the image.
-const OVERLAY: &str =
-    "lowerdir=/lower,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=off,metacopy=off";
+const OVERLAY: &str = "upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=off,metacopy=off";
 
 pub fn switch() -> io::Result<Layers> {
-    let mut header = [0; 2048];
-    open_device(IMAGE)?.read_exact_at(&mut header, 0).context("read the image")?;
-    let (kind, options) =
-        image_kind(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
-    mount(IMAGE, "/lower", kind, MsFlags::MS_RDONLY, options)?;
-
+    let parts = image::mount_parts()?;
     disk::mount(open_device(DISK)?, DISK, "/disk")?;
-    prepare_disk().context("prepare the disk's upper and work folders")?;
-    mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, OVERLAY)?;
+    prepare_disk(&parts[0]).context("prepare the disk's upper and work folders")?;
+    mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, &format!("lowerdir={},{OVERLAY}", parts.join(":")))?;
     mount("/overlay", "/merged", "overlay", MsFlags::MS_BIND, "")?;
     let open = |path| File::open(path).context(path).map(Into::into);
     let layers = Layers { upper: open("/disk/upper")?, merged: open("/merged")? };
@@ -48,35 +39,12 @@ pub fn switch() -> io::Result<Layers> {
     Ok(layers)
 }
 
-fn open_device(path: &str) -> io::Result<File> {
-    let deadline = Instant::now() + DEVICE_DEADLINE;
-    loop {
-        match File::open(path) {
-            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
-            result => return result.context(format_args!("open {path}")),
-        }
-    }
-}
-
-/// The file system's type and mount options, from its magic number.
-fn image_kind(header: &[u8; 2048]) -> Option<(&'static str, &'static str)> {
-    if header.starts_with(b"hsqs") {
-        Some(("squashfs", ""))
-    } else if header[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]) {
-        Some(("erofs", ""))
-    } else if header[1080..].starts_with(&[0x53, 0xef]) {
-        Some(("ext4", "noload"))
-    } else {
-        None
-    }
-}
-
-fn prepare_disk() -> io::Result<()> {
+fn prepare_disk(topmost_part: &str) -> io::Result<()> {
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     // The overlay's root takes after the upper folder. A used disk keeps what its workload chose.
     if fs::read_dir("/disk/upper")?.next().is_none() {
-        let image = fs::metadata("/lower")?;
+        let image = fs::metadata(topmost_part)?;
         std::os::unix::fs::chown("/disk/upper", Some(image.uid()), Some(image.gid()))?;
         fs::set_permissions("/disk/upper", image.permissions())?;
     }

@@ -139,7 +139,7 @@ fn perform(
             info(path, true)
         }
         Kind::Pack(_) => pack::pack(caller, path).map(done),
-        Kind::Unpack(_) => unpack::unpack(caller, path).map(done),
+        Kind::Unpack(options) => unpack::unpack(caller, path, options.keep_owners).map(done),
         Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
         Kind::Survey(survey) => {
             let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;

@@ -6,7 +6,10 @@ use std::{
     ffi::OsStr,
     fs::{self, Permissions},
     io::{self, Read},
-    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{PermissionsExt, chown, fchown, lchown},
+    },
     path::{Component, Path, PathBuf},
 };
 
@@ -28,14 +31,17 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The kernel gives up on a `..` in a link whenever anything is renamed at the same moment.
 const RESOLVE_TRIES: usize = 64;
 
-pub fn unpack(caller: &Caller, path: &Path) -> Result<()> {
+pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool) -> Result<()> {
     let root = match open_folder(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             fs::create_dir_all(path).and_then(|()| open_folder(path))
         }
         root => root,
     };
-    let mut target = Target { caller, root: root.at("unpack into", path)?, folders: BTreeMap::new() };
+    // Nothing is outside the root, so there a link may be absolute.
+    let resolve = if path == Path::new("/") { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::BENEATH };
+    let mut target =
+        Target { caller, root: root.at("unpack into", path)?, resolve, keep_owners, folders: BTreeMap::new() };
     let unpacked = target.unpack_all(path);
     unpacked.and(target.finish_folders(path))?;
     // The archive's padding follows its last entry, and the sender must be able to send that too.
@@ -45,6 +51,8 @@ pub fn unpack(caller: &Caller, path: &Path) -> Result<()> {
 struct Target<'a> {
     caller: &'a Caller,
     root: OwnedFd,
+    resolve: ResolveFlags,
+    keep_owners: bool,
     /// Folders get their modes and times last, when nothing more will be put in them.
     folders: BTreeMap<PathBuf, (u32, Timestamps)>,
 }
@@ -78,9 +86,14 @@ impl Target<'_> {
         let mode = entry.header().mode()? & 0o7777;
         let time = Timespec { tv_sec: entry.header().mtime()?.cast_signed(), tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
+        let id = |id: u64| u32::try_from(id).map(Some).map_err(|_| io::Error::other("its owner is no 32-bit number"));
+        let header = entry.header();
+        let owner = if self.keep_owners { Some((id(header.uid()?)?, id(header.gid()?)?)) } else { None };
         if kind.is_dir() {
+            let folder = self.make_folder(&path)?;
+            owner.map_or(Ok(()), |(uid, gid)| chown(path_of(&folder), uid, gid))?;
             // It may be read-only from an earlier upload. If it is someone else's, the files in it will tell.
-            let _ = fs::set_permissions(path_of(&self.make_folder(&path)?), Permissions::from_mode(mode | 0o700));
+            let _ = fs::set_permissions(path_of(&folder), Permissions::from_mode(mode | 0o700));
             self.folders.insert(path, (mode, times));
             return Ok(());
         }
@@ -90,6 +103,8 @@ impl Target<'_> {
             if copy(&mut *entry, &staged.file)? != entry.size() {
                 return Err(io::Error::other("the archive ends in the middle of it"));
             }
+            // First, since it clears the set-id bits.
+            owner.map_or(Ok(()), |(uid, gid)| fchown(&staged.file, uid, gid))?;
             staged.file.set_permissions(Permissions::from_mode(mode))?;
             rustix::fs::futimens(&staged.file, &times)?;
             return staged.land(&folder, name);
@@ -97,6 +112,7 @@ impl Target<'_> {
         let target = entry.link_name()?.ok_or_else(|| io::Error::other("the link has no target"))?;
         if kind.is_symlink() {
             place(&folder, name, |name| rustix::fs::symlinkat(&*target, &folder, name))?;
+            owner.map_or(Ok(()), |(uid, gid)| lchown(Path::new(&path_of(&folder)).join(name), uid, gid))?;
             return Ok(rustix::fs::utimensat(&folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?);
         }
         let target = relative(&target)?;
@@ -107,7 +123,7 @@ impl Target<'_> {
 
     fn open(&self, folder: &Path) -> io::Result<OwnedFd> {
         let (path, flags) = (Path::new(".").join(folder), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
-        let open = || rustix::fs::openat2(&self.root, &path, flags, Mode::empty(), ResolveFlags::BENEATH);
+        let open = || rustix::fs::openat2(&self.root, &path, flags, Mode::empty(), self.resolve);
         let mut tries = std::iter::repeat_with(open).take(RESOLVE_TRIES);
         match tries.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN)) {
             Err(Errno::XDEV) => Err(outside()),

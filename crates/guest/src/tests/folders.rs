@@ -4,7 +4,7 @@ use wire::file_work::{Pack, Replace, Unpack, Watch};
 
 use super::*;
 
-const UNPACK: Kind = Kind::Unpack(Unpack {});
+const UNPACK: Kind = Kind::Unpack(Unpack { keep_owners: false });
 
 /// Entries of a kind, a name, and a link's target or a file's content.
 fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {

@@ -76,7 +76,7 @@ fn an_archives_entry_has_only_so_much_in_its_headers() {
         header.set_size(0);
         header.set_mode(0o644);
         archive.append_data(&mut header, "file", io::empty()).unwrap();
-        succeeded(guest.upload("", Kind::Unpack(Unpack {}), &archive.into_inner().unwrap()))
+        succeeded(guest.upload("", Kind::Unpack(Unpack { keep_owners: false }), &archive.into_inner().unwrap()))
     });
     assert_eq!(unpacked, [true, false]);
 }

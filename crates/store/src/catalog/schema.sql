@@ -126,6 +126,7 @@ CREATE TABLE template_blobs (
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX template_blobs_by_digest ON template_blobs (digest);
 
+-- The row with the empty key is no root: it holds the snapshot that the template was made from.
 CREATE TABLE template_roots (
     template INTEGER NOT NULL REFERENCES templates ON DELETE CASCADE,
     key      TEXT NOT NULL,

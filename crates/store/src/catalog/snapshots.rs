@@ -198,7 +198,7 @@ pub(crate) fn mark_deleted(db: &Connection, seq: u64) -> Result<()> {
     let key = [int(seq)];
     db.run("UPDATE snapshots SET parent = (SELECT parent FROM snapshots WHERE seq = ?1) WHERE parent = ?1", key)?;
     db.run("UPDATE snapshots SET deleted = 1, name = NULL, expires = NULL WHERE seq = ?", key)?;
-    db.run("DELETE FROM template_roots WHERE snapshot = ?", key)?;
+    db.run("DELETE FROM template_roots WHERE snapshot = ? AND key != ?", (int(seq), super::templates::BASE_KEY))?;
     Ok(())
 }
 

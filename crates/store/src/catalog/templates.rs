@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use rusqlite::{Connection, Params};
 
 use super::{Durability, Sql, count, int, now, page_size, snapshots, time};
-use crate::{Digest, Error, Name, Result, Snapshot, Store, Tenant, blobs, limits};
+use crate::{Digest, Error, Name, Result, Snapshot, SnapshotId, Store, Tenant, blobs, limits};
+
+/// The key under which a template holds its base among its roots.
+pub(crate) const BASE_KEY: &str = "";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Template {
@@ -31,6 +34,8 @@ pub struct NewTemplate {
     pub shared: bool,
     /// Opaque like `meta`, but a change keeps the roots.
     pub options: String,
+    /// A snapshot that it holds, deleted or not. The caller must have pinned it, and `meta` must name it.
+    pub base: Option<SnapshotId>,
 }
 
 /// Makes a new snapshot a template's root. If the template was replaced or deleted since `revision` was read, the
@@ -107,7 +112,10 @@ impl Store {
                     "INSERT INTO templates (tenant, name, shared, created, meta, options) VALUES (?, ?, ?, ?, ?, ?)",
                     (tenant, name, new.shared, now(), meta, options),
                 )?;
-                blobs::link(db, "INSERT INTO template_blobs VALUES (?, ?, ?)", db.last_insert_rowid(), blobs)?;
+                let revision = db.last_insert_rowid();
+                blobs::link(db, "INSERT INTO template_blobs VALUES (?, ?, ?)", revision, blobs)?;
+                let sql = "INSERT INTO template_roots SELECT ?, ?, seq FROM snapshots WHERE id = ?";
+                db.run(sql, (revision, BASE_KEY, &new.base))?;
             }
             get(db, tenant, name)
         })
@@ -137,6 +145,23 @@ impl Store {
     pub fn delete_template(&self, tenant: &Tenant, name: &Name) -> Result<()> {
         let found = self.0.catalog.write(Durability::Synced, |db| remove(db, tenant, name))?;
         if found { Ok(()) } else { Err(Error::not_found("template", name)) }
+    }
+
+    /// Deletes a template, if it is still there. Its blobs go as soon as nothing else names them, however new they are.
+    pub fn evict_template(&self, revision: u64) -> Result<()> {
+        self.0.catalog.write(Durability::Lazy, |db| {
+            let sql =
+                "UPDATE blobs SET added = 0 WHERE digest IN (SELECT digest FROM template_blobs WHERE template = ?)";
+            db.run(sql, [int(revision)])?;
+            db.run("DELETE FROM templates WHERE revision = ?", [int(revision)]).map(drop)
+        })
+    }
+
+    /// About what a template's roots and its base take: their own memory, and the data of the largest disk.
+    pub fn template_root_bytes(&self, revision: u64) -> Result<u64> {
+        let sql = "SELECT coalesce(sum(memory_bytes) + max(disk_data), 0) FROM snapshots
+                   WHERE seq IN (SELECT snapshot FROM template_roots WHERE template = ?)";
+        Ok(self.0.catalog.read(|db| db.one(sql, [int(revision)], |row| count(row, 0)))?.unwrap_or(0))
     }
 
     pub fn template_root(&self, revision: u64, key: &str) -> Result<Option<Snapshot>> {

@@ -178,6 +178,7 @@ impl Store {
         // Only now can a new pin no longer see the rows.
         drop(pins);
         self.0.catalog.sync()?;
+        self.0.drives.forget(&removed);
         for digest in &removed {
             durable::remove(&self.blob_path(digest))?;
             blobs.verified.lock().remove(digest);

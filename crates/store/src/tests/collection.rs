@@ -163,3 +163,21 @@ fn readers_and_writers_are_right_while_collection_runs() {
     assert!(rewritten > 0);
     assert!(store.fsck().unwrap().is_clean());
 }
+
+#[test]
+fn a_template_holds_its_base_though_that_is_deleted_and_eviction_frees_its_blobs_at_once() {
+    let (_folder, store) = new_store();
+    let (base, pin, _) = try_step(&store, None, &[(1, 1)], &[], |_, _| ()).unwrap();
+    let blob = store.blob_writer().unwrap().commit(None).unwrap().digest();
+    let new = crate::NewTemplate { base: Some(base.id.clone()), ..template("t", &[blob], "") };
+    let revision = store.put_template(&new).unwrap().revision;
+    drop(pin);
+    store.delete_snapshot(&base.id).unwrap();
+    assert_eq!(store.collect().unwrap(), Collected::default());
+    assert_eq!(memory_of(&store.pin(&base.id).unwrap()), Pages::from([(1, 1)]));
+    assert!(store.template_root_bytes(revision).unwrap() >= base.memory_bytes);
+
+    store.evict_template(revision).unwrap();
+    let collected = store.collect().unwrap();
+    assert_eq!((collected.freed_snapshots, collected.removed_blobs), (1, 1));
+}

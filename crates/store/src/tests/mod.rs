@@ -142,7 +142,7 @@ pub(crate) fn owner() -> Tenant {
 
 pub(crate) fn template(called: &str, blobs: &[Digest], meta: &str) -> NewTemplate {
     let (blobs, meta) = (blobs.into(), meta.into());
-    NewTemplate { tenant: owner(), name: name(called), blobs, meta, shared: false, options: String::new() }
+    NewTemplate { tenant: owner(), name: name(called), blobs, meta, shared: false, options: String::new(), base: None }
 }
 
 pub(crate) fn request(key: &str, result: &str) -> Request {

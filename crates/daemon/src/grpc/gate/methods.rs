@@ -7,6 +7,7 @@ use Scope::*;
 use crate::access::Role::{self, *};
 
 pub const METRICS: &str = "/metrics";
+pub const TAKE_BUILD: &str = "/sandtree.builder.v1.BuilderService/TakeBuild";
 pub const REVOKE_TOKEN: &str = "/sandtree.v1.TokenService/RevokeToken";
 
 /// Whether a token that is limited to one sandbox may call it. Its handler then keeps the call to that sandbox.
@@ -18,6 +19,7 @@ pub enum Scope {
 
 /// Each with its least role.
 const TABLE: &[(&str, Role, Scope)] = &[
+    ("BuildService/BuildTemplate", User, WholeTenant),
     ("CommandService/GetCommand", Viewer, OneSandbox),
     ("CommandService/KillCommand", User, OneSandbox),
     ("CommandService/ListCommands", Viewer, OneSandbox),
@@ -91,6 +93,7 @@ const OTHERS: &[(&str, Role, Scope)] = &[
     ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Viewer, OneSandbox),
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Viewer, OneSandbox),
     (METRICS, Admin, WholeTenant),
+    (TAKE_BUILD, Admin, WholeTenant),
 ];
 
 static BY_PATH: LazyLock<HashMap<String, (Role, Scope)>> = LazyLock::new(|| {

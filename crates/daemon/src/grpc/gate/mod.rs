@@ -20,7 +20,7 @@ use tonic_types::{ErrorDetails, StatusExt};
 use until::Life;
 
 use crate::{
-    access::{Access, Caller, Visitor},
+    access::{Access, BUILDER, Caller, Visitor},
     admission::Patience,
     error::Error,
     ops::CallNote,
@@ -77,6 +77,10 @@ fn check(access: &Access, head: &Parts) -> Result<(Caller, Life), Status> {
     let name = path.rsplit('/').next().unwrap_or(path);
     if caller.role < least {
         return Err(Error::denied(format!("{name} needs the role {least}, and the token has {}", caller.role)).into());
+    }
+    // The builder sees every tenant's logins, and is given their tokens.
+    if (caller.subject == BUILDER) != (path == methods::TAKE_BUILD) {
+        return Err(Error::denied("the builder's token takes builds, and no other token does").into());
     }
     if let (Some(id), Scope::WholeTenant) = (&caller.sandbox, scope) {
         return Err(Error::denied(format!("{name} is not for a token that is limited to sandbox {id}")).into());

@@ -184,3 +184,12 @@ async fn a_calls_deadline_ends_it_and_its_patience() {
         assert_eq!(patience.until.is_some(), counts, "{text}");
     }
 }
+
+#[test]
+fn the_builders_token_takes_builds_and_does_nothing_else_and_no_other_takes_them() {
+    let (door, builder) = (Door::new(json!({})), crate::builder_token(OPERATOR));
+    let passes = |(path, secret)| check(&door.access, &request(path, secret, &[]).into_parts().0).is_ok();
+    let calls =
+        [(methods::TAKE_BUILD, &*builder), (LIST, &builder), (METRICS, &builder), (methods::TAKE_BUILD, OPERATOR)];
+    assert_eq!(calls.map(passes), [true, false, false, false]);
+}

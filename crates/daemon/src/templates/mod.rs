@@ -4,24 +4,23 @@
 //! All tenants share a shared template's root at its default size. A root at any other size is booted for the tenant
 //! that asks, and is that tenant's: so nobody fills the store at another's cost, or learns what sizes others use.
 
+mod booting;
+mod cache;
+
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use sandtree_store::{Name, NewTemplate, PackStats, Pin, Store, Template, TemplateRoot, Tenant};
+use sandtree_store::{Name, NewTemplate, Pin, Store, Template, Tenant};
 
 use crate::{
     admission::Patience,
-    commands::{CommandId, Commands, Spec},
-    engine::{Engine, Origin, Past, Scratch},
+    engine::Engine,
     error::{Error, Result, blocking},
-    guest::Link,
     keyed_lock::KeyedLock,
-    model::{self, Profile, Size, SizeWish, SnapshotKind, TemplateMeta, TemplateOptions},
+    model::{self, Profile, Size, SizeWish, TemplateMeta, TemplateOptions},
     sandboxes::Sandboxes,
 };
 
 const POOL_RETRY: Duration = Duration::from_secs(60);
-const WARM_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
 pub struct Templates {
@@ -31,6 +30,7 @@ pub struct Templates {
     booting: KeyedLock,
     /// So that a pool ends up as the last change of its template left it.
     pooling: KeyedLock,
+    cache: cache::Cache,
 }
 
 /// Whom a boot is for. It counts against that tenant's quotas, and may wait for room on the host.
@@ -69,7 +69,13 @@ fn pin_root(store: &Store, revision: u64, key: &str) -> sandtree_store::Result<O
 
 impl Templates {
     pub fn new(engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> Self {
-        Self { engine, sandboxes, booting: KeyedLock::default(), pooling: KeyedLock::default() }
+        Self {
+            engine,
+            sandboxes,
+            booting: KeyedLock::default(),
+            pooling: KeyedLock::default(),
+            cache: Default::default(),
+        }
     }
 
     /// The tenant's own template of this name, or else the shared one.
@@ -78,23 +84,37 @@ impl Templates {
         self.engine.with_store(move |store| store.template(&tenant, &name)).await
     }
 
-    /// Boots first, so that a template that doesn't work never replaces one that does.
+    /// Boots first, so that a template that doesn't work never replaces one that does. A cached one boots when it is
+    /// first used, which may be at another size.
     pub async fn put(&self, new: NewTemplate, patience: &Patience) -> Result<Template> {
         let (tenant, name) = (new.tenant.clone(), new.name.clone());
         let root = Root::of(&self.engine, (&tenant, &new.meta), &tenant, SizeWish::default())?;
-        let (owner, image) = (tenant.clone(), root.meta.profile.image);
-        let pin_image = move |store: &Store| store.image_size(&owner, &image).and_then(|_| store.pin_blob(&image));
+        let cached = TemplateOptions::decode(&new.options)?.cached;
+        let (owner, image) = (tenant.clone(), root.meta.profile.image.clone());
+        let pin_image = move |store: &Store| -> sandtree_store::Result<Vec<_>> {
+            image.iter().map(|part| store.image_size(&owner, part).and_then(|_| store.pin_blob(part))).collect()
+        };
         let _image = self.engine.with_store(pin_image).await?;
 
         let booting = self.booting.lock(&root.lock_key()).await;
-        let same = self.get(&tenant, &name).await.ok().filter(|old| old.tenant == tenant && old.meta == new.meta);
-        let booted = match same {
-            Some(old) => self.find_root(old.revision, &root).await?.is_some(),
-            None => false,
+        let old = self.get(&tenant, &name).await.ok().filter(|old| old.tenant == tenant);
+        let booted = match &old {
+            Some(old) if old.meta == new.meta => self.find_root(old.revision, &root).await?.is_some(),
+            _ => false,
         };
+        // An image that has two names is still one image.
+        let is_same = |old: &Template| {
+            let description = root.meta.description.clone();
+            let meta = model::decode(&old.meta).map(|meta| TemplateMeta { description, ..meta });
+            old.options == new.options && meta.is_ok_and(|meta| meta == root.meta)
+        };
+        let kept = old.filter(|old| cached && is_same(old));
         let put = self.engine.with_store(move |store| Ok(store.put_template(&new)?.revision));
-        if booted {
+        if let Some(kept) = kept {
+            self.cache.touch(kept.revision);
+        } else if booted || cached {
             put.await?;
+            self.cache.changed.notify_one();
         } else {
             self.boot_root(&root, Asker { tenant: &tenant, patience }, put).await?;
         }
@@ -114,7 +134,8 @@ impl Templates {
     pub async fn fit_pools(self: Arc<Self>) {
         match self.engine.with_store(Store::templates_with_options).await {
             Ok(templates) => {
-                for template in templates {
+                let pooled = |it: &&Template| TemplateOptions::decode(&it.options).is_ok_and(|it| it.warm_pool > 0);
+                for template in templates.iter().filter(pooled) {
                     self.fit_pool(&template.tenant, &template.name).await;
                 }
             }
@@ -151,13 +172,16 @@ impl Templates {
     /// The snapshot that a new sandbox of this template and size restores, and the sandbox's profile.
     pub async fn root(&self, name: Name, wish: SizeWish, asker: Asker<'_>) -> Result<(Pin, Profile)> {
         let (engine, tenant) = (self.engine.clone(), asker.tenant.clone());
-        let (revision, root, found) = blocking(move || {
+        let (revision, cached, root, found) = blocking(move || {
             let template = engine.store.template(&tenant, &name)?;
             let root = Root::of(&engine, (&template.tenant, &template.meta), &tenant, wish)?;
             let found = pin_root(&engine.store, template.revision, &root.key)?;
-            Ok::<_, Error>((template.revision, root, found))
+            Ok::<_, Error>((template.revision, TemplateOptions::decode(&template.options)?.cached, root, found))
         })
         .await?;
+        if cached {
+            self.cache.touch(revision);
+        }
         let pin = match found {
             Some(pin) => pin,
             None => {
@@ -174,98 +198,5 @@ impl Templates {
     async fn find_root(&self, revision: u64, root: &Root) -> Result<Option<Pin>> {
         let key = root.key.clone();
         self.engine.with_store(move |store| pin_root(store, revision, &key)).await
-    }
-
-    /// `revision` runs once the template has proved to work.
-    async fn boot_root(
-        &self,
-        root: &Root,
-        asker: Asker<'_>,
-        revision: impl Future<Output = Result<u64>>,
-    ) -> Result<Pin> {
-        let (engine, meta, size) = (&self.engine, &root.meta, root.size);
-        let (owner, key) = (root.owner.clone(), root.key.clone());
-        tracing::info!(template = meta.profile.template, ?size, "booting a template");
-        let finish = async |scratch: &mut Scratch| {
-            if !meta.warm_script.is_empty() {
-                tokio::select! {
-                    warmed = self.warm(&scratch.commands, meta) => warmed.map_err(|error| error.context("its warm script failed"))?,
-                    how = scratch.machine.ended() => return Err(Error::invalid(scratch.machine.explain(how).await)),
-                }
-            }
-            let capture = scratch.machine.capture(engine.begin_snapshot().await?, None, false).await?;
-            let root = Some(TemplateRoot { revision: revision.await?, key });
-            scratch
-                .machine
-                .commit(capture, None, SnapshotKind::Template, Past::default(), |new| {
-                    (new.tenant, new.template_root) = (owner, root)
-                })
-                .await
-        };
-        let root =
-            self.boot_to_snapshot(Profile { size, ..meta.profile.clone() }, Origin::EmptyDisk, asker, finish).await;
-        let root = root.map_err(|error| error.context(format!("template {} did not start", meta.profile.template)))?;
-        let flat = root.clone();
-        blocking(move || flat.flat_file()).await?;
-        Ok(root)
-    }
-
-    /// Boots a snapshot's files at another size, and gives the snapshot that a sandbox then restores.
-    pub async fn boot_cold(&self, files: Pin, profile: Profile, asker: Asker<'_>) -> Result<Pin> {
-        let past =
-            Past { history: model::decode::<model::SnapshotMeta>(&files.snapshot().meta)?.history, ..Past::default() };
-        let (parent, owner, labels) = (Some(files.clone()), asker.tenant.clone(), files.snapshot().labels.clone());
-        let finish = async |scratch: &mut Scratch| {
-            let capture = scratch.machine.capture(self.engine.begin_snapshot().await?, None, false).await?;
-            scratch
-                .machine
-                .commit(capture, parent, SnapshotKind::Boot, past, |new| {
-                    (new.tenant, new.booted, new.labels) = (owner, true, labels)
-                })
-                .await
-        };
-        self.boot_to_snapshot(profile, Origin::Files(&files), asker, finish).await
-    }
-
-    async fn boot_to_snapshot(
-        &self,
-        profile: Profile,
-        origin: Origin<'_>,
-        Asker { tenant, patience }: Asker<'_>,
-        finish: impl AsyncFnOnce(&mut Scratch) -> Result<(Pin, PackStats)>,
-    ) -> Result<Pin> {
-        let disk = self.sandboxes.storage.claim(tenant, profile.size.disk_bytes());
-        disk.check().await?;
-        let _share = self.sandboxes.admission.wake(tenant, profile.size.memory_mib, patience).await?;
-        self.engine.check_room().await?;
-        let mut scratch = self.engine.scratch(profile, Link::new(self.engine.pace), origin).await?;
-        let finished = finish(&mut scratch).await;
-        scratch.destroy(&self.engine, Error::internal("the boot is over")).await;
-        Ok(finished?.0)
-    }
-
-    async fn warm(&self, commands: &Arc<Commands>, meta: &TemplateMeta) -> Result<()> {
-        let spec = Spec {
-            argv: ["/bin/sh", "-c", &meta.warm_script].map(String::from).into(),
-            cwd: "/".into(),
-            user: "0".into(),
-            timeout: Some(self.engine.pace.scale(WARM_LIMIT)),
-            ..Spec::default()
-        };
-        let env = meta.profile.defaults.env.clone();
-        let command = commands.start("", CommandId::for_request("", None), spec, env, Bytes::new(), Ok)?;
-        command.wait().await?;
-        match command.progress().ending().filter(|ending| ending.exit_code != 0) {
-            None => Ok(()),
-            Some(ending) => {
-                let said = command.logs[1].last_text(500).await;
-                Err(Error::invalid(format!(
-                    "exit code {} ({:?}), after {:?}",
-                    ending.exit_code,
-                    ending.cause,
-                    said.trim()
-                )))
-            }
-        }
     }
 }

@@ -1,0 +1,182 @@
+//! The folder that COPY and ADD read from. Only the folders that a step needs are listed, and only its files are sent.
+
+use std::{collections::BTreeMap, io::Write, path::Path};
+
+use anyhow::{Result, bail, ensure};
+use sandtree_client::proto::{FileKind, SourceEntry, SourceRange};
+
+use super::{
+    ignore::Ignored,
+    parse::decode,
+    payload::{Item, Kind, Payload},
+};
+use crate::{
+    failure, limits,
+    source::{Source, tidy},
+};
+
+/// Paths in one question, which must fit in one message.
+const BATCH: usize = 200;
+const LINKS: usize = 40;
+
+pub struct Context<'a> {
+    source: &'a dyn Source,
+    ignored: Ignored,
+    /// Each listed folder's entries, by name.
+    folders: BTreeMap<String, BTreeMap<String, SourceEntry>>,
+    listed: usize,
+}
+
+fn parent_and_name(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
+pub fn item(entry: &SourceEntry, path: &str) -> Option<Item> {
+    let kind = match entry.kind() {
+        FileKind::Folder => Kind::Folder,
+        FileKind::File => Kind::File(entry.size),
+        FileKind::Link => Kind::Link(entry.link_target.clone().into()),
+        _ => return None,
+    };
+    let modified = entry.modify_time.and_then(|time| time.seconds.try_into().ok()).unwrap_or(0);
+    Some(Item { path: tidy(path), kind, mode: entry.mode, owner: (0, 0), modified })
+}
+
+fn whole(entry: &SourceEntry) -> SourceRange {
+    SourceRange { path: entry.path.clone(), offset: 0, length: entry.size }
+}
+
+impl<'a> Context<'a> {
+    pub fn open(source: &'a dyn Source) -> Result<Self> {
+        let mut context = Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0 };
+        if let Some(rules) = context.find(".dockerignore")?.filter(|entry| entry.kind() == FileKind::File) {
+            context.ignored = Ignored::parse(&decode(&source.read_document(&rules.path, rules.size)?))?;
+        }
+        Ok(context)
+    }
+
+    fn list(&mut self, folders: &[String]) -> Result<()> {
+        let unknown: Vec<_> = folders.iter().filter(|folder| !self.folders.contains_key(*folder)).cloned().collect();
+        for batch in unknown.chunks(BATCH) {
+            self.folders.extend(batch.iter().map(|folder| (folder.clone(), BTreeMap::new())));
+            self.source.list(batch.into(), &mut |entry| {
+                self.listed += 1;
+                ensure!(
+                    self.listed <= limits::ENTRIES,
+                    "the context has over {} files; see .dockerignore",
+                    limits::ENTRIES
+                );
+                let (parent, name) = parent_and_name(&entry.path);
+                let is_sound = entry.path.len().max(entry.link_target.len()) < 4096 && !["", ".", ".."].contains(&name);
+                let Some(siblings) = self.folders.get_mut(parent).filter(|_| is_sound) else {
+                    bail!(failure::invalid("the context is no folder, or its listing is malformed"));
+                };
+                siblings.insert(name.into(), entry.clone());
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Those that may be wanted.
+    fn entries(&self, folder: &str) -> impl Iterator<Item = &SourceEntry> {
+        let all = self.folders.get(folder).into_iter().flat_map(BTreeMap::values);
+        all.filter(|entry| match entry.kind() {
+            FileKind::Folder => !self.ignored.has_all_in(&entry.path),
+            _ => !self.ignored.has(&entry.path),
+        })
+    }
+
+    /// Follows links, as if the context were the root.
+    pub fn find(&mut self, path: &str) -> Result<Option<SourceEntry>> {
+        let (mut rest, mut links) = (tidy(path), 0);
+        let root = || SourceEntry { kind: FileKind::Folder.into(), ..Default::default() };
+        let mut at = root();
+        while let Some(name) = rest.iter().next().map(|name| name.display().to_string()) {
+            rest = rest.iter().skip(1).collect();
+            if at.kind() != FileKind::Folder {
+                return Ok(None);
+            }
+            self.list(std::slice::from_ref(&at.path))?;
+            let Some(next) = self.entries(&at.path).find(|entry| parent_and_name(&entry.path).1 == name) else {
+                return Ok(None);
+            };
+            if next.kind() == FileKind::Link {
+                links += 1;
+                ensure!(links <= LINKS, "{path:?} leads through more than {LINKS} links");
+                (rest, at) = (tidy(Path::new(&at.path).join(&next.link_target).join(rest)), root());
+            } else {
+                at = next.clone();
+            }
+        }
+        Ok(Some(at))
+    }
+
+    pub fn names(&mut self, folder: &str) -> Result<Vec<String>> {
+        let Some(folder) = self.find(folder)?.filter(|entry| entry.kind() == FileKind::Folder) else {
+            return Ok(Vec::new());
+        };
+        self.list(std::slice::from_ref(&folder.path))?;
+        Ok(self.entries(&folder.path).map(|entry| parent_and_name(&entry.path).1.into()).collect())
+    }
+
+    pub fn read(&self, file: &SourceEntry, out: &mut dyn Write) -> Result<()> {
+        self.source.read(vec![whole(file)], out)
+    }
+
+    /// Adds what is in a folder, at any depth.
+    pub fn add_folder(&mut self, top: &str, payload: &mut Payload) -> Result<()> {
+        let (mut level, mut found) = (vec![top.to_owned()], Vec::new());
+        while !level.is_empty() {
+            self.list(&level)?;
+            let entries: Vec<_> = level.iter().flat_map(|folder| self.entries(folder)).cloned().collect();
+            level = entries.iter().filter(|it| it.kind() == FileKind::Folder).map(|it| it.path.clone()).collect();
+            found.extend(entries.into_iter().filter(|entry| !self.ignored.has(&entry.path)));
+        }
+        for item in found.iter().filter_map(|entry| item(entry, &entry.path[top.len()..])) {
+            payload.push(item)?;
+        }
+        let files: Vec<_> = found.iter().filter(|entry| entry.kind() == FileKind::File).map(whole).collect();
+        files.chunks(BATCH).try_for_each(|batch| self.source.read(batch.into(), payload))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::source::tests::Files;
+
+    fn gathered(files: &Files, folder: &str) -> (Vec<String>, String) {
+        let (mut context, mut payload) = (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap()));
+        let top = context.find(folder).unwrap().unwrap().path;
+        context.add_folder(&top, &mut payload).unwrap();
+        (payload.items.iter().map(|item| item.path.display().to_string()).collect(), payload.digest())
+    }
+
+    #[test]
+    fn what_is_ignored_is_neither_copied_nor_asked_for_and_changes_no_digest() {
+        let rules = "\u{feff}# why\r\n/.git/\r\n**/*.log\r\n*.md\r\ndocs\r\n!docs/keep\r\n.docker*\r\n";
+        let files = |log, code| {
+            let fixed =
+                [(".dockerignore", rules), (".git/HEAD", ""), ("a.md", ""), ("docs/keep", ""), ("docs/other", "")];
+            Files::of(&[&fixed[..], &[("src/b.md", code), ("src/x.log", log), ("src/link", "->/docs")]].concat())
+        };
+        let source = files("", "");
+        let (paths, digest) = gathered(&source, ".");
+        assert_eq!(paths, ["src", "docs/keep", "src/b.md", "src/link"]);
+        assert_eq!(*source.asked.borrow(), ["", ".dockerignore", "docs", "src", "docs/keep", "src/b.md"]);
+        assert_eq!([files("new", ""), files("", "new")].map(|files| gathered(&files, ".").1 == digest), [true, false]);
+        assert_eq!(gathered(&source, "../src/link/").0, ["keep"]);
+        assert!(Context::open(&source).unwrap().find("a.md").unwrap().is_none());
+    }
+
+    #[test]
+    fn a_loop_of_links_and_a_context_past_its_limit_are_refused() {
+        let source = Files::of(&[("a", "->b"), ("b", "->a")]);
+        assert!(Context::open(&source).unwrap().find("a").unwrap_err().to_string().contains("40 links"));
+        let fits = |listed| {
+            Context { source: &source, ignored: Ignored::default(), folders: BTreeMap::new(), listed }.names("").is_ok()
+        };
+        assert_eq!([limits::ENTRIES - 2, limits::ENTRIES - 1].map(fits), [true, false]);
+    }
+}

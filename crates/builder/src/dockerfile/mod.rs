@@ -1,0 +1,285 @@
+//! Builds a Dockerfile. Only the stages that the target needs are built, each once.
+
+mod context;
+mod copy;
+mod ignore;
+mod machine;
+mod parse;
+mod payload;
+mod words;
+
+use std::{collections::BTreeMap, io::Write};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use context::Context;
+use copy::Destination;
+use machine::Machine;
+use parse::{Instruction, first_word, json};
+use payload::{Item, Kind};
+use sandtree_client::{CommandOptions, Sandbox, WriteOptions};
+use words::{Expander, Variables, split};
+
+use crate::{
+    failure::{self, Reasoned},
+    job::Job,
+    oci::{self, Config},
+    template::Built,
+};
+
+const PLATFORM: [(&str, &str); 4] = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+/// In memory, so that it leaves no trace on the disk.
+const SCRIPT: &str = "/dev/shm/.sandtree-step";
+/// Stages that wait for each other take the thread's stack.
+const STAGES: usize = 100;
+
+struct Build<'a> {
+    job: &'a Job,
+    escape: char,
+    /// The ARGs before the first FROM.
+    globals: Variables,
+    /// Each starts with its FROM.
+    stages: Vec<&'a [Instruction]>,
+    built: BTreeMap<usize, Built>,
+    context: Option<Context<'a>>,
+}
+
+/// A stage that is under way.
+struct Stage<'a> {
+    number: usize,
+    machine: Machine<'a>,
+    config: Config,
+    args: Variables,
+    has_cmd: bool,
+}
+
+pub fn build(job: &Job, text: &[u8]) -> Result<Built> {
+    let parse::Dockerfile { escape, instructions } = parse::parse(text)?;
+    let (first, rest) = instructions.split_at(instructions.iter().take_while(|it| it.name == "ARG").count());
+    let stages: Vec<_> = rest.chunk_by(|_, next| next.name != "FROM").collect();
+    if stages.len() > STAGES {
+        bail!(failure::invalid(format!("a Dockerfile has at most {STAGES} stages")));
+    }
+    let platform = |prefix| PLATFORM.map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
+    let globals = ["BUILD", "TARGET"].into_iter().flat_map(platform).collect();
+    let mut build = Build { job, escape, globals, stages, built: BTreeMap::new(), context: None };
+    for instruction in first {
+        let declared = build.declare(instruction, &build.globals).with_context(|| place(instruction))?;
+        build.globals.extend(declared);
+    }
+    let (count, target) = (build.stages.len(), &job.spec.target);
+    let last = if target.is_empty() { Some(count - 1) } else { build.named(target, count) };
+    let built =
+        build.stage(last.ok_or_else(|| failure::invalid(format!("the Dockerfile has no stage {target:?}")))?)?;
+    Ok(Built { description: format!("a Dockerfile, from {}", built.description), ..built })
+}
+
+fn place(instruction: &Instruction) -> String {
+    format!("line {} of the Dockerfile, {}", instruction.line, instruction.name)
+}
+
+fn title(instruction: &Instruction) -> String {
+    let text = instruction.text.split_whitespace().collect::<Vec<_>>().join(" ");
+    format!("Line {}: {} {}", instruction.line, instruction.name, &text[..text.floor_char_boundary(100)])
+}
+
+fn command(instruction_text: &str, shell: &[String]) -> Vec<String> {
+    json(instruction_text).unwrap_or_else(|| [shell, &[instruction_text.into()]].concat())
+}
+
+impl<'a> Build<'a> {
+    fn word(&self, text: &str, variables: &Variables) -> Result<String> {
+        Expander { variables, escape: self.escape }.word(text).map_err(|error| failure::invalid(error.to_string()))
+    }
+
+    /// The stage with this name, among those before `limit`.
+    fn named(&self, name: &str, limit: usize) -> Option<usize> {
+        let is_named = |stage: &&[Instruction]| {
+            split(&stage[0].text, self.escape).get(2).is_some_and(|it| it.eq_ignore_ascii_case(name))
+        };
+        self.stages[..limit].iter().rposition(is_named)
+    }
+
+    /// An earlier stage, or else an image.
+    fn base(&mut self, name: &str, limit: usize) -> Result<Built> {
+        match self.named(name, limit) {
+            Some(number) => self.stage(number),
+            None if name == "scratch" => oci::scratch(self.job),
+            None => oci::pull(self.job, name),
+        }
+    }
+
+    fn stage(&mut self, number: usize) -> Result<Built> {
+        if let Some(built) = self.built.get(&number) {
+            return Ok(built.clone());
+        }
+        let (from, instructions) = (&self.stages[number][0], &self.stages[number][1..]);
+        let Built { files, config, description } = self.start(from, number).with_context(|| place(from))?;
+        let mut stage =
+            Stage { number, machine: Machine::new(self.job, files), config, args: Variables::new(), has_cmd: false };
+        for instruction in instructions {
+            self.apply(&mut stage, instruction).with_context(|| place(instruction))?;
+        }
+        let built = Built { files: stage.machine.files.clone(), config: stage.config, description };
+        Ok(self.built.entry(number).or_insert(built).clone())
+    }
+
+    fn start(&mut self, from: &Instruction, number: usize) -> Result<Built> {
+        if let Some(platform) = from.flags.get("platform").map(|text| self.word(text, &self.globals)).transpose()?
+            && !["linux/amd64", "linux/x86_64"].iter().any(|ours| platform.starts_with(ours))
+        {
+            bail!(failure::invalid(format!("only linux/amd64 runs here, and not {platform:?}")));
+        }
+        let base = self.base(&self.word(&split(&from.text, self.escape)[0], &self.globals)?, number)?;
+        if base.config.has_triggers {
+            bail!(failure::invalid("the image has ONBUILD instructions, which are not supported"));
+        }
+        Ok(base)
+    }
+
+    /// The variables that an ARG gives values.
+    fn declare(&self, instruction: &Instruction, variables: &Variables) -> Result<Variables> {
+        let mut declared = Variables::new();
+        for word in split(&instruction.text, self.escape) {
+            let (name, default) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
+            let default = default.map(|text| self.word(text, variables)).transpose()?;
+            let value = self.job.spec.args.get(name).cloned().or(default).or_else(|| self.globals.get(name).cloned());
+            declared.extend(value.map(|value| (name.into(), value)));
+        }
+        Ok(declared)
+    }
+
+    fn apply(&mut self, stage: &mut Stage<'a>, instruction: &Instruction) -> Result<()> {
+        let variables: Variables = stage.args.clone().into_iter().chain(stage.config.env.clone()).collect();
+        let (config, text) = (&mut stage.config, &instruction.text);
+        match &*instruction.name {
+            "ARG" => stage.args.extend(self.declare(instruction, &variables)?),
+            "ENV" if !first_word(text).0.contains('=') => {
+                let (name, value) = first_word(text);
+                config.env.insert(self.word(name, &variables)?, self.word(value, &variables)?);
+            }
+            "ENV" => {
+                for word in split(text, self.escape) {
+                    let (name, value) =
+                        word.split_once('=').ok_or_else(|| failure::invalid(format!("{word:?} has no =")))?;
+                    config.env.insert(self.word(name, &variables)?, self.word(value, &variables)?);
+                }
+            }
+            "USER" => config.user = self.word(text, &variables)?,
+            "SHELL" => config.shell = json(text).unwrap_or_default(),
+            "CMD" => (config.cmd, stage.has_cmd) = (command(text, &config.shell), true),
+            "ENTRYPOINT" => {
+                config.entrypoint = command(text, &config.shell);
+                // The base image's CMD was meant for another program.
+                config.cmd.retain(|_| stage.has_cmd);
+            }
+            "HEALTHCHECK" => {
+                config.health_check = match first_word(text) {
+                    (kind, "") if kind.eq_ignore_ascii_case("none") => Vec::new(),
+                    (kind, check) if kind.eq_ignore_ascii_case("cmd") => command(check, &config.shell),
+                    _ => bail!(failure::invalid("it takes NONE, or CMD and a command")),
+                }
+            }
+            "WORKDIR" => {
+                config.cwd = config.resolve(&self.word(text, &variables)?);
+                let (job, Config { cwd, user, .. }) = (self.job, &*config);
+                stage.machine.step(title(instruction), &("WORKDIR", cwd, user), |sandbox| {
+                    make_folder(job, sandbox, cwd, user)
+                })?;
+            }
+            "RUN" => self.run(stage, instruction, variables)?,
+            "COPY" | "ADD" => self.copy(stage, instruction, &variables)?,
+            // These describe a container to those who run it, and change nothing in it.
+            _ => {}
+        }
+        let bytes: usize =
+            stage.config.env.iter().chain(&stage.args).map(|(name, value)| name.len() + value.len()).sum();
+        ensure!(
+            bytes <= 1 << 20,
+            Reasoned(sandtree_client::ErrorReason::InvalidArgument, "the variables have over 1 MiB".into())
+        );
+        Ok(())
+    }
+
+    fn run(&self, stage: &mut Stage<'a>, instruction: &Instruction, env: Variables) -> Result<()> {
+        let (job, Config { cwd, user, shell, .. }, text) = (self.job, &stage.config, &instruction.text);
+        let is_alone = text.starts_with("<<") && split(text.trim_start_matches(['<', '-']), self.escape).len() == 1;
+        let (argv, script) = match &instruction.documents[..] {
+            [] => (command(text, shell), None),
+            [only] if is_alone && only.body.starts_with("#!") => (vec![SCRIPT.into()], Some(only.body.clone())),
+            [only] if is_alone => ([&shell[..], std::slice::from_ref(&only.body)].concat(), None),
+            all => {
+                let whole =
+                    all.iter().fold(format!("{text}\n"), |whole, it| format!("{whole}{}{}\n", it.body, it.name));
+                ([&shell[..], &[whole]].concat(), None)
+            }
+        };
+        let offline = instruction.flags.get("network").is_some_and(|network| network == "none");
+        stage.machine.step(title(instruction), &("RUN", &argv, &script, &env, cwd, user, offline), |sandbox| {
+            make_folder(job, sandbox, cwd, "0")?;
+            let files = sandbox.files().user("0");
+            if let Some(script) = script.clone() {
+                job.call(files.write_with(SCRIPT, script, WriteOptions::default().mode(0o755)))?;
+            }
+            let options =
+                env.iter().fold(CommandOptions::new(&argv), |options, (name, value)| options.env(name, value));
+            machine::run(job, sandbox, options.cwd(cwd).user(user), offline)?;
+            script.iter().try_for_each(|_| job.find(files.remove(SCRIPT)).map(drop))
+        })
+    }
+
+    fn copy(&mut self, stage: &mut Stage<'a>, instruction: &Instruction, variables: &Variables) -> Result<()> {
+        let (job, text) = (self.job, &instruction.text);
+        let flag = |name: &str| instruction.flags.get(name).map(|value| self.word(value, variables)).transpose();
+        let (from, owner, mode) = (flag("from")?, flag("chown")?, flag("chmod")?);
+        let octal = |mode: String| u32::from_str_radix(&mode, 8).ok().filter(|mode| *mode <= 0o7777);
+        let mode =
+            mode.map(|mode| octal(mode).ok_or_else(|| failure::invalid("--chmod takes an octal mode"))).transpose()?;
+        let words = json(text).unwrap_or_else(|| split(&text.replace("<< ", "<<"), self.escape));
+        let words = words.iter().filter(|word| instruction.documents.is_empty() || !word.starts_with("<<"));
+        let mut sources = words.map(|word| self.word(word, variables)).collect::<Result<Vec<_>>>()?;
+        let path = sources.pop().ok_or_else(|| failure::invalid("it has no destination"))?;
+        let is_folder = path.ends_with('/') || path == "." || path.ends_with("/.");
+        let to = Destination { path: stage.config.resolve(&path), is_folder, owner, mode };
+
+        let mut payload = copy::new_payload(job)?;
+        for document in &instruction.documents {
+            let expander = Expander { variables, escape: '\\' };
+            let body = if document.expands { expander.document(&document.body)? } else { document.body.clone() };
+            let (path, kind) = (crate::source::tidy(&document.name), Kind::File(body.len() as u64));
+            payload.push(Item { path, kind, mode: 0o644, owner: (0, 0), modified: copy::now() })?;
+            payload.write_all(body.as_bytes())?;
+        }
+        let Some(from) = from else {
+            for source in &sources {
+                let context = match &mut self.context {
+                    Some(context) => context,
+                    none => none.insert(Context::open(job)?),
+                };
+                copy::from_context(job, context, source, instruction.name == "ADD", &mut payload)?;
+            }
+            let inputs = ("COPY", payload.digest(), payload.needs_folder, &to);
+            return stage.machine.step(title(instruction), &inputs, |sandbox| copy::put(job, sandbox, payload, &to));
+        };
+        let other = match from.parse() {
+            Ok(number) if number < stage.number => self.stage(number)?,
+            Ok(_) => bail!(failure::invalid(format!("stage {from} does not come before this one"))),
+            Err(_) => self.base(&from, stage.number)?,
+        };
+        stage.machine.step(title(instruction), &("COPY", payload.digest(), &other.files, &sources, &to), |sandbox| {
+            let mut machine = Machine::new(job, other.files.clone());
+            let files = job.client.snapshot_files(&machine.snapshot()?).user("0");
+            sources.iter().try_for_each(|source| copy::from_snapshot(job, &files, source, &mut payload))?;
+            copy::put(job, sandbox, payload, &to)
+        })
+    }
+}
+
+/// One that is missing becomes the user's.
+fn make_folder(job: &Job, sandbox: &Sandbox, path: &str, user: &str) -> Result<()> {
+    let files = sandbox.files().user("0");
+    if job.find(files.stat_target(path))?.is_none() {
+        job.call(files.make_folder(path, None))?;
+        job.call(files.set_owner(path, user))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The files that one COPY or ADD brings, gathered on the builder's disk.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, Write},
+    os::unix::{ffi::OsStrExt, fs::FileExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+use tar::{EntryType, Header};
+
+use crate::{limits, source::tidy};
+
+/// Past it, an archive's headers would only fill memory.
+const HEADER_BYTES: u64 = 1 << 20;
+/// As under Docker, the machine's own files cover these.
+const MOUNTED: [&str; 3] = ["etc/hosts", "etc/hostname", "etc/resolv.conf"];
+
+#[derive(Debug, Clone, Default)]
+pub struct Item {
+    /// Relative to the destination.
+    pub path: PathBuf,
+    pub kind: Kind,
+    pub mode: u32,
+    pub owner: (u64, u64),
+    pub modified: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Kind {
+    #[default]
+    Folder,
+    /// With its size.
+    File(u64),
+    Link(PathBuf),
+    HardLink(PathBuf),
+}
+
+/// Write each file's content to it, in the order of the items.
+pub struct Payload {
+    pub items: Vec<Item>,
+    /// Unless every source is a single file, the destination is a folder.
+    pub needs_folder: bool,
+    contents: File,
+    bytes: u64,
+    hash: Sha256,
+}
+
+impl Write for Payload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes += bytes.len() as u64;
+        if self.bytes > limits::LAYER_BYTES {
+            return Err(io::Error::other(format!("it brings more than {} GiB", limits::LAYER_BYTES >> 30)));
+        }
+        self.hash.update(bytes);
+        self.contents.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Rationed<'a, R>(R, &'a std::cell::Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.set(self.1.get().checked_sub(count as u64).ok_or_else(|| io::Error::other("a name is too long"))?);
+        Ok(count)
+    }
+}
+
+impl Payload {
+    pub fn new(contents: File) -> Self {
+        Self { items: Vec::new(), needs_folder: false, contents, bytes: 0, hash: Sha256::new() }
+    }
+
+    pub fn push(&mut self, item: Item) -> Result<()> {
+        ensure!(self.items.len() < limits::ENTRIES, "it brings more than {} files", limits::ENTRIES);
+        ensure!(item.path.as_os_str().len() < 4096, "it brings a path of over 4095 bytes");
+        // As under Docker, a file that has only been touched is the same.
+        self.hash.update(format!("{:?}", Item { modified: 0, ..item.clone() }));
+        self.items.push(item);
+        Ok(())
+    }
+
+    /// Adds what a plain tar archive holds, but for pipes and devices.
+    pub fn push_archive(&mut self, tar: impl Read) -> Result<()> {
+        self.needs_folder = true;
+        let allowance = HEADER_BYTES.into();
+        for entry in tar::Archive::new(Rationed(tar, &allowance)).entries()? {
+            let mut entry = entry?;
+            allowance.set(u64::MAX);
+            let (header, target) = (entry.header(), entry.link_name()?.unwrap_or_default().into_owned());
+            ensure!(target.as_os_str().len() < 4096, "it brings a link of over 4095 bytes");
+            let kind = match header.entry_type() {
+                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Some(Kind::File(entry.size())),
+                EntryType::Directory => Some(Kind::Folder),
+                EntryType::Symlink => Some(Kind::Link(target)),
+                EntryType::Link => Some(Kind::HardLink(tidy(target))),
+                _ => None,
+            };
+            let path = tidy(entry.path()?);
+            if let Some(kind) = kind.filter(|_| path != Path::new("")) {
+                let (mode, owner, modified) = (header.mode()?, (header.uid()?, header.gid()?), header.mtime()?);
+                self.push(Item { path, kind: kind.clone(), mode, owner, modified })?;
+                if let Kind::File(size) = kind {
+                    ensure!(io::copy(&mut entry, self)? == size, "the archive is cut short");
+                }
+            }
+            io::copy(&mut entry, &mut io::sink())?;
+            allowance.set(HEADER_BYTES);
+        }
+        Ok(())
+    }
+
+    /// Changes with any name, mode, owner or content.
+    pub fn digest(&self) -> String {
+        hex::encode(self.hash.clone().finalize())
+    }
+
+    /// Writes a tar archive of `first`, and then of each item as `place` leaves it.
+    pub fn pack(mut self, first: Vec<Item>, place: impl Fn(Item) -> Item, out: impl Write) -> Result<()> {
+        self.contents.rewind()?;
+        let (mut archive, mut contents) = (tar::Builder::new(out), io::BufReader::new(&self.contents));
+        for Item { path, kind, mode, owner, modified } in first.into_iter().chain(self.items.into_iter().map(place)) {
+            if let (Kind::File(size), true) = (&kind, MOUNTED.iter().any(|mounted| path == Path::new(mounted))) {
+                contents.seek_relative((*size).try_into()?)?;
+                continue;
+            }
+            let mut header = Header::new_gnu();
+            header.set_mode(mode & 0o7777);
+            header.set_uid(owner.0);
+            header.set_gid(owner.1);
+            header.set_mtime(modified);
+            let (entry_type, size, target) = match kind {
+                Kind::Folder => (EntryType::Directory, 0, None),
+                Kind::File(size) => (EntryType::Regular, size, None),
+                Kind::Link(target) => (EntryType::Symlink, 0, Some(target)),
+                Kind::HardLink(target) => (EntryType::Link, 0, Some(target)),
+            };
+            header.set_entry_type(entry_type);
+            header.set_size(size);
+            // Setting a short target as a path would tidy it.
+            match target.filter(|target| header.set_link_name_literal(target.as_os_str().as_bytes()).is_err()) {
+                Some(long) => archive.append_link(&mut header, path, long)?,
+                None => archive.append_data(&mut header, path, (&mut contents).take(size))?,
+            }
+        }
+        Ok(archive.into_inner()?.flush()?)
+    }
+}
+
+/// Whether the file is a plain tar archive.
+pub fn is_archive(file: &File) -> bool {
+    let mut magic = [0; 5];
+    file.read_exact_at(&mut magic, 257).is_ok() && magic == *b"ustar"
+}

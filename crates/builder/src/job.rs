@@ -1,0 +1,232 @@
+//! One build's way to its caller and to the daemon, and what all builds share.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    fs, io,
+    path::PathBuf,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::{Stream, StreamExt};
+use sandtree_client::{
+    Client, Code,
+    proto::{self, build_template_response::Event},
+};
+use sandtree_proto::builder::v1::{Assignment, Order, Report, order, report};
+use tempfile::{NamedTempFile, TempDir};
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit, mpsc},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{failure, limits, source::Source};
+
+pub const QUEUED: usize = 4;
+/// Each takes up to 256 MiB of memory, and as much disk as its layer.
+const CONVERSIONS: usize = 4;
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const CLEAN_UP_LIMIT: Duration = Duration::from_secs(120);
+
+pub struct Workshop {
+    /// Says which part each layer became.
+    pub layers: PathBuf,
+    scratch: PathBuf,
+    locks: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    conversions: Semaphore,
+}
+
+impl Workshop {
+    pub fn open(folder: PathBuf) -> io::Result<Self> {
+        let (layers, scratch) = (folder.join("layers"), folder.join("scratch"));
+        if scratch.exists() {
+            fs::remove_dir_all(&scratch)?;
+        }
+        [&layers, &scratch].into_iter().try_for_each(fs::create_dir_all)?;
+        Ok(Self { layers, scratch, locks: Default::default(), conversions: Semaphore::new(CONVERSIONS) })
+    }
+}
+
+/// Hears how slow work goes. Each call fails once the build is to stop.
+pub trait Watcher {
+    fn step(&self, title: String) -> Result<()>;
+    fn bytes(&self, done: u64, total: u64) -> Result<()>;
+    fn pause(&self, time: Duration) -> Result<()>;
+}
+
+pub struct Job {
+    /// With this build's token.
+    pub client: Client,
+    pub spec: proto::BuildSpec,
+    pub assignment: Assignment,
+    pub workshop: Arc<Workshop>,
+    runtime: Handle,
+    reports: mpsc::Sender<Report>,
+    replies: RefCell<mpsc::Receiver<proto::SourceReply>>,
+    cancelled: CancellationToken,
+    last_progress: Cell<Instant>,
+}
+
+impl Job {
+    pub fn new<E: Send>(
+        client: Client,
+        mut assignment: Assignment,
+        workshop: Arc<Workshop>,
+        mut orders: impl Stream<Item = Result<Order, E>> + Unpin + Send + 'static,
+        reports: mpsc::Sender<Report>,
+    ) -> Self {
+        let ((replied, replies), cancelled) = (mpsc::channel(QUEUED), CancellationToken::new());
+        let (cancel, call) = (cancelled.clone().drop_guard(), reports.clone());
+        tokio::spawn(async move {
+            let listen = async {
+                while let Some(Ok(Order { kind: Some(order::Kind::Reply(reply)) })) = orders.next().await {
+                    let _ = replied.send(reply).await;
+                }
+            };
+            tokio::select! {
+                () = listen => {}
+                () = call.closed() => {}
+            }
+            drop(cancel);
+            // Dropping the orders could end the call before its last report.
+            replied.closed().await;
+        });
+        Self {
+            client,
+            spec: assignment.spec.take().unwrap_or_default(),
+            assignment,
+            workshop,
+            runtime: Handle::current(),
+            reports,
+            replies: replies.into(),
+            cancelled,
+            last_progress: Instant::now().into(),
+        }
+    }
+
+    /// Waits for `work`, unless the caller goes first.
+    pub fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.runtime.block_on(self.cancelled.run_until_cancelled(work)).context("the build was cancelled")
+    }
+
+    pub fn call<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<T> {
+        Ok(self.wait(call)??)
+    }
+
+    /// `None` if the daemon has no such thing.
+    pub fn find<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<Option<T>> {
+        match self.wait(call)? {
+            Err(error) if error.code() == Code::NotFound => Ok(None),
+            found => Ok(Some(found?)),
+        }
+    }
+
+    /// Waits for `work` even if the caller has gone.
+    pub fn clean_up(&self, work: impl Future) {
+        let _ = self.runtime.block_on(async { tokio::time::timeout(CLEAN_UP_LIMIT, work).await });
+    }
+
+    /// Builds of one tenant that need the same thing take turns, so that the later ones find it made.
+    pub fn lock(&self, key: &str) -> Result<OwnedMutexGuard<()>> {
+        let (mut locks, key) = (self.workshop.locks.lock(), format!("{} {key}", self.assignment.tenant));
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(key, Arc::downgrade(&lock));
+        drop(locks);
+        self.wait(lock.lock_owned())
+    }
+
+    pub fn turn_to_convert(&self) -> Result<SemaphorePermit<'_>> {
+        Ok(self.wait(self.workshop.conversions.acquire())??)
+    }
+
+    pub fn scratch_file(&self) -> Result<NamedTempFile> {
+        NamedTempFile::new_in(&self.workshop.scratch).context("the builder can't write to its folder")
+    }
+
+    pub fn scratch_folder(&self) -> Result<TempDir> {
+        TempDir::new_in(&self.workshop.scratch).context("the builder can't write to its folder")
+    }
+
+    fn send(&self, event: Event) -> Result<()> {
+        let kind = Some(report::Kind::Response(proto::BuildTemplateResponse { event: Some(event) }));
+        self.wait(self.reports.send(Report { kind }))?.ok().context("the daemon has gone")
+    }
+
+    pub fn output(&self, output: sandtree_client::Bytes) -> Result<()> {
+        self.send(Event::Progress(proto::BuildProgress { output, ..Default::default() }))
+    }
+
+    pub fn carry_on(&self) -> Result<()> {
+        ensure!(!self.cancelled.is_cancelled(), "the build was cancelled");
+        Ok(())
+    }
+
+    pub fn finish(&self, built: Result<proto::Template>) {
+        let kind = match built {
+            Ok(it) => report::Kind::Response(proto::BuildTemplateResponse { event: Some(Event::Template(it)) }),
+            Err(error) => report::Kind::Failure(failure::describe(&error)),
+        };
+        self.clean_up(async {
+            let _ = self.reports.send(Report { kind: Some(kind) }).await;
+            self.cancelled.cancelled().await;
+        });
+    }
+
+    fn ask(&self, question: Event, mut take: impl FnMut(proto::SourceReply) -> Result<()>) -> Result<()> {
+        self.send(question)?;
+        let mut replies = self.replies.borrow_mut();
+        loop {
+            let reply = self.wait(async { tokio::time::timeout(limits::SOURCE_IDLE, replies.recv()).await })?;
+            let reply = reply.ok().flatten().context("the caller did not send the files that the build needs")?;
+            if !reply.error.is_empty() {
+                bail!(failure::invalid(reply.error));
+            }
+            let last = reply.last;
+            take(reply)?;
+            if last {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Watcher for Job {
+    fn step(&self, step: String) -> Result<()> {
+        let step = step[..step.floor_char_boundary(1000)].into();
+        self.send(Event::Progress(proto::BuildProgress { step, ..Default::default() }))
+    }
+
+    fn bytes(&self, done_bytes: u64, total_bytes: u64) -> Result<()> {
+        if self.last_progress.get().elapsed() < PROGRESS_EVERY {
+            return self.carry_on();
+        }
+        self.last_progress.set(Instant::now());
+        self.send(Event::Progress(proto::BuildProgress { done_bytes, total_bytes, ..Default::default() }))
+    }
+
+    fn pause(&self, time: Duration) -> Result<()> {
+        self.wait(async { tokio::time::sleep(time).await })
+    }
+}
+
+impl Source for Job {
+    fn list(&self, paths: Vec<String>, take: &mut dyn FnMut(proto::SourceEntry) -> Result<()>) -> Result<()> {
+        self.ask(Event::List(proto::ListSource { paths }), |reply| reply.entries.into_iter().try_for_each(&mut *take))
+    }
+
+    fn read(&self, ranges: Vec<proto::SourceRange>, out: &mut dyn io::Write) -> Result<()> {
+        let (total, mut done) = (ranges.iter().fold(0, |sum, range| range.length.saturating_add(sum)), 0);
+        self.ask(Event::Read(proto::ReadSource { ranges }), |reply| {
+            done += reply.data.len() as u64;
+            ensure!(done <= total, "the caller sent more than the {total} bytes that were asked for");
+            out.write_all(&reply.data)?;
+            self.bytes(done, total)
+        })?;
+        ensure!(done == total, "the caller sent {done} bytes, and {total} were asked for");
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeps the cached templates within their budget, by evicting those that have gone unused for longest.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use sandtree_store::{Digest, Store};
+use tokio::sync::Notify;
+
+use super::Templates;
+use crate::{error::Result, model::TemplateOptions};
+
+/// A template that a build has just named is about to be asked for.
+const RECENT: Duration = Duration::from_secs(30);
+/// How often to look again while what is in use is over the budget.
+const AGAIN: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Default)]
+pub(super) struct Cache {
+    /// By revision. A template that this daemon has not used counts from its creation.
+    used: Mutex<HashMap<u64, SystemTime>>,
+    pub changed: Notify,
+}
+
+impl Cache {
+    pub fn touch(&self, revision: u64) {
+        self.used.lock().insert(revision, SystemTime::now());
+    }
+}
+
+struct Entry {
+    revision: u64,
+    used: SystemTime,
+    in_use: bool,
+    parts: Vec<(Digest, u64)>,
+    root_bytes: u64,
+}
+
+fn bytes(entries: &[Entry]) -> u64 {
+    let parts: HashMap<_, _> = entries.iter().flat_map(|entry| entry.parts.iter().copied()).collect();
+    parts.values().sum::<u64>() + entries.iter().map(|entry| entry.root_bytes).sum::<u64>()
+}
+
+/// The revisions to evict, and whether the rest then fit.
+fn choose(mut entries: Vec<Entry>, budget: u64) -> (Vec<u64>, bool) {
+    entries.sort_by_key(|entry| entry.used);
+    let mut chosen = Vec::new();
+    while bytes(&entries) > budget {
+        let Some(oldest) = entries.iter().position(|entry| !entry.in_use) else { return (chosen, false) };
+        chosen.push(entries.remove(oldest).revision);
+    }
+    (chosen, true)
+}
+
+impl Templates {
+    /// Never returns.
+    pub async fn keep_cache(self: Arc<Self>) {
+        loop {
+            match self.trim_cache().await.inspect_err(|error| tracing::error!(%error, "could not evict images")) {
+                Ok(true) => self.cache.changed.notified().await,
+                _ => tokio::time::sleep(AGAIN).await,
+            }
+        }
+    }
+
+    async fn trim_cache(&self) -> Result<bool> {
+        let sandboxes = self.sandboxes.all();
+        let in_use: HashSet<_> =
+            sandboxes.iter().map(|it| (it.tenant.clone(), it.view().meta.profile.template.clone())).collect();
+        let (used, budget) = (self.cache.used.lock().clone(), self.engine.settings.images.cache_mib);
+        let trim = move |store: &Store| {
+            let mut entries = Vec::new();
+            for template in store.templates_with_options()? {
+                if !TemplateOptions::decode(&template.options).is_ok_and(|options| options.cached) {
+                    continue;
+                }
+                let used = used.get(&template.revision).copied().unwrap_or(template.created);
+                let sizes = template.blobs.iter().map(|part| Ok((*part, store.blob_size(part)?)));
+                entries.push(Entry {
+                    revision: template.revision,
+                    used,
+                    in_use: used.elapsed().is_ok_and(|since| since < RECENT)
+                        || in_use.contains(&(template.tenant.clone(), template.name.to_string())),
+                    parts: sizes.collect::<sandtree_store::Result<_>>()?,
+                    root_bytes: store.template_root_bytes(template.revision)?,
+                });
+            }
+            let (chosen, fits) = choose(entries, budget.saturating_mul(1 << 20));
+            chosen.iter().try_for_each(|&revision| store.evict_template(revision)).map(|()| (chosen, fits))
+        };
+        let (evicted, fits) = self.engine.with_store(trim).await?;
+        if !evicted.is_empty() {
+            tracing::info!(count = evicted.len(), "evicted cached templates");
+            self.cache.used.lock().retain(|revision, _| !evicted.contains(revision));
+            self.engine.garbage.notify_one();
+        }
+        Ok(fits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_unused_go_until_the_rest_fit_and_a_shared_part_counts_once() {
+        let entries = || {
+            let entry = |(revision, in_use): (u64, bool)| Entry {
+                revision,
+                used: SystemTime::UNIX_EPOCH + Duration::from_secs(revision),
+                in_use,
+                parts: vec![(Digest::of(b"base"), 100), (Digest::of(&revision.to_le_bytes()), 7)],
+                root_bytes: 3,
+            };
+            [(3, false), (1, true), (4, false), (2, false)].map(entry).into()
+        };
+        assert_eq!(choose(entries(), 140), (vec![], true));
+        assert_eq!(choose(entries(), 139), (vec![2], true));
+        assert_eq!(choose(entries(), 110), (vec![2, 3, 4], true));
+        assert_eq!(choose(entries(), 109), (vec![2, 3, 4], false));
+    }
+}

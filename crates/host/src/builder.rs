@@ -1,0 +1,29 @@
+//! Keeps the builder running beside the daemon, outside any emulated host.
+
+use std::{
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use crate::Home;
+
+/// The subcommand with which this program must run the builder. It is to end when its standard input does.
+pub const BUILDER_COMMAND: &str = "builder";
+
+/// For as long as this process lives. The home's address must have been published.
+pub fn keep_builder(home: &Home) {
+    // That path outlasts an upgrade, so the builder is always of the daemon's version.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("sandtree").arg(BUILDER_COMMAND).env("SANDTREE_HOME", home.root()).stdin(Stdio::piped());
+    thread::spawn(move || {
+        let mut pause = Duration::from_millis(500);
+        loop {
+            // `wait` would close the pipe. The builder has said why it ended, if it could.
+            let _ = command.spawn().and_then(|mut builder| (builder.stdin.take(), builder.wait()).1);
+            thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_secs(8));
+        }
+    });
+}
