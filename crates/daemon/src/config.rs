@@ -27,7 +27,7 @@ pub struct Config {
     pub socket: PathBuf,
     pub listen: SocketAddr,
     /// The address at which clients reach `listen`. In the emulated host it is the one that QEMU forwards from.
-    pub exposed: IpAddr,
+    pub exposed: SocketAddr,
     pub token: String,
     /// Whether this is the emulated host, where every deadline is longer.
     pub emulated: bool,

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
@@ -20,7 +20,7 @@ use crate::progress::Progress;
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     place: Place,
-    exposed: IpAddr,
+    exposed: SocketAddr,
     token: String,
     settings: Settings,
     log_level: String,
@@ -29,27 +29,27 @@ pub struct Launch {
 
 #[derive(Serialize, Deserialize)]
 enum Place {
-    Native { home: PathBuf, runtime_dir: PathBuf, port: u16 },
+    Native { home: PathBuf, runtime_dir: PathBuf },
     Emulated,
 }
 
 impl Launch {
-    pub fn emulated(home: &Home, config: &Configuration) -> Result<Self> {
-        Self::new(Place::Emulated, home, config)
+    pub fn emulated(home: &Home, config: &Configuration, port: u16) -> Result<Self> {
+        Self::new(Place::Emulated, home, config, port)
     }
 
     /// Installs the plan's files, and publishes the port.
     pub fn native(home: &Home, config: &Configuration, plan: &Plan) -> Result<Self> {
         let (runtime_dir, port) = (native::install(home, &plan.runtime)?, home.free_port(&config.host)?);
-        let launch = Self::new(Place::Native { home: home.root().into(), runtime_dir, port }, home, config)?;
+        let launch = Self::new(Place::Native { home: home.root().into(), runtime_dir }, home, config, port)?;
         home.publish(&config.host, port, trusted(config))?;
         Ok(launch)
     }
 
-    fn new(place: Place, home: &Home, config: &Configuration) -> Result<Self> {
+    fn new(place: Place, home: &Home, config: &Configuration, port: u16) -> Result<Self> {
         let log_level = std::env::var("SANDTREE_LOG").ok().filter(|level| !level.is_empty()).unwrap_or("info".into());
         log_level.parse::<LevelFilter>().with_context(|| format!("SANDTREE_LOG is {log_level:?}"))?;
-        let (exposed, log_format) = (config.host.listen, config.host.log_format);
+        let (exposed, log_format) = (SocketAddr::new(config.host.listen, port), config.host.log_format);
         Ok(Self { place, exposed, token: home.token()?, settings: config.daemon.clone(), log_level, log_format })
     }
 
@@ -75,18 +75,18 @@ impl Launch {
                 emulated: true,
                 settings,
             },
-            Place::Native { home, runtime_dir, port } => {
+            Place::Native { home, runtime_dir } => {
                 let (home, socket) = (Home::at(home)?, "daemon.sock");
                 let (socket, folder) = home.socket(socket)?;
                 _run_folder = folder;
                 sandtree_host::keep_builder(&home);
-                let (data_dir, listen) = (home.data_dir(), SocketAddr::new(exposed, port));
+                let data_dir = home.data_dir();
                 fs::create_dir_all(&data_dir)?;
                 sandtree_daemon::Config {
                     data_dir,
                     runtime_dir,
                     socket,
-                    listen,
+                    listen: exposed,
                     exposed,
                     token,
                     emulated: false,

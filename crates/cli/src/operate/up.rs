@@ -69,8 +69,8 @@ fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress
         Engine::Native => native::start(home, &serde_json::to_vec(&Launch::native(home, config, &plan)?)?)?,
         Engine::Emulated => {
             progress.note("The emulated host is ten to fifty times slower than KVM, and is no security boundary.");
-            let launch = serde_json::to_vec(&Launch::emulated(home, config)?)?;
-            emulated::start(home, plan, config, &launch, trusted(config), progress)?;
+            let launch = |port| Ok(serde_json::to_vec(&Launch::emulated(home, config, port)?)?);
+            emulated::start(home, plan, config, launch, trusted(config), progress)?;
         }
     }
     progress.step("Starting the daemon");

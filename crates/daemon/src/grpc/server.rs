@@ -100,7 +100,7 @@ impl Site {
 }
 
 pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxes>) -> anyhow::Result<()> {
-    let tls = tls::acceptor(config.settings.tls.as_ref(), config.exposed)?;
+    let tls = tls::acceptor(config.settings.tls.as_ref(), config.exposed.ip())?;
     let known = sandboxes.clone();
     let exists = Box::new(move |id: &sandtree_store::SandboxId| known.get(id.as_str()).is_ok());
     let open = || Access::open(&config.settings, &config.token, engine.store.root(), exists);

@@ -58,7 +58,7 @@ impl Ports {
         sandboxes: Arc<Sandboxes>,
         access: Arc<Access>,
     ) -> anyhow::Result<Arc<Self>> {
-        let (settings, port) = (&config.settings, config.listen.port());
+        let (settings, port) = (&config.settings, config.exposed.port());
         let previews = Previews::open(&settings.previews, store_root, port, settings.tls.is_some())?;
         Ok(Arc::new(Self { previews, sandboxes, access, counts: Arc::default(), visits: Arc::default() }))
     }

@@ -172,9 +172,8 @@ impl Templates {
             std::future::pending().await
         };
         tokio::select! {
-            ready = tokio::time::timeout(limit, ready) => match ready {
-                Ok(ready) => return ready,
-                Err(_) => {}
+            ready = tokio::time::timeout(limit, ready) => if let Ok(ready) = ready {
+                return ready;
             },
             died = died => return Result::map_err(died, failed),
         }

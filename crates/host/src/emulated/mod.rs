@@ -48,7 +48,7 @@ pub fn start<D: Default>(
     home: &Home,
     plan: Plan,
     config: &Configuration<D>,
-    launch: &[u8],
+    launch: impl Fn(u16) -> Result<Vec<u8>>,
     trusted: Option<&str>,
     report: &dyn Report,
 ) -> Result<()> {
@@ -58,16 +58,7 @@ pub fn start<D: Default>(
     report.step("Booting the emulated host");
     let grow = prepare_disk(home, &plan, config.emulated.disk_gib, report)?;
 
-    let mut initramfs = Archive::default();
-    initramfs.console();
-    initramfs.file("/init", 0o755, include_str!("init.sh"));
-    initramfs.file(LAUNCH_FILE, 0o600, launch);
-    plan.debian.add_host_files(&mut initramfs)?;
-    elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
-    plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
     let initramfs_file = home.run_file(keeper::INITRAMFS);
-    fs::write(&initramfs_file, initramfs.to_bytes()?).with_context(|| format!("can't write to {:?}", home.root()))?;
-
     let mut machine = keeper::Machine {
         kernel: plan.debian.vmlinuz().into(),
         boot_args: format!("{} sandtree.grow={}", words(BOOT_ARGS).join(" "), u8::from(grow)),
@@ -75,7 +66,18 @@ pub fn start<D: Default>(
         address,
         port: home.free_port(&config.host)?,
     };
-    let boot = |machine: &_| boot(home, machine, &config.host, trusted);
+    let boot = |machine: &keeper::Machine| {
+        let mut initramfs = Archive::default();
+        initramfs.console();
+        initramfs.file("/init", 0o755, include_str!("init.sh"));
+        initramfs.file(LAUNCH_FILE, 0o600, launch(machine.port)?);
+        plan.debian.add_host_files(&mut initramfs)?;
+        elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
+        plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
+        let bytes = initramfs.to_bytes()?;
+        fs::write(&initramfs_file, bytes).with_context(|| format!("can't write to {:?}", home.root()))?;
+        boot(home, machine, &config.host, trusted)
+    };
     let mut booted = boot(&machine);
     // Another home may have taken the port between our look and QEMU's.
     if booted.is_err() && config.host.port.is_none() && TcpListener::bind((address, machine.port)).is_err() {
