@@ -17,7 +17,7 @@ packages=(
 )
 case "$*" in
 '') ;;
---dev) packages+=(python3-venv shellcheck) ;;
+--dev) packages+=(python3-venv shellcheck busybox-static libcap2-bin skopeo umoci) ;;
 --fuzz) packages+=(g++) ;;
 *)
     echo "usage: $0 [--dev | --fuzz]" >&2

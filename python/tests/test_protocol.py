@@ -41,14 +41,16 @@ MESSAGE_OF = {
 }
 # What the SDK adds to a message or an enum.
 ADDED = {"Event": {"cursor": ""}, "EventKind": {"MISSED": None}, "SandboxStats": {"time": None}}
-# Set through an attribute: by `Connection.pages`, and by `Run`.
+# Set through an attribute: by `Connection.pages`, by `Run`, and by a build.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv"}
+SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile"}
+SHARED = ["_bridges.py", "_source.py", "_tunnel.py"]
 
 
 def nodes(folder: str) -> list[ast.AST]:
     """With the modules that both clients share."""
     package = Path(sandtree.__file__).parent
-    paths = [*(package / folder).glob("*.py"), package / "_bridges.py", package / "_tunnel.py"]
+    paths = [*(package / folder).glob("*.py"), *(package / name for name in SHARED)]
     return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
 
 
@@ -66,6 +68,7 @@ def test_every_field_of_every_request_is_set_somewhere():
     calls = [node for node in nodes("_async") if isinstance(node, ast.Call)]
     given = {f"{ast.unparse(call.func).removeprefix('pb.')}.{word.arg}" for call in calls for word in call.keywords}
     messages = [method.input_type for method in METHODS] + [pb.CommandSpec.DESCRIPTOR, pb.WriteFileHeader.DESCRIPTOR]
+    messages += [pb.BuildSpec.DESCRIPTOR, pb.SourceReply.DESCRIPTOR, pb.SourceEntry.DESCRIPTOR]
     wanted = {f"{m.name}.{field.name}" for m in messages for field in m.fields if field.name not in SET_LATER}
     assert wanted - given - SET_LATER == set()
 
@@ -114,7 +117,8 @@ def test_values_from_a_newer_daemon_or_an_odd_guest_still_decode():
 
 def test_a_template_survives_the_wire():
     defaults = types.Defaults(user="u", env={"A": "b"}, timeout=1.5)
-    template = types.Template(name="n", image_digest="d", size=types.Size(cpus=0.5), defaults=defaults)
+    start = types.Start(argv=["serve"], ready_argv=["probe"], ready_timeout=2.5)
+    template = types.Template(name="n", image_digests=["d"], size=types.Size(cpus=0.5), defaults=defaults, start=start)
     assert _wire.decode(types.Template, _wire.encode(pb.Template, template)) == template
 
 

@@ -86,7 +86,7 @@ def test_a_sandbox_pauses_resumes_and_logs_it(client, labels):
 def test_templates_and_images_are_looked_up_and_imported(client, tmp_path):
     base = client.template("base")
     assert base in client.templates() and (base.defaults.user, base.defaults.timeout) == ("user", 30)
-    assert client.image(base.image_digest).size_bytes > 0
+    assert client.image(base.image_digests[0]).size_bytes > 0
     # The daemon stores an image without parsing it.
     data = b"hsqs" + bytes(1 << 20)
     (tmp_path / "image").write_bytes(data)

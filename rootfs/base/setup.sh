@@ -9,6 +9,9 @@ chmod 0755 /home/user
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user
 
+# So what programs keep in /run shows in no diff, and is gone after a cold boot.
+echo 'tmpfs /run tmpfs defaults 0 0' >/etc/fstab
+
 # A sandbox is disposable, so `pip install` needs no virtual environment.
 printf '%s\n' '[global]' 'break-system-packages = true' >/etc/pip.conf
 

@@ -6,6 +6,7 @@
 //! ```text
 //! run ─┬─ rows ─┬─ product ──gRPC──▶ daemon ─▶ Firecracker ┐
 //!      │        └─ bare ───────────────────▶ Firecracker ┴─▶ workload
+//!      ├─ pull
 //!      └─ store
 //! ```
 //!
@@ -18,6 +19,7 @@ mod meter;
 mod options;
 mod plot;
 mod product;
+mod pull;
 mod report;
 mod rows;
 mod site;
@@ -39,7 +41,7 @@ pub use stop::signal as stopped_by;
 pub fn run(home: &Home, options: &Options) -> Result<Report> {
     stop::catch()?;
     let mut report = Report::default();
-    if options.wants_daemon() {
+    if options.wants_host() {
         report = match home.running() {
             None => bail!("no daemon is running in {}; `sandtree up` starts one", home.root().display()),
             Some(Engine::Emulated) => emulated::run_outside(home, options)?,
@@ -49,6 +51,10 @@ pub fn run(home: &Home, options: &Options) -> Result<Report> {
                 rows::run(&Site::native(home, socket)?, options)?
             }
         };
+    }
+    if options.wants(Measure::Pull) {
+        report.emulated = home.running() == Some(Engine::Emulated);
+        report.section("pulls", |report| pull::run(home, options, report));
     }
     if options.wants(Measure::Store) {
         home.create()?;

@@ -35,13 +35,17 @@ pub enum Measure {
     True,
     /// File transfer, both ways
     Transfer,
+    /// Snapshot and rollback with 4 GiB, after steps of 256 MiB
+    Large,
+    /// From an image's name to its first command
+    Pull,
     /// The store alone, with few snapshots and with many; needs no daemon
     Store,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, clap::Args)]
 pub struct Options {
-    /// Fewer runs at a smaller scale, and nothing with 2 GiB
+    /// Fewer runs at a smaller scale, and nothing with 2 GiB or more
     #[arg(long)]
     pub quick: bool,
     /// Measure only these
@@ -54,15 +58,16 @@ pub struct Options {
 
 impl Options {
     pub fn wants(&self, measure: Measure) -> bool {
-        self.only.contains(&measure) || self.only.is_empty() && !(self.quick && measure == Measure::Size)
+        self.only.contains(&measure) || self.only.is_empty() && !(self.quick && [Measure::Size, Measure::Large].contains(&measure))
     }
 
     pub(crate) fn wants_any(&self, measures: &[Measure]) -> bool {
         measures.iter().any(|&measure| self.wants(measure))
     }
 
-    pub(crate) fn wants_daemon(&self) -> bool {
-        self.only.is_empty() || self.only.iter().any(|&measure| measure != Measure::Store)
+    /// Whether any of it is measured on the daemon's host.
+    pub(crate) fn wants_host(&self) -> bool {
+        self.only.is_empty() || self.only.iter().any(|measure| ![Measure::Store, Measure::Pull].contains(measure))
     }
 
     pub(crate) fn runs(&self) -> usize {

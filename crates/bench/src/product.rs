@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The label of every sandbox and snapshot that the benchmark makes, and the start of its templates' names.
-const MARK: &str = "sandtree-bench";
+pub const MARK: &str = "sandtree-bench";
 const TRANSFERRED: &str = "/var/tmp/bench.transferred";
 
 /// Dropping it removes all that the benchmark made in the daemon.

@@ -41,6 +41,14 @@ def step(seed):
     return 0
 
 
+def churn(mib):
+    """Changes this much memory, in runs at random places, to new copies of a pool as `fill` makes them."""
+    pool = memoryview(os.urandom(RUN + mib * MIB // RUN))
+    for shift, run in enumerate(random.sample(range(len(memory) // RUN), mib * MIB // RUN)):
+        memory[run * RUN : (run + 1) * RUN] = pool[shift : shift + RUN]
+    return 0
+
+
 def read(mib):
     """Reads from each page. The rest of a page would cost both sides the same, and so flatter the ratio."""
     return len(memory[: mib * MIB : PAGE].tobytes())
@@ -87,7 +95,7 @@ def main():
         os.dup2(os.open(os.devnull, os.O_WRONLY), output)
     while True:
         name, number = os.read(orders, 100).split()
-        answer = {b"step": step, b"read": read, b"watch": watch, b"gap": gap}[name](int(number))
+        answer = {b"step": step, b"churn": churn, b"read": read, b"watch": watch, b"gap": gap}[name](int(number))
         if answer is not None:
             os.write(answers, b"%d\n" % answer)
 

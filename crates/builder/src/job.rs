@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs, io,
     path::PathBuf,
     sync::{Arc, Weak},
@@ -12,10 +12,11 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use futures::{Stream, StreamExt};
 use sandtree_client::{
-    Client, Code,
+    Client, ErrorReason,
     proto::{self, build_template_response::Event},
 };
 use sandtree_proto::builder::v1::{Assignment, Order, Report, order, report};
+use serde::{Serialize, de::DeserializeOwned};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::{
     runtime::Handle,
@@ -23,7 +24,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{failure, limits, source::Source};
+use crate::{failure::{self, Reasoned}, limits, source::Source};
 
 pub const QUEUED: usize = 4;
 /// Each takes up to 256 MiB of memory, and as much disk as its layer.
@@ -32,8 +33,8 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Workshop {
-    /// Says which part each layer became.
-    pub layers: PathBuf,
+    /// Say which parts each layer and each image became.
+    records: PathBuf,
     scratch: PathBuf,
     locks: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
     conversions: Semaphore,
@@ -41,12 +42,28 @@ pub struct Workshop {
 
 impl Workshop {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
-        let (layers, scratch) = (folder.join("layers"), folder.join("scratch"));
+        let (records, scratch) = (folder.join("records"), folder.join("scratch"));
         if scratch.exists() {
             fs::remove_dir_all(&scratch)?;
         }
-        [&layers, &scratch].into_iter().try_for_each(fs::create_dir_all)?;
-        Ok(Self { layers, scratch, locks: Default::default(), conversions: Semaphore::new(CONVERSIONS) })
+        [&records, &scratch].into_iter().try_for_each(fs::create_dir_all)?;
+        Ok(Self { records, scratch, locks: Default::default(), conversions: Semaphore::new(CONVERSIONS) })
+    }
+
+    /// A record that a crash has cut is no JSON, and counts as none.
+    pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_slice(&fs::read(self.records.join(key)).ok()?).ok()
+    }
+
+    pub fn record(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        fs::write(self.records.join(key), serde_json::to_vec(value)?).context("the builder can't write to its folder")
+    }
+
+    fn check_room(&self, reserve: u64) -> Result<()> {
+        let disk = nix::sys::statvfs::statvfs(&self.scratch)?;
+        let message = || format!("the disk of the daemon's home has under {} GiB free", reserve >> 30);
+        ensure!(disk.blocks_available() * disk.fragment_size() >= reserve, Reasoned(ErrorReason::HostFull, message()));
+        Ok(())
     }
 }
 
@@ -63,6 +80,8 @@ pub struct Job {
     pub spec: proto::BuildSpec,
     pub assignment: Assignment,
     pub workshop: Arc<Workshop>,
+    /// The names of the steps that this build has taken.
+    pub steps: RefCell<HashSet<String>>,
     runtime: Handle,
     reports: mpsc::Sender<Report>,
     replies: RefCell<mpsc::Receiver<proto::SourceReply>>,
@@ -99,6 +118,7 @@ impl Job {
             spec: assignment.spec.take().unwrap_or_default(),
             assignment,
             workshop,
+            steps: Default::default(),
             runtime: Handle::current(),
             reports,
             replies: replies.into(),
@@ -116,10 +136,23 @@ impl Job {
         Ok(self.wait(call)??)
     }
 
-    /// `None` if the daemon has no such thing.
+    /// `None` if there is no such image or snapshot.
     pub fn find<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<Option<T>> {
+        self.unless(&[ErrorReason::ImageNotFound, ErrorReason::SnapshotNotFound], call)
+    }
+
+    pub fn find_file<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<Option<T>> {
+        self.unless(&[ErrorReason::FileNotFound, ErrorReason::NotAFolder], call)
+    }
+
+    /// `None` if the call fails for one of these reasons.
+    pub fn unless<T>(
+        &self,
+        reasons: &[ErrorReason],
+        call: impl Future<Output = sandtree_client::Result<T>>,
+    ) -> Result<Option<T>> {
         match self.wait(call)? {
-            Err(error) if error.code() == Code::NotFound => Ok(None),
+            Err(error) if reasons.contains(&error.reason()) => Ok(None),
             found => Ok(Some(found?)),
         }
     }
@@ -160,9 +193,10 @@ impl Job {
         self.send(Event::Progress(proto::BuildProgress { output, ..Default::default() }))
     }
 
+    /// For whatever writes to the builder's disk, between its pieces.
     pub fn carry_on(&self) -> Result<()> {
         ensure!(!self.cancelled.is_cancelled(), "the build was cancelled");
-        Ok(())
+        self.workshop.check_room(limits::RESERVE_BYTES)
     }
 
     pub fn finish(&self, built: Result<proto::Template>) {
@@ -201,8 +235,9 @@ impl Watcher for Job {
     }
 
     fn bytes(&self, done_bytes: u64, total_bytes: u64) -> Result<()> {
+        self.carry_on()?;
         if self.last_progress.get().elapsed() < PROGRESS_EVERY {
-            return self.carry_on();
+            return Ok(());
         }
         self.last_progress.set(Instant::now());
         self.send(Event::Progress(proto::BuildProgress { done_bytes, total_bytes, ..Default::default() }))
@@ -228,5 +263,18 @@ impl Source for Job {
         })?;
         ensure!(done == total, "the caller sent {done} bytes, and {total} were asked for");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_build_stops_short_of_filling_the_disk() {
+        let folder = tempfile::tempdir().unwrap();
+        let workshop = Workshop::open(folder.path().into()).unwrap();
+        workshop.check_room(1).unwrap();
+        assert_eq!(failure::reason(&workshop.check_room(1 << 60).unwrap_err()), ErrorReason::HostFull);
     }
 }

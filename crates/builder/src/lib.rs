@@ -18,7 +18,7 @@ mod oci;
 mod source;
 mod template;
 
-use std::{convert::Infallible, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, panic::AssertUnwindSafe, path::PathBuf, sync::Arc, time::Duration};
 
 use sandtree_client::Client;
 use sandtree_proto::builder::v1::{Order, builder_service_client::BuilderServiceClient, order};
@@ -45,5 +45,9 @@ async fn take(client: &Client, workshop: &Arc<Workshop>) -> Option<()> {
     let mut orders = service.take_build(ReceiverStream::new(outgoing)).await.ok()?.into_inner();
     let Order { kind: Some(order::Kind::Assignment(assignment)) } = orders.message().await.ok()?? else { return None };
     let job = Job::new(client.with_token(&assignment.token).ok()?, assignment, workshop.clone(), orders, reports);
-    std::thread::Builder::new().name("build".into()).spawn(move || job.finish(template::build(&job))).ok().map(drop)
+    let build = move || {
+        let built = std::panic::catch_unwind(AssertUnwindSafe(|| template::build(&job)));
+        job.finish(built.unwrap_or_else(|_| Err(anyhow::anyhow!("the builder panicked; its log says where"))));
+    };
+    std::thread::Builder::new().name("build".into()).spawn(build).ok().map(drop)
 }

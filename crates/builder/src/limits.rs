@@ -8,9 +8,18 @@ pub const DOCUMENT_BYTES: u64 = 4 << 20;
 pub const LAYER_BYTES: u64 = 64 << 30;
 /// Those that one build lists of its source, and those that one COPY or ADD brings.
 pub const ENTRIES: usize = 500_000;
+/// The paths of those entries together, which are held in memory.
+pub const NAMES_BYTES: usize = 128 << 20;
 /// A Dockerfile's word, once its variables are filled in.
 pub const WORD_BYTES: usize = 128 << 10;
+/// All of its words, and the here-documents that it copies.
+pub const WORDS_BYTES: usize = 32 << 20;
+/// Also of `<<`, since each has the rest of the file searched.
 pub const INSTRUCTIONS: usize = 1000;
+pub const IGNORE_RULES: usize = 2000;
+pub const PATTERN_BYTES: usize = 1024;
+/// A build leaves this much of the builder's disk free.
+pub const RESERVE_BYTES: u64 = 1 << 30;
 
 /// How long one request waits out a registry's rate limit.
 pub const RATE_LIMIT_WAIT: Duration = Duration::from_secs(3600);

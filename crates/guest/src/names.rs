@@ -65,8 +65,8 @@ impl Names {
 }
 
 fn cover(name: &str) -> io::Result<Covered> {
-    fs::create_dir_all("/run/sandtree")?;
-    let (source, target) = (Path::new("/run/sandtree").join(name), Path::new("/etc").join(name));
+    fs::create_dir_all("/dev/.sandtree")?;
+    let (source, target) = (Path::new("/dev/.sandtree").join(name), Path::new("/etc").join(name));
     let open = |path| sys::open_regular(path, OFlags::RDWR | OFlags::CREATE);
     let covered = Covered { disk: open(&target)?, memory: open(&source)? };
     mount(Some(&source), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;

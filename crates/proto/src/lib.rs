@@ -15,6 +15,10 @@ pub mod v1 {
     pub const MAX_CHUNK_BYTES: usize = 1 << 20;
     /// The most `image_digests` of a template.
     pub const MAX_IMAGE_PARTS: usize = 128;
+    /// Starts the name of each snapshot that holds a step of a Dockerfile.
+    pub const STEP_PREFIX: &str = "sandtree-step";
+    /// On a build's sandboxes, and so on those snapshots.
+    pub const STEP_LABEL: (&str, &str) = ("sandtree.build", "step");
 }
 
 /// Between the daemon and the guest agent.

@@ -1,5 +1,6 @@
 """Bytes on their way in and out, in bounded memory."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
@@ -10,6 +11,7 @@ CHUNK_BYTES = 1 << 20
 KEPT_BYTES = 8 << 20
 MAX_READ_BYTES = 1 << 30
 MAX_DOWNLOAD_BYTES = 64 << 30
+MAX_DOCUMENT_BYTES = 1 << 20
 
 
 @runtime_checkable
@@ -43,6 +45,15 @@ def _pieces(source: Source) -> Iterator[Whole]:
             yield piece
     else:
         yield from source
+
+
+def read_document(path: str | os.PathLike[str]) -> bytes:
+    """A local file that is parsed whole: a Dockerfile, a Compose file, or logins."""
+    with open(path, "rb") as file:
+        data = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InvalidArgumentError(f"{os.fspath(path)} is larger than 1 MiB")
+    return data
 
 
 class Limit:

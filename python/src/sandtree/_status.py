@@ -33,6 +33,7 @@ BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "BAD_WORKING_FOLDER": errors.BadWorkingFolderError,
     "GUEST_EXHAUSTED": errors.GuestExhaustedError,
     "INPUT_CLOSED": errors.InputClosedError,
+    "BUILD_FAILED": errors.BuildFailedError,
     "FILE_NOT_FOUND": errors.PathNotFoundError,
     "FILE_EXISTS": errors.PathExistsError,
     "IS_A_FOLDER": errors.IsAFolderError,

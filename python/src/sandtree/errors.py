@@ -91,6 +91,10 @@ class CommandFailedError(WorkloadError):
     result: "RunResult"
 
 
+class BuildFailedError(WorkloadError):
+    """A build's registry, image or step failed."""
+
+
 class UserNotFoundError(WorkloadError):
     pass
 

@@ -1,6 +1,7 @@
 //! The rows that need the daemon, in an order that lets them share their set-up.
 
 mod checkpoints;
+mod large;
 mod memory;
 mod starts;
 mod traffic;
@@ -56,7 +57,7 @@ impl<'a> Bench<'a> {
 
 type Section = for<'a> fn(&Bench<'a>, &mut Pair<'a>, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &[crate::Measure], Section); 10] = [
+const SECTIONS: [(&str, &[crate::Measure], Section); 11] = [
     ("`true`", &[True], traffic::run_true),
     ("file transfer", &[Transfer], traffic::transfer),
     ("create", &[Create, Warm], starts::create),
@@ -66,8 +67,9 @@ const SECTIONS: [(&str, &[crate::Measure], Section); 10] = [
     ("fork", &[Fork], starts::fork),
     ("idle sandboxes", &[Idle], memory::idle),
     ("forks that read the same memory", &[Sharing], memory::sharing),
-    // Last, since it fills the page cache and leaves the most to collect.
+    // Last, since they fill the page cache and leave the most to collect.
     ("snapshot and rollback", &[Snapshot, Rollback, Growth, Depth, Size], checkpoints::cycle),
+    ("a large sandbox", &[Large], large::run),
 ];
 
 /// Must run as root, on the daemon's host.
@@ -97,7 +99,7 @@ fn measure(site: &Site, options: &Options) -> Result<Report> {
 }
 
 fn check_room(site: &Site, options: &Options) -> Result<()> {
-    let (memory_gib, disk_gib) = if options.wants(Size) { (5, 12) } else { (3, 8) };
+    let (memory_gib, disk_gib) = if options.wants_any(&[Size, Large]) { (5, 12) } else { (3, 8) };
     let available_gib = meter::memory_mib("MemAvailable")? / 1024.0;
     ensure!(available_gib >= memory_gib.into(), "it needs {memory_gib} GiB of memory, and {available_gib:.1} are free");
     site::check_disk(&site.store(), disk_gib)

@@ -25,6 +25,7 @@ pub struct Context<'a> {
     /// Each listed folder's entries, by name.
     folders: BTreeMap<String, BTreeMap<String, SourceEntry>>,
     listed: usize,
+    names_bytes: usize,
 }
 
 fn parent_and_name(path: &str) -> (&str, &str) {
@@ -48,7 +49,7 @@ fn whole(entry: &SourceEntry) -> SourceRange {
 
 impl<'a> Context<'a> {
     pub fn open(source: &'a dyn Source) -> Result<Self> {
-        let mut context = Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0 };
+        let mut context = Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0, names_bytes: 0 };
         if let Some(rules) = context.find(".dockerignore")?.filter(|entry| entry.kind() == FileKind::File) {
             context.ignored = Ignored::parse(&decode(&source.read_document(&rules.path, rules.size)?))?;
         }
@@ -61,10 +62,12 @@ impl<'a> Context<'a> {
             self.folders.extend(batch.iter().map(|folder| (folder.clone(), BTreeMap::new())));
             self.source.list(batch.into(), &mut |entry| {
                 self.listed += 1;
+                self.names_bytes += entry.path.len() + entry.link_target.len();
                 ensure!(
-                    self.listed <= limits::ENTRIES,
-                    "the context has over {} files; see .dockerignore",
-                    limits::ENTRIES
+                    self.listed <= limits::ENTRIES && self.names_bytes <= limits::NAMES_BYTES,
+                    "the context has over {} files, or {} MiB of names; see .dockerignore",
+                    limits::ENTRIES,
+                    limits::NAMES_BYTES >> 20
                 );
                 let (parent, name) = parent_and_name(&entry.path);
                 let is_sound = entry.path.len().max(entry.link_target.len()) < 4096 && !["", ".", ".."].contains(&name);
@@ -147,7 +150,7 @@ mod tests {
     use crate::source::tests::Files;
 
     fn gathered(files: &Files, folder: &str) -> (Vec<String>, String) {
-        let (mut context, mut payload) = (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap()));
+        let (mut context, mut payload) = (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap(), Box::new(|| Ok(()))));
         let top = context.find(folder).unwrap().unwrap().path;
         context.add_folder(&top, &mut payload).unwrap();
         (payload.items.iter().map(|item| item.path.display().to_string()).collect(), payload.digest())
@@ -174,9 +177,11 @@ mod tests {
     fn a_loop_of_links_and_a_context_past_its_limit_are_refused() {
         let source = Files::of(&[("a", "->b"), ("b", "->a")]);
         assert!(Context::open(&source).unwrap().find("a").unwrap_err().to_string().contains("40 links"));
-        let fits = |listed| {
-            Context { source: &source, ignored: Ignored::default(), folders: BTreeMap::new(), listed }.names("").is_ok()
+        let fits = |listed, names_bytes| {
+            let (ignored, folders) = (Ignored::default(), BTreeMap::new());
+            Context { source: &source, ignored, folders, listed, names_bytes }.names("").is_ok()
         };
-        assert_eq!([limits::ENTRIES - 2, limits::ENTRIES - 1].map(fits), [true, false]);
+        assert_eq!([2, 1].map(|left| fits(limits::ENTRIES - left, 0)), [true, false]);
+        assert_eq!([4, 3].map(|left| fits(0, limits::NAMES_BYTES - left)), [true, false]);
     }
 }

@@ -31,8 +31,8 @@ pub struct Destination {
     pub mode: Option<u32>,
 }
 
-pub fn new_payload(job: &Job) -> Result<Payload> {
-    Ok(Payload::new(job.scratch_file()?.into_file()))
+pub fn new_payload(job: &Job) -> Result<Payload<'_>> {
+    Ok(Payload::new(job.scratch_file()?.into_file(), Box::new(|| job.carry_on())))
 }
 
 /// The paths that a source stands for. Only one with a wildcard needs `names`, and only that may match nothing.
@@ -99,18 +99,19 @@ fn drain(job: &Job, mut chunks: Stream<Bytes>, out: &mut dyn Write) -> Result<u6
     while let Some(chunk) = job.call(chunks.try_next())? {
         bytes += chunk.len() as u64;
         out.write_all(&chunk)?;
+        job.carry_on()?;
     }
     Ok(bytes)
 }
 
 pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Payload) -> Result<()> {
     let names = |folder: &str| {
-        let entries = job.find(files.list(&format!("/{folder}")))?.unwrap_or_default();
+        let entries = job.find_file(files.list(&format!("/{folder}")))?.unwrap_or_default();
         Ok(entries.iter().map(|entry| name_of(entry.path.as_ref())).collect())
     };
     for relative in expand(source, names)? {
         let path = format!("/{}", relative.display());
-        let info = match job.find(files.stat_target(&path))? {
+        let info = match job.find_file(files.stat_target(&path))? {
             Some(info) => info,
             None if has_wildcard(source) => continue,
             None => bail!(failure::invalid(format!("the stage or image has no {path:?}"))),
@@ -123,7 +124,7 @@ pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Paylo
         } else if path == "/" {
             // What the kernel has mounted is no part of the stage.
             for entry in job.call(files.list("/"))? {
-                if !["/proc", "/sys", "/dev", "/run"].contains(&&*entry.path) {
+                if !["/proc", "/sys", "/dev"].contains(&&*entry.path) {
                     add_entry(job, files, entry, payload)?;
                 }
             }
@@ -174,7 +175,7 @@ fn ids(job: &Job, files: &Files, owner: &str) -> Result<(u64, u64)> {
         if let Some(id) = name.parse::<u32>().ok().or((name == "root").then_some(0)) {
             return Ok((id.into(), id.into()));
         }
-        let text = job.find(files.clone().limit_bytes(ACCOUNTS_BYTES).read(file))?.unwrap_or_default();
+        let text = job.find_file(files.clone().limit_bytes(ACCOUNTS_BYTES).read(file))?.unwrap_or_default();
         let found = String::from_utf8_lossy(&text).lines().find_map(|line| {
             let mut fields = line.strip_prefix(name)?.strip_prefix(':')?.split(':').skip(1).map(str::parse::<u32>);
             let id = fields.next()?.ok()?;
@@ -191,7 +192,7 @@ fn ids(job: &Job, files: &Files, owner: &str) -> Result<(u64, u64)> {
 pub fn put(job: &Job, sandbox: &Sandbox, payload: Payload, to: &Destination) -> Result<()> {
     let files = sandbox.files().user("0");
     let kind_of = |path: &Path| {
-        Ok::<_, anyhow::Error>(job.find(files.stat_target(&format!("/{}", path.display())))?.map(|it| it.kind()))
+        Ok::<_, anyhow::Error>(job.find_file(files.stat_target(&format!("/{}", path.display())))?.map(|it| it.kind()))
     };
     let (path, owner) = (tidy(&to.path), to.owner.as_deref().map(|owner| ids(job, &files, owner)).transpose()?);
     let into_folder = to.is_folder || payload.needs_folder || kind_of(&path)? == Some(FileKind::Folder);

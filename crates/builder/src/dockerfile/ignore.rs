@@ -1,9 +1,9 @@
 //! Docker's wildcards, and `.dockerignore`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use globset::{GlobBuilder, GlobMatcher};
 
-use crate::source::tidy;
+use crate::{limits, source::tidy};
 
 pub fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
@@ -11,6 +11,7 @@ pub fn has_wildcard(text: &str) -> bool {
 
 /// `*` stops at a slash, and braces are plain text.
 pub fn wildcard(pattern: &str) -> Result<GlobMatcher> {
+    ensure!(pattern.len() <= limits::PATTERN_BYTES, "a pattern has over {} bytes", limits::PATTERN_BYTES);
     let escaped = pattern.replace('{', "[{]").replace('}', "[}]");
     let glob = GlobBuilder::new(&escaped).literal_separator(true).backslash_escape(true).build();
     Ok(glob.with_context(|| format!("{pattern:?} is no pattern"))?.compile_matcher())
@@ -34,6 +35,7 @@ impl Ignored {
             Ok(Rule { is_exception: line.starts_with('!'), whole: wildcard(&pattern)?, start })
         };
         let lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        ensure!(lines.clone().count() <= limits::IGNORE_RULES, ".dockerignore has over {} rules", limits::IGNORE_RULES);
         lines.map(rule).collect::<Result<_>>().map(Self).context("in .dockerignore")
     }
 
@@ -48,5 +50,17 @@ impl Ignored {
     pub fn has_all_in(&self, folder: &str) -> bool {
         let first = folder.split('/').next().unwrap_or_default();
         self.has(folder) && !self.0.iter().any(|rule| rule.is_exception && rule.start.is_match(first))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rules_past_their_number_or_length_are_refused() {
+        let fits = |text: String| Ignored::parse(&text).is_ok();
+        assert_eq!([0, 1].map(|more| fits("a\n".repeat(limits::IGNORE_RULES + more))), [true, false]);
+        assert_eq!([0, 1].map(|more| fits("?".repeat(limits::PATTERN_BYTES + more))), [true, false]);
     }
 }

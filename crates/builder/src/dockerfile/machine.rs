@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use sandtree_client::{
     CommandOptions, CreateOptions, ErrorReason, Event, ExpiryAction, Network, Sandbox, SnapshotOptions,
-    proto::{self, EndReason},
+    proto::{self, EndReason, STEP_LABEL, STEP_PREFIX},
 };
 
 use crate::{
@@ -14,8 +14,6 @@ use crate::{
     template::{self, Built, Files, name_for},
 };
 
-/// On a build's sandboxes, and so on its snapshots.
-const LABEL: (&str, &str) = ("sandtree.build", "step");
 const CACHED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long a sandbox outlasts a builder that has died.
 const IDLE: Duration = Duration::from_secs(600);
@@ -41,7 +39,7 @@ impl<'a> Machine<'a> {
     pub fn sandbox(&mut self) -> Result<Sandbox> {
         let job = self.job;
         if let Some(sandbox) = &self.sandbox
-            && job.find(sandbox.info())?.is_some()
+            && job.unless(&[ErrorReason::SandboxNotFound], sandbox.info())?.is_some()
         {
             return Ok(sandbox.clone());
         }
@@ -55,7 +53,7 @@ impl<'a> Machine<'a> {
                 CreateOptions::template(job.call(job.client.put_template(template))?.name)
             }
         };
-        let options = options.label(LABEL.0, LABEL.1).idle_time(IDLE, ExpiryAction::Delete).max_wait(WAIT_FOR_ROOM);
+        let options = options.label(STEP_LABEL.0, STEP_LABEL.1).idle_time(IDLE, ExpiryAction::Delete).max_wait(WAIT_FOR_ROOM);
         let sandbox = job.call(job.client.create(options.network(job.spec.network.clone().unwrap_or_default())))?;
         Ok(self.sandbox.insert(sandbox).clone())
     }
@@ -75,10 +73,11 @@ impl<'a> Machine<'a> {
         inputs: &impl std::fmt::Debug,
         work: impl FnOnce(&Sandbox) -> Result<()>,
     ) -> Result<()> {
-        let (job, name) = (self.job, name_for("build", &(&self.files, self.size(), inputs)));
+        let (job, name) = (self.job, name_for(STEP_PREFIX, &(&self.files, self.size(), inputs)));
         let _turn = job.lock(&name)?;
+        let is_first = job.steps.borrow_mut().insert(name.clone());
         match job.find(job.client.snapshot(&name))? {
-            Some(old) if job.spec.no_cache => drop(job.find(job.client.delete_snapshot(&old.id))?),
+            Some(old) if job.spec.no_cache && is_first => drop(job.find(job.client.delete_snapshot(&old.id))?),
             Some(done) => {
                 self.stop();
                 self.files = Files::Snapshot(done.id);
@@ -93,7 +92,8 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn stop(&mut self) {
+    /// The next step starts another sandbox.
+    pub fn stop(&mut self) {
         if let Some(sandbox) = self.sandbox.take() {
             self.job.clean_up(sandbox.delete());
         }
@@ -133,10 +133,8 @@ pub fn run(job: &Job, sandbox: &Sandbox, command: CommandOptions, offline: bool)
         };
         bail!("exit code {}, after {:?}{hint}", result.exit_code, String::from_utf8_lossy(&said).trim());
     }
-    match job.wait(sandbox.run(CommandOptions::shell("kill -KILL -1").user("0").cwd("/")))? {
-        Err(error) if error.reason() != ErrorReason::ProgramNotFound => return Err(error.into()),
-        _ => {}
-    }
+    let end_all = CommandOptions::shell("kill -KILL -1").user("0").cwd("/");
+    job.unless(&[ErrorReason::ProgramNotFound], sandbox.run(end_all))?;
     if offline {
         job.call(sandbox.set_network(policy))?;
     }

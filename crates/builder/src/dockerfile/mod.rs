@@ -8,7 +8,7 @@ mod parse;
 mod payload;
 mod words;
 
-use std::{collections::BTreeMap, io::Write};
+use std::{cell::Cell, collections::BTreeMap, io::Write};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use context::Context;
@@ -22,6 +22,7 @@ use words::{Expander, Variables, split};
 use crate::{
     failure::{self, Reasoned},
     job::Job,
+    limits,
     oci::{self, Config},
     template::Built,
 };
@@ -39,7 +40,10 @@ struct Build<'a> {
     globals: Variables,
     /// Each starts with its FROM.
     stages: Vec<&'a [Instruction]>,
-    built: BTreeMap<usize, Built>,
+    /// Each with its ARGs.
+    built: BTreeMap<usize, (Built, Variables)>,
+    /// What the words have come to so far.
+    expanded_bytes: Cell<usize>,
     context: Option<Context<'a>>,
 }
 
@@ -61,7 +65,7 @@ pub fn build(job: &Job, text: &[u8]) -> Result<Built> {
     }
     let platform = |prefix| PLATFORM.map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
     let globals = ["BUILD", "TARGET"].into_iter().flat_map(platform).collect();
-    let mut build = Build { job, escape, globals, stages, built: BTreeMap::new(), context: None };
+    let mut build = Build { job, escape, globals, stages, built: BTreeMap::new(), expanded_bytes: 0.into(), context: None };
     for instruction in first {
         let declared = build.declare(instruction, &build.globals).with_context(|| place(instruction))?;
         build.globals.extend(declared);
@@ -88,7 +92,16 @@ fn command(instruction_text: &str, shell: &[String]) -> Vec<String> {
 
 impl<'a> Build<'a> {
     fn word(&self, text: &str, variables: &Variables) -> Result<String> {
-        Expander { variables, escape: self.escape }.word(text).map_err(|error| failure::invalid(error.to_string()))
+        self.counted(Expander { variables, escape: self.escape }.word(text))
+    }
+
+    fn counted(&self, expanded: Result<String>) -> Result<String> {
+        let text = expanded.map_err(|error| failure::invalid(error.to_string()))?;
+        self.expanded_bytes.update(|bytes| bytes + text.len());
+        if self.expanded_bytes.get() > limits::WORDS_BYTES {
+            bail!(failure::invalid(format!("the words come to over {} MiB", limits::WORDS_BYTES >> 20)));
+        }
+        Ok(text)
     }
 
     /// The stage with this name, among those before `limit`.
@@ -109,31 +122,33 @@ impl<'a> Build<'a> {
     }
 
     fn stage(&mut self, number: usize) -> Result<Built> {
-        if let Some(built) = self.built.get(&number) {
+        if let Some((built, _)) = self.built.get(&number) {
             return Ok(built.clone());
         }
         let (from, instructions) = (&self.stages[number][0], &self.stages[number][1..]);
-        let Built { files, config, description } = self.start(from, number).with_context(|| place(from))?;
-        let mut stage =
-            Stage { number, machine: Machine::new(self.job, files), config, args: Variables::new(), has_cmd: false };
+        let (Built { files, config, description }, args) = self.start(from, number).with_context(|| place(from))?;
+        let mut stage = Stage { number, machine: Machine::new(self.job, files), config, args, has_cmd: false };
         for instruction in instructions {
             self.apply(&mut stage, instruction).with_context(|| place(instruction))?;
         }
         let built = Built { files: stage.machine.files.clone(), config: stage.config, description };
-        Ok(self.built.entry(number).or_insert(built).clone())
+        Ok(self.built.entry(number).or_insert((built, stage.args)).0.clone())
     }
 
-    fn start(&mut self, from: &Instruction, number: usize) -> Result<Built> {
+    /// A stage's base, and the ARGs that it inherits.
+    fn start(&mut self, from: &Instruction, number: usize) -> Result<(Built, Variables)> {
         if let Some(platform) = from.flags.get("platform").map(|text| self.word(text, &self.globals)).transpose()?
             && !["linux/amd64", "linux/x86_64"].iter().any(|ours| platform.starts_with(ours))
         {
             bail!(failure::invalid(format!("only linux/amd64 runs here, and not {platform:?}")));
         }
-        let base = self.base(&self.word(&split(&from.text, self.escape)[0], &self.globals)?, number)?;
+        let name = self.word(&split(&from.text, self.escape)[0], &self.globals)?;
+        let base = self.base(&name, number)?;
         if base.config.has_triggers {
             bail!(failure::invalid("the image has ONBUILD instructions, which are not supported"));
         }
-        Ok(base)
+        let parent = self.named(&name, number).and_then(|parent| self.built.get(&parent));
+        Ok((base, parent.map(|(_, args)| args.clone()).unwrap_or_default()))
     }
 
     /// The variables that an ARG gives values.
@@ -186,6 +201,14 @@ impl<'a> Build<'a> {
                     make_folder(job, sandbox, cwd, user)
                 })?;
             }
+            "VOLUME" => {
+                let words = json(text).unwrap_or_else(|| split(text, self.escape));
+                let folders = words.iter().map(|word| Ok(config.resolve(&self.word(word, &variables)?)));
+                let (job, folders) = (self.job, folders.collect::<Result<Vec<_>>>()?);
+                stage.machine.step(title(instruction), &("VOLUME", &folders), |sandbox| {
+                    folders.iter().try_for_each(|folder| make_folder(job, sandbox, folder, "0"))
+                })?;
+            }
             "RUN" => self.run(stage, instruction, variables)?,
             "COPY" | "ADD" => self.copy(stage, instruction, &variables)?,
             // These describe a container to those who run it, and change nothing in it.
@@ -223,7 +246,7 @@ impl<'a> Build<'a> {
             let options =
                 env.iter().fold(CommandOptions::new(&argv), |options, (name, value)| options.env(name, value));
             machine::run(job, sandbox, options.cwd(cwd).user(user), offline)?;
-            script.iter().try_for_each(|_| job.find(files.remove(SCRIPT)).map(drop))
+            script.iter().try_for_each(|_| job.find_file(files.remove(SCRIPT)).map(drop))
         })
     }
 
@@ -244,7 +267,7 @@ impl<'a> Build<'a> {
         let mut payload = copy::new_payload(job)?;
         for document in &instruction.documents {
             let expander = Expander { variables, escape: '\\' };
-            let body = if document.expands { expander.document(&document.body)? } else { document.body.clone() };
+            let body = if document.expands { self.counted(expander.document(&document.body))? } else { document.body.clone() };
             let (path, kind) = (crate::source::tidy(&document.name), Kind::File(body.len() as u64));
             payload.push(Item { path, kind, mode: 0o644, owner: (0, 0), modified: copy::now() })?;
             payload.write_all(body.as_bytes())?;
@@ -260,6 +283,11 @@ impl<'a> Build<'a> {
             let inputs = ("COPY", payload.digest(), payload.needs_folder, &to);
             return stage.machine.step(title(instruction), &inputs, |sandbox| copy::put(job, sandbox, payload, &to));
         };
+        // Builds that each held a sandbox while they waited for another could fill the host.
+        let known = from.parse().ok().or_else(|| self.named(&from, stage.number));
+        if !known.is_some_and(|number| self.built.contains_key(&number)) {
+            stage.machine.stop();
+        }
         let other = match from.parse() {
             Ok(number) if number < stage.number => self.stage(number)?,
             Ok(_) => bail!(failure::invalid(format!("stage {from} does not come before this one"))),
@@ -274,12 +302,17 @@ impl<'a> Build<'a> {
     }
 }
 
-/// One that is missing becomes the user's.
+/// Each folder on the way that is missing becomes the user's.
 fn make_folder(job: &Job, sandbox: &Sandbox, path: &str, user: &str) -> Result<()> {
-    let files = sandbox.files().user("0");
-    if job.find(files.stat_target(path))?.is_none() {
-        job.call(files.make_folder(path, None))?;
-        job.call(files.set_owner(path, user))?;
+    let (files, mut missing) = (sandbox.files().user("0"), Vec::new());
+    for folder in std::path::Path::new(path).ancestors().map(|folder| folder.display().to_string()) {
+        if job.find_file(files.stat_target(&folder))?.is_some() {
+            break;
+        }
+        missing.push(folder);
     }
-    Ok(())
+    missing.iter().rev().try_for_each(|folder| {
+        job.call(files.make_folder(folder, None))?;
+        job.call(files.set_owner(folder, user)).map(drop)
+    })
 }

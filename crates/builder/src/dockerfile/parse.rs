@@ -84,7 +84,7 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
         Some(other) => bail!(failure::invalid(format!("the Dockerfile's escape is {other:?}, and not \\ or `"))),
     };
     let is_blank = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
-    let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
+    let (mut lines, mut instructions, mut marks) = ((1..).zip(text.lines()), Vec::new(), 0);
     while let Some((number, mut line)) = lines.find(|(_, line)| !is_blank(line)) {
         let mut joined = String::new();
         while let Some(start) = line.trim_end().strip_suffix(escape) {
@@ -92,6 +92,11 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
             line = lines.find(|(_, line)| !is_blank(line)).map_or("", |(_, line)| line);
         }
         joined += line;
+        marks += joined.matches("<<").count();
+        if marks > limits::INSTRUCTIONS {
+            let most = limits::INSTRUCTIONS;
+            bail!(failure::invalid(format!("line {number} of the Dockerfile: the most is {most} here-documents")));
+        }
         let instruction = Instruction::read(number, joined.trim(), escape, &mut lines).and_then(|it| {
             let started = instructions.iter().any(|earlier: &Instruction| earlier.name == "FROM");
             ensure!(started || ["FROM", "ARG"].contains(&&*it.name), "{} comes before the first FROM", it.name);
@@ -239,6 +244,7 @@ mod tests {
             ("COPY --parents a b", "COPY --parents is not"),
             ("ADD https://a.test/b /", "ADD from a URL"),
             ("RUN <<EOF\nx", "no line EOF"),
+            (&format!("RUN {}", "<< a ".repeat(1001)), "1000 here-documents"),
             ("COPY a", "a destination"),
             ("WORKDIR", "needs an argument"),
             (&format!("{most}USER b"), "line 1001 of the Dockerfile: the most is 1000"),

@@ -39,21 +39,27 @@ pub enum Kind {
 }
 
 /// Write each file's content to it, in the order of the items.
-pub struct Payload {
+pub struct Payload<'a> {
     pub items: Vec<Item>,
     /// Unless every source is a single file, the destination is a folder.
     pub needs_folder: bool,
     contents: File,
     bytes: u64,
+    names_bytes: usize,
     hash: Sha256,
+    carry_on: CarryOn<'a>,
 }
 
-impl Write for Payload {
+/// Fails once nothing more may be written.
+type CarryOn<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+
+impl Write for Payload<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len() as u64;
         if self.bytes > limits::LAYER_BYTES {
             return Err(io::Error::other(format!("it brings more than {} GiB", limits::LAYER_BYTES >> 30)));
         }
+        (self.carry_on)().map_err(io::Error::other)?;
         self.hash.update(bytes);
         self.contents.write_all(bytes).map(|()| bytes.len())
     }
@@ -73,16 +79,19 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-impl Payload {
-    pub fn new(contents: File) -> Self {
-        Self { items: Vec::new(), needs_folder: false, contents, bytes: 0, hash: Sha256::new() }
+impl<'a> Payload<'a> {
+    pub fn new(contents: File, carry_on: CarryOn<'a>) -> Self {
+        Self { items: Vec::new(), needs_folder: false, contents, bytes: 0, names_bytes: 0, hash: Sha256::new(), carry_on }
     }
 
     pub fn push(&mut self, item: Item) -> Result<()> {
         ensure!(self.items.len() < limits::ENTRIES, "it brings more than {} files", limits::ENTRIES);
         ensure!(item.path.as_os_str().len() < 4096, "it brings a path of over 4095 bytes");
         // As under Docker, a file that has only been touched is the same.
-        self.hash.update(format!("{:?}", Item { modified: 0, ..item.clone() }));
+        let described = format!("{:?}", Item { modified: 0, ..item.clone() });
+        self.names_bytes += described.len();
+        ensure!(self.names_bytes <= limits::NAMES_BYTES, "it brings over {} MiB of names", limits::NAMES_BYTES >> 20);
+        self.hash.update(described);
         self.items.push(item);
         Ok(())
     }
@@ -131,6 +140,7 @@ impl Payload {
                 contents.seek_relative((*size).try_into()?)?;
                 continue;
             }
+            (self.carry_on)()?;
             let mut header = Header::new_gnu();
             header.set_mode(mode & 0o7777);
             header.set_uid(owner.0);

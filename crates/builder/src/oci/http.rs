@@ -1,5 +1,5 @@
 //! The builder's only way out. A tenant names the registry, and the registry names where to go next, so neither may
-//! lead to the operator's own network unless the operator has said so.
+//! lead to the operator's own network unless the operator has said so. Only a private registry leads to private places.
 
 use std::{
     io,
@@ -30,19 +30,25 @@ static SYSTEM_ROOTS: LazyLock<Vec<Certificate<'static>>> = LazyLock::new(|| {
     rustls_native_certs::load_native_certs().certs.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
 });
 
+#[derive(Clone, Copy)]
+pub enum Method {
+    Get,
+    Head,
+}
+
 pub struct Web {
     direct: Agent,
     proxied: Option<(Proxy, Agent)>,
-    only_public: bool,
+    only_public: Option<Ranges>,
 }
 
 /// Checks the very addresses that are dialled, so that a name can't change between the check and its use.
 #[derive(Debug)]
-struct PublicOnly(DefaultResolver);
+struct PublicOnly(DefaultResolver, Ranges);
 
-fn check(address: IpAddr) -> Result<(), Reasoned> {
-    Ranges::default().check(address).map_err(|what| {
-        let message = format!("it leads to {what}, and only an admin or a registry in the daemon's settings may");
+fn check(ranges: &Ranges, address: IpAddr) -> Result<(), Reasoned> {
+    ranges.check(address).map_err(|what| {
+        let message = format!("it leads to {what}, which takes a registry in the daemon's settings, or an admin who names it");
         Reasoned(sandtree_client::ErrorReason::PermissionDenied, message)
     })
 }
@@ -50,7 +56,7 @@ fn check(address: IpAddr) -> Result<(), Reasoned> {
 impl Resolver for PublicOnly {
     fn resolve(&self, uri: &Uri, config: &Config, timeout: NextTimeout) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let found = self.0.resolve(uri, config, timeout)?;
-        found.iter().try_for_each(|address| check(address.ip())).map_err(io::Error::other)?;
+        found.iter().try_for_each(|address| check(&self.1, address.ip())).map_err(io::Error::other)?;
         Ok(found)
     }
 }
@@ -63,9 +69,14 @@ pub fn is_loopback(url: &Uri) -> bool {
     bare_host(url) == "localhost" || bare_host(url).parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
+/// Of a name that can't be looked up here, nothing is known.
+pub fn check_name(ranges: &Ranges, url: &Uri) -> Result<(), Reasoned> {
+    (bare_host(url), 0).to_socket_addrs().into_iter().flatten().try_for_each(|address| check(ranges, address.ip()))
+}
+
 impl Web {
     /// It trusts the system's authorities, and those in the PEM text.
-    pub fn new(only_public: bool, trusted_certificates: &str) -> Result<Self> {
+    pub fn new(only_public: Option<Ranges>, trusted_certificates: &str) -> Result<Self> {
         let mut roots = SYSTEM_ROOTS.clone();
         for item in tls::parse_pem(trusted_certificates.as_bytes()) {
             if let PemItem::Certificate(root) = item.context("the registry's trusted certificates are malformed")? {
@@ -84,22 +95,24 @@ impl Web {
                 .timeout_per_write(Some(PATIENCE))
                 .build()
         };
-        let direct = match only_public {
-            true => {
-                Agent::with_parts(config(None), DefaultConnector::default(), PublicOnly(DefaultResolver::default()))
-            }
-            false => config(None).new_agent(),
+        let direct = match only_public.clone().map(|ranges| PublicOnly(DefaultResolver::default(), ranges)) {
+            Some(resolver) => Agent::with_parts(config(None), DefaultConnector::default(), resolver),
+            None => config(None).new_agent(),
         };
         let proxied = Proxy::try_from_env().map(|proxy| (proxy.clone(), config(Some(proxy)).new_agent()));
         Ok(Self { direct, proxied, only_public })
     }
 
     /// Follows redirects. `authorization` goes only to the URL's own server.
-    pub fn get(&self, url: &str, authorization: Option<&str>, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    pub fn ask(&self, method: Method, url: &str, authorization: Option<&str>, headers: &[(&str, &str)]) -> Result<Response<Body>> {
         let first: Uri = url.parse().with_context(|| format!("{url:?} is no URL"))?;
         let mut url = first.clone();
         for _ in 0..=REDIRECTS {
-            let mut request = self.agent_for(&url)?.get(&url);
+            let agent = self.agent_for(&url)?;
+            let mut request = match method {
+                Method::Get => agent.get(&url),
+                Method::Head => agent.head(&url),
+            };
             let at_home = (url.scheme(), url.authority()) == (first.scheme(), first.authority());
             let login = authorization.filter(|_| at_home).map(|value| ("authorization", value));
             for (name, value) in headers.iter().copied().chain(login) {
@@ -112,8 +125,10 @@ impl Web {
             let response = response.with_context(|| format!("no answer from {}", bare_host(&url)))?;
             match response.headers().get("location").filter(|_| response.status().is_redirection()) {
                 Some(location) => {
-                    url = follow(&url, location.to_str()?).context("the registry's redirect is no URL")?
+                    url = follow(&url, location.to_str()?).context("the registry's redirect is no URL, or drops TLS")?
                 }
+                // Its challenge would be answered with the registry's login.
+                None if response.status() == 401 && !at_home => bail!("the registry redirects to a server that refuses"),
                 None => return Ok(response),
             }
         }
@@ -123,10 +138,8 @@ impl Web {
     fn agent_for(&self, url: &Uri) -> Result<&Agent> {
         let proxied = self.proxied.as_ref().filter(|(proxy, _)| !is_loopback(url) && !proxy.is_no_proxy(url));
         let Some((_, agent)) = proxied else { return Ok(&self.direct) };
-        if self.only_public {
-            // The proxy looks the name up again, so this is all that can be done here.
-            (bare_host(url), 0).to_socket_addrs().into_iter().flatten().try_for_each(|address| check(address.ip()))?;
-        }
+        // The proxy looks the name up again, so this is all that can be done here.
+        self.only_public.iter().try_for_each(|ranges| check_name(ranges, url))?;
         Ok(agent)
     }
 }
@@ -138,5 +151,18 @@ fn follow(from: &Uri, location: &str) -> Option<Uri> {
         _ if location.starts_with('/') => format!("{scheme}://{server}{location}"),
         _ => location.into(),
     };
-    whole.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+    whole.parse().ok().filter(|url: &Uri| [Some(scheme), Some("https")].contains(&url.scheme_str()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_keeps_tls() {
+        let to = |from: &str, location| follow(&from.parse().unwrap(), location).map(|url| url.to_string());
+        assert_eq!(to("https://a.test/b", "/c").unwrap(), "https://a.test/c");
+        assert_eq!(to("http://a.test/b", "https://c.test/").unwrap(), "https://c.test/");
+        assert_eq!([to("https://a.test/b", "http://a.test/b"), to("http://a.test/b", "ftp://a.test/b")], [None, None]);
+    }
 }

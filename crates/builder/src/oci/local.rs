@@ -65,7 +65,7 @@ impl Seek for Cursor<'_> {
 }
 
 impl<'a> Local<'a> {
-    pub fn open(source: &'a dyn Source, scratch_file: impl Fn() -> Result<NamedTempFile>) -> Result<Self> {
+    pub fn open(source: &'a dyn Source, scratch_file: impl Fn() -> Result<NamedTempFile>, carry_on: layer::CarryOn) -> Result<Self> {
         let mut members = BTreeMap::new();
         source.list(vec![String::new()], &mut |entry| {
             members.insert(PathBuf::from(&entry.path), SourceRange { path: entry.path, offset: 0, length: entry.size });
@@ -81,7 +81,7 @@ impl<'a> Local<'a> {
             ensure!(size <= limits::LAYER_BYTES, "it is larger than {} GiB", limits::LAYER_BYTES >> 30);
             let (mut compressed, mut plain) = (scratch_file()?, scratch_file()?);
             source.read(vec![whole], &mut compressed)?;
-            size = layer::decompress(compressed.reopen()?, &mut plain, &|| Ok(()))?;
+            size = layer::decompress(compressed.reopen()?, &mut plain, carry_on)?;
             local.plain = Some(plain);
         }
         local.members = local.index(size).context("it is not a whole tar archive")?;

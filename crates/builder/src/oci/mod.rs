@@ -9,9 +9,9 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::Cell, fs, io::Write, path::Path};
+use std::{cell::Cell, io::Write, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub use config::Config;
 #[cfg(test)]
 pub use config::RawConfig;
@@ -42,48 +42,91 @@ struct Converted {
     hides_lower: bool,
 }
 
+/// An image whose layers are in the daemon's store.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    id: String,
+    config: Config,
+    parts: Vec<String>,
+}
+
+impl Stored {
+    fn is_whole(&self, job: &Job) -> Result<bool> {
+        self.parts.iter().try_fold(true, |whole, part| Ok(whole && job.find(job.client.image(part))?.is_some()))
+    }
+
+    fn named(self, name: &str) -> Built {
+        let description = format!("{name}, whose id is {}", self.id);
+        Built { files: Files::Parts(self.parts), config: self.config, description }
+    }
+}
+
+/// For an image that the tenant has, a registry is asked only what a tag stands for, which no rate limit counts.
 pub fn pull(job: &Job, text: &str) -> Result<Built> {
     let reference: reference::Reference = text.parse()?;
-    let pulled = registry::Repository::open(&reference, &job.assignment, &job.spec.logins, job)
-        .and_then(|repository| store(job, &repository, repository.resolve(&reference)?, text));
-    pulled.with_context(|| format!("can't pull {text}"))
+    let key = |digest: &str| name_for("image", &(&job.assignment.tenant, digest, layer::VERSION));
+    let pull = || {
+        let repository = registry::Repository::open(&reference, &job.assignment, &job.spec.logins, job)?;
+        let digest = repository.digest(&reference)?;
+        let _turn = digest.as_ref().map(|digest| job.lock(digest)).transpose()?;
+        if let Some(known) = digest.and_then(|digest| job.workshop.recall::<Stored>(&key(&digest)))
+            && known.is_whole(job)?
+        {
+            return Ok(known);
+        }
+        let (digest, image) = repository.resolve(&reference)?;
+        let stored = store(job, &repository, image, text)?;
+        job.workshop.record(&key(&digest), &stored).map(|()| stored)
+    };
+    Ok(pull().with_context(|| format!("can't pull {text}"))?.named(text))
 }
 
 pub fn load(job: &Job, tag: &str) -> Result<Built> {
-    let loaded = local::Local::open(job, || job.scratch_file()).and_then(|local| {
-        let name = if tag.is_empty() { "a local image".into() } else { format!("the local image {tag}") };
-        store(job, &local, local.resolve(tag)?, &name)
-    });
-    loaded.context("can't read the image")
+    let name = if tag.is_empty() { "a local image".into() } else { format!("the local image {tag}") };
+    let local = local::Local::open(job, || job.scratch_file(), &|| job.carry_on());
+    let loaded = local.and_then(|local| store(job, &local, local.resolve(tag)?, &name));
+    Ok(loaded.context("can't read the image")?.named(&name))
 }
 
 /// An image with nothing in it.
 pub fn scratch(job: &Job) -> Result<Built> {
-    let folder = job.scratch_folder()?;
-    let part = upload(job, &layer::blank(folder.path())?)?;
-    Ok(Built { files: Files::Parts(vec![part]), config: Config::default(), description: "scratch".into() })
+    Ok(Built { files: Files::Parts(vec![blank(job)?]), config: Config::default(), description: "scratch".into() })
 }
 
-fn store(job: &Job, origin: &dyn Origin, image: Image, name: &str) -> Result<Built> {
-    let (count, mut parts) = (image.layers.len(), Vec::new());
+fn blank(job: &Job) -> Result<String> {
+    upload(job, &layer::blank(job.scratch_folder()?.path())?)
+}
+
+fn store(job: &Job, origin: &dyn Origin, image: Image, name: &str) -> Result<Stored> {
+    let count = image.layers.len();
     ensure!(count <= MAX_IMAGE_PARTS, "it has {count} layers, and the most is {MAX_IMAGE_PARTS}");
-    for (number, (blob, diff_id)) in (1..).zip(&image.layers) {
-        let title = format!("layer {number} of {count} of {name}");
-        let layer = convert(job, origin, blob, diff_id, &title).with_context(|| format!("layer {number}"))?;
-        if layer.hides_lower {
-            parts.clear();
+    let mut stored = Stored { id: image.id, config: image.config, parts: Vec::new() };
+    // A part can be evicted with another image while the later ones are fetched.
+    for _ in 0..3 {
+        stored.parts.clear();
+        for (number, (blob, diff_id)) in (1..).zip(&image.layers) {
+            let title = format!("layer {number} of {count} of {name}");
+            let layer = convert(job, origin, blob, diff_id, &title).with_context(|| format!("layer {number}"))?;
+            if layer.hides_lower {
+                stored.parts.clear();
+            }
+            stored.parts.extend(layer.part);
         }
-        parts.extend(layer.part);
+        if stored.parts.is_empty() {
+            stored.parts.push(blank(job)?);
+        }
+        if stored.is_whole(job)? {
+            return Ok(stored);
+        }
     }
-    let files = if parts.is_empty() { scratch(job)?.files } else { Files::Parts(parts) };
-    Ok(Built { files, config: image.config, description: format!("{name}, whose id is {}", image.id) })
+    bail!("its layers are evicted as fast as they are fetched; raise `cache_mib`")
 }
 
 /// Does nothing for a layer whose part the tenant has. Knowing a layer's digest gives a tenant no other's part.
 fn convert(job: &Job, origin: &dyn Origin, blob: &Descriptor, diff_id: &str, title: &str) -> Result<Converted> {
     let key = name_for("layer", &(diff_id, layer::VERSION));
-    let (_turn, record) = (job.lock(&key)?, job.workshop.layers.join(&key));
-    if let Some(known) = fs::read(&record).ok().and_then(|json| serde_json::from_slice::<Converted>(&json).ok()) {
+    let _turn = job.lock(&key)?;
+    if let Some(known) = job.workshop.recall::<Converted>(&key) {
         match &known.part {
             Some(part) if job.find(job.client.image(part))?.is_none() => {}
             _ => return Ok(known),
@@ -94,14 +137,13 @@ fn convert(job: &Job, origin: &dyn Origin, blob: &Descriptor, diff_id: &str, tit
     let mut fetched = job.scratch_file()?;
     origin.blob(blob, &mut fetched)?;
 
-    let (_conversion, folder) = (job.turn_to_convert()?, job.scratch_folder()?);
     job.step(format!("Packing {title}"))?;
+    // Nothing that waits for the caller or the daemon may happen during a turn.
+    let (turn, folder) = (job.turn_to_convert()?, job.scratch_folder()?);
     let Layer { file, hides_lower } = layer::convert(fetched.reopen()?, diff_id, folder.path(), &|| job.carry_on())?;
-    drop(fetched);
+    drop((turn, fetched));
     let converted = Converted { part: file.map(|file| upload(job, &file)).transpose()?, hides_lower };
-    // A record that a crash has cut is no JSON, and counts as none.
-    fs::write(record, serde_json::to_vec(&converted)?)?;
-    Ok(converted)
+    job.workshop.record(&key, &converted).map(|()| converted)
 }
 
 fn upload(job: &Job, file: &Path) -> Result<String> {

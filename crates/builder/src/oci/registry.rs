@@ -10,12 +10,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use sandtree_client::{ErrorReason, proto::RegistryLogin};
+use sandtree_net::Ranges;
 use sandtree_proto::builder::v1::Assignment;
-use ureq::{Body, http::Response};
+use ureq::{Body, http::{Response, StatusCode}};
 
 use super::{
     Origin,
-    http::{Web, is_loopback},
+    http::{Method, Web, check_name, is_loopback},
     manifest::{self, Descriptor, Image, check_digest},
     reference::{self, DOCKER_HUB, Reference},
 };
@@ -44,18 +45,16 @@ struct Server {
     authorization: RefCell<Option<String>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the registry answered {0}")]
+struct Unexpected(StatusCode);
+
 fn basic(login: &RegistryLogin) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", login.username, login.password)))
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
     response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-}
-
-fn document(response: Response<Body>) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    response.into_body().into_reader().take(limits::DOCUMENT_BYTES + 1).read_to_end(&mut bytes)?;
-    check_document("the registry's answer", bytes.len() as u64).map(|()| bytes)
 }
 
 /// One parameter of a `WWW-Authenticate` header.
@@ -92,6 +91,9 @@ impl<'a> Repository<'a> {
         let login = logins.iter().find_map(|(host, login)| is_ours(host).then_some(login)).or(settings.login.as_ref());
         let host = if reference.host == DOCKER_HUB { "registry-1.docker.io" } else { &reference.host };
         let url = format!("{}://{host}", if settings.plain_http { "http" } else { "https" });
+        let deny = assignment.denied_ranges.iter().map(|range| range.parse()).collect::<Result<_, _>>()?;
+        let ranges = Ranges { deny, ..Ranges::default() };
+        let is_trusted = listed.is_some() || assignment.by_admin && check_name(&ranges, &url.parse()?).is_err();
         let registry = Server {
             try_plain: (!settings.plain_http && is_loopback(&url.parse()?)).into(),
             url: url.into(),
@@ -109,40 +111,64 @@ impl<'a> Repository<'a> {
         Ok(Self {
             name: reference.repository.clone(),
             servers: settings.mirrors.iter().map(mirror).chain([registry]).collect(),
-            web: Web::new(listed.is_none() && !assignment.by_admin, &settings.trusted_certificates)?,
+            web: Web::new((!is_trusted).then_some(ranges), &settings.trusted_certificates)?,
             watcher,
         })
     }
 
-    pub fn resolve(&self, reference: &Reference) -> Result<Image> {
+    /// The digest that a name stands for, if the registry says so without sending the manifest.
+    pub fn digest(&self, reference: &Reference) -> Result<Option<String>> {
+        if reference.version.contains(':') {
+            return Ok(Some(reference.version.clone()));
+        }
+        match self.ask(Method::Head, &format!("manifests/{}", reference.version), &[("accept", MANIFESTS)]) {
+            Ok(response) => Ok(Some(header(&response, "docker-content-digest").into()).filter(|it: &String| check_digest(it).is_ok())),
+            Err(error) if error.is::<Unexpected>() => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The digest that the name stands for, and the image.
+    pub fn resolve(&self, reference: &Reference) -> Result<(String, Image)> {
         let mut json = self.fetch_manifest(&reference.version)?;
         if reference.version.contains(':') {
             json = manifest::verified(json, &reference.version)?;
         }
-        manifest::resolve(self, manifest::parse(&json)?)
+        Ok((manifest::digest(&json), manifest::resolve(self, manifest::parse(&json)?)?))
     }
 
     fn fetch_manifest(&self, version: &str) -> Result<Vec<u8>> {
-        document(self.get(&format!("manifests/{version}"), &[("accept", MANIFESTS)])?)
+        self.document(self.ask(Method::Get, &format!("manifests/{version}"), &[("accept", MANIFESTS)])?)
+    }
+
+    fn document(&self, response: Response<Body>) -> Result<Vec<u8>> {
+        let (mut bytes, mut buffer, mut body) = (Vec::new(), [0; 8192], response.into_body().into_reader());
+        while let count @ 1.. = body.read(&mut buffer)? {
+            bytes.extend_from_slice(&buffer[..count]);
+            check_document("the registry's answer", bytes.len() as u64)?;
+            // A server that drips must not outlast the build.
+            self.watcher.bytes(0, 0)?;
+        }
+        Ok(bytes)
     }
 
     /// A success, from the first server that has one.
-    fn get(&self, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    fn ask(&self, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
         let mut answer = Err(anyhow!("there is no server to ask"));
         for server in &self.servers {
-            answer = answer.or_else(|_| self.get_from(server, path, headers));
+            answer = answer.or_else(|_| self.ask_server(server, method, path, headers));
         }
         answer
     }
 
-    fn get_from(&self, server: &Server, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    fn ask_server(&self, server: &Server, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
         let mut ask = || {
             let url = format!("{}/v2/{}/{path}", server.url.borrow(), self.name);
-            let answer = self.web.get(&url, server.authorization.borrow().as_deref(), headers);
+            let answer = self.web.ask(method, &url, server.authorization.borrow().as_deref(), headers);
             if !(server.try_plain.take() && answer.is_err()) {
                 return answer;
             }
-            let plain = self.web.get(&url.replacen("https", "http", 1), None, headers);
+            let plain = self.web.ask(method, &url.replacen("https", "http", 1), None, headers);
             // A server with TLS answers so, and then the first error says more.
             let Some(plain) = plain.ok().filter(|plain| plain.status() != 400) else { return answer };
             server.url.replace_with(|url| url.replacen("https", "http", 1));
@@ -164,7 +190,7 @@ impl<'a> Repository<'a> {
                 Err(failure::no_image("the registry has no such image, or shows it only after a login"))
             }
             401 | 403 => bail!("the registry refused the login, or has no such image for it"),
-            _ => bail!("the registry answered {}", response.status()),
+            _ => bail!(Unexpected(response.status())),
         }
     }
 
@@ -204,12 +230,12 @@ impl<'a> Repository<'a> {
         let service = parameter(challenge, "service").map(|service| format!("&service={}", escaped(service)));
         let (mark, scope) = (if realm.contains('?') { '&' } else { '?' }, format!("repository:{}:pull", self.name));
         let url = format!("{realm}{mark}scope={}{}", escaped(&scope), service.unwrap_or_default());
-        let response = self.patiently(server, &mut || self.web.get(&url, server.login.as_deref(), &[]))?;
+        let response = self.patiently(server, &mut || self.web.ask(Method::Get, &url, server.login.as_deref(), &[]))?;
         if [401, 403].contains(&response.status().as_u16()) {
             return Ok(None);
         }
         ensure!(response.status().is_success(), "the registry's login answered {}", response.status());
-        let json: serde_json::Value = serde_json::from_slice(&document(response)?).unwrap_or_default();
+        let json: serde_json::Value = serde_json::from_slice(&self.document(response)?).unwrap_or_default();
         let token = json["token"].as_str().or(json["access_token"].as_str());
         Ok(Some(format!("Bearer {}", token.context("the registry's login gave no token")?)))
     }
@@ -226,18 +252,18 @@ impl Origin for Repository<'_> {
         while done < which.size {
             let (before, range) = (done, format!("bytes={done}-"));
             let headers = [("range", &*range)];
-            let response = self.get(&format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
+            let response = self.ask(Method::Get, &format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
             let resumed = response.status() == 206;
             let in_place = header(&response, "content-range").starts_with(&format!("bytes {done}-"));
             ensure!(!resumed || in_place, "the registry resumed a download at the wrong place");
-            let mut body = response.into_body().into_reader();
             // A server that can't resume starts again.
-            let skip = if resumed { 0 } else { done };
-            let caught_up = std::io::copy(&mut (&mut body).take(skip), &mut std::io::sink()).is_ok_and(|it| it == skip);
-            let mut body = body.take(if caught_up { which.size - done } else { 0 });
+            let mut place = if resumed { done } else { 0 };
+            let mut body = response.into_body().into_reader().take(which.size - place);
             while let Ok(count @ 1..) = body.read(&mut buffer) {
-                out.write_all(&buffer[..count])?;
-                done += count as u64;
+                let known = usize::try_from(done - place)?.min(count);
+                out.write_all(&buffer[known..count])?;
+                place += count as u64;
+                done = done.max(place);
                 self.watcher.bytes(done, which.size)?;
             }
             fruitless = if done > before { 0 } else { fruitless + 1 };

@@ -102,7 +102,7 @@ fn pull(name: &str, assignment: &Assignment, login: Option<&str>, pauses: &Pause
     let login = login
         .map(|password| (reference.host.clone(), RegistryLogin { username: "u".into(), password: password.into() }));
     let repository = Repository::open(&reference, assignment, &login.into_iter().collect(), pauses)?;
-    let (image, mut layer) = (repository.resolve(&reference)?, Vec::new());
+    let (image, mut layer) = (repository.resolve(&reference)?.1, Vec::new());
     assert_eq!(image.config.user, "app");
     repository.blob(&image.layers[0].0, &mut layer).map(|()| layer)
 }
@@ -183,6 +183,19 @@ fn a_login_buys_a_token_which_no_other_server_sees() {
 }
 
 #[test]
+fn a_server_that_the_registry_redirects_to_cannot_ask_for_the_login() {
+    let (realm, asked) = serve(|_, _| reply("200 OK", "", br#"{"token": "t"}"#));
+    let challenge = format!("www-authenticate: Bearer realm=\"http://{realm}/t\"\r\n");
+    let (other, _) = serve(move |_, _| reply("401 Unauthorized", &challenge, b""));
+    let (host, _) = serve(move |_, _| reply("302 Found", &format!("location: http://{other}/\r\n"), b""));
+    let plain = Registry { plain_http: true, ..Default::default() };
+    let assignment = Assignment { registries: [(host.clone(), plain)].into(), ..Default::default() };
+    let pulled = pull(&format!("{host}/app:v1"), &assignment, Some("secret"), &Pauses::default());
+    assert_fails(pulled, ErrorReason::BuildFailed, "a server that refuses");
+    assert_eq!(asked.try_iter().count(), 0);
+}
+
+#[test]
 fn mirrors_go_first_and_a_tenant_reaches_a_private_registry_only_if_it_is_listed() {
     let ((host, asked), (mirror, _)) = (serve(|request, _| sound(request)), serve(|request, _| sound(request)));
     let (broken, _) = serve(|_, _| reply("429 Too Many Requests", "", b""));
@@ -236,7 +249,7 @@ fn archive(files: BTreeMap<String, Vec<u8>>) -> BTreeMap<String, Vec<u8>> {
 
 fn load(all: BTreeMap<String, Vec<u8>>, tag: &str) -> Result<Vec<u8>> {
     let source = Files { all, ..Default::default() };
-    let local = Local::open(&source, || Ok(tempfile::NamedTempFile::new()?))?;
+    let local = Local::open(&source, || Ok(tempfile::NamedTempFile::new()?), &|| Ok(()))?;
     let mut layer = Vec::new();
     local.blob(&local.resolve(tag)?.layers[0].0, &mut layer).map(|()| layer)
 }

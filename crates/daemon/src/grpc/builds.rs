@@ -86,6 +86,7 @@ impl BuildApi {
             token: secret,
             by_admin: call.caller.is_admin(),
             registries: call.engine.settings.images.for_builder(),
+            denied_ranges: call.engine.settings.network.deny_ranges.iter().map(ToString::to_string).collect(),
         };
         let built = tokio::select! {
             built = relay(&mut builder, assignment, requests, responses) => Ok(built),

@@ -169,6 +169,11 @@ impl SnapshotService for Api {
         if request.temporary && lifetime.is_some() {
             return Err(Error::invalid("a temporary snapshot goes with its sandbox, and takes no lifetime").into());
         }
+        // The tenant's builds would take it for one of their steps.
+        if api.caller.sandbox.is_some() && request.name.starts_with(v1::STEP_PREFIX) {
+            let message = format!("a token for one sandbox can't give a name that starts with {}", v1::STEP_PREFIX);
+            return Err(Error::denied(message).into());
+        }
         let wish = SnapshotWish {
             name: wire::optional(&request.name)?,
             labels: request.labels,

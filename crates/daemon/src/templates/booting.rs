@@ -77,8 +77,8 @@ impl Templates {
                 how = scratch.machine.ended() => return Err(Error::invalid(scratch.machine.explain(how).await)),
             }
             let capture = scratch.machine.capture(engine.begin_snapshot().await?, None, false).await?;
-            let history = saved.as_ref().map(|saved| saved.history.clone()).unwrap_or_default();
-            let past = Past { running: scratch.commands.running(), history };
+            // With none of the base's history, since other tenants may come to read it.
+            let past = Past { running: scratch.commands.running(), ..Past::default() };
             let root = Some(TemplateRoot { revision: revision.await?, key });
             let committed = scratch.machine.commit(capture, base.clone(), SnapshotKind::Template, past, move |new| {
                 (new.tenant, new.template_root, new.booted) = (owner, root, booted)

@@ -1,4 +1,5 @@
 //! Keeps the cached templates within their budget, by evicting those that have gone unused for longest.
+//! The steps of Dockerfiles count towards the template that they started from, and go with it.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,11 +8,16 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sandtree_store::{Digest, Store};
+use sandtree_proto::v1::{STEP_LABEL, STEP_PREFIX};
+use sandtree_store::{Digest, Snapshot, SnapshotFilter, Store, Template, Tenant};
 use tokio::sync::Notify;
 
 use super::Templates;
-use crate::{error::Result, model::TemplateOptions};
+use crate::{
+    error::{Result, blocking},
+    model::{self, SnapshotMeta, TemplateOptions},
+    ops::Event,
+};
 
 /// A template that a build has just named is about to be asked for.
 const RECENT: Duration = Duration::from_secs(30);
@@ -55,6 +61,21 @@ fn choose(mut entries: Vec<Entry>, budget: u64) -> (Vec<u64>, bool) {
     (chosen, true)
 }
 
+/// The tenant's steps, by the name of the template that they started from.
+fn steps(store: &Store, tenant: &Tenant) -> Result<HashMap<String, Vec<Snapshot>>> {
+    let filter = SnapshotFilter { labels: [(STEP_LABEL.0.into(), STEP_LABEL.1.into())].into(), ..Default::default() };
+    let (mut steps, mut after) = (HashMap::<_, Vec<_>>::new(), 0);
+    loop {
+        let page = store.snapshots(tenant, &filter, after, 500)?;
+        let Some(last) = page.last() else { return Ok(steps) };
+        after = last.seq;
+        for step in page.into_iter().filter(|it| it.name.as_ref().is_some_and(|it| it.as_str().starts_with(STEP_PREFIX))) {
+            let template = model::decode::<SnapshotMeta>(&step.meta)?.profile.template;
+            steps.entry(template).or_default().push(Snapshot { meta: String::new(), ..step });
+        }
+    }
+}
+
 impl Templates {
     /// Never returns.
     pub async fn keep_cache(self: Arc<Self>) {
@@ -71,27 +92,45 @@ impl Templates {
         let in_use: HashSet<_> =
             sandboxes.iter().map(|it| (it.tenant.clone(), it.view().meta.profile.template.clone())).collect();
         let (used, budget) = (self.cache.used.lock().clone(), self.engine.settings.images.cache_mib);
-        let trim = move |store: &Store| {
-            let mut entries = Vec::new();
-            for template in store.templates_with_options()? {
-                if !TemplateOptions::decode(&template.options).is_ok_and(|options| options.cached) {
-                    continue;
+        let engine = self.engine.clone();
+        let trim = move || {
+            let (store, mut entries, mut steps_of) = (&engine.store, Vec::new(), HashMap::new());
+            let mut all = store.templates_with_options()?;
+            all.retain(|template| TemplateOptions::decode(&template.options).is_ok_and(|options| options.cached));
+            let last_use = |template: &Template| used.get(&template.revision).copied().unwrap_or(template.created);
+            all.sort_by_key(|template| template.tenant.to_string());
+            for own in all.chunk_by(|one, next| one.tenant == next.tenant) {
+                let mut all_steps = steps(store, &own[0].tenant)?;
+                for template in own {
+                    let steps = all_steps.remove(template.name.as_str()).unwrap_or_default();
+                    // A build that finds all of its steps uses only the template that they led to.
+                    let outcomes = own.iter().filter(|other| !steps.is_empty() && other.blobs == template.blobs);
+                    let used = outcomes.map(last_use).fold(last_use(template), SystemTime::max);
+                    let sizes = template.blobs.iter().map(|part| Ok((*part, store.blob_size(part)?)));
+                    let step_bytes: u64 = steps.iter().map(|step| step.memory_bytes + step.disk_bytes).sum();
+                    entries.push(Entry {
+                        revision: template.revision,
+                        used,
+                        in_use: used.elapsed().is_ok_and(|since| since < RECENT)
+                            || in_use.contains(&(template.tenant.clone(), template.name.to_string())),
+                        parts: sizes.collect::<sandtree_store::Result<_>>()?,
+                        root_bytes: store.template_root_bytes(template.revision)? + step_bytes,
+                    });
+                    steps_of.insert(template.revision, steps);
                 }
-                let used = used.get(&template.revision).copied().unwrap_or(template.created);
-                let sizes = template.blobs.iter().map(|part| Ok((*part, store.blob_size(part)?)));
-                entries.push(Entry {
-                    revision: template.revision,
-                    used,
-                    in_use: used.elapsed().is_ok_and(|since| since < RECENT)
-                        || in_use.contains(&(template.tenant.clone(), template.name.to_string())),
-                    parts: sizes.collect::<sandtree_store::Result<_>>()?,
-                    root_bytes: store.template_root_bytes(template.revision)?,
-                });
             }
             let (chosen, fits) = choose(entries, budget.saturating_mul(1 << 20));
-            chosen.iter().try_for_each(|&revision| store.evict_template(revision)).map(|()| (chosen, fits))
+            for revision in &chosen {
+                // Newest first, so that no layer is rewritten for a step that is about to go.
+                for step in steps_of[revision].iter().rev() {
+                    store.delete_snapshot(&step.id)?;
+                    engine.ops.event(Event::deletion_of(step));
+                }
+                store.evict_template(*revision)?;
+            }
+            Result::Ok((chosen, fits))
         };
-        let (evicted, fits) = self.engine.with_store(trim).await?;
+        let (evicted, fits) = blocking(trim).await?;
         if !evicted.is_empty() {
             tracing::info!(count = evicted.len(), "evicted cached templates");
             self.cache.used.lock().retain(|revision, _| !evicted.contains(revision));

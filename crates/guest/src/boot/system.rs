@@ -11,9 +11,10 @@ use nix::{
     mount::MsFlags,
     sys::resource::{RLIM_INFINITY, Resource, setrlimit},
 };
+use rustix::fs::OFlags;
 
 use super::mount;
-use crate::{failure::log, sys::Context};
+use crate::{failure::log, sys::{self, Context}};
 
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -31,16 +32,21 @@ pub fn set_up() -> io::Result<()> {
     optional(mount("mqueue", "/dev/mqueue", "mqueue", kernel, ""));
     devices()?;
 
-    // Packages make their folders in /run when they are installed, and nothing here would make them again.
-    let mut folders = Vec::new();
-    find_folders(Path::new("/run"), 3, &mut folders);
-    mount("tmpfs", "/run", "tmpfs", data, "mode=755,size=20%")?;
-    for (path, metadata) in folders {
-        optional(ensure_folder(&path, metadata.mode()));
-        optional(std::os::unix::fs::chown(&path, Some(metadata.uid()), Some(metadata.gid())));
+    // Otherwise /run is a folder like any other, as it is under Docker.
+    let fstab = sys::open_regular(Path::new("/etc/fstab"), OFlags::RDONLY).and_then(|it| sys::read_start(&it, 64 << 10));
+    let is_for_run = |line: &str| line.split_whitespace().take(3).eq(["tmpfs", "/run", "tmpfs"]);
+    if String::from_utf8_lossy(&fstab.unwrap_or_default()).lines().any(is_for_run) {
+        // Packages make their folders in /run when they are installed, and nothing here would make them again.
+        let mut folders = Vec::new();
+        find_folders(Path::new("/run"), 3, &mut folders);
+        mount("tmpfs", "/run", "tmpfs", data, "mode=755,size=20%")?;
+        for (path, metadata) in folders {
+            optional(ensure_folder(&path, metadata.mode()));
+            optional(std::os::unix::fs::chown(&path, Some(metadata.uid()), Some(metadata.gid())));
+        }
     }
     // These can fail on a used disk that is full, which must still boot.
-    for (path, mode) in [("/run/lock", 0o1777), ("/tmp", 0o1777), ("/etc", 0o755), ("/root", 0o700)] {
+    for (path, mode) in [("/run", 0o755), ("/run/lock", 0o1777), ("/tmp", 0o1777), ("/etc", 0o755), ("/root", 0o700)] {
         optional(ensure_folder(Path::new(path), mode));
     }
 

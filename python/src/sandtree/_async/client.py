@@ -1,7 +1,6 @@
 """Calls that concern no single sandbox."""
 
 import copy
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +11,16 @@ from sandtree import _config
 from sandtree import _proto as pb
 from sandtree._data import MAX_READ_BYTES, Limit
 from sandtree._leases import BLOCK_LIFETIME
+from sandtree._logins import Logins
 from sandtree._proto import rpc
 from sandtree._wire import A, Q, Rpc, decode, duration, encode, snapshot_key, wait
 from sandtree.errors import InvalidArgumentError, TooLargeError
 from sandtree.types import (
+    BuildProgress,
     CheckpointPolicy,
     DaemonInfo,
     Diff,
     ExpiryAction,
-    Image,
     Lifecycle,
     Limits,
     Network,
@@ -37,6 +37,7 @@ from .connection import MAX_LIST_ITEMS, Connection
 from .files import AnyPath, AsyncFiles, file_chunks, land
 from .operations import OperationsCalls
 from .sandbox import AsyncSandbox
+from .templates import TemplateCalls
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ _SERVING = 1
 _MAX_DIFF_BYTES = 256 << 20
 
 
-class AsyncClient(AccessCalls, OperationsCalls):
+class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
     """A connection to a daemon, made at the first call.
 
     `url` is https://HOST:PORT, http://HOST:PORT or unix:///PATH. With a `ca_file`, only its certificates are trusted.
@@ -100,6 +101,10 @@ class AsyncClient(AccessCalls, OperationsCalls):
         template: str | None = None,
         *,
         snapshot: Snapshot | str | None = None,
+        image: str | None = None,
+        dockerfile: AnyPath | None = None,
+        logins: Logins | None = None,
+        on_progress: Callable[[BuildProgress], object] | None = None,
         cpus: float | None = None,
         memory_mib: int | None = None,
         disk_mib: int | None = None,
@@ -118,14 +123,19 @@ class AsyncClient(AccessCalls, OperationsCalls):
         checkpoints: CheckpointPolicy | None = None,
         request_id: str | None = None,
     ) -> AsyncSandbox:
-        """A new sandbox from a template or a snapshot; with neither, from the template `base`.
+        """A new sandbox from a template, a snapshot, an image or a Dockerfile; with none, from the template `base`.
+
+        The last two are built at their first use, as by `build_template`. A Dockerfile's steps run at the sandbox's
+        size and under its network policy.
 
         `cold` boots a snapshot's files with none of its processes. On a full host it waits for room, for `max_wait`
         seconds or as long as the daemon's settings say. For `network`, which is "none" unless told, and the other
         policies, see `AsyncSandbox.update`.
         """
-        if template is not None and snapshot is not None:
-            raise InvalidArgumentError("give a template or a snapshot, not both")
+        if sum(source is not None for source in (template, snapshot, image, dockerfile)) > 1:
+            raise InvalidArgumentError("give only one of a template, a snapshot, an image and a Dockerfile")
+        if cold and snapshot is None:
+            raise InvalidArgumentError("cold needs a snapshot")
         lifecycle = policies.changed(
             Lifecycle(),
             lifetime=lifetime,
@@ -149,6 +159,19 @@ class AsyncClient(AccessCalls, OperationsCalls):
             lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
             checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
         )
+        if image is not None:
+            request.template = (await self.build_template(image=image, logins=logins, on_progress=on_progress)).name
+        elif dockerfile is not None:
+            built = await self.build_template(
+                dockerfile=dockerfile,
+                network=policy,
+                cpus=cpus,
+                memory_mib=memory_mib,
+                disk_mib=disk_mib,
+                logins=logins,
+                on_progress=on_progress,
+            )
+            request.template = built.name
         response = await self._connection.create(
             rpc.CREATE_SANDBOX, request, lambda made: self.sandbox(made.sandbox.id).destroy()
         )
@@ -251,39 +274,21 @@ class AsyncClient(AccessCalls, OperationsCalls):
         )
         return decode(Snapshot, response.snapshot)
 
-    async def template(self, name: str) -> Template:
-        response = await self._connection.call(rpc.GET_TEMPLATE, pb.GetTemplateRequest(name=name))
-        return decode(Template, response.template)
+    async def export_template(self, name: str, local: AnyPath) -> None:
+        """Writes a template, with its image and what runs in it, to one file. It is a snapshot's export."""
+        async with self.create(name) as sandbox:
+            await self.export_snapshot((await sandbox.info()).snapshot_id, local)
 
-    async def templates(self) -> list[Template]:
-        found = await self._connection.pages(rpc.LIST_TEMPLATES, pb.ListTemplatesRequest(), lambda page: page.templates)
-        return [decode(Template, template) for template in found]
+    async def import_template(self, name: str, local: AnyPath, *, files_only: bool = False) -> Template:
+        """Makes or replaces a template from an export, of a template or of any snapshot.
 
-    async def put_template(self, template: Template) -> Template:
-        """Creates or replaces a template, and answers when it has booted."""
-        request = pb.PutTemplateRequest(template=encode(pb.Template, template))
-        return decode(Template, (await self._connection.call(rpc.PUT_TEMPLATE, request)).template)
-
-    async def delete_template(self, name: str, *, missing_ok: bool = False) -> None:
-        await self._connection.delete(rpc.DELETE_TEMPLATE, pb.DeleteTemplateRequest(name=name), missing_ok=missing_ok)
-
-    async def image(self, digest: str) -> Image:
-        return decode(Image, (await self._connection.call(rpc.GET_IMAGE, pb.GetImageRequest(digest=digest))).image)
-
-    async def import_image(self, local: AnyPath) -> Image:
-        """Stores a root file system: a file in erofs, squashfs or ext4 format."""
-
-        def requests() -> Iterator[pb.ImportImageRequest]:
-            digest = hashlib.sha256()
-            for chunk in file_chunks(local):
-                digest.update(chunk)
-                yield pb.ImportImageRequest(data=chunk)
-            yield pb.ImportImageRequest(digest=f"sha256:{digest.hexdigest()}")
-
-        response = await self._connection.repeat(
-            lambda: self._connection.transport.upload(rpc.IMPORT_IMAGE, requests())
-        )
-        return decode(Image, response.image)
+        Unless its memory is taken and can be restored, its files are booted, and its start command runs again.
+        """
+        snapshot = await self.import_snapshot(local, files_only=files_only)
+        try:
+            return await self.build_template(name, snapshot=snapshot, description=f"imported from {Path(local).name}")
+        finally:
+            await runtime.finish(lambda: self.delete_snapshot(snapshot, missing_ok=True))
 
     async def healthy(self, timeout: float = 20) -> bool:
         """Whether the daemon says that it is serving. Asks once, and raises if there is no answer."""

@@ -138,9 +138,9 @@ class AsyncFiles:
         await runtime.blocking(lambda: os.scandir(local).close())
         await self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path))
 
-    async def upload_archive(self, archive: runtime.Source, path: AnyPath) -> None:
-        """Unpacks an uncompressed tar archive into `path`."""
-        await self._upload_archive(runtime.blocking_chunks(archive), path)
+    async def upload_archive(self, archive: runtime.Source, path: AnyPath, *, keep_owners: bool = False) -> None:
+        """Unpacks an uncompressed tar archive into `path`. Root can `keep_owners`, which go by their ids."""
+        await self._upload_archive(runtime.blocking_chunks(archive), path, keep_owners)
 
     async def download_folder(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> None:
         """Copies a folder's contents into `local`, which is made if need be, keeping links, modes and times.
@@ -193,11 +193,11 @@ class AsyncFiles:
 
         return decode(FileInfo, (await self._transport.upload(rpc.WRITE_FILE, requests())).info)
 
-    async def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath) -> None:
+    async def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath, keep_owners: bool = False) -> None:
         folder = self._at(path)
 
         def requests() -> Iterator[pb.UploadFolderRequest]:
-            yield pb.UploadFolderRequest(folder=folder)
+            yield pb.UploadFolderRequest(folder=folder, keep_owners=keep_owners)
             total = 0
             for piece in pieces:
                 total += len(piece)

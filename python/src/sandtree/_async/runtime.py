@@ -206,6 +206,16 @@ class Transport:
         finally:
             call.cancel()
 
+    @asynccontextmanager
+    async def duplex(self, rpc: Rpc[Q, A], requests: Iterable[Q]) -> AsyncIterator[AsyncIterator[A]]:
+        with self._blocking.duplex(rpc, requests) as responses:
+
+            async def messages() -> AsyncIterator[A]:
+                while (message := await blocking(lambda: next(responses, None))) is not None:
+                    yield message
+
+            yield messages()
+
     async def download(self, rpc: Rpc[Q, A], request: Q, consume: Callable[[Iterator[A]], T]) -> T:
         call = self._blocking.start_stream(rpc, request)
         consuming = blocking(lambda: consume(self._blocking.messages(call)))

@@ -1,4 +1,16 @@
 # Generated from proto/ by scripts/python-generate.sh. Do not edit.
+from .builds_pb2 import (
+    BuildProgress,
+    BuildSpec,
+    BuildTemplateRequest,
+    BuildTemplateResponse,
+    ListSource,
+    ReadSource,
+    RegistryLogin,
+    SourceEntry,
+    SourceRange,
+    SourceReply,
+)
 from .commands_pb2 import (
     Command,
     CommandRef,
@@ -187,6 +199,7 @@ from .templates_pb2 import (
     ListTemplatesResponse,
     PutTemplateRequest,
     PutTemplateResponse,
+    Start,
     Template,
 )
 from .tokens_pb2 import (
@@ -206,6 +219,10 @@ __all__ = [
     "AuditEntry",
     "AuditKind",
     "AuditOutcome",
+    "BuildProgress",
+    "BuildSpec",
+    "BuildTemplateRequest",
+    "BuildTemplateResponse",
     "ChangeKind",
     "CheckStoreRequest",
     "CheckStoreResponse",
@@ -301,6 +318,7 @@ __all__ = [
     "ListSecretsResponse",
     "ListSnapshotsRequest",
     "ListSnapshotsResponse",
+    "ListSource",
     "ListTemplatesRequest",
     "ListTemplatesResponse",
     "ListTokensRequest",
@@ -331,6 +349,8 @@ __all__ = [
     "ReadOutputResponse",
     "ReadSandboxLogRequest",
     "ReadSandboxLogResponse",
+    "ReadSource",
+    "RegistryLogin",
     "RemoveFileRequest",
     "RemoveFileResponse",
     "RenewSandboxRequest",
@@ -360,6 +380,10 @@ __all__ = [
     "Size",
     "Snapshot",
     "SnapshotKind",
+    "SourceEntry",
+    "SourceRange",
+    "SourceReply",
+    "Start",
     "StartCommandRequest",
     "StartCommandResponse",
     "StatFileRequest",

@@ -29,6 +29,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_BAD_WORKING_FOLDER: _ClassVar[ErrorReason]
     ERROR_REASON_GUEST_EXHAUSTED: _ClassVar[ErrorReason]
     ERROR_REASON_INPUT_CLOSED: _ClassVar[ErrorReason]
+    ERROR_REASON_BUILD_FAILED: _ClassVar[ErrorReason]
     ERROR_REASON_FILE_NOT_FOUND: _ClassVar[ErrorReason]
     ERROR_REASON_FILE_EXISTS: _ClassVar[ErrorReason]
     ERROR_REASON_IS_A_FOLDER: _ClassVar[ErrorReason]
@@ -71,6 +72,7 @@ ERROR_REASON_USER_NOT_FOUND: ErrorReason
 ERROR_REASON_BAD_WORKING_FOLDER: ErrorReason
 ERROR_REASON_GUEST_EXHAUSTED: ErrorReason
 ERROR_REASON_INPUT_CLOSED: ErrorReason
+ERROR_REASON_BUILD_FAILED: ErrorReason
 ERROR_REASON_FILE_NOT_FOUND: ErrorReason
 ERROR_REASON_FILE_EXISTS: ErrorReason
 ERROR_REASON_IS_A_FOLDER: ErrorReason

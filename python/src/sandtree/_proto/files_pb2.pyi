@@ -210,14 +210,16 @@ class DownloadFolderResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class UploadFolderRequest(_message.Message):
-    __slots__ = ("folder", "data", "total_bytes")
+    __slots__ = ("folder", "data", "total_bytes", "keep_owners")
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_OWNERS_FIELD_NUMBER: _ClassVar[int]
     folder: FileRef
     data: bytes
     total_bytes: int
-    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ..., data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    keep_owners: bool
+    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ..., data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ..., keep_owners: bool = ...) -> None: ...
 
 class UploadFolderResponse(_message.Message):
     __slots__ = ()

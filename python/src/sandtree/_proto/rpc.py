@@ -2,6 +2,31 @@
 from sandtree import _proto as pb
 from sandtree._wire import Rpc
 
+READ_FILE = Rpc("/sandtree.v1.FileService/ReadFile", pb.ReadFileRequest, pb.ReadFileResponse)
+WRITE_FILE = Rpc("/sandtree.v1.FileService/WriteFile", pb.WriteFileRequest, pb.WriteFileResponse)
+STAT_FILE = Rpc("/sandtree.v1.FileService/StatFile", pb.StatFileRequest, pb.StatFileResponse)
+LIST_FOLDER = Rpc("/sandtree.v1.FileService/ListFolder", pb.ListFolderRequest, pb.ListFolderResponse)
+MAKE_FOLDER = Rpc("/sandtree.v1.FileService/MakeFolder", pb.MakeFolderRequest, pb.MakeFolderResponse)
+MOVE_FILE = Rpc("/sandtree.v1.FileService/MoveFile", pb.MoveFileRequest, pb.MoveFileResponse)
+REMOVE_FILE = Rpc("/sandtree.v1.FileService/RemoveFile", pb.RemoveFileRequest, pb.RemoveFileResponse)
+SET_FILE_ATTRIBUTES = Rpc(
+    "/sandtree.v1.FileService/SetFileAttributes", pb.SetFileAttributesRequest, pb.SetFileAttributesResponse
+)
+DOWNLOAD_FOLDER = Rpc("/sandtree.v1.FileService/DownloadFolder", pb.DownloadFolderRequest, pb.DownloadFolderResponse)
+UPLOAD_FOLDER = Rpc("/sandtree.v1.FileService/UploadFolder", pb.UploadFolderRequest, pb.UploadFolderResponse)
+WATCH_FOLDER = Rpc("/sandtree.v1.FileService/WatchFolder", pb.WatchFolderRequest, pb.WatchFolderResponse)
+PUT_SECRET = Rpc("/sandtree.v1.SecretService/PutSecret", pb.PutSecretRequest, pb.PutSecretResponse)
+LIST_SECRETS = Rpc("/sandtree.v1.SecretService/ListSecrets", pb.ListSecretsRequest, pb.ListSecretsResponse)
+DELETE_SECRET = Rpc("/sandtree.v1.SecretService/DeleteSecret", pb.DeleteSecretRequest, pb.DeleteSecretResponse)
+IMPORT_IMAGE = Rpc("/sandtree.v1.TemplateService/ImportImage", pb.ImportImageRequest, pb.ImportImageResponse)
+GET_IMAGE = Rpc("/sandtree.v1.TemplateService/GetImage", pb.GetImageRequest, pb.GetImageResponse)
+PUT_TEMPLATE = Rpc("/sandtree.v1.TemplateService/PutTemplate", pb.PutTemplateRequest, pb.PutTemplateResponse)
+GET_TEMPLATE = Rpc("/sandtree.v1.TemplateService/GetTemplate", pb.GetTemplateRequest, pb.GetTemplateResponse)
+LIST_TEMPLATES = Rpc("/sandtree.v1.TemplateService/ListTemplates", pb.ListTemplatesRequest, pb.ListTemplatesResponse)
+DELETE_TEMPLATE = Rpc(
+    "/sandtree.v1.TemplateService/DeleteTemplate", pb.DeleteTemplateRequest, pb.DeleteTemplateResponse
+)
+BUILD_TEMPLATE = Rpc("/sandtree.v1.BuildService/BuildTemplate", pb.BuildTemplateRequest, pb.BuildTemplateResponse)
 RUN_COMMAND = Rpc("/sandtree.v1.CommandService/RunCommand", pb.RunCommandRequest, pb.RunCommandResponse)
 START_COMMAND = Rpc("/sandtree.v1.CommandService/StartCommand", pb.StartCommandRequest, pb.StartCommandResponse)
 GET_COMMAND = Rpc("/sandtree.v1.CommandService/GetCommand", pb.GetCommandRequest, pb.GetCommandResponse)
@@ -30,24 +55,8 @@ GET_DAEMON = Rpc("/sandtree.v1.DaemonService/GetDaemon", pb.GetDaemonRequest, pb
 DRAIN = Rpc("/sandtree.v1.DaemonService/Drain", pb.DrainRequest, pb.DrainResponse)
 VERIFY_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/VerifySnapshot", pb.VerifySnapshotRequest, pb.VerifySnapshotResponse)
 CHECK_STORE = Rpc("/sandtree.v1.DaemonService/CheckStore", pb.CheckStoreRequest, pb.CheckStoreResponse)
-READ_FILE = Rpc("/sandtree.v1.FileService/ReadFile", pb.ReadFileRequest, pb.ReadFileResponse)
-WRITE_FILE = Rpc("/sandtree.v1.FileService/WriteFile", pb.WriteFileRequest, pb.WriteFileResponse)
-STAT_FILE = Rpc("/sandtree.v1.FileService/StatFile", pb.StatFileRequest, pb.StatFileResponse)
-LIST_FOLDER = Rpc("/sandtree.v1.FileService/ListFolder", pb.ListFolderRequest, pb.ListFolderResponse)
-MAKE_FOLDER = Rpc("/sandtree.v1.FileService/MakeFolder", pb.MakeFolderRequest, pb.MakeFolderResponse)
-MOVE_FILE = Rpc("/sandtree.v1.FileService/MoveFile", pb.MoveFileRequest, pb.MoveFileResponse)
-REMOVE_FILE = Rpc("/sandtree.v1.FileService/RemoveFile", pb.RemoveFileRequest, pb.RemoveFileResponse)
-SET_FILE_ATTRIBUTES = Rpc(
-    "/sandtree.v1.FileService/SetFileAttributes", pb.SetFileAttributesRequest, pb.SetFileAttributesResponse
-)
-DOWNLOAD_FOLDER = Rpc("/sandtree.v1.FileService/DownloadFolder", pb.DownloadFolderRequest, pb.DownloadFolderResponse)
-UPLOAD_FOLDER = Rpc("/sandtree.v1.FileService/UploadFolder", pb.UploadFolderRequest, pb.UploadFolderResponse)
-WATCH_FOLDER = Rpc("/sandtree.v1.FileService/WatchFolder", pb.WatchFolderRequest, pb.WatchFolderResponse)
 DIFF_SNAPSHOTS = Rpc("/sandtree.v1.DiffService/DiffSnapshots", pb.DiffSnapshotsRequest, pb.DiffSnapshotsResponse)
 GET_PATCH = Rpc("/sandtree.v1.DiffService/GetPatch", pb.GetPatchRequest, pb.GetPatchResponse)
-PUT_SECRET = Rpc("/sandtree.v1.SecretService/PutSecret", pb.PutSecretRequest, pb.PutSecretResponse)
-LIST_SECRETS = Rpc("/sandtree.v1.SecretService/ListSecrets", pb.ListSecretsRequest, pb.ListSecretsResponse)
-DELETE_SECRET = Rpc("/sandtree.v1.SecretService/DeleteSecret", pb.DeleteSecretRequest, pb.DeleteSecretResponse)
 CREATE_SANDBOX = Rpc("/sandtree.v1.SandboxService/CreateSandbox", pb.CreateSandboxRequest, pb.CreateSandboxResponse)
 GET_SANDBOX = Rpc("/sandtree.v1.SandboxService/GetSandbox", pb.GetSandboxRequest, pb.GetSandboxResponse)
 LIST_SANDBOXES = Rpc("/sandtree.v1.SandboxService/ListSandboxes", pb.ListSandboxesRequest, pb.ListSandboxesResponse)
@@ -79,14 +88,6 @@ OPEN_REVERSE_PORT = Rpc(
 )
 CREATE_PREVIEW_URL = Rpc(
     "/sandtree.v1.PortService/CreatePreviewUrl", pb.CreatePreviewUrlRequest, pb.CreatePreviewUrlResponse
-)
-IMPORT_IMAGE = Rpc("/sandtree.v1.TemplateService/ImportImage", pb.ImportImageRequest, pb.ImportImageResponse)
-GET_IMAGE = Rpc("/sandtree.v1.TemplateService/GetImage", pb.GetImageRequest, pb.GetImageResponse)
-PUT_TEMPLATE = Rpc("/sandtree.v1.TemplateService/PutTemplate", pb.PutTemplateRequest, pb.PutTemplateResponse)
-GET_TEMPLATE = Rpc("/sandtree.v1.TemplateService/GetTemplate", pb.GetTemplateRequest, pb.GetTemplateResponse)
-LIST_TEMPLATES = Rpc("/sandtree.v1.TemplateService/ListTemplates", pb.ListTemplatesRequest, pb.ListTemplatesResponse)
-DELETE_TEMPLATE = Rpc(
-    "/sandtree.v1.TemplateService/DeleteTemplate", pb.DeleteTemplateRequest, pb.DeleteTemplateResponse
 )
 CREATE_TOKEN = Rpc("/sandtree.v1.TokenService/CreateToken", pb.CreateTokenRequest, pb.CreateTokenResponse)
 LIST_TOKENS = Rpc("/sandtree.v1.TokenService/ListTokens", pb.ListTokensRequest, pb.ListTokensResponse)

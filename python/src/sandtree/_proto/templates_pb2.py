@@ -22,45 +22,48 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from sandtree._proto import common_pb2 as sandtree_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/templates.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"+\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\x12ImportImageRequest\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06\x64igest\x18\x02 \x01(\tH\x00\x42\x06\n\x04part\"8\n\x13ImportImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"!\n\x0fGetImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"5\n\x10GetImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"\x86\x02\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cimage_digest\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x1f\n\x04size\x18\x04 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\'\n\x08\x64\x65\x66\x61ults\x18\x05 \x01(\x0b\x32\x15.sandtree.v1.Defaults\x12\x13\n\x0bwarm_script\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x12\x0e\n\x06tenant\x18\t \x01(\t\x12\x11\n\twarm_pool\x18\n \x01(\r\"=\n\x12PutTemplateRequest\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\">\n\x13PutTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x13GetTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteTemplateResponse2\x85\x04\n\x0fTemplateService\x12R\n\x0bImportImage\x12\x1f.sandtree.v1.ImportImageRequest\x1a .sandtree.v1.ImportImageResponse(\x01\x12G\n\x08GetImage\x12\x1c.sandtree.v1.GetImageRequest\x1a\x1d.sandtree.v1.GetImageResponse\x12P\n\x0bPutTemplate\x12\x1f.sandtree.v1.PutTemplateRequest\x1a .sandtree.v1.PutTemplateResponse\x12P\n\x0bGetTemplate\x12\x1f.sandtree.v1.GetTemplateRequest\x1a .sandtree.v1.GetTemplateResponse\x12V\n\rListTemplates\x12!.sandtree.v1.ListTemplatesRequest\x1a\".sandtree.v1.ListTemplatesResponse\x12Y\n\x0e\x44\x65leteTemplate\x12\".sandtree.v1.DeleteTemplateRequest\x1a#.sandtree.v1.DeleteTemplateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/templates.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"+\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\x12ImportImageRequest\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06\x64igest\x18\x02 \x01(\tH\x00\x42\x06\n\x04part\"8\n\x13ImportImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"!\n\x0fGetImageRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"5\n\x10GetImageResponse\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.sandtree.v1.Image\"\xcc\x02\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rimage_digests\x18\x02 \x03(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x1f\n\x04size\x18\x04 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\'\n\x08\x64\x65\x66\x61ults\x18\x05 \x01(\x0b\x32\x15.sandtree.v1.Defaults\x12\x13\n\x0bwarm_script\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x12\x0e\n\x06tenant\x18\t \x01(\t\x12\x11\n\twarm_pool\x18\n \x01(\r\x12\x10\n\x08snapshot\x18\x0b \x01(\t\x12!\n\x05start\x18\x0c \x01(\x0b\x32\x12.sandtree.v1.Start\x12\x0e\n\x06\x63\x61\x63hed\x18\r \x01(\x08\"[\n\x05Start\x12\x0c\n\x04\x61rgv\x18\x01 \x03(\t\x12\x12\n\nready_argv\x18\x02 \x03(\t\x12\x30\n\rready_timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"=\n\x12PutTemplateRequest\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\">\n\x13PutTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"\"\n\x12GetTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\">\n\x13GetTemplateResponse\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListTemplatesResponse\x12(\n\ttemplates\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x15\x44\x65leteTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteTemplateResponse2\x85\x04\n\x0fTemplateService\x12R\n\x0bImportImage\x12\x1f.sandtree.v1.ImportImageRequest\x1a .sandtree.v1.ImportImageResponse(\x01\x12G\n\x08GetImage\x12\x1c.sandtree.v1.GetImageRequest\x1a\x1d.sandtree.v1.GetImageResponse\x12P\n\x0bPutTemplate\x12\x1f.sandtree.v1.PutTemplateRequest\x1a .sandtree.v1.PutTemplateResponse\x12P\n\x0bGetTemplate\x12\x1f.sandtree.v1.GetTemplateRequest\x1a .sandtree.v1.GetTemplateResponse\x12V\n\rListTemplates\x12!.sandtree.v1.ListTemplatesRequest\x1a\".sandtree.v1.ListTemplatesResponse\x12Y\n\x0e\x44\x65leteTemplate\x12\".sandtree.v1.DeleteTemplateRequest\x1a#.sandtree.v1.DeleteTemplateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandtree._proto.templates_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGE']._serialized_start=103
-  _globals['_IMAGE']._serialized_end=146
-  _globals['_IMPORTIMAGEREQUEST']._serialized_start=148
-  _globals['_IMPORTIMAGEREQUEST']._serialized_end=210
-  _globals['_IMPORTIMAGERESPONSE']._serialized_start=212
-  _globals['_IMPORTIMAGERESPONSE']._serialized_end=268
-  _globals['_GETIMAGEREQUEST']._serialized_start=270
-  _globals['_GETIMAGEREQUEST']._serialized_end=303
-  _globals['_GETIMAGERESPONSE']._serialized_start=305
-  _globals['_GETIMAGERESPONSE']._serialized_end=358
-  _globals['_TEMPLATE']._serialized_start=361
-  _globals['_TEMPLATE']._serialized_end=623
-  _globals['_PUTTEMPLATEREQUEST']._serialized_start=625
-  _globals['_PUTTEMPLATEREQUEST']._serialized_end=686
-  _globals['_PUTTEMPLATERESPONSE']._serialized_start=688
-  _globals['_PUTTEMPLATERESPONSE']._serialized_end=750
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=752
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=786
-  _globals['_GETTEMPLATERESPONSE']._serialized_start=788
-  _globals['_GETTEMPLATERESPONSE']._serialized_end=850
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=852
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=913
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=915
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1005
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1007
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1044
-  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1046
-  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1070
-  _globals['_TEMPLATESERVICE']._serialized_start=1073
-  _globals['_TEMPLATESERVICE']._serialized_end=1590
+  _globals['_IMAGE']._serialized_start=135
+  _globals['_IMAGE']._serialized_end=178
+  _globals['_IMPORTIMAGEREQUEST']._serialized_start=180
+  _globals['_IMPORTIMAGEREQUEST']._serialized_end=242
+  _globals['_IMPORTIMAGERESPONSE']._serialized_start=244
+  _globals['_IMPORTIMAGERESPONSE']._serialized_end=300
+  _globals['_GETIMAGEREQUEST']._serialized_start=302
+  _globals['_GETIMAGEREQUEST']._serialized_end=335
+  _globals['_GETIMAGERESPONSE']._serialized_start=337
+  _globals['_GETIMAGERESPONSE']._serialized_end=390
+  _globals['_TEMPLATE']._serialized_start=393
+  _globals['_TEMPLATE']._serialized_end=725
+  _globals['_START']._serialized_start=727
+  _globals['_START']._serialized_end=818
+  _globals['_PUTTEMPLATEREQUEST']._serialized_start=820
+  _globals['_PUTTEMPLATEREQUEST']._serialized_end=881
+  _globals['_PUTTEMPLATERESPONSE']._serialized_start=883
+  _globals['_PUTTEMPLATERESPONSE']._serialized_end=945
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=947
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=981
+  _globals['_GETTEMPLATERESPONSE']._serialized_start=983
+  _globals['_GETTEMPLATERESPONSE']._serialized_end=1045
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1047
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1108
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1110
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1200
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1202
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1239
+  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1241
+  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1265
+  _globals['_TEMPLATESERVICE']._serialized_start=1268
+  _globals['_TEMPLATESERVICE']._serialized_end=1785
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from sandtree._proto import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
@@ -42,9 +43,9 @@ class GetImageResponse(_message.Message):
     def __init__(self, image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image_digest", "description", "size", "defaults", "warm_script", "create_time", "shared", "tenant", "warm_pool")
+    __slots__ = ("name", "image_digests", "description", "size", "defaults", "warm_script", "create_time", "shared", "tenant", "warm_pool", "snapshot", "start", "cached")
     NAME_FIELD_NUMBER: _ClassVar[int]
-    IMAGE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
@@ -53,8 +54,11 @@ class Template(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     WARM_POOL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
     name: str
-    image_digest: str
+    image_digests: _containers.RepeatedScalarFieldContainer[str]
     description: str
     size: _common_pb2.Size
     defaults: _common_pb2.Defaults
@@ -63,7 +67,20 @@ class Template(_message.Message):
     shared: bool
     tenant: str
     warm_pool: int
-    def __init__(self, name: _Optional[str] = ..., image_digest: _Optional[str] = ..., description: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., warm_script: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., shared: bool = ..., tenant: _Optional[str] = ..., warm_pool: _Optional[int] = ...) -> None: ...
+    snapshot: str
+    start: Start
+    cached: bool
+    def __init__(self, name: _Optional[str] = ..., image_digests: _Optional[_Iterable[str]] = ..., description: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., warm_script: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., shared: bool = ..., tenant: _Optional[str] = ..., warm_pool: _Optional[int] = ..., snapshot: _Optional[str] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., cached: bool = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("argv", "ready_argv", "ready_timeout")
+    ARGV_FIELD_NUMBER: _ClassVar[int]
+    READY_ARGV_FIELD_NUMBER: _ClassVar[int]
+    READY_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    argv: _containers.RepeatedScalarFieldContainer[str]
+    ready_argv: _containers.RepeatedScalarFieldContainer[str]
+    ready_timeout: _duration_pb2.Duration
+    def __init__(self, argv: _Optional[_Iterable[str]] = ..., ready_argv: _Optional[_Iterable[str]] = ..., ready_timeout: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class PutTemplateRequest(_message.Message):
     __slots__ = ("template",)

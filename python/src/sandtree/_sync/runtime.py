@@ -91,6 +91,15 @@ class Transport:
         finally:
             call.cancel()
 
+    @contextmanager
+    def duplex(self, rpc: Rpc[Q, A], requests: Iterable[Q]) -> Iterator[Iterator[A]]:
+        """`requests` is read on another thread, and may block. It must end once the block has."""
+        call = self.start_duplex(rpc, iter(requests))
+        try:
+            yield self.messages(call)
+        finally:
+            call.cancel()
+
     def download(self, rpc: Rpc[Q, A], request: Q, consume: Callable[[Iterator[A]], T]) -> T:
         """A stream whose reader blocks."""
         with self.stream(rpc, request) as messages:

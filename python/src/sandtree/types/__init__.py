@@ -10,3 +10,4 @@ from .files import *
 from .network import *
 from .operations import *
 from .sandboxes import *
+from .templates import *

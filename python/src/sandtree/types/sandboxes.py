@@ -1,4 +1,4 @@
-"""Sandboxes, snapshots and templates."""
+"""Sandboxes and snapshots."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -166,27 +166,3 @@ class SnapshotVerification:
     zeroed_pages: int
     differing_pages: int
     differing_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Image:
-    digest: str
-    size_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Template:
-    name: str
-    image_digest: str
-    description: str = ""
-    size: Size = field(default_factory=Size)
-    defaults: Defaults = field(default_factory=Defaults)
-    warm_script: str = ""
-    """Runs as root before the template's snapshot is taken."""
-    create_time: datetime | None = None
-    shared: bool = False
-    """Every tenant can use it. Only an admin can put or delete a shared template."""
-    tenant: str = ""
-    """Its owner, which the daemon sets."""
-    warm_pool: int = 0
-    """How many sandboxes of its size are kept ready. Only an admin can change this."""
