@@ -140,7 +140,8 @@ fn scrape(token: Option<&str>) -> (String, String) {
 
 /// Its complaints, if it fails.
 fn promtool(metrics: &str) -> Result<(), String> {
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/promtool.sh"));
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/tool.sh"));
+    command.arg("promtool");
     let mut child = command.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();

@@ -1,6 +1,7 @@
 //! The slow tests, which only `make test-full` runs.
 
 mod bench;
+mod builds;
 mod chaos;
 mod commands;
 mod diffs;

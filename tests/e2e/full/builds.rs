@@ -1,0 +1,157 @@
+//! Many images, their budget, a build's network, and templates that travel.
+
+use std::fs;
+
+use sandtree_client::{BuildOptions, Network, proto};
+use sandtree_tests::{TestBox, cli, client, eventually, on_host, settle, with_settings};
+use serde_json::json;
+
+use crate::{
+    builds::registry::{Registry, sandbox_of, sh},
+    network::internet::Internet,
+};
+
+fn small() -> proto::Template {
+    proto::Template { size: Some(proto::Size { cpus: 0.0, memory_mib: 256, disk_mib: 64 }), ..Default::default() }
+}
+
+/// What the store's file system holds, memory aside.
+fn used_mib() -> u64 {
+    let script = "cd /var/lib/sandtree; sync
+        memory=$({ find data -name '*.layer'; find flat -type f; } | xargs du -k | awk '{ sum += $1 } END { print sum }')
+        echo $((($(df -k . | awk 'END { print $3 }') - memory) / 1024))";
+    on_host(script).parse().unwrap()
+}
+
+#[tokio::test]
+async fn twenty_images_on_one_gibibyte_take_under_two_and_the_unused_are_evicted() {
+    settle().await;
+    let (registry, before) = (Registry::start(&["20", "1024"]).await, used_mib());
+    let pull = async |number: u32| {
+        let options = BuildOptions::image(&registry.push(&format!("task-{number}"))).template(small());
+        let name = registry.build(options).await.unwrap().name;
+        let sandbox = sandbox_of(&name).await;
+        assert_eq!(sh(&sandbox, "head -n 1 /task/new; stat -c %s /base/new").await, format!("{number}\n{}", 1 << 30));
+        (name, sandbox)
+    };
+    let (kept, sandbox) = pull(1).await;
+    for number in 2..=20 {
+        pull(number).await;
+    }
+    let taken = used_mib() - before;
+    eprintln!("20 images take {taken} MiB");
+    assert!((1024..2048).contains(&taken), "{taken} MiB");
+    // Two layers in common, and a manifest, a configuration and a layer each.
+    assert_eq!(registry.downloads().len(), 2 + 20 * 3);
+
+    let _budget = with_settings(json!({"images": {"cache_mib": 1}})).await;
+    let cached = async || {
+        let templates = client().templates().await.unwrap().into_iter();
+        templates.filter(|template| template.cached).map(|template| template.name).collect::<Vec<_>>()
+    };
+    eventually(vec![kept], cached).await;
+    assert_eq!(sh(&sandbox, "tail -c 1000 /base/new | wc -c").await, "1000");
+    assert_eq!(sh(&pull(2).await.1, "head -n 1 /task/new").await, "2");
+    drop(sandbox);
+    eventually(vec![], cached).await;
+    eventually(true, async || used_mib() < before + 100).await;
+}
+
+#[tokio::test]
+async fn a_step_reaches_only_what_the_builds_policy_names() {
+    let (registry, internet) = (Registry::start(&[]).await, Internet::start().await);
+    let image = registry.push("busybox");
+    let build = async |line: &str, network: Network| {
+        let options = BuildOptions::dockerfile(format!("FROM {image}\n{line}"), registry.path(""));
+        registry.build(options.template(small()).network(network)).await.map(drop).map_err(|error| error.to_string())
+    };
+    let (fetch, allowed) = ("wget -q -O /page http://www.test/", || Network::allow(["www.test"]));
+    let refusal = build(&format!("RUN {fetch}"), Network::none()).await.unwrap_err();
+    assert!(refusal.contains("line 2") && refusal.contains("given no network"), "{refusal}");
+    assert!(build(&format!("RUN --network=none {fetch}"), allowed()).await.is_err());
+    assert!(build("RUN wget -q -O /page http://other.test/", allowed()).await.is_err());
+    assert_eq!(internet.seen(), "");
+    assert_eq!(build(&format!("RUN {fetch}"), allowed()).await, Ok(()));
+    assert!(internet.seen().contains("www.test"));
+}
+
+#[tokio::test]
+async fn a_template_from_an_entrypoint_or_a_snapshot_runs_and_can_be_carried_in_a_file() {
+    let registry = Registry::start(&[]).await;
+    let run = |line: &str, more: &[&str]| {
+        let (_, said, succeeded) = registry.cli(&line.split(' ').chain(more.iter().copied()).collect::<Vec<_>>());
+        if succeeded { Ok(()) } else { Err(said) }
+    };
+    let build = "templates build app --image oci:layout:app --memory 256 --disk 64 --timeout 600";
+    let refusal = run(build, &["--ready", "echo not yet; false", "--ready-timeout", "5s"]).unwrap_err();
+    assert!(refusal.contains("not ready within 5 s") && refusal.contains("not yet"), "{refusal}");
+    let refusal = run(build, &["--ready", "false", "--start", "echo broken; exit 7"]).unwrap_err();
+    assert!(refusal.contains("exit code 7") && refusal.contains("broken"), "{refusal}");
+    run(build, &["--entrypoint", "--ready", "test -s /tmp/entered"]).unwrap();
+
+    let first = sandbox_of("app").await;
+    sh(&first, "echo changed > /tmp/entered; echo memory > /dev/shm/note; echo disk > /tmp/note").await;
+    run("templates build saved --from", &[&first.snap().await]).unwrap();
+    drop(first);
+    run("templates export saved saved.sandtree", &[]).unwrap();
+    cli(&["templates", "rm", "app", "saved"]);
+    settle().await;
+
+    let look = async |sandbox: TestBox| {
+        sh(&sandbox, "echo $(id -un) $(cat /tmp/entered /tmp/note /dev/shm/note) $(ps | grep -c '[s]leep 9999')").await
+    };
+    run("templates import whole saved.sandtree", &[]).unwrap();
+    assert_eq!(look(sandbox_of("whole").await).await, "app changed disk memory 1");
+    run("templates import booted saved.sandtree --files-only", &[]).unwrap();
+    let booted = sandbox_of("booted").await;
+    eventually("entered".into(), async || sh(&booted, "cat /tmp/entered").await).await;
+    assert_eq!(look(booted).await, "app entered disk 1");
+}
+
+#[tokio::test]
+async fn copy_and_add_place_files_as_docker_does() {
+    let registry = Registry::start(&[]).await;
+    let context = registry.path("context");
+    fs::create_dir(&context).unwrap();
+    let prepare = "mkdir -p src/deep && echo a > a.txt && echo b > b.txt && echo c > src/deep/c && chmod 750 src/deep/c
+        ln -s deep/c src/link && tar -czf pack.tgz src";
+    assert!(std::process::Command::new("sh").args(["-ec", prepare]).current_dir(&context).status().unwrap().success());
+    let dockerfile = format!(
+        r#"ARG IMAGE={image}
+FROM $IMAGE AS tools
+ENV ROOT=/out
+WORKDIR $ROOT
+VOLUME /volume
+COPY *.txt texts/
+COPY a.txt renamed
+COPY src folder
+COPY ["b.txt", "with space/"]
+COPY --chmod=604 --chown=5:extra b.txt owned
+ADD pack.tgz unpacked
+COPY <<END note
+in $ROOT
+END
+RUN <<END
+#!/bin/awk -f
+BEGIN {{ print "awk" > "script" }}
+END
+FROM scratch
+COPY --from={image} / /
+COPY --from=tools /out /out
+COPY --from=tools /volume /volume
+RUN ["sh", "-c", "sleep 9999 & echo last > /out/last"]
+WORKDIR /out
+"#,
+        image = registry.push("busybox")
+    );
+    let template = registry.build(BuildOptions::dockerfile(dockerfile, context).template(small())).await.unwrap();
+    let sandbox = sandbox_of(&template.name).await;
+    for (script, expected) in [
+        ("cat texts/* renamed folder/link 'with space'/b.txt unpacked/src/link", "a b a c b c"),
+        ("stat -c '%a %u:%g' owned folder/deep/c; readlink folder/link", "604 5:77 750 0:0 deep/c"),
+        ("cat note script last; ls -d /volume", "in /out awk last /volume"),
+        ("ps | grep -c '[s]leep' || true", "0"),
+    ] {
+        assert_eq!(sh(&sandbox, script).await.replace('\n', " "), expected);
+    }
+}
