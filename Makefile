@@ -3,9 +3,15 @@ TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
 # One at a time: they share one emulated host, and some look at everything on it, so they come before Python's.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
+# In a folder of its own, since Cargo locks the one that it builds in.
+CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint
 
 .PHONY: demo install test test-full chaos bench fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
+endif
+# Cargo would take make's number of jobs for its own.
+unexport MAKEFLAGS
 
 demo: setup
 	cargo build --locked --release --package sandtree
@@ -16,10 +22,11 @@ demo: setup
 install: setup
 	cargo install --locked --path crates/cli --target-dir $(TARGET)
 
-test: lint test-native test-vm test-install
+# The emulated host has one CPU, so the linters run beside it.
+test: test-native
+	$(MAKE) SIDE_BY_SIDE=1 --jobs 2 --old-file build --old-file setup-dev test-vm lint
 
-test-full: test test-vm-full
-	tests/install.sh git
+test-full: test test-vm-full test-install
 
 setup:
 	scripts/setup.sh
@@ -30,8 +37,8 @@ setup-dev:
 lint: setup-dev
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --workspace --test e2e -- -D warnings
+	$(CLIPPY) --all-targets -- -D warnings
+	$(CLIPPY) --test e2e -- -D warnings
 	shellcheck .ci/run scripts/*.sh $$(find rootfs tests -name '*.sh')
 	scripts/python-lint.sh
 
@@ -42,7 +49,7 @@ test-native: build
 	$(AS_ROOT) cargo test --locked --workspace
 
 test-vm: build
-	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/python-test.sh'
+	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/python-test.sh && scripts/demo.sh'
 
 test-vm-full: build
 	scripts/with-host.sh sh -c '$(E2E) full:: && scripts/python-test.sh --full -m full'
@@ -59,3 +66,4 @@ fuzz: setup
 
 test-install: setup-dev
 	tests/install.sh path
+	tests/install.sh git

@@ -89,6 +89,8 @@ async fn a_templates_texts_are_refused_just_past_their_limits() {
     let put = async |template| client().put_template(template).await;
     assert_limit(4096, "description", async |n| put(proto::Template { description: text(n), ..empty() }).await).await;
     assert_limit(65_536, "script", async |n| put(proto::Template { warm_script: text(n), ..empty() }).await).await;
+    let parts = |count| proto::Template { image_digests: vec![image_digest.clone(); count], ..empty() };
+    assert_limit(128, "parts", async |n| put(parts(n)).await).await;
     let with_env = |bytes: usize| {
         let env = BTreeMap::from([("A".into(), text(bytes - 3))]);
         proto::Template { defaults: Some(proto::Defaults { env, ..Default::default() }), ..empty() }

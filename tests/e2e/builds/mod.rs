@@ -2,11 +2,16 @@
 
 pub mod registry;
 
-use std::fs;
+use std::{fs, time::Duration};
 
+use futures::{StreamExt, stream};
 use registry::{Registry, sandbox_of, sh};
-use sandtree_client::{BuildOptions, CommandOptions, ErrorReason, SnapshotOptions, TokenOptions, proto::STEP_PREFIX};
-use sandtree_tests::{TestBox, assert_fails, client, token_client};
+use sandtree_client::{
+    BuildOptions, CommandOptions, ErrorReason, SnapshotOptions, TokenOptions,
+    proto::{self, STEP_PREFIX, build_spec::Source, build_template_request::Part},
+};
+use sandtree_tests::{PATIENCE, TestBox, assert_fails, client, home, token_client};
+use tokio::time::timeout;
 
 #[tokio::test]
 async fn an_image_is_fetched_once_from_any_source_and_behaves_as_under_docker() {
@@ -92,4 +97,46 @@ async fn a_dockerfile_repeats_only_what_changed_and_its_template_starts_ready() 
     assert_eq!(sh(&sandbox_of("site").await, look).await, "served\nmade page app root built changed");
     old.rollback(&snapshot).await.unwrap();
     assert_eq!(sh(&old, look).await, "served\nmade page app root built app");
+}
+
+#[test]
+fn the_builder_has_no_privilege() {
+    let folder = home().root().join("builder").canonicalize().unwrap();
+    let mut processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+    let builder = processes.find(|path| fs::read_link(path.join("cwd")).is_ok_and(|cwd| cwd == folder)).unwrap();
+    let status = fs::read_to_string(builder.join("status")).unwrap();
+    assert!(status.contains("CapPrm:\t0000000000000000") && status.contains("NoNewPrivs:\t1"), "{status}");
+    assert!(!status.contains("Uid:\t0"), "{status}");
+}
+
+#[tokio::test]
+async fn a_dockerfile_past_its_limits_is_refused() {
+    for (text, words) in [
+        ("#".repeat(1 << 20), "no FROM"),
+        ("#".repeat((1 << 20) + 1), "the Dockerfile"),
+        ("FROM scratch\n".repeat(101), "at most 100 stages"),
+        (format!("ARG A={}\n{}FROM scratch", "x".repeat(1 << 17), "ARG B=$A\n".repeat(256)), "over 32 MiB"),
+    ] {
+        let built = client().build_template(BuildOptions::dockerfile(text, "."), |_| ()).await;
+        assert_fails(built, ErrorReason::InvalidArgument, words);
+    }
+}
+
+#[tokio::test]
+async fn a_thirty_third_build_waits_for_its_turn() {
+    let spec = proto::BuildSpec { source: Some(Source::LocalImage(String::new())), ..Default::default() };
+    let (client, mut builds) = (client(), Vec::new());
+    for number in 0..33 {
+        // It never answers for its files.
+        let requests = stream::iter([proto::BuildTemplateRequest { part: Some(Part::Spec(spec.clone())) }]);
+        let mut build = client.raw().builds().build_template(requests.chain(stream::pending())).await.unwrap();
+        if number < 32 {
+            build.get_mut().message().await.unwrap().unwrap();
+        }
+        builds.push(build.into_inner());
+    }
+    let mut last = builds.pop().unwrap();
+    assert!(timeout(Duration::from_secs(1), last.message()).await.is_err());
+    builds.pop();
+    assert!(timeout(PATIENCE, last.message()).await.unwrap().unwrap().is_some());
 }
