@@ -1,10 +1,10 @@
 import os
-import sys
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
 import pytest
+from loopback import DIALLED
 from stand_in import StandIn
 from support import Relay
 
@@ -12,32 +12,15 @@ from sandtree import AsyncClient, AsyncSandbox, Client, Sandbox
 
 # Whatever the developer's shell says, the tests talk to the daemon in SANDTREE_HOME and the frameworks to nobody.
 CLIENT_SETTINGS = [f"SANDTREE_{name}" for name in ("URL", "TOKEN", "TENANT", "CA_FILE", "ALLOW_CLEARTEXT")]
+CLIENT_SETTINGS.append("SANDTREE_REGISTRY_AUTH")
 for name in list(os.environ):
     if name in CLIENT_SETTINGS or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
         del os.environ[name]
 os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
 
-DIALLED: list[str] = []
-
-
-def refuse_other_hosts(event: str, arguments: tuple) -> None:
-    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = arguments[0]
-    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    else:
-        return
-    if host not in (None, "localhost", "127.0.0.1", "::1"):
-        DIALLED.append(host)
-        raise ConnectionRefusedError(f"tests may not dial {host}")
-
-
-sys.addaudithook(refuse_other_hosts)
-
 
 @pytest.fixture(autouse=True)
 def nothing_dials_out() -> Iterator[None]:
-    """Telemetry swallows its errors, so a refusal alone would go unseen."""
     yield
     hosts, DIALLED[:] = list(DIALLED), []
     assert hosts == []
