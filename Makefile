@@ -11,7 +11,7 @@ ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
 # Cargo would take make's number of jobs for its own.
-unexport MAKEFLAGS
+export CARGO_MAKEFLAGS :=
 
 demo: setup
 	cargo build --locked --release --package sandtree

@@ -58,7 +58,8 @@ pub struct Options {
 
 impl Options {
     pub fn wants(&self, measure: Measure) -> bool {
-        self.only.contains(&measure) || self.only.is_empty() && !(self.quick && [Measure::Size, Measure::Large].contains(&measure))
+        self.only.contains(&measure)
+            || self.only.is_empty() && !(self.quick && [Measure::Size, Measure::Large].contains(&measure))
     }
 
     pub(crate) fn wants_any(&self, measures: &[Measure]) -> bool {

@@ -37,7 +37,8 @@ fn program() -> Vec<u8> {
     let size = 120 + code.len() as u64;
     let header = [(2, 2), (62, 2), (1, 4), (BASE + 120, 8), (64, 8), (0, 8), (0, 4), (64, 2), (56, 2), (1, 2), (0, 6)];
     let segment = [(1, 4), (5, 4), (0, 8), (BASE, 8), (BASE, 8), (size, 8), (size, 8), (4096, 8)];
-    let fields = header.into_iter().chain(segment).flat_map(|(value, bytes)| value.to_le_bytes().into_iter().take(bytes));
+    let fields =
+        header.into_iter().chain(segment).flat_map(|(value, bytes)| value.to_le_bytes().into_iter().take(bytes));
     b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".iter().copied().chain(fields).chain(code).collect()
 }
 
@@ -86,7 +87,8 @@ fn answer(blobs: &Blobs, stream: TcpStream) -> Result<()> {
     let mut words = head.first().context("no request")?.split(' ');
     let (method, name) = (words.next(), words.next().and_then(|path| path.rsplit('/').next()));
     let body = name.and_then(|name| blobs.lock().get(name).cloned()).context("no such blob")?;
-    let named = if method == Some("HEAD") { format!("docker-content-digest: {}\r\n", digest(&body)) } else { "".into() };
+    let named =
+        if method == Some("HEAD") { format!("docker-content-digest: {}\r\n", digest(&body)) } else { "".into() };
     write!(stream.get_mut(), "HTTP/1.1 200 OK\r\nconnection: close\r\n{named}content-length: {}\r\n\r\n", body.len())?;
     Ok(stream.get_mut().write_all(if method == Some("HEAD") { &[] } else { &body })?)
 }

@@ -24,7 +24,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{failure::{self, Reasoned}, limits, source::Source};
+use crate::{
+    failure::{self, Reasoned},
+    limits,
+    source::Source,
+};
 
 pub const QUEUED: usize = 4;
 /// Each takes up to 256 MiB of memory, and as much disk as its layer.

@@ -49,7 +49,8 @@ fn whole(entry: &SourceEntry) -> SourceRange {
 
 impl<'a> Context<'a> {
     pub fn open(source: &'a dyn Source) -> Result<Self> {
-        let mut context = Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0, names_bytes: 0 };
+        let mut context =
+            Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0, names_bytes: 0 };
         if let Some(rules) = context.find(".dockerignore")?.filter(|entry| entry.kind() == FileKind::File) {
             context.ignored = Ignored::parse(&decode(&source.read_document(&rules.path, rules.size)?))?;
         }
@@ -150,7 +151,8 @@ mod tests {
     use crate::source::tests::Files;
 
     fn gathered(files: &Files, folder: &str) -> (Vec<String>, String) {
-        let (mut context, mut payload) = (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap(), Box::new(|| Ok(()))));
+        let (mut context, mut payload) =
+            (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap(), Box::new(|| Ok(()))));
         let top = context.find(folder).unwrap().unwrap().path;
         context.add_folder(&top, &mut payload).unwrap();
         (payload.items.iter().map(|item| item.path.display().to_string()).collect(), payload.digest())

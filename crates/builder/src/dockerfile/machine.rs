@@ -53,7 +53,8 @@ impl<'a> Machine<'a> {
                 CreateOptions::template(job.call(job.client.put_template(template))?.name)
             }
         };
-        let options = options.label(STEP_LABEL.0, STEP_LABEL.1).idle_time(IDLE, ExpiryAction::Delete).max_wait(WAIT_FOR_ROOM);
+        let options =
+            options.label(STEP_LABEL.0, STEP_LABEL.1).idle_time(IDLE, ExpiryAction::Delete).max_wait(WAIT_FOR_ROOM);
         let sandbox = job.call(job.client.create(options.network(job.spec.network.clone().unwrap_or_default())))?;
         Ok(self.sandbox.insert(sandbox).clone())
     }

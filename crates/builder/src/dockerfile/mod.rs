@@ -65,7 +65,8 @@ pub fn build(job: &Job, text: &[u8]) -> Result<Built> {
     }
     let platform = |prefix| PLATFORM.map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
     let globals = ["BUILD", "TARGET"].into_iter().flat_map(platform).collect();
-    let mut build = Build { job, escape, globals, stages, built: BTreeMap::new(), expanded_bytes: 0.into(), context: None };
+    let mut build =
+        Build { job, escape, globals, stages, built: BTreeMap::new(), expanded_bytes: 0.into(), context: None };
     for instruction in first {
         let declared = build.declare(instruction, &build.globals).with_context(|| place(instruction))?;
         build.globals.extend(declared);
@@ -267,7 +268,8 @@ impl<'a> Build<'a> {
         let mut payload = copy::new_payload(job)?;
         for document in &instruction.documents {
             let expander = Expander { variables, escape: '\\' };
-            let body = if document.expands { self.counted(expander.document(&document.body))? } else { document.body.clone() };
+            let body =
+                if document.expands { self.counted(expander.document(&document.body))? } else { document.body.clone() };
             let (path, kind) = (crate::source::tidy(&document.name), Kind::File(body.len() as u64));
             payload.push(Item { path, kind, mode: 0o644, owner: (0, 0), modified: copy::now() })?;
             payload.write_all(body.as_bytes())?;

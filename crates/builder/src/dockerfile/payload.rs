@@ -81,7 +81,15 @@ impl<R: Read> Read for Rationed<'_, R> {
 
 impl<'a> Payload<'a> {
     pub fn new(contents: File, carry_on: CarryOn<'a>) -> Self {
-        Self { items: Vec::new(), needs_folder: false, contents, bytes: 0, names_bytes: 0, hash: Sha256::new(), carry_on }
+        Self {
+            items: Vec::new(),
+            needs_folder: false,
+            contents,
+            bytes: 0,
+            names_bytes: 0,
+            hash: Sha256::new(),
+            carry_on,
+        }
     }
 
     pub fn push(&mut self, item: Item) -> Result<()> {

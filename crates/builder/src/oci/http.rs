@@ -48,7 +48,8 @@ struct PublicOnly(DefaultResolver, Ranges);
 
 fn check(ranges: &Ranges, address: IpAddr) -> Result<(), Reasoned> {
     ranges.check(address).map_err(|what| {
-        let message = format!("it leads to {what}, which takes a registry in the daemon's settings, or an admin who names it");
+        let message =
+            format!("it leads to {what}, which takes a registry in the daemon's settings, or an admin who names it");
         Reasoned(sandtree_client::ErrorReason::PermissionDenied, message)
     })
 }
@@ -104,7 +105,13 @@ impl Web {
     }
 
     /// Follows redirects. `authorization` goes only to the URL's own server.
-    pub fn ask(&self, method: Method, url: &str, authorization: Option<&str>, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    pub fn ask(
+        &self,
+        method: Method,
+        url: &str,
+        authorization: Option<&str>,
+        headers: &[(&str, &str)],
+    ) -> Result<Response<Body>> {
         let first: Uri = url.parse().with_context(|| format!("{url:?} is no URL"))?;
         let mut url = first.clone();
         for _ in 0..=REDIRECTS {
@@ -128,7 +135,9 @@ impl Web {
                     url = follow(&url, location.to_str()?).context("the registry's redirect is no URL, or drops TLS")?
                 }
                 // Its challenge would be answered with the registry's login.
-                None if response.status() == 401 && !at_home => bail!("the registry redirects to a server that refuses"),
+                None if response.status() == 401 && !at_home => {
+                    bail!("the registry redirects to a server that refuses")
+                }
                 None => return Ok(response),
             }
         }

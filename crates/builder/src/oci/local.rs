@@ -65,7 +65,11 @@ impl Seek for Cursor<'_> {
 }
 
 impl<'a> Local<'a> {
-    pub fn open(source: &'a dyn Source, scratch_file: impl Fn() -> Result<NamedTempFile>, carry_on: layer::CarryOn) -> Result<Self> {
+    pub fn open(
+        source: &'a dyn Source,
+        scratch_file: impl Fn() -> Result<NamedTempFile>,
+        carry_on: layer::CarryOn,
+    ) -> Result<Self> {
         let mut members = BTreeMap::new();
         source.list(vec![String::new()], &mut |entry| {
             members.insert(PathBuf::from(&entry.path), SourceRange { path: entry.path, offset: 0, length: entry.size });

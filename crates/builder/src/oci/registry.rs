@@ -12,7 +12,10 @@ use base64::prelude::*;
 use sandtree_client::{ErrorReason, proto::RegistryLogin};
 use sandtree_net::Ranges;
 use sandtree_proto::builder::v1::Assignment;
-use ureq::{Body, http::{Response, StatusCode}};
+use ureq::{
+    Body,
+    http::{Response, StatusCode},
+};
 
 use super::{
     Origin,
@@ -122,7 +125,10 @@ impl<'a> Repository<'a> {
             return Ok(Some(reference.version.clone()));
         }
         match self.ask(Method::Head, &format!("manifests/{}", reference.version), &[("accept", MANIFESTS)]) {
-            Ok(response) => Ok(Some(header(&response, "docker-content-digest").into()).filter(|it: &String| check_digest(it).is_ok())),
+            Ok(response) => {
+                Ok(Some(header(&response, "docker-content-digest").into())
+                    .filter(|it: &String| check_digest(it).is_ok()))
+            }
             Err(error) if error.is::<Unexpected>() => Ok(None),
             Err(error) => Err(error),
         }
@@ -161,7 +167,13 @@ impl<'a> Repository<'a> {
         answer
     }
 
-    fn ask_server(&self, server: &Server, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    fn ask_server(
+        &self,
+        server: &Server,
+        method: Method,
+        path: &str,
+        headers: &[(&str, &str)],
+    ) -> Result<Response<Body>> {
         let mut ask = || {
             let url = format!("{}/v2/{}/{path}", server.url.borrow(), self.name);
             let answer = self.web.ask(method, &url, server.authorization.borrow().as_deref(), headers);
@@ -252,7 +264,8 @@ impl Origin for Repository<'_> {
         while done < which.size {
             let (before, range) = (done, format!("bytes={done}-"));
             let headers = [("range", &*range)];
-            let response = self.ask(Method::Get, &format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
+            let response =
+                self.ask(Method::Get, &format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
             let resumed = response.status() == 206;
             let in_place = header(&response, "content-range").starts_with(&format!("bytes {done}-"));
             ensure!(!resumed || in_place, "the registry resumed a download at the wrong place");

@@ -69,7 +69,9 @@ fn steps(store: &Store, tenant: &Tenant) -> Result<HashMap<String, Vec<Snapshot>
         let page = store.snapshots(tenant, &filter, after, 500)?;
         let Some(last) = page.last() else { return Ok(steps) };
         after = last.seq;
-        for step in page.into_iter().filter(|it| it.name.as_ref().is_some_and(|it| it.as_str().starts_with(STEP_PREFIX))) {
+        for step in
+            page.into_iter().filter(|it| it.name.as_ref().is_some_and(|it| it.as_str().starts_with(STEP_PREFIX)))
+        {
             let template = model::decode::<SnapshotMeta>(&step.meta)?.profile.template;
             steps.entry(template).or_default().push(Snapshot { meta: String::new(), ..step });
         }

@@ -14,7 +14,10 @@ use nix::{
 use rustix::fs::OFlags;
 
 use super::mount;
-use crate::{failure::log, sys::{self, Context}};
+use crate::{
+    failure::log,
+    sys::{self, Context},
+};
 
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -33,7 +36,8 @@ pub fn set_up() -> io::Result<()> {
     devices()?;
 
     // Otherwise /run is a folder like any other, as it is under Docker.
-    let fstab = sys::open_regular(Path::new("/etc/fstab"), OFlags::RDONLY).and_then(|it| sys::read_start(&it, 64 << 10));
+    let fstab =
+        sys::open_regular(Path::new("/etc/fstab"), OFlags::RDONLY).and_then(|it| sys::read_start(&it, 64 << 10));
     let is_for_run = |line: &str| line.split_whitespace().take(3).eq(["tmpfs", "/run", "tmpfs"]);
     if String::from_utf8_lossy(&fstab.unwrap_or_default()).lines().any(is_for_run) {
         // Packages make their folders in /run when they are installed, and nothing here would make them again.

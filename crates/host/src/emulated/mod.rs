@@ -66,14 +66,14 @@ pub fn start<D: Default>(
         address,
         port: home.free_port(&config.host)?,
     };
-    let boot = |machine: &keeper::Machine| {
-        let mut initramfs = Archive::default();
-        initramfs.console();
-        initramfs.file("/init", 0o755, include_str!("init.sh"));
+    let mut initramfs = Archive::default();
+    initramfs.console();
+    initramfs.file("/init", 0o755, include_str!("init.sh"));
+    plan.debian.add_host_files(&mut initramfs)?;
+    elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
+    plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
+    let mut boot = |machine: &keeper::Machine| {
         initramfs.file(LAUNCH_FILE, 0o600, launch(machine.port)?);
-        plan.debian.add_host_files(&mut initramfs)?;
-        elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
-        plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
         let bytes = initramfs.to_bytes()?;
         fs::write(&initramfs_file, bytes).with_context(|| format!("can't write to {:?}", home.root()))?;
         boot(home, machine, &config.host, trusted)
