@@ -1,21 +1,31 @@
 """The Inspect provider in real evaluations. Inspect's own suite is in test_inspect_suite.py."""
 
 import asyncio
+import os
 import subprocess
 import sys
 from datetime import UTC, datetime
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import inspect_ai
 import pytest
+from images import busybox, oci_layout, write
 from inspect_ai.dataset import Sample
 from inspect_ai.scorer import includes
 from inspect_ai.solver import solver
-from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentSpec, SandboxUnavailableError, sandbox
+from inspect_ai.util import (
+    ComposeConfig,
+    OutputLimitExceededError,
+    SandboxEnvironmentSpec,
+    SandboxUnavailableError,
+    sandbox,
+)
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
 from support import commands_with, eventually
 
-from sandtree import AsyncClient, Limits
+from sandtree import AsyncClient, InvalidArgumentError, Limits, WorkloadError
+from sandtree._inspect_config import container_of
 from sandtree.inspect_ai import SandtreeConfig, SandtreeEnvironment
 
 
@@ -71,6 +81,126 @@ def test_inspects_cli_destroys_a_sandbox_that_was_kept_and_no_other(client, box,
     subprocess.run([*cleanup, kept.id], check=True)
     assert client.sandboxes(labels={"inspect.task": unique}) == []
     assert subprocess.run([*cleanup, box.id], capture_output=True).returncode != 0 and box.run(["true"]).ok
+
+
+@solver
+def run(script):
+    async def solve(state, generate):
+        state.output.completion = (await sandbox().exec(["sh", "-c", script])).stdout
+        info = await sandbox().as_type(SandtreeEnvironment).sandbox.info()
+        state.metadata["seen"] = [info.network.mode, info.size.memory_mib, info.template]
+        return state
+
+    return solve
+
+
+def outputs(name, spec, script, metadata=({},), **options):
+    task = inspect_ai.Task(
+        [Sample("Go.", metadata=one) for one in metadata], solver=run(script), sandbox=spec, name=name
+    )
+    [log] = inspect_ai.eval(task, model=None, display="none", **options)
+    assert log.status == "success", log.error
+    return [(sample.output.completion, *sample.metadata["seen"]) for sample in log.samples]
+
+
+@pytest.mark.full
+def test_a_task_written_for_docker_runs_its_dockerfile_and_inspects_cli_destroys_what_is_kept(
+    client, box, tmp_path, unique
+):
+    busybox(tmp_path / "task/root")
+    write(tmp_path, {"task/Dockerfile": "FROM scratch\nCOPY root /\nRUN echo built >/note\nUSER app\n"})
+    spec, script = ("docker", "task/Dockerfile"), "echo $(whoami) $(cat /note)"
+    [found] = outputs(unique, spec, script, sandbox="sandtree", sandbox_cleanup=False)
+    assert found[:2] == ("app built\n", "none")
+    assert len(client.sandboxes(labels={"inspect.task": unique})) == 1
+    subprocess.run(["inspect", "sandbox", "cleanup", "sandtree"], check=True)
+    assert client.sandboxes(labels={"inspect.task": unique}) == [] and box.run(["true"]).ok
+
+
+SERVICE = """
+services:
+  default:
+    image: IMAGE
+    command: sh -c 'sleep 2; echo $$FLAG $$WRAPPED >part; mv part flag; sleep 9999'
+    healthcheck:
+      test: test -e flag
+    environment:
+      FLAG: ${SAMPLE_METADATA_FLAG:?}
+    user: app
+    working_dir: /tmp
+    mem_limit: 128m
+    network_mode: none
+"""
+
+
+@pytest.fixture
+def image(tmp_path):
+    entrypoint = ["sh", "-c", 'WRAPPED=yes exec "$@"', "entrypoint"]
+    return oci_layout(tmp_path / "layout", *(f"--config.entrypoint={word}" for word in entrypoint))
+
+
+@pytest.mark.full
+def test_a_compose_file_is_found_and_each_sample_gets_a_healthy_service_of_its_own(client, image, tmp_path, unique):
+    write(tmp_path, {"compose.yaml": SERVICE.replace("IMAGE", image)})
+    first, second = outputs(unique, "sandtree", "echo $(whoami) $(cat flag)", [{"flag": "one"}, {"flag": "two"}])
+    assert (first[:3], second[:3]) == (("app one yes\n", "none", 128), ("app two yes\n", "none", 128))
+    assert first[3] == second[3] and client.sandboxes(labels={"inspect.task": unique}) == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("command", "check", "cause"),
+    [
+        ("sh -c 'echo why; exit 3'", "{test: exit 1}", "command ended with exit code 3, after 'why'"),
+        ("sleep 9999", "{test: exit 1, retries: 1, interval: 1s, timeout: 1s}", "not healthy within 2 s"),
+    ],
+)
+async def test_a_service_that_is_never_healthy_fails_and_leaves_nothing(client, image, unique, command, check, cause):
+    service = f"image: '{image}', user: app, working_dir: /tmp, mem_limit: 128m, network_mode: none"
+    write(Path(), {"compose.yaml": f"services: {{a: {{{service}, command: {command}, healthcheck: {check}}}}}"})
+    with pytest.raises(WorkloadError, match=cause):
+        await SandtreeEnvironment.sample_init(unique, "compose.yaml", {})
+    assert client.sandboxes(labels={"inspect.task": unique}) == []
+
+
+@pytest.mark.full
+async def test_a_template_that_is_evicted_during_an_evaluation_is_built_again(client, image, unique):
+    config = SandtreeConfig(image=image, memory_mib=128)
+    before = {template.name for template in client.templates()}
+    await SandtreeEnvironment.task_init(unique, config)
+    [made] = [it.name for it in client.templates() if it.name not in before and it.name.startswith("container-")]
+    client.delete_template(made)
+    environments = await SandtreeEnvironment.sample_init(unique, config, {})
+    assert [it.template for it in client.sandboxes(labels={"inspect.task": unique})] == [made]
+    await SandtreeEnvironment.sample_cleanup(unique, config, environments, False)
+
+
+async def test_several_services_are_refused_by_name_before_any_sample(tmp_path):
+    write(tmp_path, {"compose.yaml": "services:\n  default: {image: $SAMPLE_METADATA_IMAGE}\n  victim: {image: b}\n"})
+    model = ComposeConfig(services={"default": {"image": "a"}, "victim": {"image": "b"}})
+    for config in ("compose.yaml", model):
+        with pytest.raises(InvalidArgumentError, match="one service, and this has 2: default, victim"):
+            await SandtreeEnvironment.task_init("task", config)
+
+
+def test_each_form_of_configuration_says_what_to_build(tmp_path):
+    assert container_of("base", {}) is None
+    assert container_of("gpu.Dockerfile", {}).recipe.dockerfile == str(tmp_path / "gpu.Dockerfile")
+    model = ComposeConfig(services={"a": {"build": {"no_cache": True}, "cpus": 2, "x-default": True}})
+    recipe = container_of(model, {}).recipe
+    assert (os.path.normpath(recipe.dockerfile), recipe.no_cache, recipe.cpus) == (f"{tmp_path}/Dockerfile", True, 2)
+    write(tmp_path, {"a.yml": "services: {a: {build: ., cpus: 2, mem_limit: 1g}}"})
+    ours = container_of(SandtreeConfig(compose="a.yml", cpus=1, network=["a.test"], build_network="none"), {})
+    assert (ours.recipe.cpus, ours.recipe.memory_mib, ours.recipe.network, ours.network) == (
+        1,
+        1024,
+        "none",
+        ("a.test",),
+    )
+    with pytest.raises(InvalidArgumentError, match="not named like a Dockerfile"):
+        container_of(str(tmp_path), {})
+    with pytest.raises(ValueError, match="only one of template, image"):
+        SandtreeConfig(template="a", image="b")
 
 
 HOLDER = """

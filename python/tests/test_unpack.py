@@ -137,3 +137,10 @@ def test_the_daemons_gaps_merge_into_one_that_counts_every_missing_byte():
     for gap, data in ((0, b"start"), (10, b"middle"), (100, b"end")):
         capture.push(gap, data)
     assert (capture.data, capture.dropped, capture.dropped_at) == (b"startend", 116, 5)
+
+
+def test_without_outward_links_only_those_that_lead_down_are_made(tmp_path):
+    targets = {"down": "folder/file", "here": ".", "absolute": "/etc/passwd", "up": "../x", "round": "here/../x"}
+    archive = [entry(name, tarfile.SYMTYPE, linkname=target) for name, target in targets.items()]
+    unpack([*archive, END], tmp_path, outward_links=False)
+    assert sorted(os.listdir(tmp_path)) == ["down", "here"]

@@ -27,7 +27,7 @@ _FILES = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)
 _PAX_RECORD = re.compile(rb"([0-9]{1,7}) ([^=]{1,255})=")
 
 
-def unpack(chunks: Iterable[bytes], target: str | os.PathLike[str]) -> None:
+def unpack(chunks: Iterable[bytes], target: str | os.PathLike[str], *, outward_links: bool = True) -> None:
     source = _Input(chunks)
     # Read first, so that a call that fails at once leaves no empty target behind.
     entry = _next_entry(source)
@@ -35,7 +35,7 @@ def unpack(chunks: Iterable[bytes], target: str | os.PathLike[str]) -> None:
         source.finish()
     os.makedirs(target, exist_ok=True)
     with closing(LocalFolder(target)) as root:
-        unpacker = _Unpacker(root, source)
+        unpacker = _Unpacker(root, source, outward_links)
         while entry is not None:
             unpacker.add(entry)
             entry = _next_entry(source)
@@ -112,8 +112,9 @@ def _pax_records(body: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 class _Unpacker:
-    def __init__(self, root: LocalFolder, source: _Input) -> None:
+    def __init__(self, root: LocalFolder, source: _Input, outward_links: bool) -> None:
         self._root = root
+        self._outward_links = outward_links
         self._source = source
         # What a hard link may name. A file that was there before may have other names outside the target.
         self._files: set[str] = set()
@@ -153,8 +154,11 @@ class _Unpacker:
             self._source.read(-entry.size % _BLOCK)
             self._files.add(path)
         elif entry.issym():
-            self._files.discard(path)
-            self._root.symlink(names, self._checked(entry.linkname))
+            target = self._checked(entry.linkname)
+            # Even a `..` that seems to stay inside can lead out, after another link.
+            if self._outward_links or not (target.startswith("/") or ".." in target.split("/")):
+                self._files.discard(path)
+                self._root.symlink(names, target)
         elif entry.islnk():
             existing = self._inside(entry.linkname)
             if "/".join(existing) not in self._files:

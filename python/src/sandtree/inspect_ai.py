@@ -1,10 +1,12 @@
 """A sandbox provider for Inspect: `Task(sandbox="sandtree")`. It needs the extra `inspect`."""
 
+import logging
 import os
 import shlex
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -23,8 +25,9 @@ from pydantic import BaseModel
 
 from sandtree import AsyncClient, AsyncSandbox, Limits, OutputStream, errors
 from sandtree._async.runtime import finish
+from sandtree._containers import Container, Recipe, launch
 from sandtree._data import Capture
-from sandtree._leases import BLOCK_LIFETIME
+from sandtree._inspect_config import SandtreeConfig, container_of, settings_of, varies_by_sample
 
 __all__ = ["SandtreeConfig", "SandtreeEnvironment"]
 
@@ -32,27 +35,13 @@ _ANY_RUN = {"framework": "inspect"}
 _RUN = uuid.uuid4().hex
 # Those whose lifetimes are being renewed. Inspect skips a sample's clean-up when it is told to keep sandboxes.
 _held: set["SandtreeEnvironment"] = set()
+# So that the samples of a run get the same image, and do not each send its context.
+_built: dict[tuple[Recipe, bool], launch.Built] = {}
 
 
 def _this_run() -> dict[str, str]:
     # The process id tells apart workers that were forked after the import.
     return {**_ANY_RUN, "inspect.run": f"{_RUN}-{os.getpid()}"}
-
-
-class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
-    """What each sample's sandbox is made from, as in `Client.create`. A plain string is a template's name."""
-
-    template: str | None = None
-    snapshot: str | None = None
-    cpus: float | None = None
-    memory_mib: int | None = None
-    disk_mib: int | None = None
-    network: Literal["none", "open"] | tuple[str, ...] = "none"
-    secrets: tuple[str, ...] = ()
-    limits: Limits | None = None
-    max_wait: float | None = None
-    lifetime: float = BLOCK_LIFETIME
-    """How long a sandbox outlasts an evaluation that crashes. It is renewed while the sample runs; 0 is for ever."""
 
 
 @sandboxenv(name="sandtree")
@@ -64,6 +53,10 @@ class SandtreeEnvironment(SandboxEnvironment):
         """For solvers and scorers that snapshot, roll back or fork."""
 
     @classmethod
+    def config_files(cls) -> list[str]:
+        return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
+
+    @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
         return SandtreeConfig(**config)
 
@@ -73,10 +66,14 @@ class SandtreeEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """Fails once, before any sample does, if there is no daemon or nothing to start from."""
-        settings = _settings(config)
+        """Fails once, before any sample does, if there is no daemon, or nothing to start from, or the build fails."""
+        settings = settings_of(config)
         async with AsyncClient() as client:
-            if settings.snapshot:
+            if varies_by_sample(settings):
+                await client.caller()
+            elif container := container_of(config, {}):
+                await _build(client, container, again=True)
+            elif settings.snapshot:
                 await client.snapshot(settings.snapshot)
             else:
                 await client.template(settings.template or "base")
@@ -86,13 +83,15 @@ class SandtreeEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         labels = {**_this_run(), "inspect.task": task_name[:200]}
-        client = AsyncClient()
-        try:
-            sandbox = await client.create(**dict(_settings(config)), labels=labels)
-            environment = cls(client, await sandbox.__aenter__())
-        except BaseException:
-            await finish(client.close)
-            raise
+        container = container_of(config, metadata)
+        async with AsyncExitStack() as undo:
+            client = AsyncClient()
+            undo.push_async_callback(finish, client.close)
+            sandbox = await undo.enter_async_context(await _create(client, settings_of(config), container, labels))
+            if container:
+                await launch.start(sandbox, container, await _build(client, container))
+            undo.pop_all()
+        environment = cls(client, sandbox)
         _held.add(environment)
         return {"default": environment}
 
@@ -115,6 +114,7 @@ class SandtreeEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
+        _built.clear()
         while _held:
             ours = _held.pop()
             ours._client._connection.leases.end(ours.sandbox.id)
@@ -192,16 +192,36 @@ class SandtreeEnvironment(SandboxEnvironment):
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        argv = ["sandtree", "exec", "-it", self.sandbox.id, *([f"--user={user}"] if user else []), "--", "bash", "-l"]
+        argv = ["sandtree", "exec", "-it", self.sandbox.id, *([f"--user={user}"] if user else []), "--"]
+        argv += ["sh", "-c", "[ -x /bin/bash ] && exec /bin/bash -l; exec sh -l"]
         return SandboxConnection(type="sandtree", command=shlex.join(argv))
 
 
-def _settings(config: SandboxEnvironmentConfigType | None) -> SandtreeConfig:
-    if config is None or isinstance(config, str):
-        return SandtreeConfig(template=config)
-    if not isinstance(config, SandtreeConfig):
-        raise errors.InvalidArgumentError(f"give a template's name or a SandtreeConfig, not {type(config).__name__}")
-    return config
+async def _build(client: AsyncClient, container: Container, *, again: bool = False) -> launch.Built:
+    key = container.recipe, launch.names_a_program(container)
+    if again or key not in _built:
+        _built[key] = await launch.build(client, container, logging.getLogger(__name__))
+    return _built[key]
+
+
+async def _create(
+    client: AsyncClient, settings: SandtreeConfig, container: Container | None, labels: dict[str, str]
+) -> AsyncSandbox:
+    create = partial(
+        client.create, secrets=settings.secrets, max_wait=settings.max_wait, lifetime=settings.lifetime, labels=labels
+    )
+    if container is None:
+        own = {"template", "snapshot", "cpus", "memory_mib", "disk_mib", "network"}
+        return await create(**settings.model_dump(include=own), limits=settings.limits)
+    limits = settings.limits or (Limits(processes=container.processes) if container.processes else None)
+    create = partial(create, env=container.env, network=container.network, limits=limits)
+    try:
+        return await create((await _build(client, container)).template)
+    except errors.NotFoundError as error:
+        # The daemon has evicted it since.
+        if error.reason != "TEMPLATE_NOT_FOUND":
+            raise
+    return await create((await _build(client, container, again=True)).template)
 
 
 @contextmanager

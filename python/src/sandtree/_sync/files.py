@@ -139,15 +139,18 @@ class Files:
         """Unpacks an uncompressed tar archive into `path`. Root can `keep_owners`, which go by their ids."""
         self._upload_archive(runtime.blocking_chunks(archive), path, keep_owners)
 
-    def download_folder(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> None:
+    def download_folder(
+        self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES, outward_links: bool = True
+    ) -> None:
         """Copies a folder's contents into `local`, which is made if need be, keeping links, modes and times.
 
         Whatever the guest sends, nothing outside `local` is touched, and no setuid bit or device is made. Links can
-        point anywhere. Each file lands whole; after an error, the files before it stay.
+        point anywhere; without `outward_links`, those that are absolute or have a `..` are left out. Each file lands
+        whole; after an error, the files before it stay.
         """
 
         def save(messages: Iterator[pb.DownloadFolderResponse]) -> None:
-            unpack(_limited(messages, limit), local)
+            unpack(_limited(messages, limit), local, outward_links=outward_links)
 
         request = pb.DownloadFolderRequest(folder=self._at(path))
         self._connection.repeat(lambda: self._transport.download(rpc.DOWNLOAD_FOLDER, request, save))
