@@ -155,9 +155,10 @@ def test_a_file_needs_exactly_one_service(read, text, cause):
 
 def test_a_small_file_cant_grow_past_its_limits(read, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    merges = "".join(f"x-{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+    wide = "x-a: &a {" + ", ".join(f"k{n}: v" for n in range(1000)) + "}\nservices: {a: {image: a}}\nx-b: [%s]"
+    assert read(wide % ("{<<: *a}," * 10)).recipe.image == "a"
     with pytest.raises(InvalidArgumentError, match="over 100000 keys"):
-        read("x-0: &a0 {a: b}\n" + merges)
+        read(wide % ("{<<: *a}," * 100))
     aliases = f"x-a: &a {'a' * 1024}\nservices: {{a: {{image: a, command: [%s]}}}}"
     assert len(read(aliases % ("*a," * 1023)).command) == 1023
     with pytest.raises(InvalidArgumentError, match="over 1 MiB"):

@@ -68,10 +68,12 @@ class SandtreeEnvironment(SandboxEnvironment):
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         """Fails once, before any sample does, if there is no daemon, or nothing to start from, or the build fails."""
         settings = settings_of(config)
+        varies = varies_by_sample(settings)
+        container = None if varies else container_of(config, {})
         async with AsyncClient() as client:
-            if varies_by_sample(settings):
+            if varies:
                 await client.caller()
-            elif container := container_of(config, {}):
+            elif container:
                 await _build(client, container, again=True)
             elif settings.snapshot:
                 await client.snapshot(settings.snapshot)

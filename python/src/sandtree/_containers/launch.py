@@ -39,7 +39,8 @@ async def build(client: AsyncClient, container: Container, log: logging.Logger) 
 
     # A cached template is not booted until it is used, so this one only tells what the image would run.
     in_place_of_cmd = ["-"] if names_a_program(container) else []
-    options = asdict(container.recipe) | {"args": dict(container.recipe.args)}
+    options = asdict(container.recipe)
+    options["args"] = dict(container.recipe.args)
     if container.recipe.dockerfile is None:
         del options["network"]
     whole = await client.build_template(**options, entrypoint=True, start=in_place_of_cmd, on_progress=tell)
