@@ -129,13 +129,16 @@ async fn a_thirty_third_build_waits_for_its_turn() {
     for number in 0..33 {
         // It never answers for its files.
         let requests = stream::iter([proto::BuildTemplateRequest { part: Some(Part::Spec(spec.clone())) }]);
-        let mut build = client.raw().builds().build_template(requests.chain(stream::pending())).await.unwrap();
+        // A call is not over while its requests are open, so they end with the handle.
+        let (handle, end) = tokio::sync::oneshot::channel::<()>();
+        let requests = requests.chain(stream::pending()).take_until(end);
+        let mut build = client.raw().builds().build_template(requests).await.unwrap();
         if number < 32 {
             build.get_mut().message().await.unwrap().unwrap();
         }
-        builds.push(build.into_inner());
+        builds.push((build.into_inner(), handle));
     }
-    let mut last = builds.pop().unwrap();
+    let (mut last, _handle) = builds.pop().unwrap();
     assert!(timeout(Duration::from_secs(1), last.message()).await.is_err());
     builds.pop();
     assert!(timeout(PATIENCE, last.message()).await.unwrap().unwrap().is_some());

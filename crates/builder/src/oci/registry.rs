@@ -177,12 +177,19 @@ impl<'a> Repository<'a> {
         let mut ask = || {
             let url = format!("{}/v2/{}/{path}", server.url.borrow(), self.name);
             let answer = self.web.ask(method, &url, server.authorization.borrow().as_deref(), headers);
-            if !(server.try_plain.take() && answer.is_err()) {
+            if answer.is_ok() || !server.try_plain.get() {
+                server.try_plain.set(false);
                 return answer;
             }
-            let plain = self.web.ask(method, &url.replacen("https", "http", 1), None, headers);
-            // A server with TLS answers so, and then the first error says more.
-            let Some(plain) = plain.ok().filter(|plain| plain.status() != 400) else { return answer };
+            let plain = match (answer, self.web.ask(method, &url.replacen("https", "http", 1), None, headers)) {
+                // A server with TLS answers so, and then the first error says more.
+                (answer, Ok(plain)) if plain.status() == 400 => return answer,
+                (Err(tls), Err(plain)) if format!("{tls:#}") != format!("{plain:#}") => {
+                    return Err(plain.context(format!("with TLS, {tls:#}; and without")));
+                }
+                (_, plain) => plain?,
+            };
+            server.try_plain.set(false);
             server.url.replace_with(|url| url.replacen("https", "http", 1));
             Ok(plain)
         };
