@@ -1,8 +1,14 @@
 """Small root file systems and images, made with the tools that scripts/setup.sh --dev installs."""
 
+import json
+import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from support import REPOSITORY, eventually
 
 PROGRAMS = "cat chmod echo find grep id ln ls mkdir mv pwd rm sh sleep stat tail tar test touch true whoami"
 
@@ -38,3 +44,25 @@ def oci_layout(layout: Path, *settings: str) -> str:
     ):
         subprocess.run(["umoci", *arguments], check=True)
     return f"oci:{image}"
+
+
+@contextmanager
+def registry(folder: Path, image: str) -> Iterator[str]:
+    """Debian's registry on loopback, for `user` with the password `secret`. Gives the reference of `image` in it."""
+    settings = {
+        "version": 0.1,
+        "http": {"addr": "127.0.0.1:0"},
+        "storage": {"filesystem": {"rootdirectory": str(folder / "storage")}},
+        "auth": {"htpasswd": {"realm": "tests", "path": str(folder / "users")}},
+    }
+    users = "user:$2b$04$sandtreesandtreesandturefzRSQrAoaOyOU7xHwbdnuq8X8/Sj2"
+    write(folder, {"config.yml": json.dumps(settings), "users": users})
+    argv = [REPOSITORY / "scripts/tool.sh", "docker-registry", "serve", folder / "config.yml"]
+    with (folder / "log").open("w") as log, subprocess.Popen(argv, stdout=log, stderr=log) as server:
+        try:
+            host = eventually(lambda: re.search(r'listening on (\S+)"', (folder / "log").read_text()))[1]
+            push = ["skopeo", "--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]
+            subprocess.run([*push, "--dest-creds=user:secret", image, f"docker://{host}/tests/image"], check=True)
+            yield f"{host}/tests/image"
+        finally:
+            server.kill()

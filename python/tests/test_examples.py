@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import REPOSITORY
+from support import REPOSITORY, eventually
 
 EXPECTED = {
     "best_of_n.py": ["Scores out of 3: [1, 2, 3]", "Kept: sort -n | tail -n 1"],
@@ -37,7 +37,8 @@ def test_eight_rollouts_are_graded_on_their_files_alone_and_their_patches_apply(
     assert [claim for claim, _ in grades] == ["failure"] + ["success"] * 7
     assert [number for number, (_, grade) in enumerate(grades) if grade == "passes"] == [3, 5]
     assert {box.id for box in client.sandboxes()} <= {box.id for box in before}
-    assert client.snapshots(labels={"example": "rollouts"}) == []
+    # The daemon collects the snapshot that a cold boot made, which has its parent's labels, after its sandbox has gone.
+    eventually(lambda: not client.snapshots(labels={"example": "rollouts"}))
 
     patches = sorted((tmp_path / "patches").iterdir())
     assert len({patch.read_bytes() for patch in patches}) == 8 and patches[0].read_bytes() == b""

@@ -1,10 +1,12 @@
 """Templates from images, Dockerfiles and snapshots."""
 
+import asyncio
+import re
 import subprocess
 import tarfile
 
 import pytest
-from images import busybox, oci_layout, write
+from images import busybox, oci_layout, registry, write
 from support import END, entry
 
 from sandtree import AsyncClient, BuildFailedError, Defaults, InvalidArgumentError, Size
@@ -24,6 +26,19 @@ def test_an_image_gives_commands_its_user_folder_and_variables_in_either_format(
     archive = f"docker-archive:{tmp_path}/saved.tar"
     subprocess.run(["skopeo", "--insecure-policy", "copy", "--quiet", image, archive], check=True)
     assert template.cached and client.build_template(image=archive).name == template.name
+
+
+async def test_a_registry_takes_a_login_and_callers_who_ask_at_once_share_one_download(tmp_path, unique):
+    with registry(tmp_path / "registry", oci_layout(tmp_path / "layout", f"--config.env=A={unique}")) as image:
+        host = image.partition("/")[0]
+        async with AsyncClient() as client:
+            with pytest.raises(BuildFailedError, match="login"):
+                await client.build_template(image=image, logins={host: ("user", "wrong")})
+            builds = (client.build_template(image=image, logins={host: ("user", "secret")}) for _ in range(3))
+            templates = await asyncio.gather(*builds)
+    assert len({template.name for template in templates}) == 1 and templates[0].defaults.env["A"] == unique
+    sent = re.findall(r'"GET (\S+/blobs/\S+) \S+" 200 .*sandtree', (tmp_path / "registry/log").read_text())
+    assert len(sent) == len(set(sent)) == 2
 
 
 def test_an_instruction_that_is_not_supported_is_refused_by_name_and_line(client, tmp_path):
