@@ -3,8 +3,9 @@
 use std::{
     collections::BTreeSet,
     ffi::OsStr,
+    fs::File,
     io::{self, BufWriter, Read, Write},
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Component, Path, PathBuf},
     process::Stdio,
     thread,
@@ -21,7 +22,7 @@ use crate::{
 };
 
 /// lz4 costs a guest next to nothing, and halves what is uploaded and read. Fixed times make the result repeatable.
-pub(crate) const OPTIONS: &str = "-noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 -mkfs-time 0 \
+pub(crate) const OPTIONS: &str = "-noI -noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -mkfs-time 0 \
                                   -exit-on-error -quiet -no-progress -mem 256M -comp lz4";
 const MAX_ENTRIES: usize = 5_000_000;
 pub(crate) const MAX_BYTES: u64 = 64 << 30;
@@ -50,8 +51,24 @@ pub(crate) fn pack<T>(image: &Path, tightly: bool, write: impl FnOnce(&mut dyn W
     match written {
         Err(error) if broken(&error) => Err(packed.err().unwrap_or(error)),
         Err(error) => Err(error),
-        Ok(result) => packed.map(|()| result),
+        Ok(result) => packed.and_then(|()| clear_root_time(image).context("can't date the image")).map(|()| result),
     }
+}
+
+/// sqfstar 4.5 dates the root now, whatever `-root-time` says, and an image is known by its digest. `-noI` leaves the
+/// inodes uncompressed, in blocks of 8 KiB that each follow their length.
+fn clear_root_time(image: &Path) -> io::Result<()> {
+    const ROOT_INODE: u64 = 32;
+    const INODE_TABLE: u64 = 64;
+    const TIME_IN_INODE: u64 = 8;
+    let file = File::options().read(true).write(true).open(image)?;
+    let field = |at| {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, at).map(|()| u64::from_le_bytes(bytes))
+    };
+    let root = field(ROOT_INODE)?;
+    let (block, time) = (field(INODE_TABLE)? + (root >> 16), (root & 0xffff) + TIME_IN_INODE);
+    (time..time + 4).try_for_each(|at| file.write_all_at(&[0], block + 2 * (1 + at / 8192) + at))
 }
 
 /// Rewrites the tarball in the one dialect that every release of sqfstar reads alike: plain relative names, and
@@ -194,6 +211,25 @@ fn relative(name: &[u8]) -> Result<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_root_has_no_date_wherever_its_inode_lies() {
+        // These inodes take 24 bytes and the link's target, so that the root's crosses the end of a block.
+        for length in (1..60).step_by(3) {
+            let folder = tempfile::tempdir().unwrap();
+            let mut tarball = tar::Builder::new(Vec::new());
+            for (name, length) in [("a", 4030), ("b", 4030), ("c", length)] {
+                tarball.append_link(&mut header(EntryType::Symlink, 0o777), name, "x".repeat(length)).unwrap();
+            }
+            let image = folder.path().join("image");
+            convert(&tarball.into_inner().unwrap()[..], &image).unwrap();
+            let listed = std::process::Command::new("unsquashfs").arg("-lln").arg(image).env("TZ", "UTC").output();
+            let listed = String::from_utf8(listed.unwrap().stdout).unwrap();
+            let lines: Vec<_> = listed.lines().collect();
+            assert!(lines.len() == 4 && lines[0].starts_with("drwxr-xr-x 0/0"), "{listed}");
+            assert!(lines[0].ends_with("1970-01-01 00:00 squashfs-root"), "{listed}");
+        }
+    }
 
     #[test]
     fn a_tarball_has_only_so_many_files_with_the_folders_that_it_implies() {
