@@ -14,6 +14,7 @@ pytestmark = pytest.mark.full
 NOWHERE = "http://127.0.0.1:9"
 SETTINGS = '[environment]\ncpus = 1\nmemory_mb = 128\nnetwork_mode = "no-network"\n'
 DOCKERFILE = "FROM scratch\nCOPY root /\nWORKDIR /app\nRUN echo 6 >input\n"
+VERIFIER = "FROM scratch\nCOPY root /\nCOPY --chmod=755 test.sh /tests/\n"
 FILES = {
     "instruction.md": "Write seven times the number in `input` to `output`.\n",
     "solution/solve.sh": "#!/bin/sh\necho $(($(cat input) * 7)) >output\n",
@@ -67,9 +68,13 @@ def test_the_oracle_scores_1_and_the_agent_that_does_nothing_0(harbor, client, t
     busybox(task(tmp_path, "dockerfile", "", {"environment/Dockerfile": DOCKERFILE}) / "environment/root")
     task(tmp_path, "image", image + 'workdir = "/app"\n', {"environment/input": "6\n"})
     task(tmp_path, "compose", image, {"environment/docker-compose.yaml": COMPOSE})
+    apart = {"environment/Dockerfile": DOCKERFILE, "tests/Dockerfile": VERIFIER}
+    apart["task.toml"] = f'artifacts = ["/app/output"]\n{SETTINGS}[verifier]\nenvironment_mode = "separate"\n'
+    for folder in ("environment", "tests"):
+        busybox(task(tmp_path, "apart", "", apart) / folder / "root")
     for agent, score in (("oracle", 1), ("nop", 0)):
         rewards = {name: reward(trial) for name, trial in harbor(agent).items()}
-        assert rewards == {"dockerfile": score, "image": score, "compose": score}
+        assert rewards == dict.fromkeys(("dockerfile", "image", "compose", "apart"), score)
     assert client.sandboxes(labels={"framework": "harbor"}) == []
 
 
