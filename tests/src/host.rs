@@ -35,7 +35,7 @@ pub fn await_spares() {
 }
 
 /// Everything on the emulated host that a sandbox could leave behind, one thing a line. Spare jails are replaced as
-/// they are used, so ids and numbers are left out.
+/// they are used, so ids and numbers are left out. So are images' drives, a cache that a restart empties.
 pub fn host_inventory() -> String {
     await_spares();
     on_host(
@@ -45,7 +45,9 @@ pub fn host_inventory() -> String {
         ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o 'net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|/var/lib/sandtree/\\(run\\|jails\\)/.*'
         grep -h pager /proc/[0-9]*/task/*/comm 2>/dev/null
         find /sys/fs/cgroup -type d
-        cd /var/lib/sandtree && find jails run logs tmp; } | sed 's/vm-[0-9a-f]*/vm-/g; s/[0-9]//g' | sort",
+        cd /var/lib/sandtree && find jails run logs
+        find tmp | while read -r file; do head -c 8 $file 2>/dev/null | grep -q SNDTPART || echo $file; done
+        } | sed 's/vm-[0-9a-f]*/vm-/g; s/[0-9]//g' | sort",
     )
 }
 
