@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Self
 
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 from pydantic import BaseModel, model_validator
 
 from sandtree import Limits
-from sandtree._containers import Container, Recipe, compose
+from sandtree._containers import Container, Recipe, Rules, compose
 from sandtree._containers.launch import TAIL
 from sandtree._data import read_document
 from sandtree._leases import BLOCK_LIFETIME
@@ -30,9 +30,9 @@ class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
     cpus: float | None = None
     memory_mib: int | None = None
     disk_mib: int | None = None
-    network: Literal["none", "open"] | tuple[str, ...] | None = None
+    network: Rules | None = None
     """Unless told, it is what a Compose file says, or else "none"."""
-    build_network: Literal["none", "open"] | tuple[str, ...] | None = None
+    build_network: Rules | None = None
     """What a Dockerfile's steps can reach: "open" unless told, as under Docker."""
     secrets: tuple[str, ...] = ()
     limits: Limits | None = None
@@ -90,12 +90,8 @@ def container_of(config: SandboxEnvironmentConfigType | None, metadata: Mapping[
         container = Container(recipe=Recipe(image=settings.image), command=TAIL)
     else:
         return None
-    recipe = replace(
-        container.recipe,
-        cpus=settings.cpus or container.recipe.cpus,
-        memory_mib=settings.memory_mib or container.recipe.memory_mib,
-        disk_mib=settings.disk_mib,
-        network=container.recipe.network if settings.build_network is None else settings.build_network,
+    recipe = container.recipe.overridden(
+        cpus=settings.cpus, memory_mib=settings.memory_mib, disk_mib=settings.disk_mib, network=settings.build_network
     )
     return replace(
         container, recipe=recipe, network=container.network if settings.network is None else settings.network

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from harbor.constants import MAIN_SERVICE_NAME
 from harbor.environments import definition
@@ -23,7 +23,7 @@ __all__ = ["SandtreeEnvironment", "SandtreeOptions"]
 class SandtreeOptions(EnvironmentOptions):
     """Given as `--ek NAME=VALUE`."""
 
-    build_network: Literal["none", "open"] | tuple[str, ...] | None = Field(
+    build_network: Rules | None = Field(
         None, description="What a Dockerfile's steps can reach: none, open, or a list of rules. Open unless told."
     )
     max_wait: float = Field(
@@ -188,13 +188,11 @@ class SandtreeEnvironment(BaseEnvironment):
                     f"{path}: a sandbox runs one service, and this task has 2: {MAIN_SERVICE_NAME}, {name}"
                 )
             container = compose.read(str(path), self._startup_env() | {"CONTEXT_DIR": str(folder)}, recipe)
-        recipe = replace(
-            container.recipe,
-            cpus=self._effective_cpus or container.recipe.cpus,
-            memory_mib=self._effective_memory_mb or container.recipe.memory_mib,
+        recipe = replace(container.recipe, cwd=task.workdir or container.recipe.cwd).overridden(
+            cpus=self._effective_cpus,
+            memory_mib=self._effective_memory_mb,
             disk_mib=self._effective_storage_mb,
-            cwd=task.workdir or container.recipe.cwd,
-            network=container.recipe.network if self.options.build_network is None else self.options.build_network,
+            network=self.options.build_network,
         )
         command = launch.SLEEP if container.command is None else container.command
         return replace(container, recipe=recipe, command=command)

@@ -3,8 +3,8 @@
 `compose` reads a description from a file, and `launch` builds and starts it.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 Argv = tuple[str, ...]
 Rules = Literal["none", "open"] | tuple[str, ...]
@@ -27,6 +27,18 @@ class Recipe:
     disk_mib: int | None = None
     user: str | None = None
     cwd: str | None = None
+
+    def overridden(
+        self, *, cpus: float | None, memory_mib: int | None, disk_mib: int | None, network: Rules | None
+    ) -> Self:
+        """A harness's own settings go over a Compose file's, which has no say in the disk."""
+        return replace(
+            self,
+            cpus=cpus or self.cpus,
+            memory_mib=memory_mib or self.memory_mib,
+            disk_mib=disk_mib,
+            network=self.network if network is None else network,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
