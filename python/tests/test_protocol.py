@@ -26,23 +26,29 @@ ENUMS = {name: enum for file in FILES for name, enum in file.enum_types_by_name.
 MESSAGE_OF = {
     "AuditLog": "ListAuditEntriesResponse",
     "Caller": "GetCallerResponse",
+    "CodeOutput": None,
     "CommandInfo": "Command",
     "DaemonInfo": "GetDaemonResponse",
     "Diff": "DiffSnapshotsResponse",
+    "Execution": "CellEnd",
     "Forward": None,
     "NewToken": None,
     "Preview": "CreatePreviewUrlResponse",
+    "Result": "CodeResult",
     "RollbackResult": None,
     "RunResult": None,
     "SandboxInfo": "Sandbox",
+    "Screenshot": "GetScreenshotResponse",
     "SnapshotVerification": "VerifySnapshotResponse",
     "StoreCheck": "CheckStoreResponse",
     "UndoResult": None,
 }
 # What the SDK adds to a message or an enum.
 ADDED = {"Event": {"cursor": ""}, "EventKind": {"MISSED": None}, "SandboxStats": {"time": None}}
-# Set through an attribute: by `Connection.pages`, by `Run`, and by a build.
-SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv"}
+ADDED["Execution"] = {"stdout": "", "stderr": "", "results": [], "command_id": ""}
+ADDED["Screenshot"] = {"pointer": (0, 0)}
+# Set through an attribute: by `Connection.pages`, by `Run`, by a cell, and by a build.
+SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv", "RunCodeRequest.offset"}
 SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile"}
 SHARED = ["_bridges.py", "_source.py", "_tunnel.py"]
 

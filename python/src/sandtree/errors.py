@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
-    from sandtree.types import RunResult
+    from sandtree.types import Execution, RunResult
 
 
 class SandtreeError(Exception):
@@ -55,7 +55,7 @@ class PermissionDeniedError(CallerError):
 
 
 class NotFoundError(CallerError, LookupError):
-    """The tenant has no such sandbox, snapshot, template, image, command, token or secret; `reason` says which."""
+    """The tenant has no such sandbox, snapshot, template, image, command, context, token or secret; see `reason`."""
 
 
 class NameTakenError(CallerError):
@@ -89,6 +89,24 @@ class CommandFailedError(WorkloadError):
     """Raised by `RunResult.check`."""
 
     result: "RunResult"
+
+
+class CodeFailedError(WorkloadError):
+    """Raised by `Execution.check`."""
+
+    execution: "Execution"
+
+
+class LanguageMissingError(WorkloadError):
+    """The image has no interpreter, or not this language."""
+
+
+class InterpreterFailedError(WorkloadError):
+    """A context did not start, or the interpreter itself has failed."""
+
+
+class NoDesktopError(WorkloadError):
+    """The image has no desktop, or its display doesn't answer."""
 
 
 class BuildFailedError(WorkloadError):

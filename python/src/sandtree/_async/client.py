@@ -37,7 +37,7 @@ from .connection import MAX_LIST_ITEMS, Connection
 from .files import AnyPath, AsyncFiles, file_chunks, land
 from .operations import OperationsCalls
 from .sandbox import AsyncSandbox
-from .templates import TemplateCalls
+from .templates import RECIPES, TemplateCalls
 
 T = TypeVar("T")
 
@@ -126,7 +126,7 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
         """A new sandbox from a template, a snapshot, an image or a Dockerfile; with none, from the template `base`.
 
         The last two are built at their first use, as by `build_template`. A Dockerfile's steps run at the sandbox's
-        size and under its network policy.
+        size and under its network policy. For a recipe's template, such as `python`, see `prepare_template`.
 
         `cold` boots a snapshot's files with none of its processes. On a full host it waits for room, for `max_wait`
         seconds or as long as the daemon's settings say. For `network`, which is "none" unless told, and the other
@@ -172,6 +172,8 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
                 on_progress=on_progress,
             )
             request.template = built.name
+        elif template in RECIPES and template not in self._connection.prepared:
+            await self.prepare_template(template, on_progress=on_progress)
         response = await self._connection.create(
             rpc.CREATE_SANDBOX, request, lambda made: self.sandbox(made.sandbox.id).destroy()
         )

@@ -25,13 +25,15 @@ from sandtree.types import (
 )
 
 from . import launch, policies, runtime
+from .code import CodeCalls
 from .command import AsyncCommand
 from .connection import Connection, new_request_id
+from .desktop import AsyncDesktop
 from .files import AsyncFiles
 from .ports import PortCalls
 
 
-class AsyncSandbox(PortCalls):
+class AsyncSandbox(CodeCalls, PortCalls):
     """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
     Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
@@ -74,6 +76,11 @@ class AsyncSandbox(PortCalls):
             if error is None:
                 raise
             error.add_note("; ".join([str(failure), *getattr(failure, "__notes__", [])]))
+
+    @property
+    def desktop(self) -> AsyncDesktop:
+        """The screen, pointer and keyboard, if the sandbox is from the template `desktop`."""
+        return AsyncDesktop(self._connection, self)
 
     async def info(self) -> SandboxInfo:
         return await policies.info(self._connection, self.id)

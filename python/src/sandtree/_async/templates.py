@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from sandtree import _logins
 from sandtree import _proto as pb
 from sandtree._data import read_document
+from sandtree._progress import Display
 from sandtree._proto import rpc
 from sandtree._source import Answers
 from sandtree._wire import decode, duration, encode, snapshot_key
@@ -18,6 +19,7 @@ from . import policies, runtime
 from .connection import Connection
 from .files import AnyPath, file_chunks
 
+RECIPES = ("cpp", "desktop", "go", "java", "node", "postgres", "python", "rust")
 _LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
 
 
@@ -103,6 +105,19 @@ class TemplateCalls:
         root = await runtime.blocking(lambda: _set_source(spec, image or "", dockerfile, context))
         return await self._connection.repeat(lambda: self._build(spec, root, on_progress))
 
+    async def prepare_template(
+        self, name: str, *, on_progress: Callable[[BuildProgress], object] | None = None
+    ) -> Template:
+        """The template, which is built first if it is missing and a recipe has its name. `create` does this too.
+
+        Without `on_progress`, a build shows on stderr if that is a terminal, and else in the logger "sandtree".
+        Callers share one build, which goes on if they are interrupted.
+        """
+        with closing(Display(name)) as display:
+            template = await self._connection.repeat(lambda: self._prepare(name, on_progress or display))
+        self._connection.prepared.add(name)
+        return template
+
     async def template(self, name: str) -> Template:
         response = await self._connection.call(rpc.GET_TEMPLATE, pb.GetTemplateRequest(name=name))
         return decode(Template, response.template)
@@ -118,6 +133,7 @@ class TemplateCalls:
 
     async def delete_template(self, name: str, *, missing_ok: bool = False) -> None:
         await self._connection.delete(rpc.DELETE_TEMPLATE, pb.DeleteTemplateRequest(name=name), missing_ok=missing_ok)
+        self._connection.prepared.discard(name)
 
     async def image(self, digest: str) -> Image:
         return decode(Image, (await self._connection.call(rpc.GET_IMAGE, pb.GetImageRequest(digest=digest))).image)
@@ -151,6 +167,17 @@ class TemplateCalls:
                         answers.ask(getattr(message, event))
                     elif event == "progress" and on_progress:
                         on_progress(decode(BuildProgress, message.progress))
+        raise ProtocolError("the build ended with no template")
+
+    async def _prepare(self, name: str, on_progress: Callable[[BuildProgress], object]) -> Template:
+        request = pb.PrepareTemplateRequest(name=name)
+        async with self._connection.transport.stream(rpc.PREPARE_TEMPLATE, request) as messages:
+            async for message in messages:
+                self._connection.answered = True
+                if message.HasField("template"):
+                    return decode(Template, message.template)
+                if message.HasField("progress"):
+                    on_progress(decode(BuildProgress, message.progress))
         raise ProtocolError("the build ended with no template")
 
     async def _replace_template(self, template: pb.Template) -> Template:

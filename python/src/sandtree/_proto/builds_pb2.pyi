@@ -9,6 +9,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class PrepareTemplateRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class PrepareTemplateResponse(_message.Message):
+    __slots__ = ("progress", "template")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    progress: BuildProgress
+    template: _templates_pb2.Template
+    def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ...) -> None: ...
+
 class BuildSpec(_message.Message):
     __slots__ = ("template", "image", "local_image", "dockerfile", "target", "args", "no_cache", "network", "run_entrypoint", "logins")
     class ArgsEntry(_message.Message):
@@ -76,16 +90,18 @@ class BuildTemplateResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., list: _Optional[_Union[ListSource, _Mapping]] = ..., read: _Optional[_Union[ReadSource, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ...) -> None: ...
 
 class BuildProgress(_message.Message):
-    __slots__ = ("step", "output", "done_bytes", "total_bytes")
+    __slots__ = ("step", "output", "done_bytes", "total_bytes", "detail")
     STEP_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
     step: str
     output: bytes
     done_bytes: int
     total_bytes: int
-    def __init__(self, step: _Optional[str] = ..., output: _Optional[bytes] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    detail: str
+    def __init__(self, step: _Optional[str] = ..., output: _Optional[bytes] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class ListSource(_message.Message):
     __slots__ = ("paths",)

@@ -27,6 +27,9 @@ DELETE_TEMPLATE = Rpc(
     "/sandtree.v1.TemplateService/DeleteTemplate", pb.DeleteTemplateRequest, pb.DeleteTemplateResponse
 )
 BUILD_TEMPLATE = Rpc("/sandtree.v1.BuildService/BuildTemplate", pb.BuildTemplateRequest, pb.BuildTemplateResponse)
+PREPARE_TEMPLATE = Rpc(
+    "/sandtree.v1.BuildService/PrepareTemplate", pb.PrepareTemplateRequest, pb.PrepareTemplateResponse
+)
 RUN_COMMAND = Rpc("/sandtree.v1.CommandService/RunCommand", pb.RunCommandRequest, pb.RunCommandResponse)
 START_COMMAND = Rpc("/sandtree.v1.CommandService/StartCommand", pb.StartCommandRequest, pb.StartCommandResponse)
 GET_COMMAND = Rpc("/sandtree.v1.CommandService/GetCommand", pb.GetCommandRequest, pb.GetCommandResponse)
@@ -37,6 +40,11 @@ WRITE_INPUT = Rpc("/sandtree.v1.CommandService/WriteInput", pb.WriteInputRequest
 SIGNAL_COMMAND = Rpc("/sandtree.v1.CommandService/SignalCommand", pb.SignalCommandRequest, pb.SignalCommandResponse)
 KILL_COMMAND = Rpc("/sandtree.v1.CommandService/KillCommand", pb.KillCommandRequest, pb.KillCommandResponse)
 RESIZE_TERMINAL = Rpc("/sandtree.v1.CommandService/ResizeTerminal", pb.ResizeTerminalRequest, pb.ResizeTerminalResponse)
+RUN_CODE = Rpc("/sandtree.v1.CodeService/RunCode", pb.RunCodeRequest, pb.RunCodeResponse)
+CREATE_CONTEXT = Rpc("/sandtree.v1.CodeService/CreateContext", pb.CreateContextRequest, pb.CreateContextResponse)
+LIST_CONTEXTS = Rpc("/sandtree.v1.CodeService/ListContexts", pb.ListContextsRequest, pb.ListContextsResponse)
+RESTART_CONTEXT = Rpc("/sandtree.v1.CodeService/RestartContext", pb.RestartContextRequest, pb.RestartContextResponse)
+DELETE_CONTEXT = Rpc("/sandtree.v1.CodeService/DeleteContext", pb.DeleteContextRequest, pb.DeleteContextResponse)
 CREATE_SNAPSHOT = Rpc(
     "/sandtree.v1.SnapshotService/CreateSnapshot", pb.CreateSnapshotRequest, pb.CreateSnapshotResponse
 )
@@ -55,6 +63,8 @@ GET_DAEMON = Rpc("/sandtree.v1.DaemonService/GetDaemon", pb.GetDaemonRequest, pb
 DRAIN = Rpc("/sandtree.v1.DaemonService/Drain", pb.DrainRequest, pb.DrainResponse)
 VERIFY_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/VerifySnapshot", pb.VerifySnapshotRequest, pb.VerifySnapshotResponse)
 CHECK_STORE = Rpc("/sandtree.v1.DaemonService/CheckStore", pb.CheckStoreRequest, pb.CheckStoreResponse)
+GET_SCREENSHOT = Rpc("/sandtree.v1.DesktopService/GetScreenshot", pb.GetScreenshotRequest, pb.GetScreenshotResponse)
+SEND_INPUT = Rpc("/sandtree.v1.DesktopService/SendInput", pb.SendInputRequest, pb.SendInputResponse)
 DIFF_SNAPSHOTS = Rpc("/sandtree.v1.DiffService/DiffSnapshots", pb.DiffSnapshotsRequest, pb.DiffSnapshotsResponse)
 GET_PATCH = Rpc("/sandtree.v1.DiffService/GetPatch", pb.GetPatchRequest, pb.GetPatchResponse)
 CREATE_SANDBOX = Rpc("/sandtree.v1.SandboxService/CreateSandbox", pb.CreateSandboxRequest, pb.CreateSandboxResponse)

@@ -38,6 +38,8 @@ class Connection:
         self.leases = Leases(endpoint)
         # A daemon that has never answered is not restarting, so it isn't waited for.
         self.answered = False
+        # Recipes whose templates are known to be there.
+        self.prepared: set[str] = set()
 
     def repeat(self, attempt: Callable[[], T], *, harmless: bool = True) -> T:
         """Makes the attempt until the daemon answers. Unless that is `harmless`, only while it did nothing."""

@@ -26,13 +26,15 @@ from sandtree.types import (
 )
 
 from . import launch, policies, runtime
+from .code import CodeCalls
 from .command import Command
 from .connection import Connection, new_request_id
+from .desktop import Desktop
 from .files import Files
 from .ports import PortCalls
 
 
-class Sandbox(PortCalls):
+class Sandbox(CodeCalls, PortCalls):
     """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
     Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
@@ -75,6 +77,11 @@ class Sandbox(PortCalls):
             if error is None:
                 raise
             error.add_note("; ".join([str(failure), *getattr(failure, "__notes__", [])]))
+
+    @property
+    def desktop(self) -> Desktop:
+        """The screen, pointer and keyboard, if the sandbox is from the template `desktop`."""
+        return Desktop(self._connection, self)
 
     def info(self) -> SandboxInfo:
         return policies.info(self._connection, self.id)

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from sandtree import _logins
 from sandtree import _proto as pb
 from sandtree._data import read_document
+from sandtree._progress import Display
 from sandtree._proto import rpc
 from sandtree._source import Answers
 from sandtree._wire import decode, duration, encode, snapshot_key
@@ -19,6 +20,7 @@ from . import policies, runtime
 from .connection import Connection
 from .files import AnyPath, file_chunks
 
+RECIPES = ("cpp", "desktop", "go", "java", "node", "postgres", "python", "rust")
 _LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
 
 
@@ -104,6 +106,17 @@ class TemplateCalls:
         root = runtime.blocking(lambda: _set_source(spec, image or "", dockerfile, context))
         return self._connection.repeat(lambda: self._build(spec, root, on_progress))
 
+    def prepare_template(self, name: str, *, on_progress: Callable[[BuildProgress], object] | None = None) -> Template:
+        """The template, which is built first if it is missing and a recipe has its name. `create` does this too.
+
+        Without `on_progress`, a build shows on stderr if that is a terminal, and else in the logger "sandtree".
+        Callers share one build, which goes on if they are interrupted.
+        """
+        with closing(Display(name)) as display:
+            template = self._connection.repeat(lambda: self._prepare(name, on_progress or display))
+        self._connection.prepared.add(name)
+        return template
+
     def template(self, name: str) -> Template:
         response = self._connection.call(rpc.GET_TEMPLATE, pb.GetTemplateRequest(name=name))
         return decode(Template, response.template)
@@ -119,6 +132,7 @@ class TemplateCalls:
 
     def delete_template(self, name: str, *, missing_ok: bool = False) -> None:
         self._connection.delete(rpc.DELETE_TEMPLATE, pb.DeleteTemplateRequest(name=name), missing_ok=missing_ok)
+        self._connection.prepared.discard(name)
 
     def image(self, digest: str) -> Image:
         return decode(Image, (self._connection.call(rpc.GET_IMAGE, pb.GetImageRequest(digest=digest))).image)
@@ -150,6 +164,17 @@ class TemplateCalls:
                         answers.ask(getattr(message, event))
                     elif event == "progress" and on_progress:
                         on_progress(decode(BuildProgress, message.progress))
+        raise ProtocolError("the build ended with no template")
+
+    def _prepare(self, name: str, on_progress: Callable[[BuildProgress], object]) -> Template:
+        request = pb.PrepareTemplateRequest(name=name)
+        with self._connection.transport.stream(rpc.PREPARE_TEMPLATE, request) as messages:
+            for message in messages:
+                self._connection.answered = True
+                if message.HasField("template"):
+                    return decode(Template, message.template)
+                if message.HasField("progress"):
+                    on_progress(decode(BuildProgress, message.progress))
         raise ProtocolError("the build ended with no template")
 
     def _replace_template(self, template: pb.Template) -> Template:

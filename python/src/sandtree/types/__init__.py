@@ -5,7 +5,9 @@ A class that mirrors a message of the protocol has that message's field names, w
 
 # ruff: noqa: F403
 from .access import *
+from .code import *
 from .commands import *
+from .desktop import *
 from .files import *
 from .network import *
 from .operations import *

@@ -58,3 +58,5 @@ class BuildProgress:
     done_bytes: int
     """How far a transfer has come, if there are `total_bytes`."""
     total_bytes: int
+    detail: str
+    """What the step is doing now, in a line that takes the place of the last."""
