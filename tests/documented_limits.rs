@@ -46,6 +46,7 @@ fn values(file: &str, name: &str) -> Option<Vec<f64>> {
         format!("crates/{package}/src/{module}.rs"),
         format!("crates/{package}/src/{module}/mod.rs"),
         format!("{package}/src/sandtree/{module}.py"),
+        format!("rootfs/{package}/usr/local/lib/sandtree/sandtree_code/{module}.py"),
     ];
     let text = places.iter().find_map(|place| fs::read_to_string(root().join(place)).ok())?;
     let defines = |line: &&str| line.contains(&format!("const {name}:")) || line.starts_with(&format!("{name} ="));

@@ -12,6 +12,7 @@ mod errors;
 mod files;
 mod full;
 mod images;
+mod interpreter;
 mod leaks;
 mod limits;
 mod network;

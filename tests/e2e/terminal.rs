@@ -13,7 +13,7 @@ use sandtree_tests::{PATIENCE, TestBox, eventually};
 
 use crate::{commands::sleepers, files::local_sh};
 
-struct Terminal {
+pub struct Terminal {
     script: Child,
     screen: Receiver<Vec<u8>>,
     unread: String,
@@ -22,7 +22,7 @@ struct Terminal {
 
 impl Terminal {
     /// Runs `sandtree` with these words on a terminal of 33 rows and 99 columns.
-    fn run(words: &str) -> Self {
+    pub fn run(words: &str) -> Self {
         let line = format!("stty rows 33 cols 99; tty; exec \"$SANDTREE_BIN\" {words}");
         let mut command = Command::new("script");
         command.args(["--quiet", "--return", "--command", &line, "/dev/null"]);
@@ -40,13 +40,13 @@ impl Terminal {
         terminal
     }
 
-    fn press(&mut self, keys: &str) {
+    pub fn press(&mut self, keys: &str) {
         self.script.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
     }
 
     /// Waits for `text`, and gives what came before it.
     #[track_caller]
-    fn expect(&mut self, text: &str) -> String {
+    pub fn expect(&mut self, text: &str) -> String {
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Some((before, after)) = self.unread.clone().split_once(text) {
@@ -60,7 +60,7 @@ impl Terminal {
         }
     }
 
-    async fn exit_code(&mut self) -> i32 {
+    pub async fn exit_code(&mut self) -> i32 {
         eventually(true, async || self.script.try_wait().unwrap().is_some()).await;
         self.script.wait().unwrap().code().unwrap()
     }

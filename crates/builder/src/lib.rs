@@ -8,13 +8,15 @@
 //!                            └─ dockerfile ─── steps in sandboxes, cached as snapshots
 //! ```
 //!
-//! Each build has a thread, and all but `serve` is blocking code.
+//! Each build has a thread, and all but `serve` is blocking code. `serve_recipes` is for another process, which has the
+//! operator's rights.
 
 mod dockerfile;
 mod failure;
 mod job;
 mod limits;
 mod oci;
+mod recipes;
 mod source;
 mod template;
 
@@ -26,6 +28,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::job::{Job, Workshop};
+pub use crate::recipes::serve_recipes;
 
 const RECONNECT: Duration = Duration::from_millis(500);
 

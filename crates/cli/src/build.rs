@@ -1,4 +1,4 @@
-//! `sandtree templates build`, and the build behind `create --image`.
+//! `sandtree templates build`, and the builds behind `create`.
 
 use std::{
     cell::RefCell,
@@ -103,7 +103,7 @@ pub struct Logins {
     registry_auth: Option<PathBuf>,
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+pub fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("can't read {}", path.display()))?;
@@ -133,27 +133,55 @@ pub async fn build(client: &Client, mut options: BuildOptions, logins: &Logins) 
             .into_iter()
             .fold(options, |options, [registry, user, password]| options.login(registry, user, password));
     }
-    let (progress, escaper, line) =
-        (Progress::default(), RefCell::new(print::Escaper::default()), RefCell::new(String::new()));
-    let end_line = || Some(line.take()).filter(|line| !line.is_empty()).inspect(|line| progress.note(line));
-    let show = |news: proto::BuildProgress| {
+    let display = Display::default();
+    Ok(client.build_template(options, |news| display.show(news)).await?)
+}
+
+/// If the template is a recipe's that is still to be built, shows how that goes.
+pub async fn prepare(client: &Client, template: &str) -> Result<()> {
+    if proto::RECIPES.contains(&template) {
+        let display = Display::default();
+        client.prepare_template(template, |news| display.show(news)).await?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Display {
+    progress: Progress,
+    escaper: RefCell<print::Escaper>,
+    line: RefCell<String>,
+}
+
+impl Display {
+    fn show(&self, news: proto::BuildProgress) {
         if !news.step.is_empty() {
-            end_line();
-            progress.step(&print::escape(&news.step));
+            self.end_line();
+            self.progress.step(&print::escape(&news.step));
+        }
+        if !news.detail.is_empty() {
+            self.progress.detail(&print::escape(&news.detail));
         }
         if news.total_bytes > 0 {
-            progress.bytes(news.done_bytes, news.total_bytes);
+            self.progress.bytes(news.done_bytes, news.total_bytes);
         }
-        for piece in escaper.borrow_mut().push(&news.output).split_inclusive('\n') {
-            line.borrow_mut().push_str(piece.trim_end_matches('\n'));
-            if piece.ends_with('\n') || line.borrow().len() > 4096 {
-                end_line();
+        for piece in self.escaper.borrow_mut().push(&news.output).split_inclusive('\n') {
+            self.line.borrow_mut().push_str(piece.trim_end_matches('\n'));
+            if piece.ends_with('\n') || self.line.borrow().len() > 4096 {
+                self.end_line();
             }
         }
-    };
-    let built = client.build_template(options, show).await;
-    end_line();
-    Ok(built?)
+    }
+
+    fn end_line(&self) {
+        Some(self.line.take()).filter(|line| !line.is_empty()).inspect(|line| self.progress.note(line));
+    }
+}
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        self.end_line();
+    }
 }
 
 impl Steps {

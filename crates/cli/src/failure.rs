@@ -73,6 +73,7 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
         ErrorReason::QuotaExceeded => "`sandtree usage` shows the tenant's quotas, and what it holds.",
         ErrorReason::TokenNotFound => "`sandtree tokens ls` lists the tokens.",
         ErrorReason::SecretNotFound => "`sandtree secrets ls` lists the secrets.",
+        ErrorReason::ContextNotFound => "`sandtree contexts ls ID` lists the contexts.",
         ErrorReason::SandboxNotFound => "`sandtree ls` lists the sandboxes.",
         ErrorReason::SnapshotNotFound => "`sandtree snapshots ls` lists the snapshots.",
         ErrorReason::TemplateNotFound => "`sandtree templates ls` lists the templates.",

@@ -5,8 +5,10 @@
 mod args;
 mod bench;
 mod build;
+mod code;
 mod commands;
 mod copy;
+mod desktop;
 mod diff;
 mod exec;
 mod failure;
@@ -54,6 +56,10 @@ enum Command {
     Sandbox(sandboxes::Command),
     /// Run a command in a sandbox
     Exec(exec::Args),
+    #[command(flatten)]
+    Code(code::Command),
+    /// See a desktop's screen, and use its pointer and keyboard
+    Desktop(desktop::Args),
     /// Copy a file or folder into or out of a sandbox, or out of a snapshot
     Cp(copy::Args),
     /// Make a local folder and one in a sandbox alike, both ways
@@ -94,7 +100,7 @@ fn main() -> ExitCode {
     // These exit with a command's own code, so our failures need codes that programs leave alone.
     let relays_code = matches!(
         words.iter().map(String::as_str).collect::<Vec<_>>()[..],
-        ["exec", ..] | ["commands", "wait" | "attach"]
+        ["exec" | "run", ..] | ["commands", "wait" | "attach"]
     );
     let result = match Cli::try_parse() {
         Ok(Cli::Operate(command)) => operate::run(command),
@@ -125,6 +131,8 @@ fn run(command: Command) -> Result<ExitCode> {
         match command {
             Command::Sandbox(command) => sandboxes::run(&client, command).await,
             Command::Exec(args) => exec::run(&client, args).await,
+            Command::Code(command) => code::run(&client, command).await,
+            Command::Desktop(args) => desktop::run(&client, args).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
             Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
             Command::Commands(command) => commands::run(&client, command).await,

@@ -109,7 +109,7 @@ pub enum Command {
     mut_arg("keep", |arg| arg.requires("checkpoint"))
 )]
 pub struct Create {
-    /// [default: base]
+    /// A recipe's is built on first use: python, node, go, rust, java, cpp, postgres or desktop [default: base]
     template: Option<String>,
     /// Start from an image, which is fetched on first use: [HOST/]NAME[:TAG][@DIGEST], oci:PATH or docker-archive:PATH
     #[arg(long, value_name = "REF", conflicts_with_all = ["template", "from", "cold"])]
@@ -187,6 +187,8 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Create(mut create) => {
             if let Some(image) = &create.image {
                 create.template = Some(build::build(client, BuildOptions::image(image), &create.logins).await?.name);
+            } else if let Some(template) = &create.template {
+                build::prepare(client, template).await?;
             }
             print::line(client.create(create.options()).await?.id())?;
         }
@@ -230,7 +232,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
+pub fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
     if as_json {
         return print::json(&json::rolled_back(rolled_back));
     }

@@ -124,6 +124,29 @@ impl Client {
         self.0.repeat(attempt).await
     }
 
+    /// The template, which is built first if it is missing and a recipe has its name. [`Self::create`] would do that
+    /// too, with no progress.
+    pub async fn prepare_template(
+        &self,
+        name: &str,
+        progress: impl Fn(proto::BuildProgress),
+    ) -> Result<proto::Template> {
+        use proto::prepare_template_response::Event;
+        let attempt = || async {
+            let request = proto::PrepareTemplateRequest { name: name.into() };
+            let mut responses = self.0.check(self.raw().builds().prepare_template(request).await)?;
+            while let Some(response) = self.0.check(responses.get_mut().message().await)? {
+                match response.event {
+                    Some(Event::Template(template)) => return Ok(template),
+                    Some(Event::Progress(news)) => progress(news),
+                    None => {}
+                }
+            }
+            Err(Error::Protocol("the build ended with no template".into()))
+        };
+        self.0.repeat(attempt).await
+    }
+
     /// Writes a template, with its image and what runs in it, to one file. It is a snapshot's export.
     pub async fn export_template(&self, name: &str, file: &Path) -> Result<()> {
         let sandbox = self.create(CreateOptions::template(name).lifetime(LEFT_FOR, ExpiryAction::Delete)).await?;

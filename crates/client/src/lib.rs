@@ -28,9 +28,11 @@ extern crate self as sandtree_client;
 mod builds;
 mod capture;
 mod client;
+mod code;
 mod command;
 mod config;
 mod connection;
+mod desktop;
 mod error;
 mod files;
 #[cfg_attr(test, path = "limits/small.rs")]
@@ -58,9 +60,11 @@ pub use builds::BuildOptions;
 pub use bytes::Bytes;
 pub use capture::{Captured, RunResult};
 pub use client::Client;
+pub use code::{Cell, CellEvent, CodeOptions, Execution};
 pub use command::Command;
 pub use config::{Config, home};
 pub use connection::Transport;
+pub use desktop::Desktop;
 pub use error::{Error, Fault, Result};
 pub use files::Files;
 pub use local::{LocalFolder, PendingFile};
@@ -77,7 +81,9 @@ pub use rollback::RolledBack;
 pub use sandbox::Sandbox;
 /// The protocol's messages. They gain fields over time, so build them with `..Default::default()`.
 pub use sandtree_proto::v1 as proto;
-pub use sandtree_proto::v1::{AuditKind, AuditOutcome, CheckpointMode, ErrorReason, EventKind, ExpiryAction, Role};
+pub use sandtree_proto::v1::{
+    AuditKind, AuditOutcome, CellStatus, CheckpointMode, ErrorReason, EventKind, ExpiryAction, Role,
+};
 pub use tokens::{NewToken, TokenFilter, TokenOptions};
 pub use tonic::Code;
 pub use tunnel::Tunnel;

@@ -14,8 +14,9 @@ use crate::{
     connection::Connection,
     limits::MAX_MESSAGE_BYTES,
     proto::{
-        build_service_client::BuildServiceClient, command_service_client::CommandServiceClient,
-        daemon_service_client::DaemonServiceClient, diff_service_client::DiffServiceClient,
+        build_service_client::BuildServiceClient, code_service_client::CodeServiceClient,
+        command_service_client::CommandServiceClient, daemon_service_client::DaemonServiceClient,
+        desktop_service_client::DesktopServiceClient, diff_service_client::DiffServiceClient,
         file_service_client::FileServiceClient, operations_service_client::OperationsServiceClient,
         port_service_client::PortServiceClient, sandbox_service_client::SandboxServiceClient,
         secret_service_client::SecretServiceClient, snapshot_service_client::SnapshotServiceClient,
@@ -37,8 +38,8 @@ macro_rules! stubs {
 
 impl Raw {
     stubs!(
-        builds: BuildServiceClient, commands: CommandServiceClient, daemon: DaemonServiceClient,
-        diffs: DiffServiceClient, files: FileServiceClient,
+        builds: BuildServiceClient, code: CodeServiceClient, commands: CommandServiceClient,
+        daemon: DaemonServiceClient, desktop: DesktopServiceClient, diffs: DiffServiceClient, files: FileServiceClient,
         health: HealthClient, operations: OperationsServiceClient, ports: PortServiceClient,
         sandboxes: SandboxServiceClient, secrets: SecretServiceClient, snapshots: SnapshotServiceClient,
         templates: TemplateServiceClient, tokens: TokenServiceClient

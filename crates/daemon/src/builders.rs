@@ -9,6 +9,7 @@ use std::{
 use anyhow::ensure;
 use parking_lot::Mutex;
 use sandtree_proto::{builder::v1 as wire, v1::RegistryLogin};
+use sandtree_vm::Pace;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, mpsc};
 use tonic::Streaming;
@@ -18,19 +19,24 @@ use crate::{
     error::{Error, Reason, Result},
 };
 
+/// For a builder to turn up, as it does just after a start.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(10);
+
 /// The `[daemon.images]` table of the configuration file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ImageSettings {
     /// What the cached templates may take.
     pub cache_mib: u64,
+    /// Whether asking for a recipe's template that is missing builds it.
+    pub build_recipes: bool,
     /// By host.
     pub registries: BTreeMap<String, RegistrySettings>,
 }
 
 impl Default for ImageSettings {
     fn default() -> Self {
-        Self { cache_mib: 16 << 10, registries: BTreeMap::new() }
+        Self { cache_mib: 16 << 10, build_recipes: true, registries: BTreeMap::new() }
     }
 }
 
@@ -76,7 +82,7 @@ impl ImageSettings {
     }
 }
 
-/// One call of `TakeBuild`.
+/// One call of `TakeBuild` or `TakeRecipe`.
 #[derive(Debug)]
 pub struct Builder {
     pub orders: mpsc::Sender<wire::Order>,
@@ -97,15 +103,14 @@ impl Builders {
         self.arrived.notify_waiters();
     }
 
-    /// Fails once none has come for `limit`.
-    pub async fn take(&self, limit: Duration) -> Result<Builder> {
+    pub async fn take(&self, pace: Pace) -> Result<Builder> {
         loop {
             let arrived = self.arrived.notified();
             let next = std::iter::from_fn(|| self.waiting.lock().pop_front()).find(|it| !it.orders.is_closed());
             if let Some(builder) = next {
                 return Ok(builder);
             }
-            if tokio::time::timeout(limit, arrived).await.is_err() {
+            if tokio::time::timeout(pace.scale(ARRIVAL_LIMIT), arrived).await.is_err() {
                 let message = "the daemon's builder is not running; its log is the daemon's, or logs/keeper.log";
                 return Err(Error::new(Reason::Internal, message));
             }

@@ -95,12 +95,11 @@ fn code(reason: Reason) -> Code {
         InvalidArgument => Code::InvalidArgument,
         Unauthenticated => Code::Unauthenticated,
         SandboxNotFound | SnapshotNotFound | TemplateNotFound | ImageNotFound | CommandNotFound | ProgramNotFound
-        | UserNotFound | FileNotFound | TokenNotFound | SecretNotFound => Code::NotFound,
+        | UserNotFound | FileNotFound | TokenNotFound | SecretNotFound | ContextNotFound => Code::NotFound,
         NameTaken | FileExists | PortTaken => Code::AlreadyExists,
         WrongState | ProgramNotExecutable | BadWorkingFolder | InputClosed | IsAFolder | NotAFolder
-        | FolderNotEmpty | NotARegularFile | FileError | PortClosed | BuildFailed | SandboxFailed | Incompatible => {
-            Code::FailedPrecondition
-        }
+        | FolderNotEmpty | NotARegularFile | FileError | PortClosed | BuildFailed | SandboxFailed | Incompatible
+        | LanguageMissing | InterpreterFailed | NoDesktop => Code::FailedPrecondition,
         LimitReached | RateLimited | QuotaExceeded | GuestExhausted | NoSpace | HostFull => Code::ResourceExhausted,
         EpochEnded | ConnectionLost => Code::Aborted,
         PermissionDenied | FilePermission => Code::PermissionDenied,

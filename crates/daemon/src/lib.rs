@@ -11,6 +11,7 @@
 mod access;
 mod admission;
 mod builders;
+mod code;
 mod commands;
 mod config;
 mod diff;
@@ -32,6 +33,7 @@ mod model;
 mod network;
 mod ops;
 mod ports;
+mod recipes;
 mod sandbox;
 mod sandboxes;
 mod templates;

@@ -40,6 +40,15 @@ pub const COMMAND_TEXT_BYTES: usize = 3 << 19;
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// A sandbox's or a template's environment.
 pub const DEFAULT_ENV_BYTES: usize = 64 << 10;
+/// A cell's code and input together.
+pub const CELL_BYTES: usize = 1_000_000;
+pub const SCREENSHOT_BYTES: usize = 16 << 20;
+/// In one call to a desktop.
+pub const INPUT_ACTIONS: usize = 100;
+pub const TYPED_BYTES: usize = 10_000;
+pub const CLICKS: u32 = 3;
+pub const NOTCHES: u32 = 100;
+
 pub const DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 pub const PATH_BYTES: usize = 4095;

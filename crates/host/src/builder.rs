@@ -1,4 +1,4 @@
-//! Keeps the builder running beside the daemon, outside any emulated host.
+//! Keeps the builder and the recipes' builder running beside the daemon, outside any emulated host.
 
 use std::{
     os::unix::process::CommandExt,
@@ -11,12 +11,19 @@ use crate::Home;
 
 /// The subcommand with which this program must run the builder. It is to end when its standard input does.
 pub const BUILDER_COMMAND: &str = "builder";
+/// Likewise, for the process that builds recipes.
+pub const RECIPES_COMMAND: &str = "recipes-builder";
 
 /// For as long as this process lives. The home's address must have been published.
-pub fn keep_builder(home: &Home) {
+pub fn keep_builders(home: &Home) {
+    keep(home, BUILDER_COMMAND);
+    keep(home, RECIPES_COMMAND);
+}
+
+fn keep(home: &Home, subcommand: &str) {
     // That path outlasts an upgrade, so the builder is always of the daemon's version.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("sandtree").arg(BUILDER_COMMAND).env("SANDTREE_HOME", home.root()).stdin(Stdio::piped());
+    command.arg0("sandtree").arg(subcommand).env("SANDTREE_HOME", home.root()).stdin(Stdio::piped());
     thread::spawn(move || {
         let mut pause = Duration::from_millis(500);
         loop {

@@ -23,7 +23,7 @@ mod production;
 mod supervise;
 mod trial;
 
-pub use builder::{BUILDER_COMMAND, keep_builder};
+pub use builder::{BUILDER_COMMAND, RECIPES_COMMAND, keep_builders};
 pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings, LogFormat};
 pub use engine::{Engine, Plan};
 pub use home::Home;

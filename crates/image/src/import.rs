@@ -26,14 +26,14 @@ pub struct Image {
     pub digest: String,
     pub description: String,
     /// Leaves the guest with the account `user` and `/home/user`. An image with no shell has none, and only root.
-    pub warm_script: Option<&'static str>,
+    pub warm_script: Option<String>,
 }
 
 impl Image {
-    pub(crate) fn in_entry(entry: &Path, description: String, warm_script: &'static str) -> Result<Self> {
+    pub(crate) fn in_entry(entry: &Path, description: String, warm_script: &str) -> Result<Self> {
         let sha256 = fs::read_to_string(entry.join(SHA256))
             .with_context(|| format!("the cache entry {} is damaged; delete it", entry.display()))?;
-        let warm_script = entry.join(HAS_SHELL).exists().then_some(warm_script);
+        let warm_script = entry.join(HAS_SHELL).exists().then(|| warm_script.into());
         Ok(Self { path: entry.join(IMAGE), digest: format!("sha256:{sha256}"), description, warm_script })
     }
 }
@@ -63,7 +63,7 @@ fn import_file(cache: &Cache, file: &Path, report: &dyn Report) -> Result<Image>
             path: file.into(),
             digest: format!("sha256:{sha256}"),
             description,
-            warm_script: Some(WARM),
+            warm_script: Some(WARM.into()),
         });
     }
     let entry = cache.entry(&cache::key("image-imported", &[&sha256, squash::OPTIONS]), report, |into| {

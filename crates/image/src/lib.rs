@@ -22,7 +22,7 @@ pub mod tool;
 pub use cache::{Cache, sha256};
 pub use debian::Debian;
 pub use import::{Image, import};
-pub use recipe::Recipe;
+pub use recipe::{Recipe, Settings};
 pub use report::{Quiet, Report};
 pub use runtime::Runtime;
 

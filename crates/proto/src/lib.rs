@@ -15,6 +15,10 @@ pub mod v1 {
     pub const MAX_CHUNK_BYTES: usize = 1 << 20;
     /// The most `image_digests` of a template.
     pub const MAX_IMAGE_PARTS: usize = 128;
+    /// The templates that are built on first use.
+    pub const RECIPES: [&str; 8] = ["cpp", "desktop", "go", "java", "node", "postgres", "python", "rust"];
+    /// The languages of cells.
+    pub const LANGUAGES: [&str; 9] = ["python", "javascript", "typescript", "bash", "sql", "go", "rust", "java", "cpp"];
     /// Starts the name of each snapshot that holds a step of a Dockerfile.
     pub const STEP_PREFIX: &str = "sandtree-step";
     /// On a build's sandboxes, and so on those snapshots.

@@ -7,6 +7,7 @@ mod commands;
 mod diffs;
 mod faults;
 mod files;
+mod interpreter;
 mod limits;
 mod network;
 mod tenants;

@@ -246,6 +246,7 @@ async fn no_call_of_the_protocol_reaches_a_tenants_things_but_its_own() {
         let (name, answer) = (method.name(), call(&viewer, method, owners.messages(method)).await);
         let may = READING.iter().any(|verb| name.starts_with(verb)) && name != "ListTokens";
         let refusal = answer.as_ref().err().map(sandtree_client::Error::reason);
+        let refusal = refusal.filter(|reason| ![ErrorReason::LanguageMissing, ErrorReason::NoDesktop].contains(reason));
         assert_eq!(refusal, (!may).then_some(ErrorReason::PermissionDenied), "{name} as a viewer: {answer:?}");
     }
 
@@ -262,7 +263,10 @@ async fn no_call_of_the_protocol_reaches_a_tenants_things_but_its_own() {
     for method in &methods() {
         let (name, answer) = (method.name(), call(&victim.user, method, owners.messages(method)).await);
         let expected = match name {
-            "BuildTemplate" | "ImportSnapshot" => Some(ErrorReason::InvalidArgument),
+            "BuildTemplate" | "ImportSnapshot" | "SendInput" => Some(ErrorReason::InvalidArgument),
+            // These two answers come from the guest, which is the template `base`.
+            _ if method.parent_service().name() == "CodeService" => Some(ErrorReason::LanguageMissing),
+            "GetScreenshot" => Some(ErrorReason::NoDesktop),
             _ => ADMINS_ONLY.contains(&name).then_some(ErrorReason::PermissionDenied),
         };
         assert_eq!(

@@ -1,6 +1,6 @@
 //! The builder's process: it gives up what it doesn't need, and ends with its parent.
 
-use std::{fs, io, os::unix::fs::chown};
+use std::{fs, os::unix::fs::chown};
 
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
@@ -27,11 +27,7 @@ pub fn run(home: &Home) -> Result<()> {
         changed.context("the builder can't give up root")?;
     }
     nix::sys::prctl::set_no_new_privs()?;
-    std::thread::spawn(|| {
-        // The parent holds the other end, and writes nothing.
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        std::process::exit(0)
-    });
+    super::end_with_parent();
     // The home is closed to it now, and this is the one path that leads past that.
     let Err(error) = runtime.block_on(sandtree_builder::serve(client, "/proc/self/cwd".into()));
     Err(error).context("can't use the builder's folder")

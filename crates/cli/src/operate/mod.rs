@@ -3,6 +3,7 @@
 mod builder;
 mod doctor;
 mod down;
+mod recipes;
 mod serve;
 mod template;
 mod up;
@@ -48,6 +49,8 @@ pub enum Command {
     HostShell { script: String },
     #[command(name = sandtree_host::BUILDER_COMMAND, hide = true)]
     Builder,
+    #[command(name = sandtree_host::RECIPES_COMMAND, hide = true)]
+    Recipes,
     #[command(name = sandtree_host::ROLE_COMMAND, hide = true)]
     HostRole { arguments: Vec<String> },
 }
@@ -62,6 +65,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Serve { launch: None } => serve::run(&home()?)?,
         Command::HostShell { script } => return host_shell(&script),
         Command::Builder => builder::run(&home()?)?,
+        Command::Recipes => recipes::run(&home()?)?,
         Command::HostRole { arguments } => sandtree_host::run_role(home, &arguments)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -72,6 +76,14 @@ fn host_shell(script: &str) -> Result<ExitCode> {
     io::stdout().write_all(output.stdout.as_bytes())?;
     io::stderr().write_all(output.stderr.as_bytes())?;
     Ok(u8::try_from(output.exit_code).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// For a process that its keeper has started. The keeper holds the other end of the input, and writes nothing.
+fn end_with_parent() {
+    std::thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        std::process::exit(0)
+    });
 }
 
 fn home() -> Result<Home> {

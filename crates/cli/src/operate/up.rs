@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
-use sandtree_image::{Cache, Image, Recipe, Report, Sources};
+use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
 
 use super::{Configuration, block_on, client, configuration, serve::Launch, template, trusted};
 use crate::progress::Progress;
@@ -23,7 +23,7 @@ pub struct Options {
     /// Make the template from this recipe, even if it was imported before
     #[arg(long, value_name = "NAME", group = "source", value_parser = Recipe::named)]
     recipe: Option<Recipe>,
-    /// The template that --rootfs or --recipe makes [default: base]
+    /// The template that --rootfs or --recipe makes [default: base, or the recipe's name]
     #[arg(long, value_name = "NAME", requires = "source")]
     template: Option<String>,
 }
@@ -33,9 +33,9 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     let (cache, sources, progress) = (Cache::from_env()?, Sources::from_env()?, Progress::default());
     home.create()?;
     // First, so that a bad file starts nothing.
-    let asked_for: Option<Image> = match (&options.rootfs, &options.recipe) {
-        (Some(file), _) => Some(sandtree_image::import(&cache, file, &progress)?),
-        (None, Some(recipe)) => Some(recipe.build(&cache, sources, &progress)?),
+    let asked_for: Option<(Vec<Image>, Settings)> = match (&options.rootfs, &options.recipe) {
+        (Some(file), _) => Some((vec![sandtree_image::import(&cache, file, &progress)?], Settings::default())),
+        (None, Some(recipe)) => Some((recipe.build(&cache, sources, &progress)?, recipe.settings()?)),
         (None, None) => None,
     };
 
@@ -46,11 +46,12 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
         None => start(home, &config, &cache, &progress)?,
     };
 
-    let name = options.template.as_deref().unwrap_or(template::BASE);
-    if let Some(image) = &asked_for {
-        template::put(home, name, image, &progress)?;
+    let name = options.template.as_deref().unwrap_or(options.recipe.unwrap_or(Recipe::BASE).name);
+    let replaces_base = asked_for.is_some() && name == template::BASE;
+    if let Some((parts, settings)) = asked_for {
+        template::put(home, name, &parts, settings, &progress)?;
     }
-    if asked_for.is_none() || name != template::BASE {
+    if !replaces_base {
         template::ensure_base(home, was_running.is_none(), &progress, || {
             Recipe::BASE.build(&cache, sources, &progress)
         })?;

@@ -10,26 +10,26 @@ use sandtree_proto::{
     builder::v1::{self as builder, builder_service_server::BuilderService, order, report},
     v1::{
         self, build_service_server::BuildService, build_spec::Source, build_template_request::Part,
-        build_template_response::Event,
+        build_template_response::Event, prepare_template_response::Event as Prepared,
     },
 };
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Call, Replies, Reply, upload::next_part};
+use super::{Api, Call, Replies, Reply, replies, upload::next_part};
 use crate::{
     access::{Access, Role, tokens::Grant},
     admission::Patience,
     builders::{Builder, Builders},
     error::{Error, Reason, Result, blocking},
     limits,
+    recipes::Watcher,
     sandboxes::Slots,
 };
 
 /// Messages on their way, in each direction.
 const QUEUED: usize = 4;
-const BUILDER_LIMIT: Duration = Duration::from_secs(10);
 /// For a builder to remove its sandboxes, once its caller has gone.
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(30);
 
@@ -64,7 +64,7 @@ impl BuildApi {
         let tenant = &call.caller.tenant;
         let waiting = async {
             let slot = self.slots.take(tenant, tokio::time::sleep(limits::WAIT)).await?;
-            Ok::<_, Error>((slot, self.builders.take(call.engine.pace.scale(BUILDER_LIMIT)).await?))
+            Ok::<_, Error>((slot, self.builders.take(call.engine.pace).await?))
         };
         let (_slot, mut builder) = tokio::select! {
             found = waiting => found?,
@@ -155,6 +155,18 @@ async fn cancel(Builder { orders, mut reports }: Builder) {
 }
 
 impl Call {
+    /// For a template that was not found: the build of its recipe, or else `missing`.
+    pub(super) fn build_recipe(&self, name: &str, missing: Error) -> Result<Watcher> {
+        if missing.reason != Reason::TemplateNotFound || !v1::RECIPES.contains(&name) {
+            return Err(missing);
+        }
+        if !self.engine.settings.images.build_recipes {
+            let message = format!("{missing}; the operator can build it with `sandtree up --recipe {name}`");
+            return Err(Error { message, ..missing });
+        }
+        Ok(self.recipes.build(name, self.engine.pace))
+    }
+
     /// Finds the mistakes that would otherwise show only after a long build.
     async fn check_spec(&self, spec: &v1::BuildSpec) -> Result<()> {
         let wish = spec.template.clone().unwrap_or_default();
@@ -215,6 +227,28 @@ impl BuildService for BuildApi {
         });
         Ok(Response::new(ReceiverStream::new(stream).boxed()))
     }
+
+    type PrepareTemplateStream = Replies<v1::PrepareTemplateResponse>;
+
+    async fn prepare_template(
+        &self,
+        request: Request<v1::PrepareTemplateRequest>,
+    ) -> Reply<Self::PrepareTemplateStream> {
+        let (call, v1::PrepareTemplateRequest { name }) = self.api.call(request)?;
+        let build = call.template(&name).await.err().map(|missing| call.build_recipe(&name, missing)).transpose()?;
+        Ok(Response::new(replies(Some((call, name, build)), |state| async move {
+            let Some((call, name, mut build)) = state else { return Ok(None) };
+            let news = match &mut build {
+                Some(build) => build.next().await?,
+                None => None,
+            };
+            let (event, state) = match news {
+                Some(news) => (Prepared::Progress(news), Some((call, name, build))),
+                None => (Prepared::Template(call.template(&name).await?), None),
+            };
+            Ok(Some((v1::PrepareTemplateResponse { event: Some(event) }, state)))
+        })))
+    }
 }
 
 #[tonic::async_trait]
@@ -222,8 +256,18 @@ impl BuilderService for BuildApi {
     type TakeBuildStream = Replies<builder::Order>;
 
     async fn take_build(&self, request: Request<Streaming<builder::Report>>) -> Reply<Self::TakeBuildStream> {
-        let ((_, reports), (orders, stream)) = (self.api.call(request)?, mpsc::channel(QUEUED));
-        self.builders.add(Builder { orders, reports });
-        Ok(Response::new(ReceiverStream::new(stream).map(Ok).boxed()))
+        Ok(enlist(&self.builders, self.api.call(request)?.1))
     }
+
+    type TakeRecipeStream = Replies<builder::Order>;
+
+    async fn take_recipe(&self, request: Request<Streaming<builder::Report>>) -> Reply<Self::TakeRecipeStream> {
+        Ok(enlist(&self.api.recipes.builders, self.api.call(request)?.1))
+    }
+}
+
+fn enlist(builders: &Builders, reports: Streaming<builder::Report>) -> Response<Replies<builder::Order>> {
+    let (orders, stream) = mpsc::channel(QUEUED);
+    builders.add(Builder { orders, reports });
+    Response::new(ReceiverStream::new(stream).map(Ok).boxed())
 }

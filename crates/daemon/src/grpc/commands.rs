@@ -58,6 +58,10 @@ fn spec(given: v1::CommandSpec, defaults: &Defaults) -> Result<Spec> {
     Ok(spec)
 }
 
+pub(super) fn reference(sandbox: &SandboxId, command: &Command) -> v1::CommandRef {
+    v1::CommandRef { sandbox_id: sandbox.to_string(), epoch: command.epoch, command_id: command.id.to_string() }
+}
+
 fn describe(sandbox: &SandboxId, command: &Command) -> v1::Command {
     let (progress, spec) = (command.progress(), command.spec.clone());
     let result = progress.ending().map(|ending| v1::CommandResult {
@@ -75,11 +79,7 @@ fn describe(sandbox: &SandboxId, command: &Command) -> v1::Command {
         peak_memory_bytes: ending.peak_memory_bytes,
     });
     v1::Command {
-        r#ref: Some(v1::CommandRef {
-            sandbox_id: sandbox.to_string(),
-            epoch: command.epoch,
-            command_id: command.id.to_string(),
-        }),
+        r#ref: Some(reference(sandbox, command)),
         spec: Some(v1::CommandSpec {
             argv: spec.argv,
             env: spec.env,
@@ -120,7 +120,7 @@ fn follow(lossless: bool) -> Follow {
 
 impl Call {
     /// Returns a reader that was in place before the command could print.
-    async fn start(
+    pub(super) async fn start(
         &self,
         sandbox: &Sandbox,
         request_id: &str,

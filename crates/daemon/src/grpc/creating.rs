@@ -57,7 +57,13 @@ impl Call {
             _ => DEFAULT_TEMPLATE.into(),
         };
         self.note.target(&name);
-        self.templates.root(super::templates::existing_name(&name)?, wish, asker).await
+        let root = async || self.templates.root(super::templates::existing_name(&name)?, wish, asker).await;
+        let mut build = match root().await {
+            Err(missing) => self.build_recipe(&name, missing)?,
+            found => return found,
+        };
+        while build.next().await?.is_some() {}
+        root().await
     }
 
     async fn snapshot_source(

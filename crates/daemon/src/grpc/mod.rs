@@ -2,9 +2,11 @@
 
 mod builds;
 mod call;
+mod code;
 mod commands;
 mod creating;
 mod daemon;
+mod desktop;
 mod diffs;
 mod files;
 mod gate;
@@ -35,6 +37,7 @@ use crate::{
     inspectors::Inspectors,
     keyed_lock::KeyedLock,
     limits,
+    recipes::Recipes,
     sandboxes::{Sandboxes, Slots},
     templates::Templates,
 };
@@ -48,6 +51,7 @@ struct Api {
     engine: Arc<Engine>,
     sandboxes: Arc<Sandboxes>,
     templates: Arc<Templates>,
+    recipes: Arc<Recipes>,
     inspectors: Arc<Inspectors>,
     requests: Arc<KeyedLock>,
     /// Each export, import and check of the store holds a thread.
@@ -65,6 +69,7 @@ impl Api {
             engine,
             sandboxes,
             templates,
+            recipes: Arc::default(),
             requests: Arc::default(),
             transfers: Arc::new(Slots::new(
                 limits::TRANSFERS,

@@ -7,8 +7,9 @@ use futures::FutureExt;
 use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use sandtree_proto::builder::v1::builder_service_server::BuilderServiceServer;
 use sandtree_proto::v1::{
-    DESCRIPTOR, build_service_server::BuildServiceServer, command_service_server::CommandServiceServer,
-    daemon_service_server::DaemonServiceServer, diff_service_server::DiffServiceServer,
+    DESCRIPTOR, build_service_server::BuildServiceServer, code_service_server::CodeServiceServer,
+    command_service_server::CommandServiceServer, daemon_service_server::DaemonServiceServer,
+    desktop_service_server::DesktopServiceServer, diff_service_server::DiffServiceServer,
     file_service_server::FileServiceServer, operations_service_server::OperationsServiceServer,
     port_service_server::PortServiceServer, sandbox_service_server::SandboxServiceServer,
     secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
@@ -60,6 +61,8 @@ async fn routes(api: &Api, access: &Arc<Access>, ports: &Arc<Ports>) -> anyhow::
         SandboxServiceServer::new(api.clone()),
         SnapshotServiceServer::new(api.clone()),
         CommandServiceServer::new(api.clone()),
+        CodeServiceServer::new(api.clone()),
+        DesktopServiceServer::new(api.clone()),
         FileServiceServer::new(api.clone()),
         DiffServiceServer::new(api.clone()),
         TemplateServiceServer::new(api.clone()),

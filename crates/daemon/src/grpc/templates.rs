@@ -80,6 +80,11 @@ impl Call {
         defaults(given.defaults.clone(), None).and(start(given.start.clone())).map(drop)
     }
 
+    pub(super) async fn template(&self, name: &str) -> Result<v1::Template> {
+        self.note.target(name);
+        describe(&self.templates.get(&self.caller.tenant, &existing_name(name)?).await?)
+    }
+
     /// The tenant's own template of this name. It fails if the caller may not replace that.
     pub(super) async fn replaced(&self, name: &Name) -> Result<Option<v1::Template>> {
         let old = self.templates.get(&self.caller.tenant, name).await.ok();
@@ -196,9 +201,7 @@ impl TemplateService for Api {
 
     async fn get_template(&self, request: Request<v1::GetTemplateRequest>) -> Reply<v1::GetTemplateResponse> {
         let (api, request) = self.call(request)?;
-        api.note.target(&request.name);
-        let template = self.templates.get(&api.caller.tenant, &existing_name(&request.name)?).await?;
-        Ok(Response::new(v1::GetTemplateResponse { template: Some(describe(&template)?) }))
+        Ok(Response::new(v1::GetTemplateResponse { template: Some(api.template(&request.name).await?) }))
     }
 
     async fn list_templates(&self, request: Request<v1::ListTemplatesRequest>) -> Reply<v1::ListTemplatesResponse> {

@@ -5,11 +5,13 @@
 //! All that comes back is hostile: it has a size limit, and a deadline or a heartbeat.
 
 mod connection;
+mod errand;
 mod frames;
 mod link;
 mod task;
 
 pub use connection::{Connection, Dialer, Greeting, converse};
+pub use errand::{Done, errand};
 pub use frames::WatchEvents;
 pub use link::Link;
 pub use sandtree_proto::guest::v1 as wire;

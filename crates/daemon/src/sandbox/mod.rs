@@ -23,7 +23,11 @@ mod restoring;
 mod snapshotting;
 mod stalling;
 
-use std::{ops::Deref, sync::Arc, time::SystemTime};
+use std::{
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 pub use driver::{Condition, Driver, Parts};
 pub use expiry::{InUse, Update};
@@ -38,8 +42,9 @@ use crate::{
     commands::Commands,
     engine::Verification,
     error::{Error, Reason, Result},
+    guest,
     limits::Pairs,
-    model::{SandboxMeta, SandboxState, SnapshotKind},
+    model::{Defaults, SandboxMeta, SandboxState, SnapshotKind},
 };
 
 #[derive(Debug, Clone)]
@@ -185,6 +190,21 @@ impl Sandbox {
             result = work => result,
             result = keep_awake => result,
         }
+    }
+
+    /// Runs a program for its answer, as the default user and with the sandbox's environment. See [`guest::errand`].
+    pub async fn errand(
+        &self,
+        argv: &[&str],
+        input: Vec<u8>,
+        limit: Duration,
+        most_bytes: usize,
+    ) -> Result<guest::Done> {
+        let view = self.woken().await?;
+        let Defaults { user, env, cwd, .. } = view.meta.profile.defaults.clone();
+        let argv = argv.iter().map(|&word| word.into()).collect();
+        let exec = guest::wire::Exec { argv, env, cwd, input: input.into(), ..Default::default() };
+        self.awake(guest::errand(view.commands.link.clone(), user, exec, limit, most_bytes)).await
     }
 
     /// The view of a sandbox that runs, or did a moment ago.

@@ -8,6 +8,7 @@ use crate::access::Role::{self, *};
 
 pub const METRICS: &str = "/metrics";
 pub const TAKE_BUILD: &str = "/sandtree.builder.v1.BuilderService/TakeBuild";
+pub const TAKE_RECIPE: &str = "/sandtree.builder.v1.BuilderService/TakeRecipe";
 pub const REVOKE_TOKEN: &str = "/sandtree.v1.TokenService/RevokeToken";
 
 /// Whether a token that is limited to one sandbox may call it. Its handler then keeps the call to that sandbox.
@@ -20,6 +21,12 @@ pub enum Scope {
 /// Each with its least role.
 const TABLE: &[(&str, Role, Scope)] = &[
     ("BuildService/BuildTemplate", User, WholeTenant),
+    ("BuildService/PrepareTemplate", User, WholeTenant),
+    ("CodeService/CreateContext", User, OneSandbox),
+    ("CodeService/DeleteContext", User, OneSandbox),
+    ("CodeService/ListContexts", Viewer, OneSandbox),
+    ("CodeService/RestartContext", User, OneSandbox),
+    ("CodeService/RunCode", User, OneSandbox),
     ("CommandService/GetCommand", Viewer, OneSandbox),
     ("CommandService/KillCommand", User, OneSandbox),
     ("CommandService/ListCommands", Viewer, OneSandbox),
@@ -34,6 +41,8 @@ const TABLE: &[(&str, Role, Scope)] = &[
     ("DaemonService/Drain", Admin, WholeTenant),
     ("DaemonService/GetDaemon", Viewer, OneSandbox),
     ("DaemonService/VerifySnapshot", Admin, WholeTenant),
+    ("DesktopService/GetScreenshot", Viewer, OneSandbox),
+    ("DesktopService/SendInput", User, OneSandbox),
     ("DiffService/DiffSnapshots", Viewer, OneSandbox),
     ("DiffService/GetPatch", Viewer, OneSandbox),
     ("FileService/DownloadFolder", Viewer, OneSandbox),
@@ -94,6 +103,7 @@ const OTHERS: &[(&str, Role, Scope)] = &[
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Viewer, OneSandbox),
     (METRICS, Admin, WholeTenant),
     (TAKE_BUILD, Admin, WholeTenant),
+    (TAKE_RECIPE, Admin, WholeTenant),
 ];
 
 static BY_PATH: LazyLock<HashMap<String, (Role, Scope)>> = LazyLock::new(|| {

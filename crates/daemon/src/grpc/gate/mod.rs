@@ -79,7 +79,7 @@ fn check(access: &Access, head: &Parts) -> Result<(Caller, Life), Status> {
         return Err(Error::denied(format!("{name} needs the role {least}, and the token has {}", caller.role)).into());
     }
     // The builder sees every tenant's logins, and is given their tokens.
-    if (caller.subject == BUILDER) != (path == methods::TAKE_BUILD) {
+    if (caller.subject == BUILDER) != matches!(path, methods::TAKE_BUILD | methods::TAKE_RECIPE) {
         return Err(Error::denied("the builder's token takes builds, and no other token does").into());
     }
     if let (Some(id), Scope::WholeTenant) = (&caller.sandbox, scope) {

@@ -1,77 +1,47 @@
-//! Builds the recipes in `rootfs/`, on Ubuntu 24.04 or Debian 13.
+//! Installs a recipe's packages with mmdebstrap, on Ubuntu 24.04 or Debian 13.
 
 use std::{
     fs,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 
-use crate::{Cache, Debian, Image, Report, Sources, cache, debian, import, squash, tool, words};
+use crate::{Cache, Debian, Report, Sources, cache, debian, import, squash, tool, words};
 
-const FINISH: &str = include_str!("../../../rootfs/finish.sh");
-
-/// Packages and scripts that make an image.
-#[derive(Debug, Clone, Copy)]
-pub struct Recipe {
-    pub name: &'static str,
-    packages: &'static str,
-    setup: &'static str,
-    warm: &'static str,
-}
+const FINISH: &str = include_str!("../../../../rootfs/finish.sh");
 
 #[derive(Clone, Copy, PartialEq)]
-struct Distribution {
-    title: &'static str,
+pub struct Distribution {
+    pub title: &'static str,
     suite: &'static str,
     components: &'static str,
 }
 
-const UBUNTU: Distribution = Distribution { title: "Ubuntu 24.04", suite: "noble", components: "main,universe" };
-const DEBIAN: Distribution = Distribution { title: "Debian 13", suite: debian::SUITE, components: "main" };
+pub const UBUNTU: Distribution = Distribution { title: "Ubuntu 24.04", suite: "noble", components: "main,universe" };
+pub const DEBIAN: Distribution = Distribution { title: "Debian 13", suite: debian::SUITE, components: "main" };
 
-impl Recipe {
-    pub const BASE: Self = Self {
-        name: "base",
-        packages: include_str!("../../../rootfs/base/packages"),
-        setup: include_str!("../../../rootfs/base/setup.sh"),
-        warm: include_str!("../../../rootfs/base/warm.sh"),
-    };
+pub struct Order {
+    pub name: &'static str,
+    pub packages: String,
+    pub setup: String,
+}
 
-    const ALL: [Self; 1] = [Self::BASE];
-
-    pub fn named(name: &str) -> Result<Self> {
-        let known = || Self::ALL.map(|recipe| recipe.name).join(", ");
-        Self::ALL
-            .into_iter()
-            .find(|recipe| recipe.name == name)
-            .with_context(|| format!("the recipes are: {}", known()))
-    }
-
-    /// Whether `description` is that of an image from this recipe.
-    pub fn made(&self, description: &str) -> bool {
-        [UBUNTU, DEBIAN].into_iter().any(|distribution| description == self.describe(distribution))
-    }
-
-    fn describe(&self, distribution: Distribution) -> String {
-        format!("recipe {} on {}", self.name, distribution.title)
-    }
-
-    /// The recipe's image, from the cache if it is there.
-    pub fn build(&self, cache: &Cache, sources: Sources, report: &dyn Report) -> Result<Image> {
-        let distribution = self.choose(cache, sources, report)?;
-        let entry = cache.entry(&self.key(distribution), report, |into| {
+impl Order {
+    /// Gives the cache's entry.
+    pub fn install(&self, distribution: Distribution, cache: &Cache, report: &dyn Report) -> Result<PathBuf> {
+        cache.entry(&self.key(distribution), report, |into| {
             tool::SQFSTAR.find()?;
             let scratch = scratch(cache, distribution, report)?;
             report.step(&format!("Building the image {} on {}", self.name, distribution.title));
             let tarball = into.join("root.tar");
             let mut command = mmdebstrap(distribution, scratch.path())?;
-            command.arg(format!("--include={}", words(self.packages).join(",")));
+            command.arg(format!("--include={}", words(&self.packages).join(",")));
             // The scripts travel in the environment, as hooks may run as a user who can't read our files.
-            command.env("SANDTREE_SETUP", self.setup).env("SANDTREE_FINISH", FINISH);
+            command.env("SANDTREE_SETUP", &self.setup).env("SANDTREE_FINISH", FINISH);
             command.arg(r#"--customize-hook=chroot "$1" env -i PATH=/usr/sbin:/usr/bin sh -c "$SANDTREE_SETUP""#);
             command.arg(r#"--customize-hook=sh -c "$SANDTREE_FINISH" finish "$1""#);
             command.args([distribution.suite, "-"]).stdout(fs::File::create(&tarball)?);
@@ -80,16 +50,15 @@ impl Recipe {
             report.step("Packing the image");
             import::pack(fs::File::open(&tarball)?, into)?;
             Ok(fs::remove_file(tarball)?)
-        })?;
-        Image::in_entry(&entry, self.describe(distribution), self.warm)
+        })
     }
 
     fn key(&self, distribution: Distribution) -> String {
         let prefix = format!("image-{}-{}", self.name, distribution.suite);
-        cache::key(&prefix, &[self.packages, self.setup, FINISH, squash::OPTIONS])
+        cache::key(&prefix, &[&self.packages, &self.setup, FINISH, squash::OPTIONS])
     }
 
-    fn choose(&self, cache: &Cache, sources: Sources, report: &dyn Report) -> Result<Distribution> {
+    pub fn choose(&self, cache: &Cache, sources: Sources, report: &dyn Report) -> Result<Distribution> {
         if sources == Sources::Fallback {
             report.note(&format!("The image {} is Debian 13, not Ubuntu 24.04, as SANDTREE_SOURCES asks.", self.name));
             return Ok(DEBIAN);

@@ -1,0 +1,48 @@
+//! `sandtree run`.
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, ensure};
+use sandtree_client::Client;
+
+use super::{Place, languages, show::Screen};
+use crate::build;
+
+const STDIN: &str = "/dev/stdin";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exits with the code's own exit code, 1 for an error that it raised, 124 on a time-out, or 125 \
+                        for\nSandtree's own failures."
+)]
+pub struct Args {
+    /// `-` is standard input
+    file: PathBuf,
+    #[command(flatten)]
+    place: Place,
+    /// Read standard input to its end, and give it to the code
+    #[arg(short, long)]
+    interactive: bool,
+}
+
+pub async fn run(client: &Client, Args { file, place, interactive }: Args) -> Result<ExitCode> {
+    let from_stdin = file == Path::new("-");
+    ensure!(!(from_stdin && interactive), "standard input can be the code or its input, and not both");
+    let language = place.language.map_or_else(|| languages::of_file(&file), Ok)?;
+    let code = String::from_utf8(build::read(if from_stdin { STDIN.as_ref() } else { &file })?);
+    let code = code.ok().with_context(|| format!("{} is not UTF-8", file.display()))?;
+    let cell =
+        place.cell(code.strip_prefix('\u{feff}').unwrap_or(&code).into(), language.name).env("SANDTREE_SCRIPT", "1");
+    let cell = if interactive { cell.stdin(build::read(STDIN.as_ref())?) } else { cell };
+    let stem = file.file_stem().filter(|_| !from_stdin).map_or("cell".into(), |stem| stem.to_string_lossy());
+    let screen = Screen { folder: &place.out, stem: &stem };
+    place
+        .visit(client, language.template, async |sandbox, stops| {
+            let end = screen.attend(sandbox, cell, stops).await?;
+            Ok(u8::try_from(end.exit_code).unwrap_or(u8::MAX).into())
+        })
+        .await
+}

@@ -1,0 +1,41 @@
+//! The process that builds recipes on first use. mmdebstrap needs the operator's rights, which the builder has given
+//! up. So this takes nothing from the daemon but the name of a recipe that is compiled in.
+
+use anyhow::{Result, bail};
+use sandtree_client::{Client, Config, proto};
+use sandtree_host::Home;
+use sandtree_image::{Cache, Recipe, Report, Sources};
+
+use super::template;
+
+pub fn run(home: &Home) -> Result<()> {
+    let mut config = Config::from_home(home.root())?;
+    config.token = sandtree_daemon::builder_token(&config.token);
+    super::end_with_parent();
+    let home = home.clone();
+    super::block_on(async {
+        match sandtree_builder::serve_recipes(Client::new(config)?, move |name, report| build(&home, name, report))
+            .await {}
+    })
+}
+
+fn build(home: &Home, name: &str, report: &dyn Report) -> Result<proto::Template> {
+    let recipe = Recipe::named(name)?;
+    let parts = recipe.build(&Cache::from_env()?, Sources::from_env()?, report)?;
+    match template::find(home, name)? {
+        None => template::put(home, name, &parts, recipe.settings()?, report),
+        Some(template) if template.shared => Ok(template),
+        Some(_) => bail!("the operator has a template of that name, and doesn't share it"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_daemon_knows_every_recipe_but_base() {
+        let names: Vec<_> = Recipe::all().filter(|recipe| *recipe != Recipe::BASE).map(|recipe| recipe.name).collect();
+        assert_eq!(names, proto::RECIPES);
+    }
+}

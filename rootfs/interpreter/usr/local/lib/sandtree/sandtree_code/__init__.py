@@ -1,0 +1,1 @@
+"""The code interpreter's side in the guest. `rootfs/README.md` describes it."""
