@@ -33,7 +33,9 @@ class Context:
             process = self.process
         # The template's build has a deadline of its own.
         limit = None if request.verb == "prepare" else START_SECONDS * request.pace
-        Budget(limit).wait(lambda: process.ready or process.missing or process.status is not None or request.interrupted)
+        Budget(limit).wait(
+            lambda: process.ready or process.missing or process.status is not None or request.interrupted
+        )
         if process.ready or request.interrupted:
             return process
         if process.stopped:

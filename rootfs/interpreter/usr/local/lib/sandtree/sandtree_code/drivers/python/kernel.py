@@ -41,8 +41,15 @@ _input, _run = input, asyncio.run
 class Kernel(IPythonKernel):  # type: ignore[misc]
     shell_class = Type(Shell)
 
-    def raw_input(self, prompt: str = "") -> str:
-        return _input(prompt)
+    raw_input = staticmethod(_input)
+
+    async def do_execute(self, code: str, silent: bool, store_history: bool = True, **_: object) -> dict[str, str]:
+        """Always answers, even for an error that can't be put into words. The shell has the outcome."""
+        try:
+            await super().do_execute(code, silent, store_history)
+        except Exception as error:
+            self.shell.outcome = self.shell.outcome or ({"name": type(error).__name__, "message": str(error)}, None)
+        return {"status": "ok"}
 
     def getpass(self, prompt: str = "", stream: object = None) -> str:
         return _input(prompt)
@@ -70,11 +77,9 @@ def feed(app: IPKernelApp, folder: str) -> None:
     link = zmq.Context().socket(zmq.DEALER)
     link.connect(f"ipc://{app.ip}-{app.shell_port}")
 
-    def execute(code: str, silent: bool) -> dict[str, Any]:
-        options = {"silent": silent, "store_history": not silent, "allow_stdin": False, "stop_on_error": False}
-        app.session.send(link, "execute_request", {"code": code, **options})
-        reply: dict[str, Any] = app.session.unpack(link.recv_multipart()[5])
-        return reply
+    def execute(code: str, silent: bool) -> None:
+        app.session.send(link, "execute_request", {"code": code, "silent": silent})
+        link.recv_multipart()
 
     try:
         execute(WARM_UP if os.environ.pop("SANDTREE_WARM", None) else "", silent=True)
@@ -84,11 +89,8 @@ def feed(app: IPKernelApp, folder: str) -> None:
             seeds.check()
             sys.stdin = open(0, closefd=False)  # noqa: SIM115
             app.shell.outcome = None
-            reply = execute(request.code, silent=False)
-            error, exit_code = app.shell.outcome or (None, None)
-            if error is None and exit_code is None and reply["status"] != "ok":
-                error = {"name": reply.get("ename"), "message": reply.get("evalue")}
-            channel.done(error, exit_code)
+            execute(request.code, silent=False)
+            channel.done(*app.shell.outcome or ())
     except BaseException:
         traceback.print_exc()
     # The broker has gone, or the code has closed our pipes.

@@ -49,7 +49,9 @@ def _show(forms: dict[str, Any], main: bool) -> None:
         if isinstance(data, bytes):
             binary[kind] = base64.b64encode(data).decode()
         elif kind != TABLE:
-            (binary if kind in BINARY else text)[kind] = data if isinstance(data, str) else json.dumps(data, default=str)
+            (binary if kind in BINARY else text)[kind] = (
+                data if isinstance(data, str) else json.dumps(data, default=str)
+            )
     plain = text.pop("text/plain", "")
     flush()
     channel.emit("result", {"main": main, "text": plain, "table": forms.get(TABLE), "formats": text, "binary": binary})

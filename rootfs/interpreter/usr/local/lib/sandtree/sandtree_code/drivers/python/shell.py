@@ -4,10 +4,12 @@ import asyncio
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core import page
 from traitlets import Type
 
 from .. import channel
@@ -17,6 +19,8 @@ from . import results
 class Shell(ZMQInteractiveShell):  # type: ignore[misc]
     displayhook_class = Type(results.LastValue)
     display_pub_class = Type(results.Displayed)
+    #: With no terminal between, `!command` prints plain text and reads the cell's input.
+    system = ZMQInteractiveShell.system_raw
     #: The last cell's error and exit code.
     outcome: tuple[dict[str, object] | None, int | None] | None = None
 
@@ -27,6 +31,10 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
     def init_events(self) -> None:
         super().init_events()
         self.events.register("post_run_cell", self._conclude)
+
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", page.as_hook(page.display_page), 0)
 
     def transform_cell(self, raw_cell: str) -> str:
         """Puts back the blank lines that IPython drops from the start, so that lines keep their numbers."""
@@ -71,7 +79,9 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
             self.outcome = ({"line": self._line(error)} if code else None, code)
             return
         text = self.InteractiveTB.stb2text(self._last_traceback or [])
-        about = {"name": type(error).__name__, "message": str(error), "line": self._line(error), "traceback": text}
+        about = {"name": type(error).__name__, "message": "", "line": self._line(error), "traceback": text}
+        with suppress(Exception):
+            about["message"] = error.msg if isinstance(error, SyntaxError) else str(error)
         self.outcome = (about, None)
 
     def _line(self, error: BaseException) -> int:
