@@ -32,9 +32,14 @@ impl BuildOptions {
     /// or `docker-archive:PATH[:TAG]`.
     pub fn image(reference: &str) -> Self {
         let local = ["oci:", "oci-archive:", "docker-archive:"].iter().find_map(|kind| reference.strip_prefix(kind));
-        let Some(local) = local else { return Self::new(Source::Image(reference.into()), None) };
+        let Some(local) = local else { return Self::registry_image(reference) };
         let (path, tag) = local.split_once(':').filter(|_| !Path::new(local).exists()).unwrap_or((local, ""));
         Self::new(Source::LocalImage(tag.into()), Some(path.into()))
+    }
+
+    /// As [`Self::image`], for a reference from somebody who may not read this machine's files.
+    pub fn registry_image(reference: &str) -> Self {
+        Self::new(Source::Image(reference.into()), None)
     }
 
     /// A Dockerfile's text, and the folder that it copies from.

@@ -1,0 +1,68 @@
+//! Turns a request's token into a client.
+
+use axum::{
+    extract::{FromRequestParts, Request, State},
+    http::{HeaderMap, StatusCode, header, request::Parts},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use sandtree_client::{Client, Role, proto};
+
+use crate::failure::{Failure, Result};
+
+/// One whom the daemon knows. Routes behind [`admit`] can extract it.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub client: Client,
+    pub who: proto::GetCallerResponse,
+}
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// A layer that refuses strangers before their bodies are read.
+pub async fn admit(State(daemon): State<Client>, mut request: Request, next: Next) -> Response {
+    match identify(&daemon, request.headers()).await {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(failure) if failure.status == StatusCode::UNAUTHORIZED => {
+            ([(header::WWW_AUTHENTICATE, "Bearer")], failure).into_response()
+        }
+        Err(failure) => failure.into_response(),
+    }
+}
+
+async fn identify(daemon: &Client, headers: &HeaderMap) -> Result<Caller> {
+    let bearer = header(headers, "authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
+    let token = header(headers, "x-api-key").or(bearer).map(str::trim).filter(|token| !token.is_empty());
+    let client = token.and_then(|token| daemon.with_token(token).ok());
+    let client = client.ok_or_else(|| stranger("send a token as `Authorization: Bearer TOKEN` or as `X-API-Key`"))?;
+    Ok(Caller { who: client.caller().await?, client })
+}
+
+pub fn stranger(message: &str) -> Failure {
+    Failure::new(StatusCode::UNAUTHORIZED, message)
+}
+
+impl Caller {
+    /// For what the gateway holds itself, where no call to the daemon would refuse.
+    pub fn require(&self, least: Role) -> Result<()> {
+        if self.who.role() < least || !self.who.sandbox_id.is_empty() {
+            let role = if least == Role::Viewer { "viewer" } else { "user" };
+            return Err(Failure::new(StatusCode::FORBIDDEN, format!("this needs a {role}'s token for the whole tenant")));
+        }
+        Ok(())
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        parts.extensions.get().cloned().ok_or_else(|| stranger("this route takes no token"))
+    }
+}

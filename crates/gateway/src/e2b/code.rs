@@ -1,0 +1,180 @@
+//! The server that `e2b-code-interpreter` talks to.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use axum::{
+    Extension, Json, Router,
+    body::Body,
+    extract::Path,
+    http::StatusCode,
+    routing::{delete, get, post},
+};
+use base64::prelude::*;
+use futures::stream;
+use sandtree_client::{
+    Cell, CellEvent, CodeOptions,
+    proto::{self, table_value::Kind},
+};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{Face, Target};
+use crate::failure::{Failure, Result};
+
+pub fn routes() -> Router<Arc<Face>> {
+    Router::new()
+        .route("/execute", post(execute))
+        .route("/contexts", get(list).post(create))
+        .route("/contexts/{name}", delete(remove))
+        .route("/contexts/{name}/restart", post(restart))
+}
+
+fn own_language(language: Option<String>) -> String {
+    match &language.unwrap_or_default().to_lowercase()[..] {
+        "js" => "javascript".into(),
+        "ts" => "typescript".into(),
+        other => other.into(),
+    }
+}
+
+fn shown(context: &proto::Context) -> Value {
+    json!({"id": context.name, "language": context.language, "cwd": context.cwd})
+}
+
+async fn list(Extension(sandbox): Target) -> Result<Json<Value>> {
+    Ok(Json(sandbox.contexts().await?.iter().map(shown).collect()))
+}
+
+#[derive(Deserialize)]
+struct NewContext {
+    language: Option<String>,
+    cwd: Option<String>,
+}
+
+async fn create(Extension(sandbox): Target, Json(NewContext { language, cwd }): Json<NewContext>) -> Result<Json<Value>> {
+    Ok(Json(shown(&sandbox.create_context(&crate::new_id("context"), &own_language(language), &cwd.unwrap_or_default()).await?)))
+}
+
+async fn remove(Extension(sandbox): Target, Path(name): Path<String>) -> Result<StatusCode> {
+    Ok(sandbox.delete_context(&name).await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+async fn restart(Extension(sandbox): Target, Path(name): Path<String>) -> Result<StatusCode> {
+    Ok(sandbox.restart_context(&name).await.map(|_| StatusCode::NO_CONTENT)?)
+}
+
+#[derive(Deserialize)]
+struct Execute {
+    code: String,
+    context_id: Option<String>,
+    language: Option<String>,
+    env_vars: Option<BTreeMap<String, String>>,
+}
+
+/// The client keeps the time-out, and hangs up. That interrupts the cell.
+struct Attended(Option<Cell>);
+
+impl Drop for Attended {
+    fn drop(&mut self) {
+        if let Some(cell) = &self.0 {
+            tokio::spawn(cell.interrupt());
+        }
+    }
+}
+
+async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Result<Body> {
+    let context = asked.context_id.unwrap_or_default();
+    if !context.is_empty() && !sandbox.contexts().await?.iter().any(|it| it.name == context) {
+        return Err(Failure::not_found(format!("there is no context {context:?}")));
+    }
+    let options = CodeOptions::new(asked.code).language(own_language(asked.language)).context(context).timeout(Duration::ZERO);
+    let options = asked.env_vars.into_iter().flatten().fold(options, |options, (name, value)| options.env(name, value));
+    // On a task, so that a client that hangs up during the start leaves no cell running either.
+    let starting = tokio::spawn(async move { sandbox.stream_code(options).await.map(|cell| Attended(Some(cell))) });
+    let mut cell = starting.await.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
+    // The interpreter's refusal comes first, and can still have its status.
+    let first = cell.lines().await?;
+    let lines = stream::unfold((cell, first), async |(mut cell, first)| {
+        let lines = match first {
+            Some(first) => first,
+            None => cell.lines().await.unwrap_or_else(|failure| Some(line(error("SandboxError", &failure.message, ""))))?,
+        };
+        Some((Ok::<_, Infallible>(lines), (cell, None)))
+    });
+    Ok(Body::from_stream(lines))
+}
+
+impl Attended {
+    async fn lines(&mut self) -> Result<Option<String>> {
+        let Some(cell) = &mut self.0 else { return Ok(None) };
+        let event = cell.next().await;
+        if !matches!(event, Ok(Some(CellEvent::Stdout(_) | CellEvent::Stderr(_) | CellEvent::Result(_)))) {
+            self.0 = None;
+        }
+        let printed = |stream: &str, text: &str| {
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+            line(json!({"type": stream, "text": text, "timestamp": u64::try_from(now).unwrap_or_default()}))
+        };
+        Ok(match event? {
+            Some(CellEvent::Stdout(text)) => Some(printed("stdout", &text)),
+            Some(CellEvent::Stderr(text)) => Some(printed("stderr", &text)),
+            Some(CellEvent::Result(shown)) => Some(line(result(shown))),
+            Some(CellEvent::Ended(end)) => {
+                let cut = end.truncated.then(|| printed("stderr", "[some output was dropped, since there was too much]\n"));
+                let failed = end.error.map(|it| line(error(&it.name, &it.message, &it.traceback)));
+                let count = line(json!({"type": "number_of_executions", "execution_count": end.execution_count}));
+                Some([cut, failed, Some(count)].into_iter().flatten().collect())
+            }
+            _ => None,
+        })
+    }
+}
+
+/// Python's client splits lines wherever `str.splitlines` would.
+fn line(event: Value) -> String {
+    event.to_string().replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029") + "\n"
+}
+
+fn error(name: &str, value: &str, traceback: &str) -> Value {
+    json!({"type": "error", "name": name, "value": value, "traceback": traceback})
+}
+
+fn result(proto::CodeResult { main, text, table, formats }: proto::CodeResult) -> Value {
+    // E2B gives a string without its quotes.
+    let bare = ['\'', '"'].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(&text);
+    let (mut shown, mut extra) = (json!({"type": "result", "is_main_result": main, "text": bare}), Map::new());
+    for (kind, data) in formats {
+        let text = || Value::from(String::from_utf8_lossy(&data));
+        let name = kind.rsplit('/').next().unwrap_or_default().trim_end_matches("+xml");
+        match &kind[..] {
+            "image/png" | "image/jpeg" | "application/pdf" => shown[name] = BASE64_STANDARD.encode(&data).into(),
+            "text/html" | "text/markdown" | "text/latex" | "image/svg+xml" | "application/javascript" => shown[name] = text(),
+            "application/json" => shown[name] = serde_json::from_slice(&data).unwrap_or_else(|_| text()),
+            _ if str::from_utf8(&data).is_err() => drop(extra.insert(kind, BASE64_STANDARD.encode(&data).into())),
+            _ if kind.ends_with("+json") => drop(extra.insert(kind, serde_json::from_slice(&data).unwrap_or_else(|_| text()))),
+            _ => drop(extra.insert(kind, text())),
+        }
+    }
+    // It has no way to say that rows are missing.
+    if let Some(table) = table.filter(|table| table.rows.len() as u64 == table.total_rows) {
+        let column = |at: usize| table.rows.iter().map(|row| plain(row.values.get(at))).collect();
+        shown["data"] = Value::Object(table.columns.iter().enumerate().map(|(at, name)| (name.clone(), column(at))).collect());
+    }
+    shown["extra"] = extra.into();
+    shown
+}
+
+fn plain(value: Option<&proto::TableValue>) -> Value {
+    match value.and_then(|value| value.kind.clone()) {
+        None => Value::Null,
+        Some(Kind::Text(text)) => text.into(),
+        Some(Kind::Integer(integer)) => integer.into(),
+        Some(Kind::Number(number)) => number.into(),
+        Some(Kind::Boolean(boolean)) => boolean.into(),
+    }
+}

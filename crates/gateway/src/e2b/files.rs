@@ -1,0 +1,105 @@
+//! envd's `/files`, with a token or through a signed URL.
+
+use std::{io, pin::Pin, sync::Arc, time::SystemTime};
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{DefaultBodyLimit, FromRequest, Multipart, Query, Request, State},
+    http::header,
+    middleware::Next,
+    response::{IntoResponse, Response},
+    routing::{MethodRouter, get},
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use sandtree_client::{ReadOptions, WriteOptions, proto::FileInfo};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncRead;
+use tokio_util::io::StreamReader;
+
+use super::{Face, Shared, Target};
+use crate::{
+    caller::{self, stranger},
+    failure::{Failure, Result},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Place {
+    path: String,
+    username: String,
+    signature: String,
+    signature_expiration: Option<u64>,
+}
+
+/// The sandbox's disk is the limit of an upload.
+pub fn routes() -> MethodRouter<Arc<Face>> {
+    get(download).post(upload).layer(DefaultBodyLimit::disable())
+}
+
+/// To envd, a relative path starts from its user's home. With no user, ours is the sandbox's default folder.
+pub fn resolve(path: &str, user: &str) -> String {
+    let relative = if path == "~" { "" } else { path.strip_prefix("~/").unwrap_or(path) };
+    match user {
+        _ if path.starts_with('/') => path.into(),
+        "" => format!("./{relative}"),
+        "root" => format!("/root/{relative}"),
+        _ => format!("/home/{user}/{relative}"),
+    }
+}
+
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+pub async fn check_signature(State(face): Shared, Query(place): Query<Place>, mut request: Request, next: Next) -> Result<Response> {
+    let operation = if request.method().is_safe() { "read" } else { "write" };
+    let before = format!("{}:{operation}:{}:", place.path, place.username);
+    let after = place.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
+    let grant = face.grants.for_signature(&place.signature, &before, &after);
+    let grant = grant.ok_or_else(|| stranger("the signature is wrong, or its sandbox has ended"))?;
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    if place.signature_expiration.is_some_and(|time| time < now) {
+        return Err(stranger("the signature has expired"));
+    }
+    request.extensions_mut().insert(face.daemon.with_token(&grant.secret)?.sandbox(grant.sandbox));
+    Ok(next.run(request).await)
+}
+
+async fn download(Extension(sandbox): Target, Query(Place { path, username, .. }): Query<Place>) -> Result<Response> {
+    let mut chunks = sandbox.files().user(&username).read_stream(&resolve(&path, &username), ReadOptions::default()).await?;
+    // An error can still have its status.
+    let first = chunks.try_next().await?;
+    // Never a page, since this origin is every sandbox's.
+    let headers = [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(chunks))).into_response())
+}
+
+async fn upload(Extension(sandbox): Target, Query(Place { path, username, .. }): Query<Place>, request: Request) -> Result<Json<Value>> {
+    if request.headers().keys().any(|name| name.as_str().starts_with("x-metadata-")) {
+        return Err(Failure::unsupported("metadata on files"));
+    }
+    let (files, headers) = (sandbox.files().user(&username), request.headers());
+    let shown = |info: FileInfo| json!({"name": base_name(&info.path), "type": "file", "path": info.path});
+    if !caller::header(headers, "content-type").is_some_and(|kind| kind.starts_with("multipart/")) {
+        let is_packed = caller::header(headers, "content-encoding") == Some("gzip");
+        let body = StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
+        let data: Pin<Box<dyn AsyncRead + Send>> = if is_packed { Box::pin(GzipDecoder::new(body)) } else { Box::pin(body) };
+        return Ok(Json(json!([shown(files.write_from(&resolve(&path, &username), data, WriteOptions::default()).await?)])));
+    }
+    let (mut form, mut written) = (Multipart::from_request(request, &()).await.map_err(Failure::invalid)?, Vec::new());
+    while let Some(field) = form.next_field().await.map_err(Failure::invalid)? {
+        if field.name() == Some("file") {
+            // A URL that was signed for one path writes no other.
+            let path = resolve(if path.is_empty() { field.file_name().unwrap_or_default() } else { &path }, &username);
+            let data = StreamReader::new(field.map_err(io::Error::other));
+            written.push(shown(files.write_from(&path, data, WriteOptions::default()).await?));
+        }
+    }
+    if written.is_empty() {
+        return Err(Failure::invalid("the form has no field `file`"));
+    }
+    Ok(Json(written.into()))
+}

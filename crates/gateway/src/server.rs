@@ -1,0 +1,100 @@
+//! Accepts connections: HTTP/1.1 and HTTP/2, with or without TLS.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use axum::Router;
+use hyper::{Request, body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+
+use crate::limits::{CONNECTIONS, HEADER_WAIT};
+
+pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) -> Infallible {
+    serve_within(listener, tls, router, CONNECTIONS, HEADER_WAIT).await
+}
+
+async fn serve_within(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router, most: usize, wait: Duration) -> Infallible {
+    let places = Arc::new(Semaphore::new(most));
+    loop {
+        let place = places.clone().acquire_owned().await;
+        let Ok((socket, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let _ = socket.set_nodelay(true);
+        let (tls, router) = (tls.clone(), router.clone());
+        tokio::spawn(async move {
+            match tls {
+                None => converse(socket, router, wait).await,
+                Some(tls) => {
+                    if let Ok(Ok(socket)) = timeout(wait, tls.accept(socket)).await {
+                        converse(socket, router, wait).await;
+                    }
+                }
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router, wait: Duration) {
+    let asked = AtomicBool::new(false);
+    let service = service_fn(|request: Request<Incoming>| {
+        asked.store(true, Ordering::Relaxed);
+        router.clone().oneshot(request)
+    });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(wait);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(wait).keep_alive_timeout(wait);
+    let silent = async {
+        sleep(wait).await;
+        if asked.load(Ordering::Relaxed) {
+            std::future::pending().await
+        }
+    };
+    tokio::select! {
+        _ = builder.serve_connection_with_upgrades(TokioIo::new(socket), service) => {}
+        () = silent => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpStream,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_silent_connection_gives_its_place_to_the_next() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve_within(listener, None, Router::new(), 1, Duration::from_millis(300)));
+        let (silent, mut next) = (TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap());
+        next.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+        let mut answer = String::new();
+        next.read_to_string(&mut answer).await.unwrap();
+        assert!(answer.contains(" 404 "), "{answer}");
+        assert_eq!(silent.into_std().unwrap().peek(&mut [0]).unwrap(), 0);
+    }
+}
