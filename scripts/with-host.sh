@@ -47,8 +47,8 @@ trap 'exit 129' HUP
 trap 'exit 130' INT
 trap 'exit 143' TERM
 
-# Any free port: the default one may be a real daemon's, and nothing may depend on it.
+# Any free ports: the default ones may be a real daemon's, and nothing may depend on them.
 mkdir -m 700 "$SANDTREE_HOME/run"
-printf 0 >"$SANDTREE_HOME/run/last-port"
+printf 0 | tee "$SANDTREE_HOME/run/last-gateway-port" >"$SANDTREE_HOME/run/last-port"
 "$SANDTREE_BIN" up
 "$@"

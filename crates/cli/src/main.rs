@@ -11,6 +11,7 @@ mod copy;
 mod desktop;
 mod diff;
 mod exec;
+mod faces;
 mod failure;
 mod files;
 mod fsck;
@@ -60,6 +61,8 @@ enum Command {
     Code(code::Command),
     /// See a desktop's screen, and use its pointer and keyboard
     Desktop(desktop::Args),
+    #[command(flatten)]
+    Faces(faces::Command),
     /// Copy a file or folder into or out of a sandbox, or out of a snapshot
     Cp(copy::Args),
     /// Make a local folder and one in a sandbox alike, both ways
@@ -133,6 +136,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Exec(args) => exec::run(&client, args).await,
             Command::Code(command) => code::run(&client, command).await,
             Command::Desktop(args) => desktop::run(&client, args).await,
+            Command::Faces(command) => faces::run(&client, command).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
             Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
             Command::Commands(command) => commands::run(&client, command).await,

@@ -39,7 +39,8 @@ mod sandboxes;
 mod templates;
 mod transfer;
 
-pub use access::builder_token;
+pub use access::{builder_token, tls::acceptor as tls_acceptor};
+pub use tokio_rustls::TlsAcceptor;
 use anyhow::Context;
 pub use config::{Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};

@@ -15,13 +15,14 @@ use serde::{
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The whole file. `D` is the daemon's own table, which this crate does not look into.
+/// The whole file. `D` and `G` are the daemon's and the gateway's tables, which this crate does not look into.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Configuration<D: Default> {
+pub struct Configuration<D: Default, G: Default = ()> {
     pub host: HostSettings,
     pub emulated: EmulatedSettings,
     pub daemon: D,
+    pub gateway: G,
 }
 
 /// The `[host]` table.
@@ -112,7 +113,7 @@ fn disk_gib<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     within(input, 2..=8192)
 }
 
-impl<D: Default + DeserializeOwned> Configuration<D> {
+impl<D: Default + DeserializeOwned, G: Default + DeserializeOwned> Configuration<D, G> {
     /// A missing file means the defaults. Paths in the file are relative to its folder, or start with `~/`.
     pub fn load(file: &Path) -> Result<Self> {
         let read = || {

@@ -102,17 +102,7 @@ impl Home {
 
     /// Tells clients where the daemon is. With TLS, `trusted` is the PEM that they are to trust.
     pub fn publish(&self, settings: &HostSettings, port: u16, trusted: Option<&str>) -> Result<()> {
-        let address = match settings.listen {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-            address => address,
-        };
-        let url = match (trusted, &settings.name) {
-            (Some(_), Some(name)) => format!("https://{name}:{port}"),
-            (Some(_), None) => format!("https://{}", SocketAddr::new(address, port)),
-            // A name may lead anywhere, and only TLS would notice.
-            (None, _) => format!("http://{}", SocketAddr::new(address, port)),
-        };
+        let url = url(SocketAddr::new(settings.listen, port), trusted.is_some(), settings.name.as_deref());
         let mut client = serde_json::json!({ "url": url, "token": self.token()? });
         if let Some(trusted) = trusted {
             // A copy, since the original may be renewed while the daemon still shows the old certificate.
@@ -192,6 +182,21 @@ impl Home {
             return Ok((path, folder));
         }
         Ok((format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(), folder))
+    }
+}
+
+/// What the home's clients dial to reach a listener.
+pub(crate) fn url(listener: SocketAddr, has_tls: bool, name: Option<&str>) -> String {
+    let address = match listener.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        address => address,
+    };
+    match (has_tls, name, listener.port()) {
+        (true, Some(name), port) => format!("https://{name}:{port}"),
+        (true, None, port) => format!("https://{}", SocketAddr::new(address, port)),
+        // A name may lead anywhere, and only TLS would notice.
+        (false, _, port) => format!("http://{}", SocketAddr::new(address, port)),
     }
 }
 

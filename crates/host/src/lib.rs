@@ -9,11 +9,12 @@
 //!                                 └ builder
 //! ```
 
-mod builder;
+mod companions;
 pub mod checks;
 mod config;
 pub mod emulated;
 mod engine;
+mod gateway;
 mod home;
 mod keeper;
 mod log;
@@ -23,7 +24,7 @@ mod production;
 mod supervise;
 mod trial;
 
-pub use builder::{BUILDER_COMMAND, RECIPES_COMMAND, keep_builders};
+pub use companions::{BUILDER_COMMAND, GATEWAY_COMMAND, RECIPES_COMMAND, keep_companions};
 pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings, LogFormat};
 pub use engine::{Engine, Plan};
 pub use home::Home;

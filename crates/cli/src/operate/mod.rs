@@ -3,9 +3,11 @@
 mod builder;
 mod doctor;
 mod down;
+mod gateway;
 mod recipes;
 mod serve;
 mod template;
+mod unprivileged;
 mod up;
 
 use std::{
@@ -19,7 +21,7 @@ use anyhow::{Context, Result};
 use sandtree_client::Client;
 use sandtree_host::{Home, emulated};
 
-type Configuration = sandtree_host::Configuration<sandtree_daemon::Settings>;
+type Configuration = sandtree_host::Configuration<sandtree_daemon::Settings, sandtree_gateway::Settings>;
 
 /// The commands that run a host, as opposed to those that use one.
 #[derive(Debug, clap::Subcommand)]
@@ -51,6 +53,8 @@ pub enum Command {
     Builder,
     #[command(name = sandtree_host::RECIPES_COMMAND, hide = true)]
     Recipes,
+    #[command(name = sandtree_host::GATEWAY_COMMAND, hide = true)]
+    Gateway,
     #[command(name = sandtree_host::ROLE_COMMAND, hide = true)]
     HostRole { arguments: Vec<String> },
 }
@@ -66,6 +70,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::HostShell { script } => return host_shell(&script),
         Command::Builder => builder::run(&home()?)?,
         Command::Recipes => recipes::run(&home()?)?,
+        Command::Gateway => gateway::run(&home()?)?,
         Command::HostRole { arguments } => sandtree_host::run_role(home, &arguments)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -96,6 +101,7 @@ fn configuration(home: &Home) -> Result<Configuration> {
     let mut config = Configuration::load(&file)?;
     let prepared = config.daemon.prepared(home.root(), config.host.listen);
     config.daemon = prepared.with_context(|| format!("can't use {}", file.display()))?;
+    gateway::tls(&config).with_context(|| format!("can't use {}", file.display()))?;
     Ok(config)
 }
 
@@ -150,6 +156,7 @@ mod tests {
         let all = all.into_iter().filter(|line| !line.starts_with(' ')).collect::<Vec<_>>().join("\n");
         let (config, defaults) = (load(&all).unwrap(), Configuration::default());
         assert_eq!((&config.daemon, config.emulated), (&defaults.daemon, defaults.emulated));
+        assert_eq!(config.gateway, sandtree_gateway::Settings { port: 7421.try_into().ok(), ..defaults.gateway });
         let shown: toml::Table = all.parse().unwrap();
         assert_shows(shown.get("daemon"), &toml::Value::try_from(defaults.daemon).unwrap(), "daemon");
     }
@@ -176,6 +183,10 @@ mod tests {
             ("[daemon.images.registries.'https://a.test']", "must name a host"),
             ("[daemon.images.registries.'a.test']\nusername = 'u'", "both `username` and `password_file`"),
             ("[daemon.images.registries.'a.test']\nmirrors = ['b.test']", "must start with https://"),
+            ("[gateway]\nlisten = '0.0.0.0'", "without TLS"),
+            ("[gateway]\nport = 0", "line 2"),
+            ("[gateway.e2b]\ndomain = '*.a.test'", "must be a host name"),
+            ("[gateway.e2b]\nnetwork = ''", "expected none, open"),
             ("[daemon]\nspare_jails = 257", "the most is 256"),
             ("[daemon.admission]\novercommit = nan", "0.01 to 1000"),
             ("[daemon.quota]\nrequests_per_second = 0", "line 2"),

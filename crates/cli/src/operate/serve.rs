@@ -79,7 +79,7 @@ impl Launch {
                 let (home, socket) = (Home::at(home)?, "daemon.sock");
                 let (socket, folder) = home.socket(socket)?;
                 _run_folder = folder;
-                sandtree_host::keep_builders(&home);
+                sandtree_host::keep_companions(&home);
                 let data_dir = home.data_dir();
                 fs::create_dir_all(&data_dir)?;
                 sandtree_daemon::Config {

@@ -10,7 +10,7 @@ use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
 
-use super::{Configuration, block_on, client, configuration, serve::Launch, template, trusted};
+use super::{Configuration, block_on, client, configuration, gateway, serve::Launch, template, trusted};
 use crate::progress::Progress;
 
 const READY_DEADLINE: Duration = Duration::from_secs(300);
@@ -58,11 +58,15 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     }
     let url = sandtree_client::Config::from_home(home.root())?.url;
     let already = if was_running.is_some() { "already " } else { "" };
+    if config.gateway.enabled && was_running.is_none() {
+        progress.note(&format!("The gateway (E2B, MCP and REST) is at {}.", gateway::wait_until_ready(home)?));
+    }
     progress.finish(&format!("Sandtree is {already}up at {url}, on the {engine} engine."));
     Ok(())
 }
 
 fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress) -> Result<Engine> {
+    gateway::check_ports(home, config)?;
     let plan = Plan::make(home, &config.host, cache, progress)?;
     let engine = plan.engine;
     progress.note(&format!("Engine: {engine}, because {}.", plan.reason));

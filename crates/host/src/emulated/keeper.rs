@@ -53,7 +53,7 @@ pub(crate) fn keep(home: &Home) -> Result<()> {
     let mut qemu = command.spawn().context("can't start QEMU")?;
     drop((console.1, daemon_log.1, control.1));
     home.record("qemu", qemu.id())?;
-    crate::keep_builders(home);
+    crate::keep_companions(home);
 
     let pumps = [
         log::pump(console.0, home.log_file("console")),

@@ -1,4 +1,4 @@
-//! Keeps the builder and the recipes' builder running beside the daemon, outside any emulated host.
+//! Keeps the builders and the gateway running beside the daemon, outside any emulated host.
 
 use std::{
     os::unix::process::CommandExt,
@@ -11,13 +11,15 @@ use crate::Home;
 
 /// The subcommand with which this program must run the builder. It is to end when its standard input does.
 pub const BUILDER_COMMAND: &str = "builder";
-/// Likewise, for the process that builds recipes.
+/// Likewise, for the process that builds recipes, and for the gateway.
 pub const RECIPES_COMMAND: &str = "recipes-builder";
+pub const GATEWAY_COMMAND: &str = "gateway";
 
 /// For as long as this process lives. The home's address must have been published.
-pub fn keep_builders(home: &Home) {
-    keep(home, BUILDER_COMMAND);
-    keep(home, RECIPES_COMMAND);
+pub fn keep_companions(home: &Home) {
+    for subcommand in [BUILDER_COMMAND, RECIPES_COMMAND, GATEWAY_COMMAND] {
+        keep(home, subcommand);
+    }
 }
 
 fn keep(home: &Home, subcommand: &str) {

@@ -1,0 +1,26 @@
+//! For the processes that handle strangers' input.
+
+use std::{fs, os::unix::fs::chown, path::PathBuf};
+
+use anyhow::{Context, Result};
+use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
+use sandtree_host::Home;
+
+const NOBODY: u32 = 65_534;
+
+/// Gives up root, and returns a path to the folder `name` in the home. The home is closed to this process then, and
+/// that is the one path that leads past it.
+pub fn enter(home: &Home, name: &str) -> Result<PathBuf> {
+    let folder = home.root().join(name);
+    fs::create_dir_all(&folder)
+        .and_then(|()| std::env::set_current_dir(&folder))
+        .with_context(|| format!("can't enter the {name}'s folder"))?;
+    if geteuid().is_root() {
+        chown(&folder, Some(NOBODY), Some(NOBODY))?;
+        let changed =
+            setgroups(&[]).and_then(|()| setgid(Gid::from_raw(NOBODY))).and_then(|()| setuid(Uid::from_raw(NOBODY)));
+        changed.with_context(|| format!("the {name} can't give up root"))?;
+    }
+    nix::sys::prctl::set_no_new_privs()?;
+    Ok("/proc/self/cwd".into())
+}

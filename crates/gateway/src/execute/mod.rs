@@ -1,0 +1,169 @@
+//! REST, for callers who only want to run a snippet.
+
+mod book;
+mod model;
+mod socket;
+mod work;
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{Path, Query, State},
+    http::StatusCode,
+    middleware,
+    response::{IntoResponse, Response},
+    routing::{delete, get, post},
+};
+use sandtree_client::{Client, Role};
+use serde::Deserialize;
+use serde_json::json;
+use utoipa::{
+    IntoParams, IntoResponses, OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+
+use self::{
+    book::{Book, Entry},
+    model::{Accepted, Execution, Logs, Refusal, Run, Status},
+    work::Place,
+};
+use crate::{
+    caller::{self, Caller},
+    failure::{self, Failure, Result},
+    settings::ExecuteSettings,
+};
+
+type Shared = State<Arc<Book>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Sandtree's REST execution", description = "Runs code in microVMs. `/api/v1/execute/stream` is a WebSocket."),
+    paths(run, interactive, status, logs, cancel),
+    components(schemas(Refusal)),
+    security(("token" = []))
+)]
+struct Document;
+
+#[derive(IntoResponses)]
+#[allow(dead_code, reason = "only the document has these")]
+enum Refusals {
+    /// The request is malformed, or past a limit.
+    #[response(status = 400)]
+    Invalid(Refusal),
+    /// The token is missing or unknown.
+    #[response(status = 401)]
+    Stranger(Refusal),
+    /// The token's role doesn't allow it.
+    #[response(status = 403)]
+    Forbidden(Refusal),
+    /// There is no such execution or session.
+    #[response(status = 404)]
+    Missing(Refusal),
+    /// The body is too large.
+    #[response(status = 413)]
+    TooLarge(Refusal),
+    /// The body is not JSON.
+    #[response(status = 415)]
+    NotJson(Refusal),
+    /// The tenant's queue is full.
+    #[response(status = 429)]
+    Full(Refusal),
+    /// The daemon doesn't answer.
+    #[response(status = 503)]
+    Down(Refusal),
+}
+
+pub fn router(daemon: Client, settings: ExecuteSettings) -> Router {
+    let mut document = Document::openapi();
+    document.components.get_or_insert_default().add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let admit = || middleware::from_fn_with_state(daemon.clone(), caller::admit);
+    Router::new()
+        .route("/execute/run", post(run).route_layer(admit()))
+        .route("/execute/interactive", post(interactive).route_layer(admit()))
+        .route("/execute/status/{id}", get(status).route_layer(admit()))
+        .route("/execute/logs/{id}", get(logs).route_layer(admit()))
+        .route("/execute/cancel/{id}", delete(cancel).route_layer(admit()))
+        .route("/execute/stream", get(socket::upgrade).route_layer(admit()))
+        .route("/openapi.json", get(Json(document)))
+        .fallback(async || Failure::not_found("there is no such route; /api/v1/openapi.json lists them"))
+        .layer(middleware::map_response(|response| failure::reshape(response, |failure| json!(Refusal { error: failure.message.clone() }))))
+        .with_state(Arc::new(Book::new(settings.at_once.get().into())))
+}
+
+/// The work goes on when the caller hangs up.
+async fn submit(book: &Arc<Book>, caller: &Caller, run: Run, otherwise: Place) -> Result<Arc<Entry>> {
+    caller.require(Role::User).and(run.check())?;
+    let place = match &run.session_id {
+        Some(id) => Place::Session(work::session(&caller.client, id).await?),
+        None => otherwise,
+    };
+    let (entry, book, caller) = (book.open(&caller.who.tenant)?, book.clone(), caller.clone());
+    let own = entry.clone();
+    tokio::spawn(async move {
+        work::carry_out(&caller.client, &own, &run, place).await;
+        book.close(&caller.who.tenant, own);
+    });
+    Ok(entry)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Waiting {
+    /// Answer with the result.
+    #[serde(default)]
+    wait: bool,
+}
+
+/// Run code in a fresh sandbox with no network.
+#[utoipa::path(post, path = "/api/v1/execute/run", params(Waiting), responses(
+    (status = 200, body = Execution, description = "With `wait`, the result."),
+    (status = 202, body = Accepted, description = "It is running, or waiting for its turn."),
+    Refusals,
+))]
+async fn run(State(book): Shared, caller: Caller, Query(Waiting { wait }): Query<Waiting>, Json(run): Json<Run>) -> Result<Response> {
+    let entry = submit(&book, &caller, run, Place::Fresh).await?;
+    Ok(match wait {
+        true => Json(entry.ended().await).into_response(),
+        false => (StatusCode::ACCEPTED, Json(Accepted { execution_id: entry.id.clone(), status: Status::Running })).into_response(),
+    })
+}
+
+/// Run code in a lasting context, and wait for the result.
+///
+/// With no `session_id` it makes a session, which ends when it is cancelled or has been unused for 15 minutes.
+#[utoipa::path(post, path = "/api/v1/execute/interactive", responses((status = 200, body = Execution, description = "The result."), Refusals))]
+async fn interactive(State(book): Shared, caller: Caller, Json(run): Json<Run>) -> Result<Json<Execution>> {
+    Ok(Json(submit(&book, &caller, run, Place::NewSession).await?.ended().await))
+}
+
+/// An execution as it stands.
+#[utoipa::path(get, path = "/api/v1/execute/status/{id}", params(("id" = String, Path)), responses((status = 200, body = Execution, description = "Its state."), Refusals))]
+async fn status(State(book): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Execution>> {
+    caller.require(Role::Viewer)?;
+    Ok(Json(book.find(&caller.who.tenant, &id)?.now()))
+}
+
+/// What an execution has printed so far.
+#[utoipa::path(get, path = "/api/v1/execute/logs/{id}", params(("id" = String, Path)), responses((status = 200, body = Logs, description = "Its output."), Refusals))]
+async fn logs(book: Shared, caller: Caller, id: Path<String>) -> Result<Json<Logs>> {
+    let Execution { execution_id, status, stdout, stderr, .. } = status(book, caller, id).await?.0;
+    Ok(Json(Logs { execution_id, status, stdout, stderr }))
+}
+
+/// End an execution, or a session.
+#[utoipa::path(delete, path = "/api/v1/execute/cancel/{id}", params(("id" = String, Path)), responses(
+    (status = 200, body = Execution, description = "The execution has ended. One that had already keeps its status."),
+    (status = 204, description = "The session has ended."),
+    Refusals,
+))]
+async fn cancel(State(book): Shared, caller: Caller, Path(id): Path<String>) -> Result<Response> {
+    caller.require(Role::User)?;
+    if id.starts_with("sb-") {
+        work::session(&caller.client, &id).await?.delete().await?;
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    let entry = book.find(&caller.who.tenant, &id)?;
+    entry.cancel.cancel();
+    Ok(Json(entry.ended().await).into_response())
+}
