@@ -75,7 +75,7 @@ class Cell:
                 if context.process is process:
                     context.stop()
             self._end["context_lost"] = bool(context.name)
-        error = done and done.get("error") or {}
+        error = (done or {}).get("error") or {}
         if cut_short:
             self._cut_short(error, ", and was killed, as it would not stop" if done is None else "")
         elif done is None and process.stopped:

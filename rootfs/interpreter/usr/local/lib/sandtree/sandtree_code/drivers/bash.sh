@@ -1,6 +1,6 @@
 #!/bin/bash
 # Sources each cell into this shell. The loop is in no function, so what a cell declares is global.
-# shellcheck disable=SC2016,SC2317
+# shellcheck disable=SC2016,SC2043,SC2317
 
 exec 61<&3 62>&4 3<&- 4>&- 5<&-
 __sandtree_running=
