@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what Sandtree needs and this machine lacks, on Debian 12, Debian 13 or Ubuntu. Rust itself is up to you.
-# Usage: scripts/setup.sh [--dev | --fuzz]
+# Usage: scripts/setup.sh [--dev | --full | --fuzz]
 set -euo pipefail
 
 packages=(
@@ -18,9 +18,10 @@ packages=(
 case "$*" in
 '') ;;
 --dev) packages+=(python3-venv shellcheck busybox-static libcap2-bin skopeo umoci) ;;
+--full) packages+=(chromium) ;;
 --fuzz) packages+=(g++) ;;
 *)
-    echo "usage: $0 [--dev | --fuzz]" >&2
+    echo "usage: $0 [--dev | --full | --fuzz]" >&2
     exit 2
     ;;
 esac

@@ -50,12 +50,10 @@ jupyter() {
 }
 
 browser() {
-    await has_manager
     exec chromium --start-maximized about:blank
 }
 
 terminal() {
-    await has_manager
     exec xterm
 }
 
@@ -67,14 +65,19 @@ service() {
     done
 }
 
-# Comes back if it fails, but not if it is closed.
+# Comes back unless it was closed. Chromium also ends well when it loses the screen.
 window() {
-    until ("$1") >"$state/$1.log" 2>&1; do sleep 1; done
+    while true; do
+        await has_manager
+        read -r server </tmp/.X0-lock
+        ("$1") >"$state/$1.log" 2>&1 && sleep 1 && kill -0 "$server" && return
+        sleep 1
+    done
 }
 
 case "$*" in
 start)
-    mkdir -p -m 700 $state || exit
+    install -d -m 700 $state || exit
     for name in screen manager panel vnc novnc jupyter; do
         service $name &
     done
