@@ -52,6 +52,7 @@ test-vm: build
 	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/python-test.sh && scripts/demo.sh'
 
 test-vm-full: build
+	scripts/setup.sh --full
 	scripts/with-host.sh sh -c '$(E2E) full:: && scripts/python-test.sh --full -m full'
 
 chaos: build

@@ -42,7 +42,7 @@ impl Order {
             command.arg(format!("--include={}", words(&self.packages).join(",")));
             // The scripts travel in the environment, as hooks may run as a user who can't read our files.
             command.env("SANDTREE_SETUP", &self.setup).env("SANDTREE_FINISH", FINISH);
-            command.arg(r#"--customize-hook=chroot "$1" env -i PATH=/usr/sbin:/usr/bin sh -c "$SANDTREE_SETUP""#);
+            command.arg(r#"--customize-hook=chroot "$1" env -i PATH=/usr/sbin:/usr/bin http_proxy="${http_proxy-}" sh -c "$SANDTREE_SETUP""#);
             command.arg(r#"--customize-hook=sh -c "$SANDTREE_FINISH" finish "$1""#);
             command.args([distribution.suite, "-"]).stdout(fs::File::create(&tarball)?);
             tool::run(command, Duration::from_secs(3600), report)
