@@ -1,0 +1,86 @@
+"""The official MCP client, over both transports."""
+
+import base64
+import os
+
+import httpx2
+import pytest
+from gateways import PROGRAM, new_token
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from support import eventually
+
+
+def stdio(key, *flags):
+    env = {"SANDTREE_HOME": os.environ["SANDTREE_HOME"], "SANDTREE_TOKEN": key}
+    return Client(StdioServerParameters(command=PROGRAM, args=["mcp", *flags], env=env))
+
+
+def over_http(gateway, key, **options):
+    http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {key}"}, timeout=600)
+    return Client(streamable_http_client(f"{gateway.url}/mcp", http_client=http), **options)
+
+
+async def call(client, tool, fails=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error == fails, result
+    return result.content[0].text
+
+
+async def test_the_tools_work_on_standard_input_and_leave_no_sandbox(key, tenant):
+    before = len(tenant.sandboxes())
+    async with stdio(key) as client:
+        tools = (await client.list_tools()).tools
+        assert len(tools) == 12 and all(tool.description for tool in tools)
+        await call(client, "write_file", path="p/a.txt", content="one\ntwo\ntwo\n")
+        assert await call(client, "run_code", code="x = 6; x * 7") == "42"
+        saved = await call(client, "checkpoint", note="x is 6")
+
+        assert "more than once" in await call(client, "edit_file", fails=True, path="p/a.txt", old="two", new="2")
+        await call(client, "edit_file", path="p/a.txt", old="one", new="1")
+        assert await call(client, "read_file", path="p/a.txt", line_count=1) == "1\n"
+        assert "changed /home/user/p/a.txt" in await call(client, "diff", **{"from": saved})
+        long = await call(client, "run_command", command="seq 100000; echo bad >&2; exit 3")
+        assert long.startswith("1\n") and long.endswith("100000\n[stderr]\nbad\n[exit code 3]") and "are cut here" in long
+        plot = await client.call_tool("run_code", {"code": "import matplotlib.pyplot as p; p.plot([x]); del x"})
+        assert base64.b64decode(plot.content[1].data).startswith(b"\x89PNG")
+
+        fork = await call(client, "fork")
+        await call(client, "rollback", checkpoint=saved)
+        assert await call(client, "run_code", code="x, open('p/a.txt').read(3)") == "(6, 'one')"
+        assert "NameError" in await call(client, "run_code", code="x", sandbox=fork)
+        tree = await call(client, "tree")
+        assert f"checkpoint {saved}, after the start: x is 6" in tree and f"fork {fork}, after {saved}" in tree
+        await call(client, "discard_fork", sandbox=fork)
+        assert "desktop" in await call(client, "screenshot", fails=True)
+    eventually(lambda: len(tenant.sandboxes()) == before)
+
+
+async def test_over_http_each_token_has_its_own_sandbox_and_reaches_no_other(gateway, tenant):
+    key = new_token()
+    with tenant.create() as other:
+        foreign = other.snapshot().id
+        async with over_http(gateway, key) as client:
+            own = await call(client, "run_command", command="cat /etc/hostname")
+            assert "none of your" in await call(client, "run_command", fails=True, command="true", sandbox=other.id)
+            assert "none of your" in await call(client, "rollback", fails=True, checkpoint=foreign)
+        async with over_http(gateway, key, mode="legacy") as client:
+            assert await call(client, "read_file", path="/etc/hostname") == f"{own}\n"
+        async with over_http(gateway, new_token("--sandbox", other.id)) as client:
+            assert await call(client, "read_file", path="/etc/hostname") == f"{other.id}\n"
+    tenant.sandbox(own).destroy()
+    for headers in ({}, {"Authorization": "Bearer wrong"}):
+        assert httpx2.post(f"{gateway.url}/mcp", headers=headers, json={}).status_code == 401
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+async def test_a_given_desktop_is_seen_and_stays(key, tenant):
+    with tenant.create("desktop") as desktop:
+        async with stdio(key, "--in", desktop.id) as client:
+            [picture] = (await client.call_tool("screenshot", {})).content
+            saved = await call(client, "checkpoint")
+            await call(client, "write_file", path="p/a", content="new\n")
+            assert "+new" in await call(client, "diff", **{"from": saved, "patch_of": "p"})
+        assert base64.b64decode(picture.data).startswith(b"\x89PNG")
+        assert desktop.run("cat p/a").stdout == "new\n"
