@@ -11,7 +11,7 @@ pub const BODY_BYTES: usize = 16 << 20;
 pub const WATCHERS: usize = 64;
 pub const WATCHER_EVENTS: usize = 10_000;
 pub const WATCHER_IDLE: Duration = Duration::from_secs(3600);
-pub const LISTED_FILES: usize = 100_000;
+pub const LISTED_FILES: usize = 10_000;
 /// E2B's builds that have not ended, for each tenant.
 pub const BUILDS: usize = 16;
 /// What a tenant has uploaded for them.

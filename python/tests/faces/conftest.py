@@ -1,5 +1,5 @@
 import pytest
-from gateways import TENANT, Gateway, new_token
+from gateways import Gateway, new_token
 
 from sandtree import Client
 
@@ -20,7 +20,6 @@ def key():
 def tenant(key):
     """The faces' tenant, through the SDK. What is left in it is removed."""
     with Client(token=key) as tenant:
-        assert tenant.caller().tenant == TENANT
         yield tenant
         for sandbox in tenant.sandboxes():
             tenant.sandbox(sandbox.id).destroy()

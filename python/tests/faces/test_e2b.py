@@ -254,3 +254,12 @@ def test_code_contexts_are_made_listed_restarted_and_removed(notebook):
     notebook.remove_code_context(context)
     with pytest.raises(e2b.NotFoundException):
         notebook.run_code("x", context=context)
+
+
+@pytest.mark.full
+def test_a_listing_past_its_limit_is_refused(sandbox):
+    sandbox.commands.run("mkdir /dev/shm/many; cd /dev/shm/many; seq 10000 | xargs touch", timeout=0)
+    assert len(sandbox.files.list("/dev/shm/many", request_timeout=LONG)) == 10_000
+    sandbox.files.write("/dev/shm/many/more", "")
+    with pytest.raises(e2b.InvalidArgumentException, match="10000"):
+        sandbox.files.list("/dev/shm/many", request_timeout=LONG)

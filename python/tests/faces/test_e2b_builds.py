@@ -5,8 +5,8 @@ import subprocess
 import e2b
 import pytest
 from e2b import Sandbox, Template
-from images import write
-from support import REPOSITORY
+from images import oci_layout, registry, write
+from support import REPOSITORY, token
 
 pytestmark = pytest.mark.usefixtures("e2b_env")
 
@@ -40,6 +40,17 @@ def test_a_failed_build_says_why_and_leaves_nothing(unique, tenant, tmp_path):
     with pytest.raises(e2b.BuildException, match="reference|name"):
         Template.build(Template().from_image(f"oci:{tmp_path}"), unique)
     assert ([sandbox.id for sandbox in tenant.sandboxes()], Template.exists(unique)) == (before, False)
+
+
+@pytest.mark.full
+def test_a_template_is_built_on_an_image_from_a_registry(tmp_path, unique, monkeypatch):
+    # Only an admin can pull from loopback.
+    monkeypatch.setenv("E2B_API_KEY", token())
+    with registry(tmp_path / "registry", oci_layout(tmp_path / "layout", "--config.env=A=1")) as image:
+        Template.build(Template().from_image(image, "user", "secret").run_cmd("echo $A $(id -un) >made"), unique)
+    with Sandbox.create(unique) as sandbox:
+        assert sandbox.files.read("/home/user/made") == "1 user\n"
+    assert Sandbox.delete_snapshot(unique)
 
 
 @pytest.mark.full

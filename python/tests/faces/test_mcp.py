@@ -42,6 +42,8 @@ async def test_the_tools_work_on_standard_input_and_leave_no_sandbox(key, tenant
         assert "changed /home/user/p/a.txt" in await call(client, "diff", **{"from": saved})
         long = await call(client, "run_command", command="seq 100000; echo bad >&2; exit 3")
         assert long.startswith("1\n") and long.endswith("100000\n[stderr]\nbad\n[exit code 3]") and "are cut here" in long
+        await call(client, "run_command", command="truncate -s 8388609 big")
+        assert "8388608" in await call(client, "read_file", fails=True, path="big")
         plot = await client.call_tool("run_code", {"code": "import matplotlib.pyplot as p; p.plot([x]); del x"})
         assert base64.b64decode(plot.content[1].data).startswith(b"\x89PNG")
 
