@@ -7,6 +7,7 @@ from support import REPOSITORY, eventually
 
 EXPECTED = {
     "best_of_n.py": ["Scores out of 3: [1, 2, 3]", "Kept: sort -n | tail -n 1"],
+    "data_frame.py": ["Dropped: NameError", "Rolled back: [['Oslo', 3], ['Lima', 4]]", "The fork counts: 7"],
     "grpcurl.sh": ["Hello from a microVM"],
     "preview.py": ["For ten minutes, anybody can open http", "It says: Hello from a microVM"],
     "try_and_undo.py": ["Undone, because the command failed", "The file says: months of work", "Running: server"],

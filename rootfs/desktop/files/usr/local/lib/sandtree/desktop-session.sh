@@ -77,7 +77,7 @@ window() {
 
 case "$*" in
 start)
-    install -d -m 700 $state || exit
+    sudo install -d -m 700 -o user -g user $state || exit
     for name in screen manager panel vnc novnc jupyter; do
         service $name &
     done
