@@ -64,10 +64,13 @@ async fn exports(client: &Client, face: Face) -> Result<()> {
     let is_local = Config::from_home(home.root()).is_ok_and(|own| own.url == client.url());
     ensure!(is_local, "only the daemon's own machine knows its gateway's address; run this there");
     let url = home.gateway_url()?;
-    let token = client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
+    let token =
+        client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
     let pairs = match face {
         Face::E2b => vec![("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &token)],
         Face::Http => vec![("SANDTREE_GATEWAY_URL", &url), ("SANDTREE_GATEWAY_TOKEN", &token)],
     };
-    pairs.iter().try_for_each(|(name, value)| print::line(format_args!("export {name}='{}'", value.replace('\'', r"'\''"))))
+    pairs
+        .iter()
+        .try_for_each(|(name, value)| print::line(format_args!("export {name}='{}'", value.replace('\'', r"'\''"))))
 }

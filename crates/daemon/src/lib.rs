@@ -40,11 +40,11 @@ mod templates;
 mod transfer;
 
 pub use access::{builder_token, tls::acceptor as tls_acceptor};
-pub use tokio_rustls::TlsAcceptor;
 use anyhow::Context;
 pub use config::{Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+pub use tokio_rustls::TlsAcceptor;
 
 use crate::{engine::Engine, sandboxes::Sandboxes};
 

@@ -60,7 +60,8 @@ async fn refuse_web_pages(request: Request, next: Next) -> Response {
         host.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())
     });
     if !is_loopback || ["origin", "sec-fetch-site"].iter().any(|name| request.headers().contains_key(*name)) {
-        return Failure::new(StatusCode::FORBIDDEN, "this face serves only programs that call it as localhost").into_response();
+        return Failure::new(StatusCode::FORBIDDEN, "this face serves only programs that call it as localhost")
+            .into_response();
     }
     next.run(request).await
 }
@@ -146,7 +147,9 @@ struct Start {
 
 async fn start(State(face): Shared, Json(start): Json<Start>) -> Reply {
     if [&start.kernel, &start.initramfs, &start.rootfs, &start.entry_point].iter().any(|text| !text.is_empty()) {
-        return Err(Failure::unsupported("a kernel, initramfs, rootfs or entryPoint; the operator chooses the template"));
+        return Err(Failure::unsupported(
+            "a kernel, initramfs, rootfs or entryPoint; the operator chooses the template",
+        ));
     }
     if start.vm_name.contains(['/', '?', '#']) {
         return Err(Failure::invalid("a VM's name is part of a URL, so it can't hold `/`, `?` or `#`"));
@@ -219,7 +222,11 @@ struct Command {
     blocking: Option<bool>,
 }
 
-async fn command(State(face): Shared, Path(name): Path<String>, Json(Command { cmd, blocking }): Json<Command>) -> Reply {
+async fn command(
+    State(face): Shared,
+    Path(name): Path<String>,
+    Json(Command { cmd, blocking }): Json<Command>,
+) -> Reply {
     let vm = face.vm(&name).await?;
     // One stream, and no time-out, as Arrakis has it.
     let options = CommandOptions::new(["sh", "-c", r#"exec bash -c "$0" 2>&1"#, &cmd]).background();

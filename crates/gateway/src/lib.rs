@@ -2,19 +2,17 @@
 //! call with its caller's. Only the Arrakis face, whose client sends none, is given one.
 
 mod arrakis;
-mod caller;
 mod e2b;
 mod execute;
-mod failure;
 mod limits;
 pub mod mcp;
-mod server;
 mod settings;
 
 use std::{convert::Infallible, io, path::PathBuf};
 
 use axum::{Router, extract::DefaultBodyLimit};
 use sandtree_client::Client;
+use sandtree_service::{caller, failure, new_id, server};
 pub use settings::{ArrakisSettings, Settings};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -36,10 +34,6 @@ pub async fn serve(
 
 /// Every caller acts with `client`'s token.
 pub async fn serve_arrakis(listener: TcpListener, client: Client, settings: ArrakisSettings) -> Infallible {
-    server::serve(listener, None, arrakis::router(client, settings).layer(DefaultBodyLimit::max(limits::BODY_BYTES))).await
-}
-
-/// One that nobody can guess.
-fn new_id(prefix: &str) -> String {
-    format!("{prefix}-{:032x}", rand::random::<u128>())
+    server::serve(listener, None, arrakis::router(client, settings).layer(DefaultBodyLimit::max(limits::BODY_BYTES)))
+        .await
 }

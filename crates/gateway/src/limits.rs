@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-pub const CONNECTIONS: usize = 4096;
-pub const HEADER_WAIT: Duration = Duration::from_secs(30);
 /// A request that is read whole, or one message of a stream.
 pub const BODY_BYTES: usize = 16 << 20;
 
@@ -27,7 +25,3 @@ pub const KEPT_FOR: Duration = Duration::from_secs(3600);
 pub const QUEUE_WAIT: Duration = Duration::from_secs(3600);
 pub const STREAM_BYTES: usize = 256 << 10;
 pub const SESSION_IDLE: Duration = Duration::from_secs(900);
-
-/// What an MCP tool says.
-pub const TOOL_TEXT_BYTES: usize = 20_000;
-pub const EDITED_BYTES: u64 = 8 << 20;

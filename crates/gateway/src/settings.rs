@@ -6,6 +6,7 @@ use std::{
 };
 
 use sandtree_client::Network;
+use sandtree_service::network;
 use serde::{Deserialize, Deserializer, de::Error};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -85,18 +86,21 @@ impl Default for ExecuteSettings {
 
 impl Default for ArrakisSettings {
     fn default() -> Self {
-        Self { enabled: false, port: positive(7000), tenant: "arrakis".into(), template: "base".into(), network: Network::none() }
+        Self {
+            enabled: false,
+            port: positive(7000),
+            tenant: "arrakis".into(),
+            template: "base".into(),
+            network: Network::none(),
+        }
     }
-}
-
-fn network<'de, D: Deserializer<'de>>(input: D) -> Result<Network, D::Error> {
-    String::deserialize(input)?.parse().map_err(D::Error::custom)
 }
 
 fn domain<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     let domain = String::deserialize(input)?.to_ascii_lowercase();
     let (name, port) = domain.split_once(':').unwrap_or((&domain, "1"));
-    let is_label = |label: &str| (1..=63).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+    let is_label =
+        |label: &str| (1..=63).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
     if name.len() > 200 || !name.split('.').all(is_label) || port.parse::<NonZeroU16>().is_err() {
         return Err(D::Error::custom("must be a host name, perhaps with a port, and with no scheme or `*`"));
     }

@@ -104,7 +104,7 @@ impl State {
             return Some(Err(failure));
         }
         let [stdout, stderr] = self.outputs.each_mut().map(Output::chunk);
-        let last = stdout.len() + stderr.len() == self.outputs.iter().map(Output::len).sum();
+        let last = stdout.len() + stderr.len() == self.outputs.iter().map(Output::len).sum::<usize>();
         let outcome = self.outcome.as_ref().filter(|_| last).map(|kind| Outcome { kind: Some(kind.clone()) });
         let news = !stdout.is_empty() || !stderr.is_empty() || outcome.is_some() || self.restarts != poll.restarts;
         news.then_some(Ok(Progress { stdout, stderr, outcome, restarts: self.restarts, pid: self.pid }))

@@ -9,8 +9,8 @@
 //!                                 └ builder
 //! ```
 
-mod companions;
 pub mod checks;
+mod companions;
 mod config;
 pub mod emulated;
 mod engine;

@@ -12,7 +12,10 @@ def test_the_backtracking_flow_runs_and_touches_only_its_own_vms(gateway, tenant
     vm.upload_files([{"path": "notes/a.txt", "content": "é"}])
     vm.run_cmd("sleep 1000", blocking=False)
     assert vm.snapshot("step: 1") == "step: 1"
-    assert vm.run_cmd("echo out; rm -r notes; pkill sleep; echo err >&2; exit 3") == {"output": "out\nerr\n", "error": "exit status 3"}
+    assert vm.run_cmd("echo out; rm -r notes; pkill sleep; echo err >&2; exit 3") == {
+        "output": "out\nerr\n",
+        "error": "exit status 3",
+    }
     for repeat in (lambda: manager.start_sandbox("my vm"), lambda: vm.snapshot("step: 1")):
         with pytest.raises(requests.HTTPError, match="409"):
             repeat()

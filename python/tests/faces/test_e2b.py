@@ -37,7 +37,9 @@ def seconds_left(sandbox):
 
 
 def test_the_exports_of_sandtree_env_reach_the_gateway_that_up_started():
-    script = "from e2b import Sandbox\nwith Sandbox.create() as s: print(s.commands.run('id -un').stdout, s.get_host(1))"
+    script = (
+        "from e2b import Sandbox\nwith Sandbox.create() as s: print(s.commands.run('id -un').stdout, s.get_host(1))"
+    )
     line = 'exports=$("$0" env e2b) && eval "$exports" && "$1" -c "$2"'
     env = {**os.environ, "E2B_API_URL": "http://127.0.0.1:9"}
     ran = subprocess.run(["sh", "-c", line, PROGRAM, sys.executable, script], env=env, capture_output=True, text=True)
@@ -77,7 +79,9 @@ def test_a_sandbox_is_listed_timed_paused_resumed_and_killed(unique, tenant):
 def test_snapshots_and_forks_are_copies_with_their_own_tokens(sandbox, unique, gateway):
     sandbox.files.write("state", "before")
     snapshot = sandbox.create_snapshot(unique)
-    assert [(each.snapshot_id, each.names) for each in sandbox.list_snapshots().next_items()] == [(snapshot.snapshot_id, [unique])]
+    assert [(each.snapshot_id, each.names) for each in sandbox.list_snapshots().next_items()] == [
+        (snapshot.snapshot_id, [unique])
+    ]
     sandbox.files.write("state", "after")
     with Sandbox.create(unique) as restored:
         assert restored.files.read("state") == "before"
@@ -169,12 +173,21 @@ def test_files_are_written_read_listed_moved_and_removed(sandbox):
     assert files.write("~/top/a b.txt", "é").path == "/home/user/top/a b.txt"
     files.write_files([{"path": "top/in/many", "data": b"1"}, {"path": "/tmp/other", "data": "2"}])
     files.write("top/packed", io.BytesIO(data), gzip=True)
-    assert (files.read("top/a b.txt"), files.read("top/packed", format="bytes"), files.read("/tmp/other")) == ("é", data, "2")
+    assert (files.read("top/a b.txt"), files.read("top/packed", format="bytes"), files.read("/tmp/other")) == (
+        "é",
+        data,
+        "2",
+    )
     sandbox.commands.run("ln -s in top/link")
     kinds = [(each.path.removeprefix("/home/user/top/"), each.type.value) for each in files.list("top", depth=2)]
     assert kinds == [("a b.txt", "file"), ("in", "dir"), ("in/many", "file"), ("link", "symlink"), ("packed", "file")]
     info = files.get_info("top/packed")
-    assert (info.size, info.permissions, info.owner, info.modified_time.year > 2000) == (len(data), "-rw-r--r--", "user", True)
+    assert (info.size, info.permissions, info.owner, info.modified_time.year > 2000) == (
+        len(data),
+        "-rw-r--r--",
+        "user",
+        True,
+    )
     assert (files.make_dir("top/new"), files.make_dir("top/new")) == (True, False)
     assert files.rename("top/packed", "top/deep/er/moved").name == "moved"
     assert files.write("own", "", user="root").path == "/root/own"
@@ -209,7 +222,13 @@ def test_a_signed_url_opens_one_file_for_one_purpose_even_after_a_restart(sandbo
         assert http.post(upload, files={"file": ("/tmp/elsewhere", b"data")}).json()[0]["path"] == "/home/user/signed"
         assert http.get(download).content == b"data"
         expired = sandbox.download_url("signed", use_signature_expiration=-10)
-        for url in (upload, expired, download.replace("signed", "state"), f"{download}&username=root", f"{gateway.url}/files"):
+        for url in (
+            upload,
+            expired,
+            download.replace("signed", "state"),
+            f"{download}&username=root",
+            f"{gateway.url}/files",
+        ):
             assert http.get(url).status_code == 401, url
         assert http.post(download, content=b"other").status_code == 401
 
@@ -225,7 +244,11 @@ def test_a_guests_port_is_served_by_host_name_and_a_private_one_needs_its_token(
     snapshot = sandbox.create_snapshot().snapshot_id
     with Sandbox.create(snapshot, network={"allow_public_traffic": False}) as private:
         tokens = ["", sandbox.traffic_access_token, private.traffic_access_token]
-        assert [get(private, 8000, **{"E2B-Traffic-Access-Token": each}).status_code for each in tokens] == [401, 401, 200]
+        assert [get(private, 8000, **{"E2B-Traffic-Access-Token": each}).status_code for each in tokens] == [
+            401,
+            401,
+            200,
+        ]
 
 
 def test_run_code_has_rich_results_errors_and_a_time_out_that_keeps_the_context(notebook):

@@ -37,7 +37,7 @@ def test_a_failed_build_says_why_and_leaves_nothing(unique, tenant, tmp_path):
     before = [sandbox.id for sandbox in tenant.sandboxes()]
     with pytest.raises(e2b.BuildException, match="exited with 7: last words"):
         Template.build(Template().from_template("base").run_cmd("echo last words; exit 7"), unique)
-    with pytest.raises(e2b.BuildException, match="reference|name"):
+    with pytest.raises(e2b.BuildException, match=r"reference|name"):
         Template.build(Template().from_image(f"oci:{tmp_path}"), unique)
     assert ([sandbox.id for sandbox in tenant.sandboxes()], Template.exists(unique)) == (before, False)
 

@@ -41,7 +41,9 @@ async def test_the_tools_work_on_standard_input_and_leave_no_sandbox(key, tenant
         assert await call(client, "read_file", path="p/a.txt", line_count=1) == "1\n"
         assert "changed /home/user/p/a.txt" in await call(client, "diff", **{"from": saved})
         long = await call(client, "run_command", command="seq 100000; echo bad >&2; exit 3")
-        assert long.startswith("1\n") and long.endswith("100000\n[stderr]\nbad\n[exit code 3]") and "are cut here" in long
+        assert (
+            long.startswith("1\n") and long.endswith("100000\n[stderr]\nbad\n[exit code 3]") and "are cut here" in long
+        )
         await call(client, "run_command", command="truncate -s 8388609 big")
         assert "8388608" in await call(client, "read_file", fails=True, path="big")
         plot = await client.call_tool("run_code", {"code": "import matplotlib.pyplot as p; p.plot([x]); del x"})

@@ -48,7 +48,9 @@ def test_a_snippet_runs_with_no_network_and_is_measured(http, tenant):
     assert http.get(f"/logs/{id}").json()["stdout"] == "in True\n"
     assert len(tenant.sandboxes()) == before
 
-    stranger, viewer = ({"Authorization": f"Bearer {token}"} for token in (new_token(tenant="others"), new_token("--role", "viewer")))
+    stranger, viewer = (
+        {"Authorization": f"Bearer {token}"} for token in (new_token(tenant="others"), new_token("--role", "viewer"))
+    )
     assert [http.get(f"/status/{id}", headers=who).status_code for who in (stranger, viewer)] == [404, 200]
     assert [http.delete(f"/cancel/{id}", headers=who).status_code for who in (stranger, viewer)] == [404, 403]
 
@@ -134,7 +136,12 @@ def test_the_answers_keep_to_the_openapi_document(gateway, http):
                 case.path_parameters["id"] = known
         statuses.add(case.call_and_validate(headers=headers, timeout=3000).status_code)
 
-    options = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+    options = {
+        "derandomize": True,
+        "database": None,
+        "deadline": None,
+        "suppress_health_check": list(hypothesis.HealthCheck),
+    }
     for operation in operations:
         for mode in schemathesis.GenerationMode:
             settings = hypothesis.settings(max_examples=10 if mode.is_positive else 50, **options)

@@ -56,7 +56,8 @@ pub fn tls(config: &Configuration) -> Result<Option<sandtree_daemon::TlsAcceptor
 
 fn arrakis_listener(config: &Configuration) -> Result<TcpListener> {
     let port = config.gateway.arrakis.port.get();
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).with_context(|| format!("can't listen on port {port}, which [gateway.arrakis] names"))
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .with_context(|| format!("can't listen on port {port}, which [gateway.arrakis] names"))
 }
 
 /// With a user's token of the tenant, in place of the last start's.
@@ -92,7 +93,9 @@ pub fn wait_until_ready(home: &Home) -> Result<String> {
     loop {
         match home.gateway_url() {
             Ok(url) => return Ok(url),
-            Err(_) if start.elapsed() > START_DEADLINE => bail!("the daemon is up, but the gateway is not{}", home.log_ends()),
+            Err(_) if start.elapsed() > START_DEADLINE => {
+                bail!("the daemon is up, but the gateway is not{}", home.log_ends())
+            }
             Err(_) => std::thread::sleep(Duration::from_millis(100)),
         }
     }

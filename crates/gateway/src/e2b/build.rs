@@ -93,7 +93,8 @@ pub async fn run(face: &Face, caller: &Caller, build: &Build, plan: Plan) -> Res
     plan.rest.refuse()?;
     build.begin("base", "Preparing the base");
     let (options, is_image) = tokio::time::timeout_at(deadline, base(caller, build, &plan)).await.map_err(late)??;
-    let options = options.cpus(build.size.cpus).memory_mib(build.size.memory_mib).network(face.settings.network.clone());
+    let options =
+        options.cpus(build.size.cpus).memory_mib(build.size.memory_mib).network(face.settings.network.clone());
     let sandbox = caller.client.create(options.lifetime(BUILD_TIME, ExpiryAction::Delete)).await?;
     let mut workshop = Workshop { face, caller, build, sandbox, defaults: Defaults::default() };
     let built = tokio::time::timeout_at(deadline, workshop.make(&plan, is_image)).await;
@@ -105,7 +106,9 @@ pub async fn run(face: &Face, caller: &Caller, build: &Build, plan: Plan) -> Res
 async fn base(caller: &Caller, build: &Build, plan: &Plan) -> Result<(CreateOptions, bool)> {
     let image = match (plan.from_template.as_deref(), plan.from_image.as_deref()) {
         (Some(name), _) => return Ok((snapshots::source(&caller.client, name).await?, false)),
-        (None, None | Some("e2bdev/base" | "e2bdev/base:latest")) => return Ok((CreateOptions::template("base"), false)),
+        (None, None | Some("e2bdev/base" | "e2bdev/base:latest")) => {
+            return Ok((CreateOptions::template("base"), false));
+        }
         (None, Some(image)) => image,
     };
     let mut options = BuildOptions::registry_image(image);
@@ -113,7 +116,10 @@ async fn base(caller: &Caller, build: &Build, plan: &Plan) -> Result<(CreateOpti
         if login.r#type != "registry" {
             return Err(Failure::unsupported("a cloud's registry login; use a name and a password"));
         }
-        let host = image.split_once('/').map(|(host, _)| host).filter(|host| host.contains(['.', ':']) || *host == "localhost");
+        let host = image
+            .split_once('/')
+            .map(|(host, _)| host)
+            .filter(|host| host.contains(['.', ':']) || *host == "localhost");
         options = options.login(host.unwrap_or("docker.io"), &login.username, &login.password);
     }
     Ok((CreateOptions::template(caller.client.build_template(options, |news| build.log(&news.step)).await?.name), true))
@@ -131,8 +137,14 @@ impl Workshop<'_> {
             self.take(step).await?;
         }
         self.build.begin("finalize", "Saving the template");
-        let argv = |command: &Option<String>| command.iter().flat_map(|command| ["sh", "-c", LOGIN_SHELL, command].map(String::from)).collect();
-        let start = proto::Start { argv: argv(&plan.start_cmd), ready_argv: argv(&plan.ready_cmd), ready_timeout: Duration::from_secs(600).try_into().ok() };
+        let argv = |command: &Option<String>| {
+            command.iter().flat_map(|command| ["sh", "-c", LOGIN_SHELL, command].map(String::from)).collect()
+        };
+        let start = proto::Start {
+            argv: argv(&plan.start_cmd),
+            ready_argv: argv(&plan.ready_cmd),
+            ready_timeout: Duration::from_secs(600).try_into().ok(),
+        };
         let template = proto::Template {
             name: self.build.name.clone(),
             description: "built by an E2B client".into(),
@@ -149,10 +161,21 @@ impl Workshop<'_> {
         let given = |at: usize| arguments.get(at).copied().filter(|text| !text.is_empty());
         let user = self.defaults.user.clone();
         match (&step.r#type[..], &arguments[..]) {
-            ("RUN", [command, ..]) => self.run(CommandOptions::new(["sh", "-c", LOGIN_SHELL, command]).user(given(1).unwrap_or(&user)).cwd(&self.defaults.cwd)).await?,
+            ("RUN", [command, ..]) => {
+                self.run(
+                    CommandOptions::new(["sh", "-c", LOGIN_SHELL, command])
+                        .user(given(1).unwrap_or(&user))
+                        .cwd(&self.defaults.cwd),
+                )
+                .await?
+            }
             ("COPY", [source, target, ..]) => {
                 let staged = self.stage(&step.files_hash).await?;
-                self.as_root(COPY, &[&staged, source, &self.absolute(target), given(2).unwrap_or(&user), given(3).unwrap_or("")]).await?;
+                self.as_root(
+                    COPY,
+                    &[&staged, source, &self.absolute(target), given(2).unwrap_or(&user), given(3).unwrap_or("")],
+                )
+                .await?;
             }
             ("WORKDIR", [folder]) => {
                 self.defaults.cwd = self.absolute(folder);
@@ -168,7 +191,9 @@ impl Workshop<'_> {
                     self.defaults.env.insert(pair[0].into(), value);
                 }
             }
-            (kind, _) => return Err(Failure::unsupported(format_args!("the step {kind} with {} arguments", arguments.len()))),
+            (kind, _) => {
+                return Err(Failure::unsupported(format_args!("the step {kind} with {} arguments", arguments.len())));
+            }
         }
         Ok(())
     }
@@ -201,7 +226,8 @@ impl Workshop<'_> {
 
     async fn run(&self, options: CommandOptions) -> Result<()> {
         let options = self.defaults.env.iter().fold(options, |options, (name, value)| options.env(name, value));
-        let (mut events, mut last_words) = (self.sandbox.stream(options.timeout(Duration::ZERO)).await?.1, String::new());
+        let (mut events, mut last_words) =
+            (self.sandbox.stream(options.timeout(Duration::ZERO)).await?.1, String::new());
         while let Some(event) = events.next().await? {
             match event {
                 Event::Stdout(output) | Event::Stderr(output) => {

@@ -56,8 +56,13 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-async fn create(Extension(sandbox): Target, Json(NewContext { language, cwd }): Json<NewContext>) -> Result<Json<Value>> {
-    Ok(Json(shown(&sandbox.create_context(&crate::new_id("context"), &own_language(language), &cwd.unwrap_or_default()).await?)))
+async fn create(
+    Extension(sandbox): Target,
+    Json(NewContext { language, cwd }): Json<NewContext>,
+) -> Result<Json<Value>> {
+    Ok(Json(shown(
+        &sandbox.create_context(&crate::new_id("context"), &own_language(language), &cwd.unwrap_or_default()).await?,
+    )))
 }
 
 async fn remove(Extension(sandbox): Target, Path(name): Path<String>) -> Result<StatusCode> {
@@ -92,7 +97,8 @@ async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Resu
     if !context.is_empty() && !sandbox.contexts().await?.iter().any(|it| it.name == context) {
         return Err(Failure::not_found(format!("there is no context {context:?}")));
     }
-    let options = CodeOptions::new(asked.code).language(own_language(asked.language)).context(context).timeout(Duration::ZERO);
+    let options =
+        CodeOptions::new(asked.code).language(own_language(asked.language)).context(context).timeout(Duration::ZERO);
     let options = asked.env_vars.into_iter().flatten().fold(options, |options, (name, value)| options.env(name, value));
     // On a task, so that a client that hangs up during the start leaves no cell running either.
     let starting = tokio::spawn(async move { sandbox.stream_code(options).await.map(|cell| Attended(Some(cell))) });
@@ -102,7 +108,9 @@ async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Resu
     let lines = stream::unfold((cell, first), async |(mut cell, first)| {
         let lines = match first {
             Some(first) => first,
-            None => cell.lines().await.unwrap_or_else(|failure| Some(line(error("SandboxError", &failure.message, ""))))?,
+            None => {
+                cell.lines().await.unwrap_or_else(|failure| Some(line(error("SandboxError", &failure.message, ""))))?
+            }
         };
         Some((Ok::<_, Infallible>(lines), (cell, None)))
     });
@@ -125,7 +133,8 @@ impl Attended {
             Some(CellEvent::Stderr(text)) => Some(printed("stderr", &text)),
             Some(CellEvent::Result(shown)) => Some(line(result(shown))),
             Some(CellEvent::Ended(end)) => {
-                let cut = end.truncated.then(|| printed("stderr", "[some output was dropped, since there was too much]\n"));
+                let cut =
+                    end.truncated.then(|| printed("stderr", "[some output was dropped, since there was too much]\n"));
                 let failed = end.error.map(|it| line(error(&it.name, &it.message, &it.traceback)));
                 let count = line(json!({"type": "number_of_executions", "execution_count": end.execution_count}));
                 Some([cut, failed, Some(count)].into_iter().flatten().collect())
@@ -153,17 +162,22 @@ fn result(proto::CodeResult { main, text, table, formats }: proto::CodeResult) -
         let name = kind.rsplit('/').next().unwrap_or_default().trim_end_matches("+xml");
         match &kind[..] {
             "image/png" | "image/jpeg" | "application/pdf" => shown[name] = BASE64_STANDARD.encode(&data).into(),
-            "text/html" | "text/markdown" | "text/latex" | "image/svg+xml" | "application/javascript" => shown[name] = text(),
+            "text/html" | "text/markdown" | "text/latex" | "image/svg+xml" | "application/javascript" => {
+                shown[name] = text()
+            }
             "application/json" => shown[name] = serde_json::from_slice(&data).unwrap_or_else(|_| text()),
             _ if str::from_utf8(&data).is_err() => drop(extra.insert(kind, BASE64_STANDARD.encode(&data).into())),
-            _ if kind.ends_with("+json") => drop(extra.insert(kind, serde_json::from_slice(&data).unwrap_or_else(|_| text()))),
+            _ if kind.ends_with("+json") => {
+                drop(extra.insert(kind, serde_json::from_slice(&data).unwrap_or_else(|_| text())))
+            }
             _ => drop(extra.insert(kind, text())),
         }
     }
     // It has no way to say that rows are missing.
     if let Some(table) = table.filter(|table| table.rows.len() as u64 == table.total_rows) {
         let column = |at: usize| table.rows.iter().map(|row| plain(row.values.get(at))).collect();
-        shown["data"] = Value::Object(table.columns.iter().enumerate().map(|(at, name)| (name.clone(), column(at))).collect());
+        shown["data"] =
+            Value::Object(table.columns.iter().enumerate().map(|(at, name)| (name.clone(), column(at))).collect());
     }
     shown["extra"] = extra.into();
     shown

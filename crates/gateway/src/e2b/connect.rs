@@ -113,7 +113,10 @@ fn frame(flags: u8, message: &Value) -> Bytes {
 }
 
 /// A stream's status is always 200, and its error is in its last message. `keep_alive` is sent when nothing else is.
-pub fn streaming(messages: Result<impl Stream<Item = Result<Value>> + Send + 'static>, keep_alive: Option<Value>) -> Result<Response> {
+pub fn streaming(
+    messages: Result<impl Stream<Item = Result<Value>> + Send + 'static>,
+    keep_alive: Option<Value>,
+) -> Result<Response> {
     let messages = match messages {
         Ok(messages) => messages.boxed(),
         Err(failure) => stream::iter([Err(failure)]).boxed(),
@@ -123,7 +126,9 @@ pub fn streaming(messages: Result<impl Stream<Item = Result<Value>> + Send + 'st
         let message = loop {
             match (tokio::time::timeout(KEEP_ALIVE, messages.next()).await, &keep_alive) {
                 (Ok(Some(Ok(message))), _) => break message,
-                (Ok(Some(Err(mut failure))), _) => return Some((frame(END, &json!({"error": super::sandbox_error(&mut failure)})), None)),
+                (Ok(Some(Err(mut failure))), _) => {
+                    return Some((frame(END, &json!({"error": super::sandbox_error(&mut failure)})), None));
+                }
                 (Ok(None), _) => return Some((frame(END, &json!({})), None)),
                 (Err(_), Some(message)) => break message.clone(),
                 (Err(_), None) => {}

@@ -54,7 +54,12 @@ pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or_default()
 }
 
-pub async fn check_signature(State(face): Shared, Query(place): Query<Place>, mut request: Request, next: Next) -> Result<Response> {
+pub async fn check_signature(
+    State(face): Shared,
+    Query(place): Query<Place>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
     let operation = if request.method().is_safe() { "read" } else { "write" };
     let before = format!("{}:{operation}:{}:", place.path, place.username);
     let after = place.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
@@ -69,7 +74,8 @@ pub async fn check_signature(State(face): Shared, Query(place): Query<Place>, mu
 }
 
 async fn download(Extension(sandbox): Target, Query(Place { path, username, .. }): Query<Place>) -> Result<Response> {
-    let mut chunks = sandbox.files().user(&username).read_stream(&resolve(&path, &username), ReadOptions::default()).await?;
+    let mut chunks =
+        sandbox.files().user(&username).read_stream(&resolve(&path, &username), ReadOptions::default()).await?;
     // An error can still have its status.
     let first = chunks.try_next().await?;
     // Never a page, since this origin is every sandbox's.
@@ -77,7 +83,11 @@ async fn download(Extension(sandbox): Target, Query(Place { path, username, .. }
     Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(chunks))).into_response())
 }
 
-async fn upload(Extension(sandbox): Target, Query(Place { path, username, .. }): Query<Place>, request: Request) -> Result<Json<Value>> {
+async fn upload(
+    Extension(sandbox): Target,
+    Query(Place { path, username, .. }): Query<Place>,
+    request: Request,
+) -> Result<Json<Value>> {
     if request.headers().keys().any(|name| name.as_str().starts_with("x-metadata-")) {
         return Err(Failure::unsupported("metadata on files"));
     }
@@ -86,8 +96,11 @@ async fn upload(Extension(sandbox): Target, Query(Place { path, username, .. }):
     if !caller::header(headers, "content-type").is_some_and(|kind| kind.starts_with("multipart/")) {
         let is_packed = caller::header(headers, "content-encoding") == Some("gzip");
         let body = StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
-        let data: Pin<Box<dyn AsyncRead + Send>> = if is_packed { Box::pin(GzipDecoder::new(body)) } else { Box::pin(body) };
-        return Ok(Json(json!([shown(files.write_from(&resolve(&path, &username), data, WriteOptions::default()).await?)])));
+        let data: Pin<Box<dyn AsyncRead + Send>> =
+            if is_packed { Box::pin(GzipDecoder::new(body)) } else { Box::pin(body) };
+        return Ok(Json(json!([shown(
+            files.write_from(&resolve(&path, &username), data, WriteOptions::default()).await?
+        )])));
     }
     let (mut form, mut written) = (Multipart::from_request(request, &()).await.map_err(Failure::invalid)?, Vec::new());
     while let Some(field) = form.next_field().await.map_err(Failure::invalid)? {

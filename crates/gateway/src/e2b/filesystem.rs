@@ -39,7 +39,13 @@ pub struct Asked {
     watcher_id: String,
 }
 
-pub async fn call(State(face): Shared, Extension(sandbox): Target, Path(method): Path<String>, headers: HeaderMap, body: Body) -> Result<Response> {
+pub async fn call(
+    State(face): Shared,
+    Extension(sandbox): Target,
+    Path(method): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
     let (mut messages, user) = (Messages::new(&headers, body)?, connect::user(&headers));
     let mut asked: Asked = if method == "WatchDir" { messages.first().await? } else { messages.whole().await? };
     asked.path = resolve(&asked.path, &user);
@@ -47,13 +53,17 @@ pub async fn call(State(face): Shared, Extension(sandbox): Target, Path(method):
     let info = match &method[..] {
         "Stat" => files.stat(path).await?,
         "MakeDir" => match unless(ErrorReason::FileNotFound, files.stat_target(path).await)? {
-            Some(found) if found.kind() == FileKind::Folder => return Err(Failure::new(StatusCode::CONFLICT, "the folder exists")),
+            Some(found) if found.kind() == FileKind::Folder => {
+                return Err(Failure::new(StatusCode::CONFLICT, "the folder exists"));
+            }
             Some(_) => return Err(Failure::invalid(format!("{path} exists, and is no folder"))),
             None => files.make_folder(path, None).await?,
         },
         "Move" => {
             let destination = resolve(&asked.destination, &user);
-            if let Some((parent, _)) = destination.trim_end_matches('/').rsplit_once('/').filter(|(parent, _)| !parent.is_empty()) {
+            if let Some((parent, _)) =
+                destination.trim_end_matches('/').rsplit_once('/').filter(|(parent, _)| !parent.is_empty())
+            {
                 files.stat(path).await?;
                 files.make_folder(parent, None).await?;
             }
@@ -68,7 +78,11 @@ pub async fn call(State(face): Shared, Extension(sandbox): Target, Path(method):
             });
             return streaming(events, Some(json!({"keepalive": {}})));
         }
-        "CreateWatcher" => return unary(json!({"watcherId": face.watchers.add(sandbox.id(), watches::events(files, &asked).await?)?})),
+        "CreateWatcher" => {
+            return unary(
+                json!({"watcherId": face.watchers.add(sandbox.id(), watches::events(files, &asked).await?)?}),
+            );
+        }
         "GetWatcherEvents" | "RemoveWatcher" => {
             // The gateway holds watchers, so this is what checks the token.
             sandbox.info().await?;
@@ -105,7 +119,13 @@ pub async fn entry(files: &Files, info: &FileInfo) -> Value {
         FileKind::Link => "FILE_TYPE_SYMLINK",
         _ => "FILE_TYPE_FILE",
     };
-    let first = if is_link { 'L' } else if info.kind() == FileKind::Folder { 'd' } else { '-' };
+    let first = if is_link {
+        'L'
+    } else if info.kind() == FileKind::Folder {
+        'd'
+    } else {
+        '-'
+    };
     let bits = "rwxrwxrwx".char_indices().map(|(at, letter)| if info.mode & (0o400 >> at) == 0 { '-' } else { letter });
     let named = |name: &str, id: u32| if name.is_empty() { id.to_string() } else { name.into() };
     json!({

@@ -52,7 +52,8 @@ pub fn secret<'a>(access_token: &'a str, sandbox: &str) -> Result<&'a str> {
 impl Grants {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
-        let read = |entry: io::Result<fs::DirEntry>| serde_json::from_slice::<Grant>(&fs::read(entry.ok()?.path()).ok()?).ok();
+        let read =
+            |entry: io::Result<fs::DirEntry>| serde_json::from_slice::<Grant>(&fs::read(entry.ok()?.path()).ok()?).ok();
         let all = fs::read_dir(&folder)?.filter_map(read).map(|grant| (grant.traffic_token(), grant)).collect();
         Ok(Self { folder, all: Mutex::new(all) })
     }
@@ -92,8 +93,13 @@ impl Grants {
         let own = token.and_then(|token| self.all.lock().get(token).cloned()).filter(|grant| grant.sandbox == sandbox);
         match own.or_else(|| self.find(|grant| grant.sandbox == sandbox && grant.public && may_be_public)) {
             Some(grant) => Ok(grant.secret),
-            None if self.find(|grant| grant.sandbox == sandbox).is_some() => Err(stranger("this needs the sandbox's traffic token")),
-            None => Err(Failure { reason: ErrorReason::SandboxNotFound, ..Failure::not_found("no client has connected to it") }),
+            None if self.find(|grant| grant.sandbox == sandbox).is_some() => {
+                Err(stranger("this needs the sandbox's traffic token"))
+            }
+            None => Err(Failure {
+                reason: ErrorReason::SandboxNotFound,
+                ..Failure::not_found("no client has connected to it")
+            }),
         }
     }
 
@@ -101,7 +107,9 @@ impl Grants {
     pub fn for_signature(&self, signature: &str, before: &str, after: &str) -> Option<Grant> {
         let wanted = BASE64_STANDARD_NO_PAD.decode(signature.strip_prefix("v1_")?.replace(' ', "+")).ok()?;
         let begun = Sha256::new_with_prefix(before);
-        self.find(|grant| begun.clone().chain_update(grant.access_token()).chain_update(after).finalize()[..].ct_eq(&wanted).into())
+        self.find(|grant| {
+            begun.clone().chain_update(grant.access_token()).chain_update(after).finalize()[..].ct_eq(&wanted).into()
+        })
     }
 
     /// Drops those of sandboxes that have ended by themselves.
@@ -130,13 +138,20 @@ mod tests {
     fn a_kept_token_answers_for_its_own_signatures_and_traffic_until_it_is_forgotten() {
         let folder = tempfile::tempdir().unwrap();
         let grant = Grant { sandbox: "sb-1".into(), secret: "s".into(), subject: String::new(), public: true };
-        fs::write(folder.path().join(grant.traffic_token()), r#"{"sandbox":"sb-1","secret":"s","subject":"","public":true}"#).unwrap();
+        fs::write(
+            folder.path().join(grant.traffic_token()),
+            r#"{"sandbox":"sb-1","secret":"s","subject":"","public":true}"#,
+        )
+        .unwrap();
         fs::write(folder.path().join("cut"), "{").unwrap();
         let grants = Grants::open(folder.path().into()).unwrap();
 
         let signature = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(Sha256::digest("a:read::sb-1.s")));
         assert!(grants.for_signature(&signature, "a:read::", "").is_some());
-        assert!(grants.for_signature(&signature, "a:write::", "").is_none() && grants.for_signature("v1_", "a:read::", "").is_none());
+        assert!(
+            grants.for_signature(&signature, "a:write::", "").is_none()
+                && grants.for_signature("v1_", "a:read::", "").is_none()
+        );
         let traffic = grant.traffic_token();
         let opens = |id, token, may_be_public| grants.for_traffic(id, token, may_be_public).is_ok();
         assert!(opens("sb-1", Some(&traffic), false) && opens("sb-1", None, true));

@@ -57,7 +57,13 @@ type Shared = State<Arc<Face>>;
 type Target = Extension<Sandbox>;
 
 impl Face {
-    pub fn open(daemon: Client, mut settings: E2bSettings, port: u16, tls: bool, folder: PathBuf) -> io::Result<Arc<Self>> {
+    pub fn open(
+        daemon: Client,
+        mut settings: E2bSettings,
+        port: u16,
+        tls: bool,
+        folder: PathBuf,
+    ) -> io::Result<Arc<Self>> {
         if settings.domain.as_deref() == Some("localhost") {
             settings.domain = Some(format!("localhost:{port}"));
         }
@@ -78,7 +84,8 @@ impl Face {
             Some((id.to_owned(), port.parse().ok()?))
         };
         let by_headers = || {
-            let port = header(request.headers(), "e2b-sandbox-port").map_or(Some(ENVD_PORT), |port| port.parse().ok())?;
+            let port =
+                header(request.headers(), "e2b-sandbox-port").map_or(Some(ENVD_PORT), |port| port.parse().ok())?;
             Some((header(request.headers(), "e2b-sandbox-id")?.to_owned(), port))
         };
         by_name().or_else(by_headers)
@@ -88,7 +95,9 @@ impl Face {
     fn enter(&self, id: &str, port: u16, path: &str, headers: &HeaderMap) -> Result<Sandbox> {
         let secret = match (header(headers, ACCESS_TOKEN), port) {
             (Some(token), _) => grants::secret(token, id)?.to_owned(),
-            (None, CODE_PORT) if path.starts_with("/contexts") => self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), false)?,
+            (None, CODE_PORT) if path.starts_with("/contexts") => {
+                self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), false)?
+            }
             (None, ENVD_PORT | CODE_PORT) => return Err(stranger("this needs the sandbox's access token")),
             (None, _) => self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), self.settings.domain.is_some())?,
         };
@@ -112,7 +121,9 @@ pub fn router(face: Arc<Face>, others: Router) -> Router {
         .layer(middleware::from_fn_with_state(face.daemon.clone(), caller::admit))
         .route("/uploads/{ticket}", put(uploads::receive))
         .layer(middleware::map_response(|response| failure::reshape(response, |failure| api_error(failure))));
-    let signed = Router::new().route("/files", files::routes()).route_layer(middleware::from_fn_with_state(face.clone(), files::check_signature));
+    let signed = Router::new()
+        .route("/files", files::routes())
+        .route_layer(middleware::from_fn_with_state(face.clone(), files::check_signature));
     let signed = signed.layer(middleware::map_response(|response| failure::reshape(response, sandbox_error)));
     let api = keyed.merge(signed).with_state(face.clone()).merge(others);
 
@@ -164,7 +175,8 @@ fn api_error(failure: &Failure) -> Value {
 fn sandbox_error(failure: &mut Failure) -> Value {
     use ErrorReason::*;
     if matches!(failure.reason, SandboxNotFound | SandboxFailed | WrongState | Unauthenticated) {
-        *failure = Failure::new(StatusCode::BAD_GATEWAY, format!("the sandbox was not found running ({})", failure.message));
+        *failure =
+            Failure::new(StatusCode::BAD_GATEWAY, format!("the sandbox was not found running ({})", failure.message));
     }
     json!({"code": connect::code(failure.status), "message": failure.message})
 }

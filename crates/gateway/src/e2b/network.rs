@@ -51,7 +51,14 @@ impl Rules {
             allow.extend(usual.allow);
         }
         let is_open = allow.iter().any(|rule| rule == EVERYTHING || rule == "*");
-        Ok(if is_open { Network::open() } else if allow.is_empty() { Network::none() } else { Network::allow(allow) }.into())
+        Ok(if is_open {
+            Network::open()
+        } else if allow.is_empty() {
+            Network::none()
+        } else {
+            Network::allow(allow)
+        }
+        .into())
     }
 }
 
@@ -60,7 +67,12 @@ pub fn shown(policy: &NetworkPolicy, public: bool) -> Value {
     json!({"allowOut": policy.allow, "denyOut": denied, "allowPublicTraffic": public})
 }
 
-pub async fn update(State(face): Shared, caller: Caller, Path(id): Path<String>, Json(rules): Json<Rules>) -> Result<StatusCode> {
+pub async fn update(
+    State(face): Shared,
+    caller: Caller,
+    Path(id): Path<String>,
+    Json(rules): Json<Rules>,
+) -> Result<StatusCode> {
     let (policy, sandbox) = (rules.policy(&face.settings.network)?, caller.client.sandbox(id));
     let secrets = sandbox.info().await?.network.unwrap_or_default().secrets;
     sandbox.update(UpdateOptions::default().network(NetworkPolicy { secrets, ..policy })).await?;
@@ -84,7 +96,11 @@ mod tests {
             (json!({"dnsServers": ["192.0.2.1"]}), "open", None),
         ] {
             let policy = serde_json::from_value::<Rules>(rules.clone()).unwrap().policy(&usual.parse().unwrap());
-            assert_eq!(policy.ok(), expected.map(|text| text.parse::<Network>().unwrap().into()), "{rules} over {usual}");
+            assert_eq!(
+                policy.ok(),
+                expected.map(|text| text.parse::<Network>().unwrap().into()),
+                "{rules} over {usual}"
+            );
         }
     }
 }

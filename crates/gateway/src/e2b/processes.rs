@@ -87,13 +87,27 @@ struct InputEvent {
     data: Option<About>,
 }
 
-pub async fn call(State(face): Shared, Extension(sandbox): Target, Path(method): Path<String>, headers: HeaderMap, body: Body) -> Result<Response> {
+pub async fn call(
+    State(face): Shared,
+    Extension(sandbox): Target,
+    Path(method): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
     let (mut messages, keep_alive) = (Messages::new(&headers, body)?, Some(json!({"event": {"keepalive": {}}})));
-    let client = face.daemon.with_token(grants::secret(header(&headers, super::ACCESS_TOKEN).unwrap_or_default(), sandbox.id())?)?;
+    let client = face
+        .daemon
+        .with_token(grants::secret(header(&headers, super::ACCESS_TOKEN).unwrap_or_default(), sandbox.id())?)?;
     match &method[..] {
-        "Start" => return streaming(async { start(&sandbox, &headers, messages.first().await?).await }.await, keep_alive),
+        "Start" => {
+            return streaming(async { start(&sandbox, &headers, messages.first().await?).await }.await, keep_alive);
+        }
         "Connect" => return streaming(async { attach(&sandbox, messages.first().await?).await }.await, keep_alive),
-        "List" => return unary(json!({"processes": sandbox.running_commands().await?.iter().filter_map(shown).collect::<Vec<_>>()})),
+        "List" => {
+            return unary(
+                json!({"processes": sandbox.running_commands().await?.iter().filter_map(shown).collect::<Vec<_>>()}),
+            );
+        }
         "StreamInput" => {
             let fed = async {
                 let command = find(&sandbox, &messages.first::<InputEvent>().await?.start.unwrap_or_default()).await?.0;
@@ -139,13 +153,23 @@ async fn feed(client: &sandtree_client::Client, command: &Command, input: Input)
     let mut rest = Bytes::from(BASE64_STANDARD.decode(input.stdin).map_err(Failure::invalid)?);
     while !rest.is_empty() {
         let data = rest.split_to(rest.len().min(proto::MAX_CHUNK_BYTES));
-        let request = proto::WriteInputRequest { command: Some(command.reference().clone()), data, ..Default::default() };
-        client.raw().commands().write_input(request).await.map_err(|status| sandtree_client::Error::Daemon(status.into()))?;
+        let request =
+            proto::WriteInputRequest { command: Some(command.reference().clone()), data, ..Default::default() };
+        client
+            .raw()
+            .commands()
+            .write_input(request)
+            .await
+            .map_err(|status| sandtree_client::Error::Daemon(status.into()))?;
     }
     Ok(())
 }
 
-async fn start(sandbox: &Sandbox, headers: &HeaderMap, start: Start) -> Result<impl Stream<Item = Result<Value>> + use<>> {
+async fn start(
+    sandbox: &Sandbox,
+    headers: &HeaderMap,
+    start: Start,
+) -> Result<impl Stream<Item = Result<Value>> + use<>> {
     let (Program { cmd, args, envs, cwd }, user) = (start.process, connect::user(headers));
     // As in envd, the call's deadline is the process's.
     let timeout = header(headers, "connect-timeout-ms").map_or(Ok(0), str::parse).map_err(Failure::invalid)?;
@@ -176,7 +200,9 @@ fn events(command: proto::Command, output: Events) -> impl Stream<Item = Result<
         Event::Ended(ended) => end(ended.result.unwrap_or_default()),
         _ => Ok(json!({"keepalive": {}})),
     });
-    stream::iter([Ok(json!({"start": {"pid": command.pid}}))]).chain(rest).map(|event| event.map(|event| json!({ "event": event })))
+    stream::iter([Ok(json!({"start": {"pid": command.pid}}))])
+        .chain(rest)
+        .map(|event| event.map(|event| json!({ "event": event })))
 }
 
 fn end(result: proto::CommandResult) -> Result<Value> {
@@ -184,7 +210,10 @@ fn end(result: proto::CommandResult) -> Result<Value> {
         return Err(Failure::new(StatusCode::GATEWAY_TIMEOUT, "the command was killed at its time-out"));
     }
     let exited = result.signal == 0;
-    let status = if exited { format!("exit status {}", result.exit_code) } else { format!("signal: {}", result.signal) };
+    let status =
+        if exited { format!("exit status {}", result.exit_code) } else { format!("signal: {}", result.signal) };
     let error = (result.exit_code != 0).then_some(&status);
-    Ok(json!({"end": {"exitCode": if exited { result.exit_code } else { -1 }, "exited": exited, "status": status, "error": error}}))
+    Ok(
+        json!({"end": {"exitCode": if exited { result.exit_code } else { -1 }, "exited": exited, "status": status, "error": error}}),
+    )
 }

@@ -17,8 +17,10 @@ fn bad_gateway(why: impl ToString) -> Failure {
 
 pub async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<Response> {
     let tunnel = unless(ErrorReason::PortClosed, sandbox.connect(port).await)?;
-    let tunnel = tunnel.ok_or_else(|| bad_gateway(format!("the sandbox is running, but its port is not open: {port}")))?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(tunnel)).await.map_err(bad_gateway)?;
+    let tunnel =
+        tunnel.ok_or_else(|| bad_gateway(format!("the sandbox is running, but its port is not open: {port}")))?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(tunnel)).await.map_err(bad_gateway)?;
     tokio::spawn(connection.with_upgrades());
 
     if let Some(host) = super::host(&request).and_then(|host| HeaderValue::from_str(host).ok()) {

@@ -39,7 +39,9 @@ type Reply = Result<(StatusCode, Json<Value>)>;
 
 pub fn routes() -> Router<Arc<Face>> {
     let both = ["", "/v2"].into_iter().fold(Router::new(), |routes, version| {
-        routes.route(&format!("{version}/sandboxes"), get(list).post(create)).route(&format!("{version}/sandboxes/{{id}}/connect"), post(connect))
+        routes
+            .route(&format!("{version}/sandboxes"), get(list).post(create))
+            .route(&format!("{version}/sandboxes/{{id}}/connect"), post(connect))
     });
     both.route("/sandboxes/{id}", get(describe).delete(kill))
         .route("/sandboxes/{id}/resume", post(connect))
@@ -89,7 +91,8 @@ impl Face {
     }
 
     async fn hand_over(&self, caller: &Caller, sandbox: &proto::Sandbox) -> Result<Value> {
-        let (grant, mut shown) = (self.grants.issue(caller, &sandbox.id, is_public(sandbox)).await?, self.show(sandbox));
+        let (grant, mut shown) =
+            (self.grants.issue(caller, &sandbox.id, is_public(sandbox)).await?, self.show(sandbox));
         shown["envdAccessToken"] = grant.access_token().into();
         shown["trafficAccessToken"] = grant.traffic_token().into();
         Ok(shown)
@@ -146,7 +149,11 @@ struct Enabled {
 }
 
 pub fn refuse_without_memory(memory: Option<bool>) -> Result<()> {
-    if memory == Some(false) { Err(Failure::unsupported("saving or resuming a sandbox without its memory")) } else { Ok(()) }
+    if memory == Some(false) {
+        Err(Failure::unsupported("saving or resuming a sandbox without its memory"))
+    } else {
+        Ok(())
+    }
 }
 
 async fn create(State(face): Shared, caller: Caller, headers: HeaderMap, Json(new): Json<New>) -> Reply {
@@ -165,7 +172,8 @@ async fn create(State(face): Shared, caller: Caller, headers: HeaderMap, Json(ne
         options = options.no_wake();
     }
     let options = new.env_vars.into_iter().flatten().fold(options, |options, (name, value)| options.env(name, value));
-    let options: CreateOptions = new.metadata.into_iter().flatten().fold(options, |options, (key, value)| options.label(key, value));
+    let options: CreateOptions =
+        new.metadata.into_iter().flatten().fold(options, |options, (key, value)| options.label(key, value));
     let ports = if rules.allow_public_traffic == Some(false) { "private" } else { "public" };
     let sandbox = caller.client.create(options.label(LABEL, ports)).await?;
     Ok((StatusCode::CREATED, Json(face.hand_over_new(&caller, &sandbox, None).await?)))
@@ -183,17 +191,27 @@ struct Listing {
     limit: Option<usize>,
 }
 
-async fn list(State(face): Shared, caller: Caller, Query(asked): Query<Listing>, Query(pairs): Query<Vec<(String, String)>>) -> Result<Response> {
+async fn list(
+    State(face): Shared,
+    caller: Caller,
+    Query(asked): Query<Listing>,
+    Query(pairs): Query<Vec<(String, String)>>,
+) -> Result<Response> {
     // The clients encode these once more than a form does.
     let plain = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let labels = form_urlencoded::parse(asked.metadata.as_bytes());
     let filter = labels.fold(SandboxFilter::default(), |filter, (key, value)| filter.label(plain(&key), plain(&value)));
-    let states: Vec<_> = pairs.iter().filter(|(key, _)| key == "state").flat_map(|(_, states)| states.split(',')).collect();
+    let states: Vec<_> =
+        pairs.iter().filter(|(key, _)| key == "state").flat_map(|(_, states)| states.split(',')).collect();
     let after = asked.started_after.map(|time| time.parse::<Timestamp>()).transpose();
-    let after = after.map_err(|_| Failure::invalid("startedAfter is no RFC 3339 time"))?.map(|time| super::page_key(Some(time), ""));
+    let after = after
+        .map_err(|_| Failure::invalid("startedAfter is no RFC 3339 time"))?
+        .map(|time| super::page_key(Some(time), ""));
 
     let mut found = caller.client.sandboxes(filter).await?;
-    found.retain(|sandbox| sandbox.labels.contains_key(LABEL) && (states.is_empty() || states.contains(&state(sandbox))));
+    found.retain(|sandbox| {
+        sandbox.labels.contains_key(LABEL) && (states.is_empty() || states.contains(&state(sandbox)))
+    });
     found.retain(|sandbox| asked.template.as_deref().is_none_or(|name| snapshots::own_name(name) == sandbox.template));
     let items = found.iter().map(|sandbox| (super::page_key(sandbox.create_time, &sandbox.id), face.show(sandbox)));
     let items = items.filter(|(key, _)| after.as_ref().is_none_or(|after| key >= after)).collect();
@@ -232,12 +250,14 @@ struct Change {
 }
 
 fn change(body: &[u8]) -> Result<Change> {
-    let change: Change = if body.is_empty() { Change::default() } else { serde_json::from_slice(body).map_err(Failure::invalid)? };
+    let change: Change =
+        if body.is_empty() { Change::default() } else { serde_json::from_slice(body).map_err(Failure::invalid)? };
     change.rest.refuse().and(refuse_without_memory(change.memory)).map(|()| change)
 }
 
 async fn connect(State(face): Shared, caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Reply {
-    let (wanted, (sandbox, mut info)) = (lifetime(change(&body)?.timeout.unwrap_or(USUAL_SECONDS)), find(&caller, &id).await?);
+    let (wanted, (sandbox, mut info)) =
+        (lifetime(change(&body)?.timeout.unwrap_or(USUAL_SECONDS)), find(&caller, &id).await?);
     let was_paused = state(&info) == "paused";
     let ends = info.expire_time.and_then(|time| SystemTime::try_from(time).ok());
     // Connecting shortens no life, and gives none to a sandbox that was made elsewhere with none.
@@ -285,10 +305,18 @@ async fn pause(caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Re
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn fork(State(face): Shared, caller: Caller, Path(id): Path<String>, headers: HeaderMap, body: bytes::Bytes) -> Reply {
+async fn fork(
+    State(face): Shared,
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    body: bytes::Bytes,
+) -> Reply {
     let (change, (sandbox, _)) = (change(&body)?, find(&caller, &id).await?);
     let mut results = Vec::new();
-    for fork in sandbox.fork_with(change.count.unwrap_or(1), ForkOptions::default().request_id(request_id(&headers))).await? {
+    for fork in
+        sandbox.fork_with(change.count.unwrap_or(1), ForkOptions::default().request_id(request_id(&headers))).await?
+    {
         results.push(match face.hand_over_new(&caller, &fork, Some(change.timeout.unwrap_or(USUAL_SECONDS))).await {
             Ok(sandbox) => json!({ "sandbox": sandbox }),
             Err(failure) => json!({ "error": super::api_error(&failure) }),

@@ -78,7 +78,12 @@ struct New {
     rest: Rest,
 }
 
-async fn create(caller: Caller, Path(id): Path<String>, headers: HeaderMap, Json(new): Json<New>) -> Result<(StatusCode, Json<Value>)> {
+async fn create(
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    Json(new): Json<New>,
+) -> Result<(StatusCode, Json<Value>)> {
     new.rest.refuse().and(sandboxes::refuse_without_memory(new.memory))?;
     let options = SnapshotOptions::named(new.name.unwrap_or_default()).request_id(sandboxes::request_id(&headers));
     Ok((StatusCode::CREATED, Json(shown(&caller.client.sandbox(id).snapshot(options).await?))))

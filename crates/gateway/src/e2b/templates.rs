@@ -88,15 +88,20 @@ impl Builds {
         };
         all.retain(|_, build| state(build).0 == "building" || state(build).1.elapsed() < BUILD_TIME);
         let own = all.iter().filter(|(_, build)| build.tenant == tenant).map(|(id, build)| (state(build), id.clone()));
-        let (open, mut ended): (Vec<_>, Vec<_>) = own.partition(|((status, _), _)| ["waiting", "building"].contains(status));
+        let (open, mut ended): (Vec<_>, Vec<_>) =
+            own.partition(|((status, _), _)| ["waiting", "building"].contains(status));
         if open.len() >= BUILDS {
             return Err(Failure::too_many(format!("a tenant can have {BUILDS} builds at once")));
         }
         ended.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
         ended.iter().skip(BUILDS).for_each(|(_, id)| drop(all.remove(id)));
-        let progress = Progress { status: "waiting", since: Instant::now(), lines: Vec::new(), step: String::new(), error: None };
+        let progress =
+            Progress { status: "waiting", since: Instant::now(), lines: Vec::new(), step: String::new(), error: None };
         let id = crate::new_id("build");
-        all.insert(id.clone(), Arc::new(Build { tenant: tenant.into(), name: name.into(), size, progress: progress.into() }));
+        all.insert(
+            id.clone(),
+            Arc::new(Build { tenant: tenant.into(), name: name.into(), size, progress: progress.into() }),
+        );
         Ok(id)
     }
 
@@ -128,19 +133,37 @@ async fn request(State(face): Shared, caller: Caller, Json(new): Json<New>) -> R
     if !(1..=128).contains(&name.len()) {
         return Err(Failure::invalid("a template's name has 1 to 128 bytes"));
     }
-    let size = proto::Size { cpus: new.cpu_count.unwrap_or_default().into(), memory_mib: new.memory_mib.unwrap_or_default(), disk_mib: 0 };
+    let size = proto::Size {
+        cpus: new.cpu_count.unwrap_or_default().into(),
+        memory_mib: new.memory_mib.unwrap_or_default(),
+        disk_mib: 0,
+    };
     let id = face.builds.add(&caller.who.tenant, name, size)?;
-    let shown = json!({"templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": []});
+    let shown =
+        json!({"templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": []});
     Ok((StatusCode::ACCEPTED, Json(shown)))
 }
 
-async fn upload_url(State(face): Shared, caller: Caller, Path((_, hash)): Path<(String, String)>, request: Request) -> Result<(StatusCode, Json<Value>)> {
+async fn upload_url(
+    State(face): Shared,
+    caller: Caller,
+    Path((_, hash)): Path<(String, String)>,
+    request: Request,
+) -> Result<(StatusCode, Json<Value>)> {
     caller.require(Role::User)?;
     let (host, ticket) = (super::host(&request).unwrap_or_default(), face.uploads.expect(&caller.who.tenant, &hash)?);
-    Ok((StatusCode::CREATED, Json(json!({"present": false, "url": format!("{}://{host}/uploads/{ticket}", face.scheme)}))))
+    Ok((
+        StatusCode::CREATED,
+        Json(json!({"present": false, "url": format!("{}://{host}/uploads/{ticket}", face.scheme)})),
+    ))
 }
 
-async fn start(State(face): Shared, caller: Caller, Path((_, id)): Path<(String, String)>, Json(plan): Json<Plan>) -> Result<StatusCode> {
+async fn start(
+    State(face): Shared,
+    caller: Caller,
+    Path((_, id)): Path<(String, String)>,
+    Json(plan): Json<Plan>,
+) -> Result<StatusCode> {
     let build = face.builds.find(&caller, &id, Role::User)?;
     let mut progress = build.progress.lock();
     // Any other is a repeat.
@@ -164,11 +187,17 @@ struct Poll {
     logs_offset: usize,
 }
 
-async fn status(State(face): Shared, caller: Caller, Path((_, id)): Path<(String, String)>, Query(poll): Query<Poll>) -> Result<Json<Value>> {
+async fn status(
+    State(face): Shared,
+    caller: Caller,
+    Path((_, id)): Path<(String, String)>,
+    Query(poll): Query<Poll>,
+) -> Result<Json<Value>> {
     let build = face.builds.find(&caller, &id, Role::Viewer)?;
     let progress = build.progress.lock();
     let lines: Vec<_> = progress.lines.iter().skip(poll.logs_offset).take(PAGE_LINES).collect();
-    let mut shown = json!({"templateID": build.name, "buildID": id, "status": progress.status, "logs": [], "logEntries": lines});
+    let mut shown =
+        json!({"templateID": build.name, "buildID": id, "status": progress.status, "logs": [], "logEntries": lines});
     if let Some(message) = &progress.error {
         shown["reason"] = json!({"message": message, "step": progress.step});
     }

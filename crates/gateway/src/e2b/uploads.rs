@@ -43,7 +43,14 @@ impl Uploads {
     /// A ticket for one upload.
     pub fn expect(&self, tenant: &str, hash: &str) -> Result<String> {
         let ticket = crate::new_id("upload");
-        let upload = Upload { tenant: tenant.into(), hash: hash.into(), asked: Instant::now(), bytes: 0, begun: false, file: None };
+        let upload = Upload {
+            tenant: tenant.into(),
+            hash: hash.into(),
+            asked: Instant::now(),
+            bytes: 0,
+            begun: false,
+            file: None,
+        };
         self.all.lock().insert(ticket.clone(), upload);
         self.grow(&ticket, LEAST_BYTES).map(|()| ticket)
     }
@@ -54,9 +61,13 @@ impl Uploads {
         let upload = all.get_mut(ticket).ok_or_else(unknown)?;
         upload.bytes = upload.bytes.max(bytes);
         let tenant = upload.tenant.clone();
-        if all.values().filter(|upload| upload.tenant == tenant).map(|upload| upload.bytes).sum::<u64>() > UPLOAD_BYTES {
+        if all.values().filter(|upload| upload.tenant == tenant).map(|upload| upload.bytes).sum::<u64>() > UPLOAD_BYTES
+        {
             all.remove(ticket);
-            return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a tenant's builds can upload {UPLOAD_BYTES} bytes")));
+            return Err(Failure::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("a tenant's builds can upload {UPLOAD_BYTES} bytes"),
+            ));
         }
         Ok(())
     }
@@ -73,7 +84,8 @@ impl Uploads {
     }
 
     async fn store(&self, ticket: &str, body: Body) -> Result<()> {
-        let (mut file, mut body, mut bytes) = (tokio::fs::File::from(tempfile::tempfile_in(&self.folder)?), body.into_data_stream(), 0);
+        let (mut file, mut body, mut bytes) =
+            (tokio::fs::File::from(tempfile::tempfile_in(&self.folder)?), body.into_data_stream(), 0);
         while let Some(data) = tokio::time::timeout(BUILD_TIME, body.next()).await.map_err(|_| unknown())? {
             let data = data.map_err(Failure::invalid)?;
             bytes += data.len() as u64;

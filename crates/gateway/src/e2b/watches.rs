@@ -1,10 +1,6 @@
 //! A folder's events, as a stream, or kept for a client that polls.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
@@ -24,22 +20,26 @@ type Events = BoxStream<'static, Result<Value>>;
 pub async fn events(files: Files, asked: &Asked) -> Result<Events> {
     let batches = files.watch(&asked.path, asked.recursive).await?.map_err(Failure::from);
     let (folder, with_entry) = (asked.path.clone(), asked.include_entry);
-    let events = batches.map_ok(|batch| stream::iter(batch).map(Ok::<_, Failure>)).try_flatten().and_then(move |event| {
-        let (files, path) = (files.clone(), format!("{folder}/{}", event.path));
-        async move {
-            let kind = match event.kind() {
-                FileEventKind::Created => "EVENT_TYPE_CREATE",
-                FileEventKind::Modified => "EVENT_TYPE_WRITE",
-                FileEventKind::Removed => "EVENT_TYPE_REMOVE",
-                _ => return Err(lost()),
-            };
-            let mut shown = json!({"name": event.path, "type": kind});
-            if with_entry && event.kind() != FileEventKind::Removed && let Ok(info) = files.stat(&path).await {
-                shown["entry"] = entry(&files, &info).await;
+    let events =
+        batches.map_ok(|batch| stream::iter(batch).map(Ok::<_, Failure>)).try_flatten().and_then(move |event| {
+            let (files, path) = (files.clone(), format!("{folder}/{}", event.path));
+            async move {
+                let kind = match event.kind() {
+                    FileEventKind::Created => "EVENT_TYPE_CREATE",
+                    FileEventKind::Modified => "EVENT_TYPE_WRITE",
+                    FileEventKind::Removed => "EVENT_TYPE_REMOVE",
+                    _ => return Err(lost()),
+                };
+                let mut shown = json!({"name": event.path, "type": kind});
+                if with_entry
+                    && event.kind() != FileEventKind::Removed
+                    && let Ok(info) = files.stat(&path).await
+                {
+                    shown["entry"] = entry(&files, &info).await;
+                }
+                Ok(shown)
             }
-            Ok(shown)
-        }
-    });
+        });
     Ok(events.boxed())
 }
 
@@ -85,7 +85,12 @@ impl Watchers {
                 events = stream::pending().boxed();
             }
         };
-        let watcher = Watcher { unread: Vec::new(), ended: None, polled: Instant::now(), _task: AbortOnDropHandle::new(tokio::spawn(collect)) };
+        let watcher = Watcher {
+            unread: Vec::new(),
+            ended: None,
+            polled: Instant::now(),
+            _task: AbortOnDropHandle::new(tokio::spawn(collect)),
+        };
         all.insert((sandbox.into(), id.clone()), watcher);
         Ok(id)
     }

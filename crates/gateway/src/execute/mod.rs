@@ -76,7 +76,10 @@ enum Refusals {
 
 pub fn router(daemon: Client, settings: ExecuteSettings) -> Router {
     let mut document = Document::openapi();
-    document.components.get_or_insert_default().add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let admit = || middleware::from_fn_with_state(daemon.clone(), caller::admit);
     Router::new()
         .route("/execute/run", post(run).route_layer(admit()))
@@ -87,7 +90,9 @@ pub fn router(daemon: Client, settings: ExecuteSettings) -> Router {
         .route("/execute/stream", get(socket::upgrade).route_layer(admit()))
         .route("/openapi.json", get(Json(document)))
         .fallback(async || Failure::not_found("there is no such route; /api/v1/openapi.json lists them"))
-        .layer(middleware::map_response(|response| failure::reshape(response, |failure| json!(Refusal { error: failure.message.clone() }))))
+        .layer(middleware::map_response(|response| {
+            failure::reshape(response, |failure| json!(Refusal { error: failure.message.clone() }))
+        }))
         .with_state(Arc::new(Book::new(settings.at_once.get().into())))
 }
 
@@ -121,11 +126,17 @@ struct Waiting {
     (status = 202, body = Accepted, description = "It is running, or waiting for its turn."),
     Refusals,
 ))]
-async fn run(State(book): Shared, caller: Caller, Query(Waiting { wait }): Query<Waiting>, Json(run): Json<Run>) -> Result<Response> {
+async fn run(
+    State(book): Shared,
+    caller: Caller,
+    Query(Waiting { wait }): Query<Waiting>,
+    Json(run): Json<Run>,
+) -> Result<Response> {
     let entry = submit(&book, &caller, run, Place::Fresh).await?;
     Ok(match wait {
         true => Json(entry.ended().await).into_response(),
-        false => (StatusCode::ACCEPTED, Json(Accepted { execution_id: entry.id.clone(), status: Status::Running })).into_response(),
+        false => (StatusCode::ACCEPTED, Json(Accepted { execution_id: entry.id.clone(), status: Status::Running }))
+            .into_response(),
     })
 }
 

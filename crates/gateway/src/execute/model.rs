@@ -97,7 +97,11 @@ impl Limits {
 impl Run {
     pub fn check(&self) -> Result<()> {
         let Limits { timeout_seconds, memory_mb, cpu_cores } = self.limits;
-        for (name, value, range) in [("timeout_seconds", timeout_seconds, SECONDS), ("memory_mb", memory_mb, MEGABYTES), ("cpu_cores", cpu_cores, CORES)] {
+        for (name, value, range) in [
+            ("timeout_seconds", timeout_seconds, SECONDS),
+            ("memory_mb", memory_mb, MEGABYTES),
+            ("cpu_cores", cpu_cores, CORES),
+        ] {
             if !range.contains(&value) {
                 return Err(Failure::invalid(format!("{name} must be from {} to {}", range.start(), range.end())));
             }

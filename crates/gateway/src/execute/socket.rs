@@ -56,7 +56,11 @@ impl Followed {
         }
         let (now, mut news) = (self.changes.borrow_and_update(), Vec::new());
         for ((kind, text), sent) in [("stdout", &now.stdout), ("stderr", &now.stderr)].into_iter().zip(&mut self.sent) {
-            news.extend(text.get(std::mem::replace(sent, text.len())..).filter(|new| !new.is_empty()).map(|new| message(kind, json!(new))));
+            news.extend(
+                text.get(std::mem::replace(sent, text.len())..)
+                    .filter(|new| !new.is_empty())
+                    .map(|new| message(kind, json!(new))),
+            );
         }
         self.is_complete = now.status != Status::Running;
         news.extend(self.is_complete.then(|| message("complete", json!(*now))));
@@ -69,7 +73,9 @@ fn message(kind: &str, data: Value) -> Value {
 }
 
 pub async fn upgrade(State(book): Shared, caller: Caller, upgrade: WebSocketUpgrade) -> Response {
-    upgrade.max_message_size(limits::BODY_BYTES).on_upgrade(async move |socket| converse(socket, &book, &caller).await.unwrap_or_default())
+    upgrade
+        .max_message_size(limits::BODY_BYTES)
+        .on_upgrade(async move |socket| converse(socket, &book, &caller).await.unwrap_or_default())
 }
 
 async fn converse(mut socket: WebSocket, book: &Arc<Book>, caller: &Caller) -> Option<()> {
@@ -89,7 +95,10 @@ async fn converse(mut socket: WebSocket, book: &Arc<Book>, caller: &Caller) -> O
             }
         };
         for each in outgoing {
-            tokio::time::timeout(limits::SESSION_IDLE, socket.send(Message::text(each.to_string()))).await.ok()?.ok()?;
+            tokio::time::timeout(limits::SESSION_IDLE, socket.send(Message::text(each.to_string())))
+                .await
+                .ok()?
+                .ok()?;
         }
     }
 }
@@ -97,11 +106,14 @@ async fn converse(mut socket: WebSocket, book: &Arc<Book>, caller: &Caller) -> O
 async fn obey(text: &[u8], followed: &mut Option<Followed>, book: &Arc<Book>, caller: &Caller) -> Result<Vec<Value>> {
     let Incoming { r#type, data } = serde_json::from_slice(text).map_err(Failure::invalid)?;
     let entry = match (&r#type[..], &*followed) {
-        ("execute", Some(Followed { is_complete: false, .. })) => return Err(Failure::invalid("an execution is running; wait for it, or cancel it")),
+        ("execute", Some(Followed { is_complete: false, .. })) => {
+            return Err(Failure::invalid("an execution is running; wait for it, or cancel it"));
+        }
         ("execute", _) => {
             // Its token may have ended since the socket was opened.
             caller.client.caller().await?;
-            let entry = submit(book, caller, serde_json::from_value(data).map_err(Failure::invalid)?, Place::Fresh).await?;
+            let entry =
+                submit(book, caller, serde_json::from_value(data).map_err(Failure::invalid)?, Place::Fresh).await?;
             let mut changes = entry.state.subscribe();
             changes.mark_changed();
             &followed.insert(Followed { entry, changes, sent: [0; 2], is_complete: false }).entry

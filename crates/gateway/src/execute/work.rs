@@ -41,7 +41,10 @@ pub async fn carry_out(client: &Client, entry: &Entry, run: &Run, place: Place) 
     let (is_fresh, is_new) = (matches!(place, Place::Fresh), !matches!(place, Place::Session(_)));
     let admitted = async {
         let turn = entry.turns.acquire().await;
-        Ok::<_, Failure>((turn, if let Place::Session(sandbox) = place { sandbox } else { create(client, run, is_fresh).await? }))
+        Ok::<_, Failure>((
+            turn,
+            if let Place::Session(sandbox) = place { sandbox } else { create(client, run, is_fresh).await? },
+        ))
     };
     let queued = async {
         tokio::select! {
@@ -79,10 +82,12 @@ pub async fn carry_out(client: &Client, entry: &Entry, run: &Run, place: Place) 
 
 /// The daemon makes no sandbox for a call that is dropped.
 async fn create(client: &Client, run: &Run, is_fresh: bool) -> Result<Sandbox> {
-    let options = (CreateOptions::template(run.language.template()).cpus(run.limits.cpu_cores).memory_mib(run.limits.memory_mib()))
-        .label(LABEL, if is_fresh { "run" } else { "session" })
-        .idle_time(SESSION_IDLE, ExpiryAction::Delete)
-        .max_wait(QUEUE_WAIT);
+    let options = (CreateOptions::template(run.language.template())
+        .cpus(run.limits.cpu_cores)
+        .memory_mib(run.limits.memory_mib()))
+    .label(LABEL, if is_fresh { "run" } else { "session" })
+    .idle_time(SESSION_IDLE, ExpiryAction::Delete)
+    .max_wait(QUEUE_WAIT);
     // A quota is waited out for as long as other executions hold sandboxes. One that is still being made is in no list.
     let mut tries_left = QUOTA_TRIES;
     loop {
@@ -98,7 +103,10 @@ async fn create(client: &Client, run: &Run, is_fresh: bool) -> Result<Sandbox> {
 }
 
 async fn run_cell(client: &Client, entry: &Entry, run: &Run, sandbox: &Sandbox, is_fresh: bool) -> Result<Status> {
-    let options = CodeOptions::new(&run.code).language(run.language.name()).stdin(run.stdin.clone()).timeout(run.limits.timeout());
+    let options = CodeOptions::new(&run.code)
+        .language(run.language.name())
+        .stdin(run.stdin.clone())
+        .timeout(run.limits.timeout());
     let (since, started, before) = (SystemTime::now(), Instant::now(), stats(client, sandbox).await?);
     let mut cell = sandbox.stream_code(if is_fresh { options.env("SANDTREE_SCRIPT", "1") } else { options }).await?;
     let mut is_cancelled = false;
@@ -122,17 +130,26 @@ async fn run_cell(client: &Client, entry: &Entry, run: &Run, sandbox: &Sandbox, 
         }
     };
     let (after, elapsed) = (stats(client, sandbox).await?, started.elapsed());
-    let cpu = |stats: &proto::SandboxStats| stats.cpu_time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
+    let cpu =
+        |stats: &proto::SandboxStats| stats.cpu_time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
     let metrics = Metrics {
-        execution_time_ms: tenths(end.duration.and_then(|time| Duration::try_from(time).ok()).unwrap_or(elapsed).as_secs_f64() * 1e3),
+        execution_time_ms: tenths(
+            end.duration.and_then(|time| Duration::try_from(time).ok()).unwrap_or(elapsed).as_secs_f64() * 1e3,
+        ),
         memory_used_mb: tenths(after.memory_bytes as f64 / f64::from(1 << 20)),
         cpu_usage_percent: tenths(cpu(&after).saturating_sub(cpu(&before)).div_duration_f64(elapsed) * 100.0),
     };
-    let refused = AuditFilter::default().sandbox(sandbox.id()).kind(AuditKind::Connection).outcome(AuditOutcome::Refused).limit(REFUSALS);
+    let refused = AuditFilter::default()
+        .sandbox(sandbox.id())
+        .kind(AuditKind::Connection)
+        .outcome(AuditOutcome::Refused)
+        .limit(REFUSALS);
     let refused = client.audit(if is_fresh { refused } else { refused.since(since) }).await?;
     entry.state.send_modify(|execution| {
         let attempts = refused.iter().filter(|it| it.kind() == AuditKind::Connection);
-        attempts.for_each(|it| execution.note(EventType::ConnectionRefused, format!("{} {}: {}", it.action, it.target, it.result)));
+        attempts.for_each(|it| {
+            execution.note(EventType::ConnectionRefused, format!("{} {}: {}", it.action, it.target, it.result))
+        });
         execution.conclude(&end, run, metrics);
     });
     Ok(match end.status() {

@@ -53,7 +53,11 @@ pub(crate) fn router(daemon: Client, settings: McpSettings) -> Router {
         // A page that rebinds its name to this machine has no token.
         let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
         let config = config.with_max_request_body_bytes(limits::BODY_BYTES);
-        let service = StreamableHttpService::new(move || Ok(tools::Tools(workspace.clone())), Arc::new(NeverSessionManager::default()), config);
+        let service = StreamableHttpService::new(
+            move || Ok(tools::Tools(workspace.clone())),
+            Arc::new(NeverSessionManager::default()),
+            config,
+        );
         service.handle(request).await.map(Body::new)
     };
     Router::new().route("/mcp", any(handle)).route_layer(middleware::from_fn_with_state(daemon, caller::admit))

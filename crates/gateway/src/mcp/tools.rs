@@ -1,6 +1,6 @@
 //! The tools. Their descriptions, and their arguments' comments, are what a model reads.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use base64::prelude::*;
 use futures::TryStreamExt;
@@ -11,17 +11,14 @@ use rmcp::{
     schemars::{self, JsonSchema},
     tool, tool_handler, tool_router,
 };
-use sandtree_client::{CodeOptions, CommandOptions, ErrorReason, Sandbox, SnapshotOptions};
+use sandtree_client::{CodeOptions, ErrorReason, Sandbox, SnapshotOptions};
+use sandtree_service::tools::{self, EDITED_BYTES, TOOL_TEXT_BYTES, sections};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::{Workspace, text};
-use crate::{
-    failure::{Failure, Result, unless},
-    limits::EDITED_BYTES,
-};
+use crate::failure::{Failure, unless};
 
-const USUAL_SECONDS: u32 = 120;
 const PICTURES: usize = 8;
 const INSTRUCTIONS: &str = "You have a Linux virtual machine. Take a checkpoint before a risky step, and roll back \
     instead of repairing a mistake: files, variables and running processes all return. Fork to try several ways at once.";
@@ -113,34 +110,40 @@ struct Diff {
     patch_of: Option<String>,
 }
 
-impl IntoCallToolResult for Failure {
+/// What the model is told of a failure.
+struct Refusal(String);
+
+type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+impl<E: Into<Failure>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(error.into().message)
+    }
+}
+
+impl IntoCallToolResult for Refusal {
     fn into_call_tool_result(self) -> Result<CallToolResponse, ErrorData> {
-        CallToolResult::error(vec![ContentBlock::text(self.message)]).into_call_tool_result()
+        CallToolResult::error(vec![ContentBlock::text(self.0)]).into_call_tool_result()
     }
 }
 
 fn say(words: impl AsRef<str>) -> Result<CallToolResult> {
-    Ok(CallToolResult::success(vec![ContentBlock::text(text::cut(words.as_ref()))]))
-}
-
-fn timeout(seconds: Option<u32>) -> Duration {
-    Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(USUAL_SECONDS).into())
+    Ok(CallToolResult::success(vec![ContentBlock::text(tools::cut(words.as_ref(), TOOL_TEXT_BYTES))]))
 }
 
 /// Runs `stop` if the client cancels the call before `work` ends.
-async fn unless_cancelled<T, U>(work: impl Future<Output = sandtree_client::Result<T>>, call: CancellationToken, stop: impl Future<Output = U>) -> Result<T> {
+async fn unless_cancelled<T, U>(
+    work: impl Future<Output = sandtree_client::Result<T>>,
+    call: CancellationToken,
+    stop: impl Future<Output = U>,
+) -> Result<T> {
     match call.run_until_cancelled(work).await {
         Some(done) => Ok(done?),
         None => {
             stop.await;
-            Err(Failure::invalid("the call was cancelled"))
+            Err(Refusal("the call was cancelled".into()))
         }
     }
-}
-
-async fn read_text(sandbox: &Sandbox, path: &str) -> Result<String> {
-    let bytes = sandbox.files().limit_bytes(EDITED_BYTES).read(path).await?;
-    String::from_utf8(bytes).map_err(|_| Failure::invalid(format!("{path} is not UTF-8 text; use a command")))
 }
 
 impl Tools {
@@ -155,31 +158,24 @@ impl Tools {
     #[tool]
     async fn run_command(&self, asked: Parameters<On<RunCommand>>, call: CancellationToken) -> Result<CallToolResult> {
         let (sandbox, RunCommand { command, timeout_seconds }) = self.open(asked).await?;
-        let shell = ["sh", "-c", r#"command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0""#, &command];
-        let (command, events) = sandbox.stream(CommandOptions::new(shell).timeout(timeout(timeout_seconds))).await?;
-        let ran = unless_cancelled(events.collect(), call, command.kill()).await?;
-        let end = match ran.exit_code() {
-            0 => String::new(),
-            _ if ran.timed_out() => "[killed at its time-out]".into(),
-            _ if ran.out_of_memory() => "[killed for lack of memory]".into(),
-            code => format!("[exit code {code}]"),
-        };
-        say(text::sections([("", &ran.stdout.text()), ("stderr", &ran.stderr.text()), ("", &end)]))
+        let (command, events) = sandbox.stream(tools::shell(&command, timeout_seconds)).await?;
+        say(tools::describe_run(&unless_cancelled(events.collect(), call, command.kill()).await?))
     }
 
     /// Run code as in a notebook: variables last from call to call, and are part of checkpoints. Gives what it printed, the last expression's value, and plots as images.
     #[tool]
     async fn run_code(&self, asked: Parameters<On<RunCode>>, call: CancellationToken) -> Result<CallToolResult> {
         let (sandbox, RunCode { code, language, timeout_seconds }) = self.open(asked).await?;
-        let cell = sandbox.stream_code(CodeOptions::new(code).language(language.unwrap_or_default()).timeout(timeout(timeout_seconds))).await?;
+        let cell = sandbox
+            .stream_code(
+                CodeOptions::new(code).language(language.unwrap_or_default()).timeout(tools::timeout(timeout_seconds)),
+            )
+            .await?;
         let interrupt = cell.interrupt();
         let ran = unless_cancelled(cell.collect(), call, interrupt).await?;
-        let values: Vec<_> = ran.results.iter().map(|result| &result.text[..]).collect();
-        let error = ran.end.error.as_ref().map(|it| format!("{}: {}\n{}", it.name, it.message, it.traceback)).unwrap_or_default();
-        let lost = if ran.end.context_lost || ran.end.context_restarted { "[the earlier variables are gone]" } else { "" };
-        let mut said = say(text::sections([("", &ran.stdout), ("stderr", &ran.stderr), ("", &values.join("\n")), ("error", &error), ("", lost)]))?;
-        let pictures = ran.results.iter().filter_map(|result| ["image/png", "image/jpeg"].iter().find_map(|kind| result.formats.get_key_value(*kind)));
-        said.content.extend(pictures.take(PICTURES).map(|(kind, data)| ContentBlock::image(BASE64_STANDARD.encode(data), kind)));
+        let mut said = say(tools::describe_cell(&ran))?;
+        let pictures = tools::pictures(&ran).take(PICTURES);
+        said.content.extend(pictures.map(|(kind, data)| ContentBlock::image(BASE64_STANDARD.encode(data), kind)));
         Ok(said)
     }
 
@@ -187,29 +183,21 @@ impl Tools {
     #[tool(annotations(read_only_hint = true))]
     async fn read_file(&self, asked: Parameters<On<ReadFile>>) -> Result<CallToolResult> {
         let (sandbox, ReadFile { path, first_line, line_count }) = self.open(asked).await?;
-        let text = read_text(&sandbox, &path).await?;
-        let lines = text.split_inclusive('\n').skip(first_line.unwrap_or(1).saturating_sub(1));
-        say(lines.take(line_count.unwrap_or(usize::MAX)).collect::<String>())
+        say(tools::read(&sandbox.files(), &path, first_line, line_count).await?)
     }
 
     /// Create or replace a text file, and its folders.
     #[tool]
     async fn write_file(&self, asked: Parameters<On<WriteFile>>) -> Result<CallToolResult> {
         let (sandbox, WriteFile { path, content }) = self.open(asked).await?;
-        let info = sandbox.files().write(&path, content).await?;
-        say(format!("wrote {} bytes to {}", info.size, info.path))
+        say(tools::write(&sandbox.files(), &path, content).await?)
     }
 
     /// Replace one exact piece of a text file. Fails, and changes nothing, unless `old` is there exactly once.
     #[tool]
     async fn edit_file(&self, asked: Parameters<On<EditFile>>) -> Result<CallToolResult> {
         let (sandbox, EditFile { path, old, new }) = self.open(asked).await?;
-        let text = read_text(&sandbox, &path).await?;
-        match (text.find(&old), text.rfind(&old)) {
-            (None, _) => Err(Failure::invalid(format!("{path} does not have that text"))),
-            (first, last) if first != last => Err(Failure::invalid(format!("{path} has that text more than once; give more of it"))),
-            _ => say(format!("edited {}", sandbox.files().write(&path, text.replacen(&old, &new, 1)).await?.path)),
-        }
+        say(tools::edit(&sandbox.files(), &path, &old, &new).await?)
     }
 
     /// See the screen of a sandbox from the template `desktop`. The command `xdotool` works its pointer and keyboard.
@@ -232,7 +220,10 @@ impl Tools {
         let (sandbox, Rollback { checkpoint }) = self.open(asked).await?;
         let back = sandbox.rollback(&self.0.own_snapshot(&checkpoint).await?).await?;
         let hosts: Vec<_> = back.side_effects.connections.iter().map(|it| format!("{}:{}", it.host, it.port)).collect();
-        say(text::sections([("", &format!("rolled back to {checkpoint}")), ("what was sent to these stays sent", &hosts.join("\n"))]))
+        say(sections([
+            ("", &format!("rolled back to {checkpoint}")),
+            ("what was sent to these stays sent", &hosts.join("\n")),
+        ]))
     }
 
     /// Make independent copies of the running machine. Gives their ids, which other tools take as `sandbox`. To keep a fork's work, checkpoint it and roll the main sandbox back to that.
@@ -245,7 +236,8 @@ impl Tools {
     /// Remove a fork that is no longer needed, with its checkpoints.
     #[tool]
     async fn discard_fork(&self, Parameters(Discard { sandbox }): Parameters<Discard>) -> Result<CallToolResult> {
-        self.0.discard(&sandbox).await.and(say(format!("removed {sandbox}")))
+        self.0.discard(&sandbox).await?;
+        say(format!("removed {sandbox}"))
     }
 
     /// List the files and processes that differ between a checkpoint and another, or the present.
@@ -258,7 +250,9 @@ impl Tools {
             None => sandbox.snapshot(SnapshotOptions::default().temporary()).await?.id,
         };
         let changes = async {
-            let Some(folder) = patch_of else { return Ok::<_, Failure>(text::diff(&client.diff(&from, &later, None).await?)) };
+            let Some(folder) = patch_of else {
+                return Ok::<_, Failure>(text::diff(&client.diff(&from, &later, None).await?));
+            };
             let (mut chunks, mut patch) = (client.patch(&from, &later, Some(&folder)).await?, Vec::new());
             while let Some(chunk) = chunks.try_next().await? {
                 patch.extend(chunk);
@@ -272,7 +266,7 @@ impl Tools {
         if to.is_none() {
             unless(ErrorReason::SnapshotNotFound, client.delete_snapshot(&later).await)?;
         }
-        changes.and_then(|changes| say(if changes.is_empty() { "nothing differs" } else { &changes }))
+        say(Some(changes?).filter(|changes| !changes.is_empty()).unwrap_or("nothing differs".into()))
     }
 
     /// List your checkpoints, each with the one that it came after, and where each of your sandboxes stands.
@@ -282,7 +276,7 @@ impl Tools {
         for id in self.0.ids().await? {
             sandboxes.extend(unless(ErrorReason::SandboxNotFound, self.0.client.sandbox(id).info().await)?);
         }
-        say(text::sections([("", &text::tree(&sandboxes, &self.0.snapshots().await?))]))
+        say(sections([("", &text::tree(&sandboxes, &self.0.snapshots().await?))]))
     }
 }
 
@@ -290,6 +284,8 @@ impl Tools {
 impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
         let config = ServerConfig::new(ServerCapabilities::builder().enable_tools().build());
-        config.with_server_info(Implementation::new("sandtree", env!("CARGO_PKG_VERSION"))).with_instructions(INSTRUCTIONS)
+        config
+            .with_server_info(Implementation::new("sandtree", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
     }
 }

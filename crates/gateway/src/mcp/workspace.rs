@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandtree_client::{Client, CreateOptions, ErrorReason, Sandbox, SandboxFilter, SnapshotFilter, SnapshotOptions, proto};
+use sandtree_client::{
+    Client, CreateOptions, ErrorReason, Sandbox, SandboxFilter, SnapshotFilter, SnapshotOptions, proto,
+};
 
 use crate::failure::{Failure, Result, unless};
 
@@ -64,7 +66,9 @@ impl Workspace {
         let found = self.ids().await?.into_iter().find(|own| id.is_none_or(|id| id == own));
         match (found, &self.source, id) {
             (Some(id), ..) => Ok(self.client.sandbox(id)),
-            (None, Source::New(options), None) => Ok(self.client.create(options.clone().label(LABEL, &self.key)).await?),
+            (None, Source::New(options), None) => {
+                Ok(self.client.create(options.clone().label(LABEL, &self.key)).await?)
+            }
             _ => Err(Failure::not_found("that is none of your sandboxes; `tree` lists them")),
         }
     }
@@ -102,7 +106,11 @@ impl Workspace {
 
     /// Other sandboxes of a template share its tree, and their snapshots are not ours to open.
     pub(super) async fn own_snapshot(&self, snapshot: &str) -> Result<String> {
-        let found = self.snapshots().await?.into_iter().find(|own| own.id == snapshot || !snapshot.is_empty() && own.name == snapshot);
+        let found = self
+            .snapshots()
+            .await?
+            .into_iter()
+            .find(|own| own.id == snapshot || !snapshot.is_empty() && own.name == snapshot);
         Ok(found.ok_or_else(|| Failure::not_found("that is none of your checkpoints; `tree` lists them"))?.id)
     }
 }

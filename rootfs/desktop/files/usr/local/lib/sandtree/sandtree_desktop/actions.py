@@ -39,7 +39,7 @@ class Actions:
             case {"click": {"at": at, "button": button, "count": count}}:
                 return partial(self.click, self.check(at), [button] * count)
             case {"drag": {"start": start, "end": end, "button": button}}:
-                return partial(self.drag, self.check(start), self.check(end), button)
+                return partial(self.drag, self.check(start), self.check(end) or end, button)
             case {"scroll": {"at": at, "right": right, "down": down}}:
                 notches = [WHEEL_DOWN] * down + [WHEEL_UP] * -down + [WHEEL_RIGHT] * right + [WHEEL_LEFT] * -right
                 return partial(self.click, self.check(at), notches)

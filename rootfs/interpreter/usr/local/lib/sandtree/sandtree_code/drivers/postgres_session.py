@@ -73,7 +73,7 @@ READERS: dict[int, Callable[[bytes], object]] = {
 
 
 def server_answers() -> bool:
-    return PGconn.ping(b"") != Ping.NO_RESPONSE
+    return bool(PGconn.ping(b"") != Ping.NO_RESPONSE)
 
 
 class Session:

@@ -38,7 +38,7 @@ finally:
 _input, _run = input, asyncio.run
 
 
-class Kernel(IPythonKernel):  # type: ignore[misc]
+class Kernel(IPythonKernel):
     shell_class = Type(Shell)
 
     raw_input = staticmethod(_input)

@@ -17,7 +17,7 @@ TABLE = "application/vnd.sandtree.table+json"
 BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
-class Formatter(DisplayFormatter):  # type: ignore[misc]
+class Formatter(DisplayFormatter):
     def format(self, thing: Any, *arguments: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         forms, metadata = super().format(thing, *arguments, **options)
         pandas = sys.modules.get("pandas")
@@ -26,12 +26,12 @@ class Formatter(DisplayFormatter):  # type: ignore[misc]
         return forms, metadata
 
 
-class LastValue(ZMQShellDisplayHook):  # type: ignore[misc]
+class LastValue(ZMQShellDisplayHook):
     def write_format_data(self, forms: dict[str, Any], metadata: object = None) -> None:
         _show(forms, main=True)
 
 
-class Displayed(ZMQDisplayPublisher):  # type: ignore[misc]
+class Displayed(ZMQDisplayPublisher):
     def publish(self, data: dict[str, Any], *arguments: object, **options: object) -> None:
         _show(data, main=False)
 

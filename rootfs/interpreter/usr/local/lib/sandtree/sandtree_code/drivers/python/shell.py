@@ -16,7 +16,7 @@ from .. import channel
 from . import results
 
 
-class Shell(ZMQInteractiveShell):  # type: ignore[misc]
+class Shell(ZMQInteractiveShell):
     displayhook_class = Type(results.LastValue)
     display_pub_class = Type(results.Displayed)
     #: With no terminal between, `!command` prints plain text and reads the cell's input.

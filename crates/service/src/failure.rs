@@ -1,4 +1,4 @@
-//! One kind of error for all faces. Each gives it its own protocol's shape, as it does to the framework's refusals.
+//! One kind of error for all services. Each gives it its own protocol's shape, as it does to the framework's refusals.
 
 use axum::{
     Json,
@@ -63,7 +63,7 @@ impl From<sandtree_client::Error> for Failure {
 
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the gateway can't use its folder: {error}"))
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the service can't use its folder: {error}"))
     }
 }
 

@@ -49,11 +49,14 @@ pub fn stranger(message: &str) -> Failure {
 }
 
 impl Caller {
-    /// For what the gateway holds itself, where no call to the daemon would refuse.
+    /// For what a service holds itself, where no call to the daemon would refuse.
     pub fn require(&self, least: Role) -> Result<()> {
         if self.who.role() < least || !self.who.sandbox_id.is_empty() {
             let role = if least == Role::Viewer { "viewer" } else { "user" };
-            return Err(Failure::new(StatusCode::FORBIDDEN, format!("this needs a {role}'s token for the whole tenant")));
+            return Err(Failure::new(
+                StatusCode::FORBIDDEN,
+                format!("this needs a {role}'s token for the whole tenant"),
+            ));
         }
         Ok(())
     }

@@ -30,7 +30,13 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Rout
     serve_within(listener, tls, router, CONNECTIONS, HEADER_WAIT).await
 }
 
-async fn serve_within(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router, most: usize, wait: Duration) -> Infallible {
+async fn serve_within(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    most: usize,
+    wait: Duration,
+) -> Infallible {
     let places = Arc::new(Semaphore::new(most));
     loop {
         let place = places.clone().acquire_owned().await;
@@ -90,7 +96,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(serve_within(listener, None, Router::new(), 1, Duration::from_millis(300)));
-        let (silent, mut next) = (TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap());
+        let (silent, mut next) =
+            (TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap());
         next.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
         let mut answer = String::new();
         next.read_to_string(&mut answer).await.unwrap();

@@ -1,0 +1,21 @@
+//! What the gateway and the agent share: an HTTP server that knows its callers by their Sandtree tokens, and the tools
+//! that models use. Like them, it reaches the daemon only through the public client.
+
+pub mod caller;
+pub mod failure;
+mod limits;
+pub mod server;
+pub mod tools;
+
+use sandtree_client::Network;
+use serde::{Deserialize, Deserializer, de::Error};
+
+/// One that nobody can guess.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}-{:032x}", rand::random::<u128>())
+}
+
+/// For serde's `deserialize_with`.
+pub fn network<'de, D: Deserializer<'de>>(input: D) -> Result<Network, D::Error> {
+    String::deserialize(input)?.parse().map_err(D::Error::custom)
+}
