@@ -6,7 +6,7 @@ E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 # In a folder of its own, since Cargo locks the one that it builds in.
 CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint
 
-.PHONY: demo install test test-full chaos bench fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
+.PHONY: demo install test test-full chaos bench bench-search fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -39,7 +39,7 @@ lint: setup-dev
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	$(CLIPPY) --all-targets -- -D warnings
 	$(CLIPPY) --test e2e -- -D warnings
-	shellcheck .ci/run scripts/*.sh $$(find rootfs tests -name '*.sh')
+	shellcheck .ci/run scripts/*.sh $$(find crates rootfs tests -name '*.sh')
 	scripts/python-lint.sh
 
 build: setup-dev
@@ -61,6 +61,10 @@ chaos: build
 # The dev profile is optimised too.
 bench: build
 	scripts/with-host.sh $(TARGET)/debug/sandtree bench $(ARGS)
+
+bench-search: build
+	scripts/python-env.sh
+	scripts/with-host.sh target/python/venv/bin/python python/tools/bench_search.py
 
 fuzz: setup
 	scripts/fuzz.sh

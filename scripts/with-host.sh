@@ -49,6 +49,6 @@ trap 'exit 143' TERM
 
 # Any free ports: the default ones may be a real daemon's, and nothing may depend on them.
 mkdir -m 700 "$SANDTREE_HOME/run"
-printf 0 | tee "$SANDTREE_HOME/run/last-gateway-port" >"$SANDTREE_HOME/run/last-port"
+printf 0 | tee "$SANDTREE_HOME"/run/last-{gateway,agent}-port >"$SANDTREE_HOME/run/last-port"
 "$SANDTREE_BIN" up
 "$@"

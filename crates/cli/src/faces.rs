@@ -5,7 +5,7 @@ use std::{process::ExitCode, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use sandtree_client::{Client, Config, CreateOptions, ExpiryAction, Network, Role, TokenOptions};
 use sandtree_gateway::mcp::{self, Source, Workspace};
-use sandtree_host::Home;
+use sandtree_host::{Home, Service};
 
 use crate::{print, signals::Stops};
 
@@ -14,7 +14,7 @@ const LEFT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print the shell exports that point a client at this home's gateway, with a new token
+    /// Print the shell exports that point a client at this home's gateway or agent, with a new token
     Env { client: Face },
     /// Serve the Model Context Protocol on standard input and output
     Mcp(Mcp),
@@ -26,6 +26,8 @@ pub enum Face {
     E2b,
     /// The gateway's URL and a token, for REST and for MCP over HTTP
     Http,
+    /// The URL of the agent's jobs, and a token
+    Agent,
 }
 
 #[derive(clap::Args)]
@@ -62,13 +64,14 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
 async fn exports(client: &Client, face: Face) -> Result<()> {
     let home = Home::at(sandtree_client::home()?)?;
     let is_local = Config::from_home(home.root()).is_ok_and(|own| own.url == client.url());
-    ensure!(is_local, "only the daemon's own machine knows its gateway's address; run this there");
-    let url = home.gateway_url()?;
+    ensure!(is_local, "only the daemon's own machine knows that address; run this there");
+    let url = if matches!(face, Face::Agent) { Service::AGENT } else { Service::GATEWAY }.url(&home)?;
     let token =
         client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
     let pairs = match face {
         Face::E2b => vec![("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &token)],
         Face::Http => vec![("SANDTREE_GATEWAY_URL", &url), ("SANDTREE_GATEWAY_TOKEN", &token)],
+        Face::Agent => vec![("SANDTREE_AGENT_URL", &url), ("SANDTREE_AGENT_TOKEN", &token)],
     };
     pairs
         .iter()

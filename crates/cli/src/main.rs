@@ -2,6 +2,7 @@
 //!
 //! `operate` runs a host. Every other module uses one, and only through `sandtree_client`.
 
+mod agent;
 mod args;
 mod bench;
 mod build;
@@ -59,6 +60,8 @@ enum Command {
     Exec(exec::Args),
     #[command(flatten)]
     Code(code::Command),
+    /// Have a model do a coding task, rolling back its mistakes, and print the patch
+    Agent(Box<agent::Args>),
     /// See a desktop's screen, and use its pointer and keyboard
     Desktop(desktop::Args),
     #[command(flatten)]
@@ -135,6 +138,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Sandbox(command) => sandboxes::run(&client, command).await,
             Command::Exec(args) => exec::run(&client, args).await,
             Command::Code(command) => code::run(&client, command).await,
+            Command::Agent(args) => agent::run(&client, *args).await,
             Command::Desktop(args) => desktop::run(&client, args).await,
             Command::Faces(command) => faces::run(&client, command).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,

@@ -51,7 +51,11 @@ impl Check {
 }
 
 /// Everything that `up` needs, for the engine that it would choose.
-pub fn prerequisites<D: Default, G: Default>(home: &Home, config: &Configuration<D, G>, cache: &Cache) -> Vec<Check> {
+pub fn prerequisites<D: Default, G: Default, A: Default>(
+    home: &Home,
+    config: &Configuration<D, G, A>,
+    cache: &Cache,
+) -> Vec<Check> {
     let (engine, finding) = engine(home, config);
     let sources = Sources::from_env();
     let mut checks = vec![
@@ -74,7 +78,7 @@ pub fn prerequisites<D: Default, G: Default>(home: &Home, config: &Configuration
     checks
 }
 
-fn engine<D: Default, G: Default>(home: &Home, config: &Configuration<D, G>) -> (Engine, Check) {
+fn engine<D: Default, G: Default, A: Default>(home: &Home, config: &Configuration<D, G, A>) -> (Engine, Check) {
     match engine::Facts::gather(home, config.host.engine).reason_to_emulate() {
         Ok(None) => (Engine::Native, Check::good("engine", "native, provided that a trial guest boots at `up`")),
         Ok(Some(reason)) => {
@@ -110,7 +114,12 @@ fn programs_among(tools: &[Tool]) -> Check {
     Check::fault("programs", format!("missing {}; run `apt-get install {}`", names.join(", "), packages.join(" ")))
 }
 
-fn vmm<D: Default, G: Default>(config: &Configuration<D, G>, cache: &Cache, sources: Sources, engine: Engine) -> Check {
+fn vmm<D: Default, G: Default, A: Default>(
+    config: &Configuration<D, G, A>,
+    cache: &Cache,
+    sources: Sources,
+    engine: Engine,
+) -> Check {
     const SUBJECT: &str = "firecracker";
     let release = firecracker::RELEASE;
     match &config.host.firecracker_dir {

@@ -1,4 +1,4 @@
-//! Keeps the builders and the gateway running beside the daemon, outside any emulated host.
+//! Keeps the builders, the gateway and the agent running beside the daemon, outside any emulated host.
 
 use std::{
     os::unix::process::CommandExt,
@@ -11,13 +11,14 @@ use crate::Home;
 
 /// The subcommand with which this program must run the builder. It is to end when its standard input does.
 pub const BUILDER_COMMAND: &str = "builder";
-/// Likewise, for the process that builds recipes, and for the gateway.
+/// Likewise, for the process that builds recipes, for the gateway and for the agent.
 pub const RECIPES_COMMAND: &str = "recipes-builder";
 pub const GATEWAY_COMMAND: &str = "gateway";
+pub const AGENT_COMMAND: &str = "agent-service";
 
 /// For as long as this process lives. The home's address must have been published.
 pub fn keep_companions(home: &Home) {
-    for subcommand in [BUILDER_COMMAND, RECIPES_COMMAND, GATEWAY_COMMAND] {
+    for subcommand in [BUILDER_COMMAND, RECIPES_COMMAND, GATEWAY_COMMAND, AGENT_COMMAND] {
         keep(home, subcommand);
     }
 }

@@ -15,14 +15,15 @@ use serde::{
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The whole file. `D` and `G` are the daemon's and the gateway's tables, which this crate does not look into.
+/// The whole file. `D`, `G` and `A` are the daemon's, gateway's and agent's tables, which this crate does not look into.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Configuration<D: Default, G: Default = ()> {
+pub struct Configuration<D: Default, G: Default = (), A: Default = ()> {
     pub host: HostSettings,
     pub emulated: EmulatedSettings,
     pub daemon: D,
     pub gateway: G,
+    pub agent: A,
 }
 
 /// The `[host]` table.
@@ -113,7 +114,9 @@ fn disk_gib<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     within(input, 2..=8192)
 }
 
-impl<D: Default + DeserializeOwned, G: Default + DeserializeOwned> Configuration<D, G> {
+impl<D: Default + DeserializeOwned, G: Default + DeserializeOwned, A: Default + DeserializeOwned>
+    Configuration<D, G, A>
+{
     /// A missing file means the defaults. Paths in the file are relative to its folder, or start with `~/`.
     pub fn load(file: &Path) -> Result<Self> {
         let read = || {

@@ -7,6 +7,7 @@ from sandtree._async.desktop import AsyncDesktop
 from sandtree._async.files import AsyncFiles
 from sandtree._async.ports import AsyncTunnel
 from sandtree._async.sandbox import AsyncSandbox
+from sandtree._async.search import search as async_search
 from sandtree._sync.cell import Cell
 from sandtree._sync.client import Client
 from sandtree._sync.command import Command
@@ -14,6 +15,7 @@ from sandtree._sync.desktop import Desktop
 from sandtree._sync.files import Files
 from sandtree._sync.ports import Tunnel
 from sandtree._sync.sandbox import Sandbox
+from sandtree._sync.search import search
 from sandtree.errors import (
     AuthenticationError,
     BadWorkingFolderError,
@@ -119,6 +121,8 @@ from sandtree.types import (
     SandboxState,
     SandboxStats,
     Screenshot,
+    SearchNode,
+    SearchResult,
     Secret,
     SideEffect,
     SideEffects,
@@ -246,6 +250,8 @@ __all__ = [
     "SandboxStats",
     "SandtreeError",
     "Screenshot",
+    "SearchNode",
+    "SearchResult",
     "Secret",
     "ServiceError",
     "SideEffect",
@@ -268,4 +274,6 @@ __all__ = [
     "UserNotFoundError",
     "WorkloadError",
     "WrongStateError",
+    "async_search",
+    "search",
 ]

@@ -1,5 +1,5 @@
 import pytest
-from gateways import Gateway, new_token
+from services import Gateway, new_token
 
 from sandtree import Client
 

@@ -13,7 +13,7 @@ import e2b_code_interpreter
 import httpx
 import pytest
 from e2b import Sandbox
-from gateways import PROGRAM, new_token
+from services import PROGRAM, new_token
 from support import eventually
 
 pytestmark = pytest.mark.usefixtures("e2b_env")
@@ -263,7 +263,7 @@ def test_run_code_has_rich_results_errors_and_a_time_out_that_keeps_the_context(
     with pytest.raises(e2b.TimeoutException):
         notebook.run_code("while True: pass", timeout=2)
     assert notebook.run_code("x").text == "a"
-    with pytest.raises(e2b.SandboxException, match='not "r"'):
+    with pytest.raises(e2b.SandboxException, match="the languages are"):
         notebook.run_code("1", language="r")
 
 

@@ -2,12 +2,13 @@
 
 import base64
 import os
+import re
 
 import httpx2
 import pytest
-from gateways import PROGRAM, new_token
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from services import PROGRAM, new_token
 from support import eventually
 
 
@@ -54,7 +55,8 @@ async def test_the_tools_work_on_standard_input_and_leave_no_sandbox(key, tenant
         assert await call(client, "run_code", code="x, open('p/a.txt').read(3)") == "(6, 'one')"
         assert "NameError" in await call(client, "run_code", code="x", sandbox=fork)
         tree = await call(client, "tree")
-        assert f"checkpoint {saved}, after the start: x is 6" in tree and f"fork {fork}, after {saved}" in tree
+        forked = re.search(rf"checkpoint (\S+), after {saved}: taken for a fork", tree)[1]
+        assert f"checkpoint {saved}, after the start: x is 6" in tree and f"fork {fork}, after {forked}" in tree
         await call(client, "discard_fork", sandbox=fork)
         assert "desktop" in await call(client, "screenshot", fails=True)
     eventually(lambda: len(tenant.sandboxes()) == before)

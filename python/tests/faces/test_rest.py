@@ -7,7 +7,7 @@ import httpx
 import hypothesis
 import pytest
 import schemathesis
-from gateways import new_token
+from services import new_token
 from support import eventually
 from websockets.sync.client import connect
 

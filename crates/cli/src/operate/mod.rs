@@ -1,11 +1,13 @@
 //! The operator's commands: `up`, `down`, `doctor` and `serve`.
 
+mod agent;
 mod builder;
 mod doctor;
 mod down;
 mod gateway;
 mod recipes;
 mod serve;
+mod service;
 mod template;
 mod unprivileged;
 mod up;
@@ -21,7 +23,8 @@ use anyhow::{Context, Result};
 use sandtree_client::Client;
 use sandtree_host::{Home, emulated};
 
-type Configuration = sandtree_host::Configuration<sandtree_daemon::Settings, sandtree_gateway::Settings>;
+pub type Configuration =
+    sandtree_host::Configuration<sandtree_daemon::Settings, sandtree_gateway::Settings, sandtree_agent::Settings>;
 
 /// The commands that run a host, as opposed to those that use one.
 #[derive(Debug, clap::Subcommand)]
@@ -55,6 +58,8 @@ pub enum Command {
     Recipes,
     #[command(name = sandtree_host::GATEWAY_COMMAND, hide = true)]
     Gateway,
+    #[command(name = sandtree_host::AGENT_COMMAND, hide = true)]
+    AgentService,
     #[command(name = sandtree_host::ROLE_COMMAND, hide = true)]
     HostRole { arguments: Vec<String> },
 }
@@ -71,6 +76,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Builder => builder::run(&home()?)?,
         Command::Recipes => recipes::run(&home()?)?,
         Command::Gateway => gateway::run(&home()?)?,
+        Command::AgentService => agent::run(&home()?)?,
         Command::HostRole { arguments } => sandtree_host::run_role(home, &arguments)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -101,7 +107,9 @@ fn configuration(home: &Home) -> Result<Configuration> {
     let mut config = Configuration::load(&file)?;
     let prepared = config.daemon.prepared(home.root(), config.host.listen);
     config.daemon = prepared.with_context(|| format!("can't use {}", file.display()))?;
-    gateway::tls(&config).with_context(|| format!("can't use {}", file.display()))?;
+    for front in [service::Front::gateway(&config), service::Front::agent(&config)] {
+        front.tls().with_context(|| format!("can't use {}", file.display()))?;
+    }
     Ok(config)
 }
 
@@ -157,6 +165,7 @@ mod tests {
         let (config, defaults) = (load(&all).unwrap(), Configuration::default());
         assert_eq!((&config.daemon, config.emulated), (&defaults.daemon, defaults.emulated));
         assert_eq!(config.gateway, sandtree_gateway::Settings { port: 7421.try_into().ok(), ..defaults.gateway });
+        assert_eq!(config.agent, sandtree_agent::Settings { port: 7422.try_into().ok(), ..defaults.agent });
         let shown: toml::Table = all.parse().unwrap();
         assert_shows(shown.get("daemon"), &toml::Value::try_from(defaults.daemon).unwrap(), "daemon");
     }
@@ -184,6 +193,8 @@ mod tests {
             ("[daemon.images.registries.'a.test']\nusername = 'u'", "both `username` and `password_file`"),
             ("[daemon.images.registries.'a.test']\nmirrors = ['b.test']", "must start with https://"),
             ("[gateway]\nlisten = '0.0.0.0'", "without TLS"),
+            ("[agent]\nlisten = '0.0.0.0'", "without TLS"),
+            ("[[agent.models]]\nname = 'm'\nkey = 'k'", "unknown field `key`"),
             ("[gateway]\nport = 0", "line 2"),
             ("[gateway.e2b]\ndomain = '*.a.test'", "must be a host name"),
             ("[gateway.e2b]\nnetwork = ''", "expected none, open"),

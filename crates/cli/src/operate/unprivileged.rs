@@ -8,13 +8,18 @@ use sandtree_host::Home;
 
 const NOBODY: u32 = 65_534;
 
-/// Gives up root, and returns a path to the folder `name` in the home. The home is closed to this process then, and
-/// that is the one path that leads past it.
-pub fn enter(home: &Home, name: &str) -> Result<PathBuf> {
+/// Makes the folder `name` in the home the working one, and returns a path to it that does not lead through the home.
+pub fn move_in(home: &Home, name: &str) -> Result<PathBuf> {
     let folder = home.root().join(name);
     fs::create_dir_all(&folder)
         .and_then(|()| std::env::set_current_dir(&folder))
         .with_context(|| format!("can't enter the {name}'s folder"))?;
+    Ok("/proc/self/cwd".into())
+}
+
+/// Moves in, and gives up root. The home is closed to this process then, and the path is the one that leads past it.
+pub fn enter(home: &Home, name: &str) -> Result<PathBuf> {
+    let folder = move_in(home, name)?;
     if geteuid().is_root() {
         chown(&folder, Some(NOBODY), Some(NOBODY))?;
         let changed =
@@ -22,5 +27,5 @@ pub fn enter(home: &Home, name: &str) -> Result<PathBuf> {
         changed.with_context(|| format!("the {name} can't give up root"))?;
     }
     nix::sys::prctl::set_no_new_privs()?;
-    Ok("/proc/self/cwd".into())
+    Ok(folder)
 }

@@ -10,7 +10,9 @@ use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
 
-use super::{Configuration, block_on, client, configuration, gateway, serve::Launch, template, trusted};
+use super::{
+    Configuration, agent, block_on, client, configuration, gateway, serve::Launch, service::Front, template, trusted,
+};
 use crate::progress::Progress;
 
 const READY_DEADLINE: Duration = Duration::from_secs(300);
@@ -58,8 +60,11 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     }
     let url = sandtree_client::Config::from_home(home.root())?.url;
     let already = if was_running.is_some() { "already " } else { "" };
-    if config.gateway.enabled && was_running.is_none() {
-        progress.note(&format!("The gateway (E2B, MCP and REST) is at {}.", gateway::wait_until_ready(home)?));
+    let fronts = [("gateway (E2B, MCP and REST)", Front::gateway(&config)), ("agent", Front::agent(&config))];
+    for (name, front) in fronts.iter().filter(|_| was_running.is_none()) {
+        if let Some(url) = front.wait_until_ready(home)? {
+            progress.note(&format!("The {name} is at {url}."));
+        }
     }
     progress.finish(&format!("Sandtree is {already}up at {url}, on the {engine} engine."));
     Ok(())
@@ -67,6 +72,7 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
 
 fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress) -> Result<Engine> {
     gateway::check_ports(home, config)?;
+    agent::check(home, config)?;
     let plan = Plan::make(home, &config.host, cache, progress)?;
     let engine = plan.engine;
     progress.note(&format!("Engine: {engine}, because {}.", plan.reason));

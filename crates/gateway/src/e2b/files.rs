@@ -44,7 +44,8 @@ pub fn resolve(path: &str, user: &str) -> String {
     let relative = if path == "~" { "" } else { path.strip_prefix("~/").unwrap_or(path) };
     match user {
         _ if path.starts_with('/') => path.into(),
-        "" => format!("./{relative}"),
+        "" if relative.is_empty() => ".".into(),
+        "" => relative.trim_start_matches('/').into(),
         "root" => format!("/root/{relative}"),
         _ => format!("/home/{user}/{relative}"),
     }

@@ -29,7 +29,7 @@ pub fn tree(sandboxes: &[proto::Sandbox], snapshots: &[proto::Snapshot]) -> Stri
         let words =
             [Some(&snapshot.name), snapshot.labels.get(NOTE)].into_iter().flatten().filter(|words| !words.is_empty());
         text.extend(words.map(|words| format!(": {words}")));
-        text.push('\n');
+        text += if snapshot.kind() == proto::SnapshotKind::Fork { ": taken for a fork\n" } else { "\n" };
     }
     for (at, sandbox) in sandboxes.iter().enumerate() {
         let kind = if at == 0 { "main sandbox" } else { "fork" };

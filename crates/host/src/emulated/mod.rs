@@ -44,10 +44,10 @@ const SHELL_DEADLINE: Duration = Duration::from_secs(300);
 
 /// Boots the host with `launch` for its daemon, publishes its port, and returns when its init answers.
 /// `trusted` is as for [`Home::publish`].
-pub fn start<D: Default, G: Default>(
+pub fn start<D: Default, G: Default, A: Default>(
     home: &Home,
     plan: Plan,
-    config: &Configuration<D, G>,
+    config: &Configuration<D, G, A>,
     launch: impl Fn(u16) -> Result<Vec<u8>>,
     trusted: Option<&str>,
     report: &dyn Report,

@@ -12,4 +12,5 @@ from .files import *
 from .network import *
 from .operations import *
 from .sandboxes import *
+from .search import *
 from .templates import *

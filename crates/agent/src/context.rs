@@ -1,0 +1,208 @@
+//! Fits a conversation into a budget of tokens: recent steps whole, older ones in a line each, the oldest left to `recall`.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use sandtree_service::tools::{TOOL_TEXT_BYTES, cut};
+
+use crate::{
+    model::{Call, Message, Picture, Prompt, Tool},
+    tree::{Step, one_line},
+};
+
+/// Steps leave the prompt in runs, so that between two of them the servers' caches have all but its end.
+const STRIDES: [usize; 4] = [16, 8, 4, 1];
+const PICTURE_TOKENS: usize = 1600;
+/// For the marks around a message.
+const MESSAGE_TOKENS: usize = 16;
+
+pub struct Conversation {
+    pub system: String,
+    pub tools: Vec<Tool>,
+    pub task: String,
+    /// With their numbers.
+    pub steps: Vec<(usize, Step)>,
+    pub advice: String,
+    /// The last step's.
+    pub picture: Option<Picture>,
+}
+
+/// An estimate that errs high for prose and code, since every model splits text in its own way.
+pub fn tokens(text: &str) -> usize {
+    let sixths = |byte: u8| match byte {
+        b'a'..=b'z' | b' ' => 2,
+        b'A'..=b'Z' | 128.. => 3,
+        _ => 6,
+    };
+    text.bytes().map(sixths).sum::<usize>().div_ceil(6)
+}
+
+fn size(messages: &[Message]) -> usize {
+    let size = |message: &Message| match message {
+        Message::User(text) => tokens(text),
+        Message::Assistant(text, call) => {
+            tokens(text)
+                + call.as_ref().map_or(0, |call| tokens(&call.id) + tokens(&call.name) + tokens(&call.arguments))
+        }
+        Message::Output { id, text, picture, .. } => {
+            tokens(id) + tokens(text) + picture.as_ref().map_or(0, |_| PICTURE_TOKENS)
+        }
+    };
+    messages.iter().map(|message| size(message) + MESSAGE_TOKENS).sum()
+}
+
+/// As every API takes it, whatever the model wrote.
+fn sound(call: &Call, number: usize, most_bytes: usize, ids: &mut HashSet<String>) -> Call {
+    let is_word = |text: &str| {
+        (1..=40).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
+    };
+    let mut arguments = call.object().unwrap_or_default();
+    for value in arguments.values_mut() {
+        if let Some(text) = value.as_str() {
+            *value = cut(text, most_bytes).into();
+        }
+    }
+    Call {
+        id: if is_word(&call.id) && ids.insert(call.id.clone()) { call.id.clone() } else { format!("s{number:08}") },
+        name: if is_word(&call.name) { call.name.clone() } else { "unknown".into() },
+        arguments: serde_json::Value::from(arguments).to_string(),
+    }
+}
+
+fn messages(number: usize, step: &Step, most_bytes: usize, ids: &mut HashSet<String>) -> Vec<Message> {
+    let call = step.call.as_ref().map(|call| sound(call, number, most_bytes, ids));
+    let text = format!("[step {number}]\n{}", cut(&step.output, most_bytes));
+    let output = match &call {
+        Some(call) => Some(Message::Output { id: call.id.clone(), text, failed: step.failed, picture: None }),
+        None => step.failed.then_some(Message::User(text)),
+    };
+    let said =
+        if step.said.trim().is_empty() && call.is_none() { "[no reply]".into() } else { cut(&step.said, most_bytes) };
+    let advice = (!step.advice.is_empty()).then(|| Message::User(cut(&step.advice, most_bytes)));
+    advice.into_iter().chain([Message::Assistant(said, call)]).chain(output).collect()
+}
+
+fn summary(steps: &[(usize, Step)], mut room: usize) -> String {
+    let mut lines = Vec::new();
+    for (number, step) in steps.iter().rev() {
+        let last = step.output.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+        let line = format!("{number}. {} -> {}\n", step.deed(), one_line(last, 100));
+        let Some(left) = room.checked_sub(tokens(&line)) else { break };
+        room = left;
+        lines.push(line);
+    }
+    let lines: String = lines.into_iter().rev().collect();
+    format!(
+        "\n\nYour first {} steps are not shown; `recall` has them whole. In short, up to the latest:\n{lines}",
+        steps.len()
+    )
+}
+
+impl Conversation {
+    pub fn fit(&self, budget: usize, with_picture: bool) -> Result<Prompt> {
+        let tools: usize = self
+            .tools
+            .iter()
+            .map(|tool| tokens(tool.name) + tokens(tool.description) + tokens(&tool.schema.to_string()))
+            .sum();
+        let fixed = tokens(&self.system) + tools + tokens(&self.task) + 8 * MESSAGE_TOKENS;
+        let room = budget.saturating_sub(fixed);
+        ensure!(
+            room >= 400,
+            "the task and the tools take about {fixed} tokens, which leaves no room in a prompt of {budget}"
+        );
+
+        // No byte is over a token, so one step's advice, words and output fit beside the summary.
+        let (summary_room, most_bytes) = (room / 5, (room / 4).min(TOOL_TEXT_BYTES));
+        let ending = (!self.advice.is_empty()).then(|| Message::User(cut(&self.advice, most_bytes)));
+        let mut ids = HashSet::new();
+        let mut steps: Vec<_> =
+            self.steps.iter().map(|(number, step)| messages(*number, step, most_bytes, &mut ids)).collect();
+        if let Some(Message::Output { picture, .. }) = steps.last_mut().and_then(|last| last.last_mut()) {
+            *picture = self.picture.clone().filter(|_| with_picture && room >= 4 * PICTURE_TOKENS);
+        }
+
+        let mut left = (room - summary_room).saturating_sub(size(ending.as_slice()));
+        let fitting = steps.iter().rev().map_while(|step| left.checked_sub(size(step)).map(|rest| left = rest)).count();
+        let least = steps.len() - fitting;
+        let rounded = STRIDES.iter().map(|&stride| least.next_multiple_of(stride));
+        let first = rounded.into_iter().find(|first| first - least <= fitting / 2).unwrap_or(least);
+
+        let summary = if first == 0 { String::new() } else { summary(&self.steps[..first], summary_room) };
+        let mut all = vec![Message::User(format!("{}{summary}", self.task))];
+        for message in steps.drain(first..).flatten().chain(ending) {
+            // Some servers insist that the user and the model take turns.
+            match (all.last_mut(), message) {
+                (Some(Message::User(before)), Message::User(text)) => before.extend(["\n\n", &text]),
+                (_, message) => all.push(message),
+            }
+        }
+        Ok(Prompt { system: self.system.clone(), tools: self.tools.clone(), messages: all })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    fn conversation() -> Conversation {
+        let (system, task) = ("Be brief.".into(), "Count.".into());
+        Conversation { system, tools: Vec::new(), task, steps: Vec::new(), advice: String::new(), picture: None }
+    }
+
+    fn step(command: &str, output: String) -> Step {
+        let call = Call {
+            id: "call".into(),
+            name: "shell".into(),
+            arguments: serde_json::json!({ "command": command }).to_string(),
+        };
+        Step { call: Some(call), output, ..Step::default() }
+    }
+
+    #[test]
+    fn any_history_fits_and_each_call_has_its_own_id_and_its_output() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..60 {
+            let (mut conversation, budget) = (conversation(), random.random_range(600..20_000));
+            let mut text =
+                || ["word ", "7", "é", "\"\n"][random.random_range(0..4)].repeat(1 << random.random_range(0..13));
+            for number in 1..40 {
+                conversation.steps.push((number, Step { advice: text(), said: text(), ..step(&text(), text()) }));
+            }
+            conversation.advice = text();
+            let prompt = conversation.fit(budget, true).unwrap();
+            assert!(size(&prompt.messages) + tokens(&prompt.system) <= budget);
+            let mut ids = HashSet::new();
+            for pair in prompt.messages.windows(2) {
+                if let Message::Assistant(_, Some(call)) = &pair[0] {
+                    assert!(ids.insert(&call.id) && call.object().is_ok());
+                    assert!(matches!(&pair[1], Message::Output { id, .. } if *id == call.id));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_growing_history_keeps_its_last_step_and_mostly_its_beginning() {
+        let (mut conversation, mut before, mut changes) = (conversation(), Vec::new(), 0);
+        for number in 1..=200 {
+            conversation.steps.push((number, step("make", format!("{}\nend of {number}", "output ".repeat(80)))));
+            let messages = conversation.fit(12_000, true).unwrap().messages;
+            assert!(
+                matches!(messages.last(), Some(Message::Output { text, .. }) if text.ends_with(&format!("end of {number}")))
+            );
+            changes += usize::from(!messages.starts_with(&before));
+            before = messages;
+        }
+        assert!((1..=13).contains(&changes), "{changes}");
+        assert!(matches!(&before[0], Message::User(text) if text.contains("150. shell `make` -> end of 150\n")));
+    }
+
+    #[test]
+    fn a_task_that_fills_the_prompt_is_refused() {
+        let error = Conversation { task: "7".repeat(3000), ..conversation() }.fit(3000, true).unwrap_err();
+        assert!(error.to_string().contains("leaves no room in a prompt of 3000"));
+    }
+}

@@ -1,0 +1,290 @@
+//! The jobs' HTTP routes.
+
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::{DefaultBodyLimit, FromRequest, Multipart, Path, Query, Request, State},
+    http::{HeaderMap, StatusCode, Uri, header},
+    middleware,
+    response::{IntoResponse, Response, Sse, sse},
+    routing::{delete, get, post},
+};
+use base64::prelude::*;
+use futures::TryStreamExt;
+use sandtree_client::{PreviewOptions, Role};
+use sandtree_service::{
+    caller::{self, Caller},
+    failure::{self, Failure, Result},
+    server,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempPath;
+use tokio::{io::AsyncWriteExt, net::TcpListener};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::io::ReaderStream;
+
+use crate::{
+    limits::{ARCHIVE_BYTES, BODY_BYTES, LISTED_JOBS},
+    machines,
+    queue::{Agent, Owner, internal},
+    report::{PATCH, REPORT, ZIP},
+    spec::Spec,
+    store::Record,
+    tree::one_line,
+};
+
+const DESKTOP_PORTS: [(&str, u16); 2] = [("novnc", 6080), ("jupyter", 8888)];
+
+#[derive(Clone)]
+struct Site {
+    agent: Arc<Agent>,
+    scheme: &'static str,
+}
+
+/// Runs the agent's jobs, and takes more.
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    agent: Agent,
+    complain: fn(anyhow::Error),
+) -> anyhow::Result<Infallible> {
+    agent.tidy().await?;
+    let site = Site { agent: agent.into(), scheme: if tls.is_some() { "https" } else { "http" } };
+    tokio::spawn(site.agent.clone().run(complain));
+    let router = Router::new()
+        .route("/schedule", post(schedule).layer(DefaultBodyLimit::max(usize::try_from(ARCHIVE_BYTES)? + BODY_BYTES)))
+        .route("/status/{id}", get(status))
+        .route("/jobs", get(list))
+        .route("/jobs/{id}", delete(remove))
+        .route("/cancel/{id}", post(cancel))
+        .route("/events/{id}", get(events))
+        .route("/files/{id}/{name}", get(file))
+        .layer(middleware::from_fn_with_state(site.agent.daemon.clone(), caller::admit))
+        .layer(middleware::map_response(|response| {
+            failure::reshape(response, |failure| json!({"error": failure.message}))
+        }))
+        .with_state(site);
+    Ok(server::serve(listener, tls, router).await)
+}
+
+fn too_large(what: &str) -> Failure {
+    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, what)
+}
+
+/// Tools such as curl call everything a form, so the text itself says whether it is JSON.
+fn spec(body: &[u8], is_json: bool) -> Result<Spec> {
+    let text = str::from_utf8(body).map_err(|_| Failure::invalid("the job is not UTF-8 text"))?;
+    if is_json || text.trim_start().starts_with('{') {
+        return serde_json::from_str(text)
+            .map_err(|error| Failure::invalid(format!("the job's JSON: {}", one_line(&error.to_string(), 500))));
+    }
+    Ok(Spec { task: text.into(), ..Spec::default() })
+}
+
+async fn form(agent: &Agent, request: Request) -> Result<(Spec, Option<TempPath>)> {
+    let malformed = |error: axum::extract::multipart::MultipartError| Failure::new(error.status(), error.body_text());
+    let mut parts = Multipart::from_request(request, &()).await.map_err(|error| Failure::invalid(error.body_text()))?;
+    let (mut job, mut archive) = (Vec::new(), None);
+    while let Some(mut part) = parts.next_field().await.map_err(malformed)? {
+        match part.name() {
+            Some("job") if job.is_empty() => {
+                while let Some(chunk) = part.chunk().await.map_err(malformed)? {
+                    job.extend(chunk);
+                    (job.len() <= BODY_BYTES)
+                        .then_some(())
+                        .ok_or_else(|| too_large("the part `job` is over 16 MiB"))?;
+                }
+            }
+            Some("project") if archive.is_none() => {
+                let (file, path) = agent.draft()?.into_parts();
+                let (mut file, mut bytes) = (tokio::fs::File::from(file), 0);
+                while let Some(chunk) = part.chunk().await.map_err(malformed)? {
+                    bytes += chunk.len() as u64;
+                    (bytes <= ARCHIVE_BYTES)
+                        .then_some(())
+                        .ok_or_else(|| too_large("the project's archive is over 1 GiB"))?;
+                    file.write_all(&chunk).await?;
+                }
+                file.flush().await?;
+                archive = Some(path);
+            }
+            _ => return Err(Failure::invalid("a form has one part `job`, and perhaps one part `project`")),
+        }
+    }
+    Ok((spec(&job, false)?, archive))
+}
+
+async fn schedule(State(Site { agent, .. }): State<Site>, caller: Caller, request: Request) -> Result<Json<Value>> {
+    caller.require(Role::User)?;
+    let kind = caller::header(request.headers(), "content-type").unwrap_or_default().to_ascii_lowercase();
+    let (mut spec, mut archive) = if kind.starts_with("multipart/") {
+        form(&agent, request).await?
+    } else {
+        let body = axum::body::to_bytes(request.into_body(), BODY_BYTES).await;
+        let body =
+            body.map_err(|_| too_large("the body is over 16 MiB, or broke off; send a large project in a form"))?;
+        (spec(&body, kind.starts_with("application/json"))?, None)
+    };
+    if let Some(encoded) = spec.project.archive.take() {
+        let bytes = BASE64_STANDARD
+            .decode(encoded.replace(['\r', '\n'], ""))
+            .map_err(|_| Failure::invalid("`archive` is not base64"))?;
+        let path = agent.draft()?.into_temp_path();
+        tokio::fs::write(&path, bytes).await?;
+        archive.replace(path).map_or(Ok(()), |_| Err(Failure::invalid("the job has two archives")))?;
+    }
+    // A caller that hangs up must not leave half a job.
+    let add = async move {
+        agent.schedule(Owner::Caller { client: &caller.client, tenant: &caller.who.tenant }, &spec, archive).await
+    };
+    Ok(Json(json!({"job_id": tokio::spawn(add).await.map_err(internal)??})))
+}
+
+impl Site {
+    async fn find(&self, caller: &Caller, least: Role, id: &str) -> Result<Record> {
+        caller.require(least)?;
+        let record = self.agent.store.job(id).await.map_err(internal)?;
+        record
+            .filter(|record| record.tenant == caller.who.tenant)
+            .ok_or_else(|| Failure::not_found("there is no such job"))
+    }
+
+    fn state(&self, record: &Record) -> &'static str {
+        match &record.outcome {
+            Some(outcome) if record.ended.is_some() => outcome.status(),
+            _ if self.agent.is_running(record.number) => "running",
+            _ => "pending",
+        }
+    }
+
+    fn brief(&self, record: &Record) -> Value {
+        let time = |seconds| prost_types::Timestamp { seconds, nanos: 0 }.to_string();
+        let outcome = record.outcome.as_ref().filter(|_| record.ended.is_some());
+        json!({
+            "job_id": record.id,
+            "status": self.state(record),
+            "task": record.spec.task,
+            "created_at": time(record.created),
+            "ended_at": record.ended.map(time),
+            "passed": outcome.is_some_and(|outcome| outcome.passed()),
+            "error": outcome.and_then(|outcome| outcome.error.as_ref()),
+            "usage": record.spent,
+        })
+    }
+}
+
+/// Made with the caller's token, since whoever has these can use the machine.
+async fn desktop(caller: &Caller, job: &str) -> Option<Value> {
+    let sandbox = caller.client.sandbox(&caller.client.sandboxes(machines::at_work(job)).await.ok()?.first()?.id);
+    let mut links = json!({});
+    for (name, port) in DESKTOP_PORTS {
+        links[name] = sandbox.preview_url(port, PreviewOptions::default()).await.ok()?.url.into();
+    }
+    Some(links)
+}
+
+async fn status(
+    State(site): State<Site>,
+    caller: Caller,
+    Path(id): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Json<Value>> {
+    let record = site.find(&caller, Role::Viewer, &id).await?;
+    let host = uri.authority().map(|host| host.as_str()).or(caller::header(&headers, "host"));
+    let origin = host.map(|host| format!("{}://{host}", site.scheme)).unwrap_or_default();
+    let mut view = site.brief(&record);
+    let has_desktop = view["status"] == "running" && record.ground.is_some_and(|ground| ground.has_desktop);
+    view["desktop"] = if has_desktop { desktop(&caller, &id).await.into() } else { Value::Null };
+
+    let outcome = record.outcome.filter(|_| record.ended.is_some()).unwrap_or_default();
+    let link = |name: &str| {
+        Value::from(outcome.files.iter().any(|file| file == name).then(|| format!("{origin}/files/{id}/{name}")))
+    };
+    for (field, name) in [("result", ZIP), ("patch", PATCH), ("report", REPORT)] {
+        view[field] = link(name);
+    }
+    let candidates = outcome.candidates.iter().map(|candidate| {
+        let mut view = json!(candidate);
+        view["patch"] = link(&candidate.patch);
+        view
+    });
+    view["candidates"] = candidates.collect();
+    Ok(Json(view))
+}
+
+#[derive(Deserialize)]
+struct Page {
+    after: Option<String>,
+}
+
+async fn list(State(site): State<Site>, caller: Caller, Query(Page { after }): Query<Page>) -> Result<Json<Value>> {
+    caller.require(Role::Viewer)?;
+    let before = match after {
+        Some(id) => site.find(&caller, Role::Viewer, &id).await?.number,
+        None => i64::MAX,
+    };
+    let records = site.agent.store.list(&caller.who.tenant, before, LISTED_JOBS).await.map_err(internal)?;
+    let next = records.get(LISTED_JOBS - 1).map(|last| &last.id);
+    Ok(Json(json!({"jobs": Value::from_iter(records.iter().map(|record| site.brief(record))), "next": next})))
+}
+
+async fn cancel(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
+    let record = site.find(&caller, Role::User, &id).await?;
+    site.agent.cancel(&id).await.map_err(internal)?;
+    Ok(Json(site.brief(&record)))
+}
+
+async fn remove(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
+    let record = site.find(&caller, Role::User, &id).await?;
+    record.ended.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "the job has not ended; cancel it first"))?;
+    site.agent.remove(&record).await.map_err(internal)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn events(
+    State(site): State<Site>,
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    site.find(&caller, Role::Viewer, &id).await?;
+    let seen = caller::header(&headers, "last-event-id").map_or(Ok(0), str::parse::<u32>);
+    let seen = seen.map_err(|_| Failure::invalid("`Last-Event-ID` must be an event's number"))?;
+    let events = site
+        .agent
+        .follow(id, seen.into())
+        .and_then(|(number, event)| async move { Ok(sse::Event::default().id(number.to_string()).json_data(event)?) });
+    Ok(Sse::new(events).keep_alive(sse::KeepAlive::default()).into_response())
+}
+
+async fn file(State(site): State<Site>, caller: Caller, Path((id, name)): Path<(String, String)>) -> Result<Response> {
+    let outcome = site.find(&caller, Role::Viewer, &id).await?.outcome.unwrap_or_default();
+    outcome.files.contains(&name).then_some(()).ok_or_else(|| Failure::not_found("the job has no such file"))?;
+    let file = tokio::fs::File::open(site.agent.folder_of(&id).join(&name)).await?;
+    let headers = [
+        (header::CONTENT_TYPE, if name == ZIP { "application/zip" } else { "text/plain; charset=utf-8" }.to_owned()),
+        (header::CONTENT_LENGTH, file.metadata().await?.len().to_string()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+    ];
+    Ok((headers, Body::from_stream(ReaderStream::new(file))).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_is_json_if_it_says_so_or_starts_so_and_otherwise_the_task() {
+        assert_eq!(spec(b"fix {it}", false).unwrap().task, "fix {it}");
+        assert_eq!(spec(br#" {"task": "fix"}"#, false).unwrap().task, "fix");
+        for (body, is_json, words) in
+            [(&br#"{"tsak": 1}"#[..], false, "unknown field `tsak`"), (b"fix", true, "JSON"), (b"\xff", false, "UTF-8")]
+        {
+            assert!(spec(body, is_json).unwrap_err().message.contains(words));
+        }
+    }
+}

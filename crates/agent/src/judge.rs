@@ -1,0 +1,154 @@
+//! Scores an attempt. Its own machine gives a hint; only a clean one with its patch can say that it passed.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use futures::TryStreamExt;
+use sandtree_client::{CommandOptions, Error, Sandbox};
+use sandtree_service::tools;
+use sha2::{Digest, Sha256};
+
+use crate::{
+    ground::Ground,
+    job::Job,
+    limits::PATCH_BYTES,
+    machines::{self, PROJECT, in_project},
+    patch::{self, Change, Protected},
+    roles::NOTHING_TO_CHECK,
+    score::Score,
+    tree::{End, Saved},
+};
+
+const NAMED_FILES: usize = 200;
+
+pub fn patch_name(attempt: usize) -> String {
+    format!("attempt-{attempt}.patch")
+}
+
+fn patch_file(job: &Job, attempt: usize) -> PathBuf {
+    job.folder.join(patch_name(attempt))
+}
+
+pub fn command(job: &Job, line: &str) -> CommandOptions {
+    in_project(tools::shell(line, None)).timeout(job.check_time())
+}
+
+/// None if there is no check, or if it `may_skip` and is the role's and finds nothing to check.
+pub async fn check(job: &Job, sandbox: &Sandbox, may_skip: bool) -> Result<Option<Score>> {
+    let Some(line) = job.spec.check.as_deref().or(job.role()?.check()) else { return Ok(None) };
+    Ok(match sandbox.run(command(job, line)).await {
+        Ok(ran) if ran.exit_code() == NOTHING_TO_CHECK && job.spec.check.is_none() => {
+            (!may_skip).then(|| Score::did_not_run("the project's tests are gone"))
+        }
+        Ok(ran) => Some(Score::of(ran.exit_code(), &tools::describe_run(&ran))),
+        Err(error) if machines::is_the_guests(&error) => Some(Score::did_not_run(error)),
+        Err(error) => return Err(error.into()),
+    })
+}
+
+pub async fn changes_between(job: &Job, from: &str, to: &str) -> Result<Vec<u8>, Error> {
+    let mut patch = Vec::new();
+    if from != to {
+        let mut chunks = job.machines.client.patch(from, to, Some(PROJECT)).await?;
+        while let Some(chunk) = chunks.try_next().await? {
+            patch.extend(chunk);
+            if patch.len() > PATCH_BYTES {
+                return Err(Error::Invalid(
+                    "the patch is over 64 MiB; remove what was built, or name it in .gitignore".into(),
+                ));
+            }
+        }
+    }
+    Ok(patch)
+}
+
+/// The inner error says why there can be no patch.
+async fn save_patch(job: &Job, ground: &Ground, attempt: usize) -> Result<Result<Saved, String>> {
+    let whole = match changes_between(job, &ground.first, &job.snapshot_of(attempt)).await {
+        Err(error) if machines::is_the_guests(&error) => return Ok(Err(error.to_string())),
+        whole => whole?,
+    };
+    let protected = Protected::new(&job.spec.protect)?;
+    let work =
+        patch::changes(&whole).into_iter().filter(|it| !it.is_litter() && !ground.generated.contains(&it.digest()));
+    let (withheld, kept): (Vec<_>, Vec<_>) = work.partition(|change| protected.covers(change));
+    let patch = kept.iter().map(|change| change.text).collect::<Vec<_>>().concat();
+    let names = |changes: &[Change]| changes.iter().take(NAMED_FILES).map(Change::name).collect();
+    let saved = Saved {
+        bytes: patch.len(),
+        digest: hex::encode(Sha256::digest(&patch)),
+        files: names(&kept),
+        withheld: names(&withheld),
+    };
+    crate::store::write_file(patch_file(job, attempt), patch).await?;
+    Ok(Ok(saved))
+}
+
+/// A fresh fork of the first snapshot with an attempt's saved patch, or else what git said of that.
+pub async fn patched(job: &Job, ground: &Ground, attempt: usize) -> Result<(Sandbox, Result<(), String>)> {
+    let patch = tokio::fs::read(patch_file(job, attempt)).await?;
+    let sandbox = job.machines.restore(&ground.first, "final-check").await?;
+    if patch.is_empty() {
+        return Ok((sandbox, Ok(())));
+    }
+    // As outside a repository, whose settings could convert the files.
+    let apply = command(job, "GIT_DIR=/dev/null git apply --whitespace=nowarn -").stdin(patch);
+    let applied = machines::run(&sandbox, apply).await?.map(drop);
+    Ok((sandbox, applied))
+}
+
+/// Saves the attempt's patch, unless that has been done. If there can be none, that is its final score.
+pub async fn with_patch(job: &Job, ground: &Ground, attempt: usize, end: End) -> Result<End> {
+    if end.patch.is_some() || end.is_final {
+        return Ok(end);
+    }
+    Ok(match save_patch(job, ground, attempt).await? {
+        Ok(saved) => End { patch: Some(saved), ..end },
+        Err(why) => {
+            End { score: Some(Score::did_not_run(format!("no patch can be made: {why}"))), is_final: true, ..end }
+        }
+    })
+}
+
+pub async fn finally(job: &Job, ground: &Ground, attempt: usize, end: End) -> Result<End> {
+    let end = with_patch(job, ground, attempt, end).await?;
+    let (Some(saved), false) = (&end.patch, end.is_final) else { return Ok(end) };
+    let (sandbox, mut ready) = patched(job, ground, attempt).await?;
+    if let (Ok(()), Some(setup)) = (&ready, &job.spec.setup) {
+        ready = machines::run(&sandbox, command(job, setup))
+            .await?
+            .map(drop)
+            .map_err(|said| format!("the set-up failed: {said}"));
+    }
+    let mut score = match ready {
+        Ok(()) => check(job, &sandbox, ground.baseline.is_none()).await?,
+        Err(why) => Some(Score::did_not_run(why)),
+    };
+    job.machines.remove(&sandbox).await?;
+    if let Some(score) = score.as_mut().filter(|score| !score.passed()) {
+        let withheld =
+            saved.withheld.iter().take(10).map(|name| format!(" {name} is protected, so its change was left out."));
+        let preface = "FAILED on a clean machine with only the changes to the project's folder.";
+        score.output = format!("{preface}{}\n{}", withheld.collect::<String>(), score.output);
+    }
+    Ok(End { score, is_final: true, ..end })
+}
+
+/// In a throwaway fork, and if it passes there, finally.
+pub async fn judge(job: &Job, ground: &Ground, attempt: usize, stuck: bool) -> Result<End> {
+    let known = {
+        let tree = job.tree.lock();
+        tree.score_at(tree.attempts[attempt].head).cloned()
+    };
+    let score = match known {
+        Some(score) => Some(score),
+        None => {
+            let fork = job.machines.restore(&job.snapshot_of(attempt), "check").await?;
+            let score = check(job, &fork, ground.baseline.is_none()).await?;
+            job.machines.remove(&fork).await?;
+            score
+        }
+    };
+    let end = End { stuck, score, ..End::default() };
+    if end.score.as_ref().is_some_and(Score::passed) { finally(job, ground, attempt, end).await } else { Ok(end) }
+}

@@ -1,0 +1,134 @@
+//! Anthropic's Messages API. Thinking blocks are not sent back, since rollbacks and summaries change what came before them.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{
+    Call, Message, Model, Prompt, Reply,
+    wire::{Dialect, items, text},
+};
+
+pub const URL: &str = "https://api.anthropic.com";
+
+/// The API refuses one that is blank.
+fn text_block(text: &str) -> Option<Value> {
+    (!text.trim().is_empty()).then(|| json!({"type": "text", "text": text}))
+}
+
+fn blocks(message: &Message) -> (&'static str, Vec<Value>) {
+    match message {
+        Message::User(text) => ("user", text_block(text).into_iter().collect()),
+        Message::Assistant(text, call) => {
+            let call = call.as_ref().map(|call| {
+                json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.object().unwrap_or_default()})
+            });
+            ("assistant", text_block(text).into_iter().chain(call).collect())
+        }
+        Message::Output { id, text, failed, picture } => {
+            let picture = picture.as_ref().map(|picture| {
+                json!({"type": "image", "source": {"type": "base64", "media_type": picture.media_type, "data": picture.base64}})
+            });
+            let content: Vec<_> = text_block(text).into_iter().chain(picture).collect();
+            ("user", vec![json!({"type": "tool_result", "tool_use_id": id, "content": content, "is_error": failed})])
+        }
+    }
+}
+
+pub fn request(model: &Model, prompt: &Prompt) -> Value {
+    let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
+    for (role, more) in prompt.messages.iter().map(blocks) {
+        match turns.last_mut() {
+            Some((last, blocks)) if *last == role => blocks.extend(more),
+            _ => turns.push((role, more)),
+        }
+    }
+    // One mark keeps the tools and the role for every branch, and the other this conversation for its next step.
+    let mut system = text_block(&prompt.system);
+    for block in system.iter_mut().chain(turns.last_mut().and_then(|(_, blocks)| blocks.last_mut())) {
+        block["cache_control"] = json!({"type": "ephemeral"});
+    }
+    let tools = prompt
+        .tools
+        .iter()
+        .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.schema}));
+    json!({
+        "model": model.name,
+        "max_tokens": model.reply_tokens,
+        "stream": true,
+        "system": system.as_slice(),
+        "tools": Value::from_iter(tools),
+        "messages": Value::from_iter(turns.into_iter().map(|(role, content)| json!({"role": role, "content": content}))),
+    })
+}
+
+#[derive(Default)]
+pub struct Reader {
+    reply: Reply,
+    calls: BTreeMap<u64, Call>,
+    has_ended: bool,
+}
+
+impl Reader {
+    fn block(&mut self, index: u64, block: &Value) {
+        match text(&block["type"]) {
+            "text" | "text_delta" => self.reply.text += text(&block["text"]),
+            "tool_use" => {
+                // In a stream it starts empty, and comes in pieces of text.
+                let whole = block["input"].as_object().filter(|input| !input.is_empty());
+                let arguments = whole.map(|_| block["input"].to_string()).unwrap_or_default();
+                self.calls.insert(
+                    index,
+                    Call { id: text(&block["id"]).into(), name: text(&block["name"]).into(), arguments },
+                );
+            }
+            "input_json_delta" => {
+                self.calls.entry(index).and_modify(|call| call.arguments += text(&block["partial_json"]));
+            }
+            _ => {}
+        }
+    }
+
+    /// Each count is the whole so far.
+    fn progress(&mut self, usage: &Value, stop_reason: &Value) {
+        let spent = &mut self.reply.spent;
+        for (count, name) in [
+            (&mut spent.input_tokens, "input_tokens"),
+            (&mut spent.cache_read_tokens, "cache_read_input_tokens"),
+            (&mut spent.cache_write_tokens, "cache_creation_input_tokens"),
+            (&mut spent.output_tokens, "output_tokens"),
+        ] {
+            *count = usage[name].as_u64().unwrap_or(*count);
+        }
+        self.has_ended |= stop_reason.is_string();
+        self.reply.is_cut |= matches!(text(stop_reason), "max_tokens" | "model_context_window_exceeded");
+    }
+}
+
+impl Dialect for Reader {
+    fn headers(key: Option<&str>) -> Vec<(&'static str, String)> {
+        key.map(|key| ("x-api-key", key.into()))
+            .into_iter()
+            .chain([("anthropic-version", "2023-06-01".into())])
+            .collect()
+    }
+
+    fn take(&mut self, event: &Value) {
+        let index = event["index"].as_u64().unwrap_or_default();
+        match text(&event["type"]) {
+            "message_start" => self.progress(&event["message"]["usage"], &Value::Null),
+            "content_block_start" => self.block(index, &event["content_block"]),
+            "content_block_delta" => self.block(index, &event["delta"]),
+            "message_delta" => self.progress(&event["usage"], &event["delta"]["stop_reason"]),
+            "message" => {
+                (0..).zip(items(&event["content"])).for_each(|(index, block)| self.block(index, block));
+                self.progress(&event["usage"], &event["stop_reason"]);
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(self) -> Option<Reply> {
+        self.has_ended.then(|| Reply { calls: self.calls.into_values().collect(), ..self.reply })
+    }
+}

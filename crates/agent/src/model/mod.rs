@@ -1,0 +1,304 @@
+//! Asks language models. A role has a list of them, of which the first that can answers.
+
+mod anthropic;
+mod openai;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::{env, fs, ops::AddAssign, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use tokio::time::{Instant, sleep_until};
+use ureq::http::Uri;
+
+use self::wire::{Server, Trouble};
+use crate::{
+    context::{Conversation, tokens},
+    limits::{LEAST_PROMPT_TOKENS, MODEL_TRIES, RETRY_AFTER},
+    settings::{Api, ModelSettings, Price},
+};
+
+const NO_MODEL: &str = "no model is set: add an [[agent.models]] table with a `name` to config.toml and restart Sandtree, \
+    or give `sandtree agent` the flags --model NAME and --model-url URL";
+const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 1000 });
+
+#[derive(Debug, Clone)]
+pub struct Tool {
+    pub name: &'static str,
+    pub description: &'static str,
+    pub schema: Value,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    /// As the model wrote them, which may not be JSON.
+    pub arguments: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Picture {
+    pub media_type: String,
+    pub base64: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Message {
+    User(String),
+    Assistant(String, Option<Call>),
+    Output { id: String, text: String, failed: bool, picture: Option<Picture> },
+}
+
+#[derive(Debug)]
+pub struct Prompt {
+    pub system: String,
+    pub tools: Vec<Tool>,
+    pub messages: Vec<Message>,
+}
+
+#[derive(Debug, Default)]
+pub struct Reply {
+    pub text: String,
+    pub calls: Vec<Call>,
+    /// It reached its limit of tokens.
+    pub is_cut: bool,
+    pub spent: Spent,
+}
+
+/// No token is in two of the counts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spent {
+    pub steps: u64,
+    pub seconds: u64,
+    pub input_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+    pub output_tokens: u64,
+    /// Of the models that have a price.
+    pub cost_usd: Option<f64>,
+}
+
+struct Model {
+    name: String,
+    api: Api,
+    server: Arc<Server>,
+    roles: Vec<String>,
+    prompt_tokens: usize,
+    reply_tokens: u32,
+    price: Option<Price>,
+    /// All jobs leave it alone until then.
+    rests_until: Mutex<Instant>,
+}
+
+pub struct Models(Vec<Model>);
+
+/// How one model has fared with one question.
+struct Turn<'a> {
+    model: &'a Model,
+    budget: usize,
+    tries: u32,
+}
+
+impl Call {
+    pub fn object(&self) -> serde_json::Result<Map<String, Value>> {
+        if self.arguments.trim().is_empty() { Ok(Map::new()) } else { serde_json::from_str(&self.arguments) }
+    }
+}
+
+impl Spent {
+    pub fn tokens(&self) -> u64 {
+        [self.cache_read_tokens, self.cache_write_tokens, self.output_tokens]
+            .into_iter()
+            .fold(self.input_tokens, u64::saturating_add)
+    }
+
+    fn cost(&self, price: Price) -> f64 {
+        let (read, write) = (price.cache_read.unwrap_or(price.input), price.cache_write.unwrap_or(price.input));
+        let parts = [
+            (self.input_tokens, price.input),
+            (self.cache_read_tokens, read),
+            (self.cache_write_tokens, write),
+            (self.output_tokens, price.output),
+        ];
+        parts.iter().map(|&(tokens, price)| tokens as f64 * price / 1e6).sum()
+    }
+}
+
+/// Adds the tokens and their cost.
+impl AddAssign for Spent {
+    fn add_assign(&mut self, more: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
+        self.cache_read_tokens = self.cache_read_tokens.saturating_add(more.cache_read_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(more.cache_write_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+        self.cost_usd = self.cost_usd.into_iter().chain(more.cost_usd).reduce(|one, other| one + other);
+    }
+}
+
+impl Model {
+    fn new(settings: &ModelSettings, folder: &Path) -> Result<Self> {
+        let ModelSettings { name, url, price, .. } = settings.clone();
+        ensure!(!name.trim().is_empty(), "its `name` is empty");
+        let is_anthropic = url.as_ref().map_or(name.starts_with("claude"), |url| url.starts_with(anthropic::URL));
+        let api = settings.api.unwrap_or(if is_anthropic { Api::Anthropic } else { Api::Openai });
+        let (makers, route, usual_key) = match api {
+            Api::Anthropic => (anthropic::URL, "/messages", "ANTHROPIC_API_KEY"),
+            Api::Openai => (openai::URL, "/chat/completions", "OPENAI_API_KEY"),
+        };
+        let base: Uri = url.as_deref().unwrap_or(makers).parse().context("its `url`")?;
+        let (Some(scheme @ ("http" | "https")), Some(host)) = (base.scheme_str(), base.authority()) else {
+            bail!("its `url` must start with http:// or https://");
+        };
+        let path = Some(base.path().trim_end_matches('/').trim_end_matches(route)).filter(|path| !path.is_empty());
+        let query = base.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let url = format!("{scheme}://{host}{}{route}{query}", path.unwrap_or("/v1"));
+
+        // A maker's key goes to no other server unless the operator says so.
+        let is_makers = url.starts_with(&format!("{makers}/"));
+        let key = match (&settings.key_file, settings.key_env.as_deref()) {
+            (Some(_), Some(_)) => bail!("it has both `key_file` and `key_env`"),
+            (Some(file), None) => Some(read_key(&folder.join(file))?),
+            (None, variable) => (variable.or(is_makers.then_some(usual_key)))
+                .map(|variable| {
+                    env::var(variable)
+                        .ok()
+                        .with_context(|| format!("its key should be in {variable}, which is not set"))
+                })
+                .transpose()?,
+        };
+        let key = key.map(|key| key.trim().to_owned());
+        let is_sound =
+            key.as_ref().is_none_or(|key| (1..=4096).contains(&key.len()) && key.bytes().all(|b| b.is_ascii_graphic()));
+        ensure!(is_sound, "its key must be one word of at most 4,096 bytes");
+
+        let prompt_tokens = settings.prompt_tokens.unwrap_or(if is_makers { 100_000 } else { 24_000 });
+        ensure!(prompt_tokens >= LEAST_PROMPT_TOKENS, "its `prompt_tokens` must be at least {LEAST_PROMPT_TOKENS}");
+        let mut prices =
+            price.iter().flat_map(|it| [Some(it.input), Some(it.output), it.cache_read, it.cache_write]).flatten();
+        ensure!(prices.all(|price| (0.0..1e6).contains(&price)), "its `price` must be in dollars for a million tokens");
+        Ok(Self {
+            name,
+            api,
+            server: Arc::new(Server::new(url.parse()?, key)),
+            roles: settings.roles.clone(),
+            prompt_tokens,
+            reply_tokens: settings.reply_tokens.map_or(if is_makers { 16_000 } else { 4000 }, Into::into),
+            price,
+            rests_until: Mutex::new(Instant::now()),
+        })
+    }
+
+    async fn ask(&self, prompt: &Prompt) -> Result<Reply, Trouble> {
+        let (body, reply) = match self.api {
+            Api::Anthropic => {
+                let body = anthropic::request(self, prompt).to_string();
+                (tokens(&body), self.server.clone().post::<anthropic::Reader>(body).await)
+            }
+            Api::Openai => {
+                let body = openai::request(self, prompt).to_string();
+                (tokens(&body), self.server.clone().post::<openai::Reader>(body).await)
+            }
+        };
+        let mut reply = reply?;
+        // Some servers count nothing, and the job's budget must hold with them too.
+        if reply.spent.tokens() == 0 {
+            let written = reply.calls.iter().map(|call| tokens(&call.arguments)).sum::<usize>() + tokens(&reply.text);
+            (reply.spent.input_tokens, reply.spent.output_tokens) = (body as u64, written as u64);
+        }
+        reply.spent.cost_usd = self.price.map(|price| reply.spent.cost(price));
+        Ok(reply)
+    }
+}
+
+fn read_key(file: &Path) -> Result<String> {
+    let read = || std::io::read_to_string(std::io::Read::take(fs::File::open(file)?, 8192));
+    read().with_context(|| format!("can't read its `key_file`, {}", file.display()))
+}
+
+impl Models {
+    /// Key files are found from `folder`.
+    pub fn new(settings: &[ModelSettings], folder: &Path, roles: &[&str]) -> Result<Self> {
+        let model = |settings: &ModelSettings| {
+            let unknown = settings.roles.iter().find(|role| !roles.contains(&role.as_str()));
+            let model =
+                unknown.map_or_else(|| Model::new(settings, folder), |role| Err(anyhow!("there is no role {role:?}")));
+            model.with_context(|| format!("can't use the model {:?}", settings.name))
+        };
+        settings.iter().map(model).collect::<Result<_>>().map(Self)
+    }
+
+    /// Those that name the role, and then those that name none.
+    fn route(&self, role: &str) -> Result<Vec<&Model>> {
+        ensure!(!self.0.is_empty(), NO_MODEL);
+        let own = self.0.iter().filter(|model| model.roles.iter().any(|name| name == role));
+        let route: Vec<_> = own.chain(self.0.iter().filter(|model| model.roles.is_empty())).collect();
+        ensure!(
+            !route.is_empty(),
+            "no model is set for the role {role}; see `roles` under [[agent.models]] in config.toml"
+        );
+        Ok(route)
+    }
+
+    pub fn serve(&self, role: &str) -> Result<()> {
+        self.route(role).map(drop)
+    }
+
+    /// `notes` gets a line for each try that failed.
+    pub async fn ask(
+        &self,
+        role: &str,
+        conversation: &Conversation,
+        most_tokens: Option<usize>,
+        notes: &(dyn Fn(String) + Sync),
+    ) -> Result<Reply> {
+        let turn = |model| Turn { model, budget: most_tokens.unwrap_or(usize::MAX).min(model.prompt_tokens), tries: 0 };
+        let mut turns: Vec<_> = self.route(role)?.into_iter().map(turn).collect();
+        let (mut failures, mut with_picture) = (Vec::new(), conversation.picture.is_some());
+        loop {
+            let now = Instant::now();
+            let ready = turns.iter().enumerate().map(|(at, turn)| (now.max(*turn.model.rests_until.lock()), at));
+            let Some((when, at)) = ready.min() else { bail!("no model answered: {}", failures.join("; ")) };
+            if when > now {
+                sleep_until(when).await;
+                continue;
+            }
+            let Turn { model, budget, tries } = &mut turns[at];
+            let trouble = match conversation.fit(*budget, with_picture) {
+                Ok(prompt) => match model.ask(&prompt).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(trouble) => trouble,
+                },
+                Err(error) => Trouble::Lasting(error.to_string()),
+            };
+            *tries += 1;
+            let failure = format!("{}: {trouble}", model.name);
+            notes(failure.clone());
+            let goes_on = match trouble {
+                Trouble::Passing(_, wait) => {
+                    let pause = wait
+                        .unwrap_or(FIRST_PAUSE.mul_f64(2f64.powf(f64::from(*tries - 1) + rand::random::<f64>() / 2.0)));
+                    let mut until = model.rests_until.lock();
+                    *until = until.max(Instant::now() + pause.min(RETRY_AFTER));
+                    pause <= RETRY_AFTER
+                }
+                Trouble::TooLong(_) => {
+                    *budget = *budget / 3 * 2;
+                    true
+                }
+                Trouble::Lasting(_) => with_picture,
+            };
+            // Servers refuse a picture for a model that sees none in all kinds of ways.
+            with_picture = false;
+            if !goes_on || *tries >= MODEL_TRIES {
+                failures.push(failure);
+                turns.remove(at);
+            }
+        }
+    }
+}

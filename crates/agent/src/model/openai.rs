@@ -1,0 +1,106 @@
+//! OpenAI's Chat Completions, as its own and compatible servers speak it. They cache a prompt's start unasked.
+
+use serde_json::{Value, json};
+
+use super::{
+    Call, Message, Model, Prompt, Reply,
+    wire::{Dialect, items, text},
+};
+
+pub const URL: &str = "https://api.openai.com";
+const CALLS: usize = 1000;
+
+fn messages(message: &Message) -> Vec<Value> {
+    match message {
+        Message::User(text) => vec![json!({"role": "user", "content": text})],
+        Message::Assistant(text, None) => vec![json!({"role": "assistant", "content": text})],
+        Message::Assistant(text, Some(call)) => {
+            let call = json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+            vec![json!({"role": "assistant", "content": text, "tool_calls": [call]})]
+        }
+        Message::Output { id, text, picture, .. } => {
+            // A tool's message can hold only text.
+            let picture = picture.as_ref().map(|picture| {
+                let url = format!("data:{};base64,{}", picture.media_type, picture.base64);
+                json!({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})
+            });
+            [json!({"role": "tool", "tool_call_id": id, "content": text})].into_iter().chain(picture).collect()
+        }
+    }
+}
+
+pub fn request(model: &Model, prompt: &Prompt) -> Value {
+    let system = json!({"role": "system", "content": prompt.system});
+    let tools = prompt.tools.iter().map(|tool| {
+        json!({"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": tool.schema}})
+    });
+    // OpenAI's reasoning models refuse the old name, and some other servers know no other.
+    let host = model.server.url.host().unwrap_or_default();
+    let limit = if host.ends_with(".openai.com") || host.ends_with(".azure.com") {
+        "max_completion_tokens"
+    } else {
+        "max_tokens"
+    };
+    json!({
+        "model": model.name,
+        limit: model.reply_tokens,
+        "stream": true,
+        "stream_options": {"include_usage": true},
+        "tools": Value::from_iter(tools),
+        "messages": Value::from_iter([system].into_iter().chain(prompt.messages.iter().flat_map(messages))),
+    })
+}
+
+#[derive(Default)]
+pub struct Reader {
+    reply: Reply,
+    /// Each with its index in the stream.
+    calls: Vec<(Option<u64>, Call)>,
+    has_ended: bool,
+}
+
+impl Reader {
+    /// Some servers give every call the index 0, or none, so a new id starts a new call too.
+    fn piece(&mut self, piece: &Value) {
+        let (index, id) = (piece["index"].as_u64(), text(&piece["id"]));
+        let found = self.calls.iter().rposition(|(at, call)| *at == index && (id.is_empty() || id == call.id));
+        if found.is_none() && self.calls.len() < CALLS {
+            self.calls.push((index, Call { id: id.into(), ..Call::default() }));
+        }
+        let at = found.unwrap_or(self.calls.len() - 1);
+        let (call, function) = (&mut self.calls[at].1, &piece["function"]);
+        if call.name.is_empty() {
+            call.name = text(&function["name"]).into();
+        }
+        match &function["arguments"] {
+            Value::Null => {}
+            Value::String(more) => call.arguments += more,
+            whole => call.arguments = whole.to_string(),
+        }
+    }
+}
+
+impl Dialect for Reader {
+    fn headers(key: Option<&str>) -> Vec<(&'static str, String)> {
+        key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
+    }
+
+    fn take(&mut self, event: &Value) {
+        let (choice, usage) = (&event["choices"][0], &event["usage"]);
+        let part = if choice["delta"].is_object() { &choice["delta"] } else { &choice["message"] };
+        self.reply.text.extend([text(&part["content"]), text(&part["refusal"])]);
+        items(&part["tool_calls"]).iter().for_each(|piece| self.piece(piece));
+        self.has_ended |= choice["finish_reason"].is_string() || choice["message"].is_object();
+        self.reply.is_cut |= choice["finish_reason"] == "length";
+        if let Some(prompt) = usage["prompt_tokens"].as_u64() {
+            let spent = &mut self.reply.spent;
+            spent.cache_read_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or_default();
+            spent.input_tokens = prompt.saturating_sub(spent.cache_read_tokens);
+            spent.output_tokens = usage["completion_tokens"].as_u64().unwrap_or_default();
+        }
+    }
+
+    fn finish(self) -> Option<Reply> {
+        self.has_ended.then(|| Reply { calls: self.calls.into_iter().map(|(_, call)| call).collect(), ..self.reply })
+    }
+}

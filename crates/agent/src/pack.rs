@@ -1,0 +1,89 @@
+//! Turns a guest's tar archive into a zip that is safe to unpack.
+
+use std::{
+    io::{self, Read, Seek, Write},
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+use futures::TryStreamExt;
+use sandtree_client::{Bytes, Stream};
+use tar::EntryType;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use zip::{ZipWriter, write::SimpleFileOptions};
+
+use crate::limits::{ZIP_BYTES, ZIP_ENTRIES};
+
+pub async fn zip(tar: Stream<Bytes>, file: PathBuf) -> Result<()> {
+    let tar = SyncIoBridge::new(StreamReader::new(tar.map_err(io::Error::other)));
+    tokio::task::spawn_blocking(move || crate::store::land(&file, |zip| convert(tar, zip, ZIP_BYTES, ZIP_ENTRIES)))
+        .await?
+}
+
+/// None for a path that could lead out of the folder, on any system.
+fn inside(path: &Path) -> Option<String> {
+    let parts = path.components().filter(|part| *part != Component::CurDir).map(|part| match part {
+        Component::Normal(name) => Some(name.to_string_lossy()).filter(|name| !name.contains('\\')),
+        _ => None,
+    });
+    Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|name| !name.is_empty())
+}
+
+/// Whether it climbs no higher than the folder, and only before it descends, where another link could mislead it.
+fn stays_inside(link: &str, target: &Path) -> bool {
+    let climbs = target.components().take_while(|part| *part == Component::ParentDir).count();
+    climbs <= link.matches('/').count() && inside(&target.components().skip(climbs).collect::<PathBuf>()).is_some()
+}
+
+fn convert(tar: impl Read, output: impl Write + Seek, mut bytes_left: u64, most_entries: usize) -> Result<()> {
+    let (mut tar, mut zip) = (tar::Archive::new(tar), ZipWriter::new(io::BufWriter::new(output)));
+    for (count, entry) in tar.entries()?.enumerate() {
+        let mut entry = entry?;
+        ensure!(count < most_entries && entry.size() <= bytes_left, "it has over 500,000 entries or 2 GiB");
+        bytes_left -= entry.size();
+        let Some(name) = inside(&entry.path()?) else { continue };
+        let options = SimpleFileOptions::default().unix_permissions(entry.header().mode()? & 0o777);
+        match (entry.header().entry_type(), entry.link_name()?.map(|target| target.into_owned())) {
+            (EntryType::Directory, _) => zip.add_directory(name, options)?,
+            (EntryType::Symlink, Some(target)) if stays_inside(&name, &target) => {
+                zip.add_symlink(name, target.to_string_lossy(), options)?
+            }
+            (EntryType::Regular, _) => {
+                zip.start_file(name, options)?;
+                io::copy(&mut entry, &mut zip)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(zip.finish()?.flush()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_in_a_zip_leads_out_of_its_folder_and_its_size_is_limited() {
+        let mut tar = tar::Builder::new(Vec::new());
+        let files = ["./a/b", "../out", "/etc/x", "a\\..\\..\\c"].map(|name| (name, ""));
+        let links = [("a/near", "../a/b"), ("a/far", "../../b"), ("a/root", "/etc"), ("a/bent", "near/../../b")];
+        for (name, target) in files.into_iter().chain(links) {
+            let (mut header, data) = (tar::Header::new_old(), if target.is_empty() { &b"data"[..] } else { b"" });
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_link_name_literal(target).unwrap();
+            header.set_entry_type(if target.is_empty() { EntryType::Regular } else { EntryType::Symlink });
+            header.set_mode(0o4755);
+            header.set_size(data.len() as u64);
+            header.set_cksum();
+            tar.append(&header, data).unwrap();
+        }
+        let (tar, mut output) = (tar.into_inner().unwrap(), io::Cursor::new(Vec::new()));
+        convert(&tar[..], &mut output, 16, 8).unwrap();
+        let mut zip = zip::ZipArchive::new(output).unwrap();
+        assert_eq!((zip.len(), zip.by_name("a/near").unwrap().is_symlink()), (2, true));
+        assert_eq!(zip.by_name("a/b").unwrap().unix_mode(), Some(0o100_755));
+        for (bytes, entries) in [(15, 8), (16, 7)] {
+            assert!(convert(&tar[..], io::Cursor::new(Vec::new()), bytes, entries).is_err());
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The daemon's patches, file by file.
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+
+use anyhow::{Context, Result};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use sha2::{Digest, Sha256};
+
+const HEADER: &[u8] = b"diff --git ";
+/// What running a project leaves in it, even where no `.gitignore` says so.
+const LITTER: [&str; 2] = ["__pycache__", "node_modules"];
+
+pub struct Change<'a> {
+    path: Vec<u8>,
+    pub text: &'a [u8],
+}
+
+pub struct Protected(Gitignore);
+
+/// A line of a file's content starts with a mark, so none can pass for a header.
+pub fn changes(patch: &[u8]) -> Vec<Change<'_>> {
+    let (mut starts, mut offset) = (Vec::new(), 0);
+    for line in patch.split_inclusive(|&byte| byte == b'\n') {
+        starts.extend(line.strip_prefix(HEADER).map(|names| (offset, path(names))));
+        offset += line.len();
+    }
+    let ends: Vec<_> = starts.iter().skip(1).map(|(start, _)| *start).chain([patch.len()]).collect();
+    starts.into_iter().zip(ends).map(|((start, path), end)| Change { path, text: &patch[start..end] }).collect()
+}
+
+/// The daemon reports no renames, so both names are one. It quotes a name that has a space, and escapes in octal.
+fn path(names: &[u8]) -> Vec<u8> {
+    let end = if names.starts_with(b"\"") { b'"' } else { b' ' };
+    let (mut bytes, mut path) = (names.iter().copied().skip(if end == b'"' { 3 } else { 2 }), Vec::new());
+    while let Some(byte) = bytes.next().filter(|&byte| byte != end) {
+        path.extend(match byte {
+            b'\\' => bytes.next().map(|first| match first {
+                b'0'..=b'3' => bytes.by_ref().take(2).fold(first & 7, |sum, digit| sum << 3 | digit & 7),
+                other => other,
+            }),
+            byte => Some(byte),
+        });
+    }
+    path
+}
+
+impl Change<'_> {
+    fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.path))
+    }
+
+    pub fn name(&self) -> String {
+        self.path().to_string_lossy().into()
+    }
+
+    pub fn digest(&self) -> String {
+        hex::encode(&Sha256::digest(self.text)[..16])
+    }
+
+    pub fn is_litter(&self) -> bool {
+        self.path().iter().any(|part| LITTER.iter().any(|litter| part == *litter))
+    }
+}
+
+impl Protected {
+    pub fn new(patterns: &[String]) -> Result<Self> {
+        let mut builder = GitignoreBuilder::new(".");
+        for pattern in patterns {
+            builder
+                .add_line(None, &pattern.strip_prefix("./").map_or(pattern.clone(), |rest| format!("/{rest}")))
+                .context("`protect`")?;
+        }
+        Ok(Self(builder.build().context("`protect`")?))
+    }
+
+    /// A link can take a folder's place, so a file counts as a folder too.
+    pub fn covers(&self, change: &Change) -> bool {
+        let path = change.path();
+        path.has_root() || self.0.matched_path_or_any_parents(path, true).is_ignore()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_protected_path_is_found_however_it_is_written() {
+        let names = ["src/a.py", "tests/b.py", "tests", "deep/conftest.py", "deep/tests/c", "data/x", "deep/data/x"];
+        let mut patch: String =
+            names.iter().map(|name| format!("diff --git a/{name} b/{name}\n+diff --git a/x b/x\n")).collect();
+        patch += r#"diff --git "a/caf\303\251 \"b\"/\\" "b/caf\303\251 \"b\"/\\""#;
+        let all = changes(patch.as_bytes());
+        assert_eq!(all.iter().flat_map(|change| change.text).copied().collect::<Vec<_>>(), patch.as_bytes());
+        assert_eq!(all[7].name(), "café \"b\"/\\");
+
+        let protected = Protected::new(&["tests/", "conftest.py", "./data", "café*"].map(String::from)).unwrap();
+        let kept: Vec<_> = all.iter().filter(|change| !protected.covers(change)).map(Change::name).collect();
+        assert_eq!(kept, ["src/a.py", "deep/data/x"]);
+    }
+}

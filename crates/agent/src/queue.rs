@@ -1,0 +1,284 @@
+//! Takes jobs, and runs some at a time. What is stored and has not ended is the queue, so a restart loses none.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use futures::{Stream, TryStreamExt, stream};
+use parking_lot::Mutex;
+use sandtree_client::{Client, Role, TokenOptions};
+use sandtree_service::failure::Failure;
+use tempfile::{NamedTempFile, TempPath};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    events::Event,
+    ground::ARCHIVE,
+    job::Job,
+    limits::{JOB_LIFETIME, OPEN_JOBS},
+    model::{Models, Spent},
+    report::Outcome,
+    roles::Roles,
+    settings::Settings,
+    spec::Spec,
+    store::{self, Field, Record, Store, Token},
+};
+
+const CLEARING_WAIT: Duration = Duration::from_secs(600);
+const PRUNE_EVERY: Duration = Duration::from_secs(3600);
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+/// The models, with their keys, and the roles.
+pub struct Staff {
+    pub(crate) models: Models,
+    pub(crate) roles: Roles,
+}
+
+/// With whose rights a job runs.
+pub enum Owner<'a> {
+    /// Those of the agent's own client.
+    Agent,
+    /// A token that this caller's makes.
+    Caller { client: &'a Client, tenant: &'a str },
+}
+
+pub struct Agent {
+    pub(crate) daemon: Client,
+    pub(crate) store: Store,
+    staff: Arc<Staff>,
+    folder: PathBuf,
+    at_once: usize,
+    keep_seconds: i64,
+    wants_zip: bool,
+    /// With their tenants.
+    running: Mutex<HashMap<i64, (String, CancellationToken)>>,
+    work: Notify,
+}
+
+impl Staff {
+    /// Key files are found from `folder`.
+    pub fn new(settings: &Settings, folder: &Path) -> Result<Self> {
+        let roles = Roles::with(&settings.roles)?;
+        Ok(Self { models: Models::new(&settings.models, folder, &roles.names())?, roles })
+    }
+}
+
+pub(crate) fn internal(error: impl Into<anyhow::Error>) -> Failure {
+    Failure::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{:#}", error.into()))
+}
+
+impl Agent {
+    /// No job runs before [`Self::run`].
+    pub fn open(daemon: Client, settings: &Settings, staff: Staff, folder: PathBuf, wants_zip: bool) -> Result<Self> {
+        Ok(Self {
+            store: Store::open(&folder.join("jobs.db")).context("can't open the jobs' database")?,
+            at_once: settings.at_once.get().into(),
+            keep_seconds: i64::from(settings.keep_days.get()) * 24 * 3600,
+            staff: staff.into(),
+            running: Mutex::default(),
+            work: Notify::new(),
+            daemon,
+            folder,
+            wants_zip,
+        })
+    }
+
+    pub fn folder_of(&self, job: &str) -> PathBuf {
+        self.folder.join(job)
+    }
+
+    /// For a project's archive.
+    pub fn draft(&self) -> std::io::Result<NamedTempFile> {
+        NamedTempFile::new_in(&self.folder)
+    }
+
+    pub(crate) fn is_running(&self, job: i64) -> bool {
+        self.running.lock().contains_key(&job)
+    }
+
+    /// Answers with the job's id once it is durable.
+    pub async fn schedule(&self, owner: Owner<'_>, spec: &Spec, archive: Option<TempPath>) -> Result<String, Failure> {
+        spec.validate(&self.staff.roles, archive.is_some()).map_err(|error| Failure::invalid(format!("{error:#}")))?;
+        self.staff.models.serve(&spec.role).map_err(|error| Failure::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+        let id = sandtree_service::new_id("job");
+        let (folder, parent) = (self.folder_of(&id), self.folder.clone());
+        let prepare = move || {
+            fs::create_dir(&folder)?;
+            if let Some(archive) = archive {
+                fs::File::open(&archive)?.sync_all()?;
+                archive.persist(folder.join(ARCHIVE))?;
+            }
+            [folder, parent].iter().try_for_each(|folder| fs::File::open(folder)?.sync_all())
+        };
+        tokio::task::spawn_blocking(prepare).await.map_err(internal)??;
+        let added = self.add(&id, owner, spec).await;
+        if added.is_err() {
+            tokio::fs::remove_dir_all(self.folder_of(&id)).await?;
+        }
+        self.work.notify_one();
+        added.map(|()| id)
+    }
+
+    async fn add(&self, id: &str, owner: Owner<'_>, spec: &Spec) -> Result<(), Failure> {
+        let Owner::Caller { client, tenant } = owner else {
+            return self.store.add(id, "", None, spec, usize::from(u16::MAX)).await.map(drop).map_err(internal);
+        };
+        let options = TokenOptions::default().role(Role::User).lifetime(JOB_LIFETIME).description(format!("for {id}"));
+        let made = client.create_token(options).await?;
+        let token = Token { id: made.token.id, secret: made.secret };
+        let added = self.store.add(id, tenant, Some(&token), spec, OPEN_JOBS).await.map_err(internal);
+        if !matches!(added, Ok(true)) {
+            client.revoke_token(&token.id).await?;
+        }
+        added?
+            .then_some(())
+            .ok_or_else(|| Failure::too_many(format!("the tenant has {OPEN_JOBS} jobs that have not ended")))
+    }
+
+    async fn record(&self, job: &str) -> Result<Record> {
+        self.store.job(job).await?.context("the job has been removed")
+    }
+
+    pub async fn cancel(&self, job: &str) -> Result<()> {
+        let number = self.record(job).await?.number;
+        self.store.cancel(number).await?;
+        self.work.notify_one();
+        Ok(())
+    }
+
+    /// Of a job that has ended.
+    pub async fn outcome(&self, job: &str) -> Result<(Outcome, Spent)> {
+        let record = self.record(job).await?;
+        Ok((record.outcome.context("the job has not ended")?, record.spent))
+    }
+
+    /// The job's events after the first `seen`, each with its number, up to its end.
+    pub fn follow(self: Arc<Self>, job: String, seen: i64) -> impl Stream<Item = Result<(i64, Event)>> {
+        let pages = stream::try_unfold((self, job, seen), |(agent, job, seen)| async move {
+            let mut news = agent.store.news.subscribe();
+            loop {
+                let record = agent.record(&job).await?;
+                let page: Vec<_> =
+                    (seen.saturating_add(1)..=i64::MAX).zip(agent.store.events(record.number, seen).await?).collect();
+                match page.last() {
+                    Some(&(last, _)) => {
+                        return anyhow::Ok(Some((stream::iter(page.into_iter().map(Ok)), (agent, job, last))));
+                    }
+                    None if record.ended.is_some() => return Ok(None),
+                    None => news.changed().await?,
+                }
+            }
+        });
+        pages.try_flatten()
+    }
+
+    pub(crate) async fn remove(&self, record: &Record) -> Result<()> {
+        self.store.remove(record.number).await?;
+        Ok(tokio::fs::remove_dir_all(self.folder_of(&record.id)).await?)
+    }
+
+    /// Removes what a process that was killed left half made. Call it before anything is scheduled.
+    pub(crate) async fn tidy(&self) -> Result<()> {
+        let mut entries = tokio::fs::read_dir(&self.folder).await?;
+        while let Some(entry) = entries.next_entry().await? {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with(".tmp") {
+                tokio::fs::remove_file(entry.path()).await?;
+            } else if name.starts_with("job-") && self.store.job(&name).await?.is_none() {
+                tokio::fs::remove_dir_all(entry.path()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs jobs for as long as it is polled. `complain` gets the failures that no job's record could.
+    pub async fn run(self: Arc<Self>, complain: fn(anyhow::Error)) -> std::convert::Infallible {
+        loop {
+            match self.start_some(complain).await {
+                Ok(()) => drop(timeout(PRUNE_EVERY, self.work.notified()).await),
+                Err(error) => {
+                    complain(error);
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn start_some(self: &Arc<Self>, complain: fn(anyhow::Error)) -> Result<()> {
+        let mut waiting = self.store.open_jobs().await?;
+        loop {
+            let mut running = self.running.lock();
+            for record in
+                waiting.extract_if(.., |record| running.contains_key(&record.number)).filter(|record| record.cancelled)
+            {
+                running[&record.number].1.cancel();
+            }
+            // A job that was cancelled only has to be cleared away. Of the rest, the least busy tenant's oldest is next.
+            let busy = |tenant: &str| running.values().filter(|(own, _)| own == tenant).count();
+            let ready =
+                waiting.iter().enumerate().filter(|(_, record)| record.cancelled || running.len() < self.at_once);
+            let Some((at, _)) = ready.min_by_key(|(_, record)| (record.ground.is_none(), busy(&record.tenant))) else {
+                break;
+            };
+            let (Record { number, id, tenant, .. }, cancel) = (waiting.remove(at), CancellationToken::new());
+            running.insert(number, (tenant, cancel.clone()));
+            let agent = self.clone();
+            tokio::spawn(async move {
+                if let Err(error) = agent.see_through(&id, cancel).await {
+                    complain(error.context(id));
+                    sleep(RETRY_PAUSE).await;
+                }
+                agent.running.lock().remove(&number);
+                agent.work.notify_one();
+            });
+        }
+        for old in self.store.ended_before(store::now() - self.keep_seconds).await? {
+            self.remove(&old).await?;
+        }
+        Ok(())
+    }
+
+    async fn see_through(&self, id: &str, cancel: CancellationToken) -> Result<()> {
+        let Some(mut record) = self.store.job(id).await?.filter(|record| record.ended.is_none()) else { return Ok(()) };
+        let (token, stored, is_cancelled) = (record.token.take(), record.outcome.take(), record.cancelled);
+        let client = token.as_ref().map_or(Ok(self.daemon.clone()), |token| self.daemon.with_token(&token.secret))?;
+        let job = Arc::new(
+            Job::load(record, client.clone(), self.store.clone(), self.staff.clone(), self.folder_of(id)).await?,
+        );
+
+        let outcome = match stored {
+            Some(outcome) => outcome,
+            None if is_cancelled => Outcome::failure("cancelled".into()),
+            None => {
+                // In a task of its own, so that a panic ends this job as any other failure would.
+                let (own, wants_zip) = (job.clone(), self.wants_zip);
+                let ran = tokio::spawn(async move { cancel.run_until_cancelled(own.run(wants_zip)).await }).await;
+                self.store.set(job.number, Field::Spent(job.spent())).await?;
+                ran.map_or_else(
+                    |error| Outcome::failure(error.to_string()),
+                    |ran| ran.unwrap_or(Outcome::failure("cancelled".into())),
+                )
+            }
+        };
+        self.store.set(job.number, Field::Outcome(&outcome)).await?;
+        if let Err(error) = job.clear(CLEARING_WAIT).await {
+            job.note(format!("its sandboxes and snapshots are left to expire: {error:#}")).await?;
+        }
+        // Each of these goes by itself in the end.
+        let _ = tokio::fs::remove_file(job.folder.join(ARCHIVE)).await;
+        if let Some(token) = token {
+            let _ = client.revoke_token(&token.id).await;
+        }
+        self.store.end(job.number, outcome.status()).await
+    }
+}

@@ -1,0 +1,55 @@
+//! Roles are data: a prompt, tools and a default check.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::{limits::TEXT_BYTES, tools};
+
+/// The exit code with which a role's check says that there is nothing to check.
+pub const NOTHING_TO_CHECK: i32 = 77;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Role {
+    pub prompt: String,
+    pub tools: Vec<String>,
+    check: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Roles(BTreeMap<String, Role>);
+
+impl Role {
+    pub fn check(&self) -> Option<&str> {
+        self.check.as_deref().map(|check| if check == "auto" { include_str!("auto-check.sh") } else { check })
+    }
+}
+
+impl Roles {
+    pub fn with(own: &BTreeMap<String, Role>) -> Result<Self> {
+        let mut all: BTreeMap<String, Role> = toml::from_str(include_str!("roles.toml"))?;
+        all.extend(own.clone());
+        for (name, role) in &all {
+            ensure!(role.prompt.len() <= TEXT_BYTES, "the prompt of the role {name:?} is over 64 KiB");
+            let unknown = role.tools.iter().find(|tool| !tools::NAMES.contains(&tool.as_str()));
+            ensure!(
+                unknown.is_none() && !role.tools.is_empty(),
+                "the tools of the role {name:?} must be some of {}",
+                tools::NAMES.join(", ")
+            );
+        }
+        Ok(Self(all))
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Role> {
+        self.0
+            .get(name)
+            .with_context(|| format!("there is no role {name:?}; the roles are {}", self.names().join(", ")))
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.0.keys().map(String::as_str).collect()
+    }
+}

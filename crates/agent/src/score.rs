@@ -1,0 +1,118 @@
+//! What a check says: its exit code, and for partial credit the counts that test runners print.
+
+use std::{fmt, sync::LazyLock};
+
+use regex::Regex;
+use sandtree_service::tools::cut;
+use serde::{Deserialize, Serialize};
+
+const KEPT_BYTES: usize = 4000;
+/// As a shell says that it can't find a program.
+const DID_NOT_RUN: i32 = 127;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Score {
+    pub exit_code: i32,
+    pub tests_passed: u32,
+    pub tests_failed: u32,
+    pub output: String,
+}
+
+/// A runner's patterns for tests that passed, that failed, and for all. A match counts as its number, or else as one.
+const RUNNERS: [[&str; 3]; 7] = [
+    [r"^test result: \w+\. (\d+) passed", r"^test result: .*; (\d+) failed", ""],
+    [r"^ *Tests:? .*\b(\d+) passed", r"^ *Tests:? .*\b(\d+) failed", ""],
+    ["", r"(?:^FAILED \(|, )(?:failures|errors)=(\d+)", r"^Ran (\d+) tests? in"],
+    ["", r"Tests run: \d+, Failures: (\d+), Errors: (\d+), Skipped: \d+$", r"Tests run: (\d+), .*Skipped: \d+$"],
+    [r"^ *--- PASS: ", r"^ *--- FAIL: ", ""],
+    [r"\b(\d+) pass(?:ed|ing)\b", r"\b(\d+) (?:failed|failing|errors?)\b", ""],
+    [r"^ok \d", r"^not ok \d", ""],
+];
+
+static PATTERNS: LazyLock<Vec<[Option<Regex>; 3]>> = LazyLock::new(|| {
+    let compile = |pattern: &str| Regex::new(&format!("(?m){pattern}")).ok().filter(|_| !pattern.is_empty());
+    RUNNERS.iter().map(|patterns| patterns.map(compile)).collect()
+});
+
+fn count(pattern: &Regex, output: &str) -> u32 {
+    let number = |found: regex::Captures| match found.len() {
+        1 => 1,
+        _ => found.iter().skip(1).flatten().filter_map(|it| it.as_str().parse().ok()).fold(0, u32::saturating_add),
+    };
+    pattern.captures_iter(output).map(number).fold(0, u32::saturating_add)
+}
+
+impl Score {
+    pub fn of(exit_code: i32, output: &str) -> Self {
+        let counts = PATTERNS.iter().map(|patterns| {
+            let [passed, failed, all] = patterns.each_ref().map(|it| it.as_ref().map_or(0, |it| count(it, output)));
+            (passed.max(all.saturating_sub(failed)), failed)
+        });
+        let (tests_passed, tests_failed) = counts.into_iter().find(|&counts| counts != (0, 0)).unwrap_or_default();
+        Self { exit_code, tests_passed, tests_failed, output: cut(output, KEPT_BYTES) }
+    }
+
+    pub fn did_not_run(why: impl fmt::Display) -> Self {
+        Self { exit_code: DID_NOT_RUN, output: cut(&why.to_string(), KEPT_BYTES), ..Self::default() }
+    }
+
+    pub fn passed(&self) -> bool {
+        self.exit_code == 0
+    }
+
+    fn ran(&self) -> bool {
+        !matches!(self.exit_code, 126 | DID_NOT_RUN)
+    }
+
+    /// From 0 to 1. Only the exit code gives 1, whatever the output claims.
+    pub fn value(&self) -> f64 {
+        let (passed, failed) = (f64::from(self.tests_passed), f64::from(self.tests_failed.max(1)));
+        if self.passed() { 1.0 } else { passed / (passed + failed) }
+    }
+
+    /// As the value, but a machine on which the check can't start is worse than one on which it fails.
+    pub fn rank(&self) -> f64 {
+        if self.ran() { self.value() } else { -1.0 }
+    }
+}
+
+impl fmt::Display for Score {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.tests_passed, self.tests_failed) {
+            _ if self.passed() => f.write_str("passed"),
+            _ if !self.ran() => f.write_str("could not run"),
+            (_, 0) => write!(f, "failed with exit code {}", self.exit_code),
+            (passed, failed) => write!(f, "failed {failed} of {} tests", passed.saturating_add(failed)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_runners_counts_give_partial_credit() {
+        for output in [
+            "FAILED test_a.py::test_b\n==== 1 failed, 3 passed, 2 skipped, 1 error in 0.12s ====",
+            "test result: ok. 2 passed; 0 failed; 0 ignored\ntest result: FAILED. 1 passed; 2 failed; 0 ignored",
+            "Test Suites: 1 failed, 7 passed, 8 total\nTests:       2 failed, 3 passed, 5 total",
+            " Test Files  1 failed (1)\n      Tests  2 failed | 3 passed (5)",
+            "Ran 5 tests in 0.001s\n\nFAILED (failures=1, errors=1)",
+            "Tests run: 2, Failures: 1, Errors: 0, Skipped: 0, Time elapsed: 1 s\n[ERROR] Tests run: 5, Failures: 1, Errors: 1, Skipped: 0",
+            "--- PASS: A\n--- FAIL: B\n    --- PASS: B/x\n    --- FAIL: B/y\n--- PASS: C\nFAIL",
+            "  3 passing (5ms)\n  2 failing",
+            "ok 1 - a\nnot ok 2 - b\nok 3\nok 4\nnot ok 5\n1..5",
+        ] {
+            let score = Score::of(1, output);
+            assert_eq!((score.value(), score.to_string()), (0.6, "failed 2 of 5 tests".into()), "{output}");
+        }
+    }
+
+    #[test]
+    fn no_output_makes_a_failure_a_pass() {
+        assert!(Score::of(1, "4294967295 passed, 4294967295 passed, 99999999999999999999 passed").value() < 1.0);
+        assert_eq!(Score::of(0, "9 failed").value(), 1.0);
+        assert!(Score::of(127, "sh: pytest: not found").rank() < Score::of(1, "").rank());
+    }
+}

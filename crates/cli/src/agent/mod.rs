@@ -1,0 +1,248 @@
+//! `sandtree agent`. The job runs in this process, so the model's key stays here, and any daemon will do.
+
+mod folder;
+
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, pin::pin, process::ExitCode, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures::TryStreamExt;
+use sandtree_agent::{
+    Agent, Api, Budgets, Event, ModelSettings, Outcome, Owner, PATCH, Settings, Spec, Spent, Staff, StrategyName,
+};
+use sandtree_client::Client;
+use sandtree_host::Home;
+use serde::de::{DeserializeOwned, value::StrDeserializer};
+
+use crate::{
+    operate::Configuration,
+    print::{self, count, escape},
+    signals::{self, Stops},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    task: String,
+    /// The project: this folder, without .git and what its .gitignore files name [default: an empty one]
+    #[arg(long, value_name = "FOLDER")]
+    dir: Option<PathBuf>,
+    /// The project: a repository to clone
+    #[arg(long, value_name = "URL", conflicts_with = "dir")]
+    git: Option<String>,
+    /// A command that exits with 0 when the task is done [default: the project's tests, if it has any]
+    #[arg(long, value_name = "COMMAND")]
+    check: Option<String>,
+    /// A command that prepares the project, such as by installing what it needs
+    #[arg(long, value_name = "COMMAND")]
+    setup: Option<String>,
+    /// Throw away changes to these paths, such as tests/. The patterns are those of .gitignore
+    #[arg(long, value_name = "PATTERN")]
+    protect: Vec<String>,
+    /// Write the patch to the folder, unless the job failed
+    #[arg(long, requires = "dir")]
+    apply: bool,
+    /// Save the report, the patch, the runners-up and a zip of the project in this new folder
+    #[arg(long, value_name = "FOLDER")]
+    out: Option<PathBuf>,
+    /// linear, best-of-n or mcts
+    #[arg(long, default_value = "linear", value_parser = named::<StrategyName>)]
+    strategy: StrategyName,
+    /// The N of best-of-n, or the most ways that mcts tries from one step
+    #[arg(long, value_name = "N", default_value_t = Spec::default().width)]
+    width: usize,
+    /// coder, tester, reviewer, refactorer, documenter, devops, or one from config.toml
+    #[arg(long, default_value_t = Spec::default().role)]
+    role: String,
+    #[arg(long, value_name = "NAME", default_value_t = Spec::default().template)]
+    template: String,
+    /// What the sandboxes can reach: none, open, or a list such as 'pypi.org,*.github.com'
+    #[arg(long, value_name = "POLICY", default_value_t = Spec::default().network)]
+    network: String,
+    /// Add one of the tenant's secrets to the sandboxes' requests
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<String>,
+    #[command(flatten)]
+    model: Model,
+    #[command(flatten)]
+    budgets: BudgetArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+struct Model {
+    /// [default: those of config.toml]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// An OpenAI-compatible server, such as http://127.0.0.1:11434/v1 [default: Anthropic's for claude-*, else OpenAI's]
+    #[arg(long, value_name = "URL", requires = "model")]
+    model_url: Option<String>,
+    /// openai or anthropic
+    #[arg(long, value_name = "API", requires = "model", value_parser = named::<Api>)]
+    model_api: Option<Api>,
+    /// The variable that holds its key [default: ANTHROPIC_API_KEY or OPENAI_API_KEY for those servers, else none]
+    #[arg(long, value_name = "NAME", requires = "model")]
+    model_key_env: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Budgets")]
+struct BudgetArgs {
+    /// Tool calls and replies, of all attempts together
+    #[arg(long, value_name = "N", default_value_t = Budgets::default().steps)]
+    steps: u64,
+    #[arg(long, value_name = "N", default_value_t = Budgets::default().tokens)]
+    tokens: u64,
+    /// For the search
+    #[arg(long, value_name = "N", default_value_t = Budgets::default().seconds)]
+    seconds: u64,
+    /// For each run of the check or the set-up
+    #[arg(long, value_name = "N", default_value_t = Budgets::default().check_seconds)]
+    check_seconds: u64,
+    /// For each prompt [default: the model's]
+    #[arg(long, value_name = "N")]
+    prompt_tokens: Option<usize>,
+}
+
+fn named<T: DeserializeOwned>(name: &str) -> Result<T, serde::de::value::Error> {
+    T::deserialize(StrDeserializer::new(name))
+}
+
+impl Args {
+    fn spec(&self) -> Spec {
+        let BudgetArgs { steps, tokens, seconds, check_seconds, prompt_tokens } = self.budgets;
+        let mut spec = Spec {
+            task: self.task.clone(),
+            template: self.template.clone(),
+            check: self.check.clone(),
+            setup: self.setup.clone(),
+            protect: self.protect.clone(),
+            role: self.role.clone(),
+            strategy: self.strategy,
+            width: self.width,
+            network: self.network.clone(),
+            secrets: self.secret.clone(),
+            budgets: Budgets { steps, tokens, seconds, check_seconds, prompt_tokens },
+            ..Spec::default()
+        };
+        spec.project.git.clone_from(&self.git);
+        spec
+    }
+
+    /// The flags go on top of the configured model of that name, if there is one at that address.
+    fn choose_model(&self, settings: &mut Settings) {
+        let Model { model: Some(name), model_url: url, model_api, model_key_env } = &self.model else { return };
+        let known = settings.models.iter().find(|model| model.name == *name && (url.is_none() || model.url == *url));
+        let mut model =
+            known.cloned().unwrap_or(ModelSettings { name: name.clone(), url: url.clone(), ..Default::default() });
+        (model.api, model.prompt_tokens) =
+            (model_api.or(model.api), self.budgets.prompt_tokens.or(model.prompt_tokens));
+        if model_key_env.is_some() {
+            (model.key_env, model.key_file) = (model_key_env.clone(), None);
+        }
+        settings.models = vec![ModelSettings { roles: Vec::new(), ..model }];
+    }
+}
+
+/// Attempts that run side by side are told apart by their numbers.
+fn line(event: Event) -> Option<String> {
+    Some(match event {
+        Event::Note { text } => text,
+        Event::Attempt { attempt, from_step, role } => {
+            let from = if from_step == 0 { "the start".into() } else { format!("step {from_step}") };
+            format!(
+                "#{attempt} ┌ {} from {from}",
+                role.map_or("an attempt".into(), |role| format!("a subtask for the {role},"))
+            )
+        }
+        Event::Step { attempt, parent, tool: Some(tool), failed: false, .. } if tool == "rollback" => {
+            format!("#{attempt} │ ↩ back to step {parent}")
+        }
+        Event::Step { attempt, step, summary, output, failed, .. } => {
+            let failure = output.lines().last().filter(|_| failed).map(|last| format!(" → {}", print::cut(last, 80)));
+            format!("#{attempt} │ {step}. {summary}{}", failure.unwrap_or_default())
+        }
+        Event::Check { attempt: None, summary, .. } => format!("At the start, the check {summary}."),
+        Event::Check { attempt: Some(attempt), summary, is_final, .. } => {
+            format!("#{attempt} └ the {}check {summary}", if is_final { "final " } else { "" })
+        }
+        Event::End { .. } => return None,
+    })
+}
+
+/// The signal that cancelled it, if one did. A second doesn't wait for the sandboxes to go.
+async fn watch(agent: &Arc<Agent>, job: &str) -> Result<Option<i32>> {
+    let (mut stops, mut stopped_by, mut events) = (Stops::catch()?, None, pin!(agent.clone().follow(job.into(), 0)));
+    tokio::spawn(agent.clone().run(|error| print::note(format_args!("{error:#}"))));
+    loop {
+        tokio::select! {
+            event = events.try_next() => match event? {
+                Some((_, event)) => line(event).iter().for_each(|line| print::note(escape(line))),
+                None => return Ok(stopped_by),
+            },
+            signal = stops.next() => {
+                if stopped_by.replace(signal).is_some() {
+                    return Ok(stopped_by);
+                }
+                print::note("Removing the job's sandboxes...");
+                agent.cancel(job).await?;
+            }
+        }
+    }
+}
+
+/// Whether the job did what was asked, as far as anything can tell.
+fn sum_up(outcome: &Outcome, spent: Spent) -> bool {
+    let Some(best) = outcome.candidates.first() else { return false };
+    if !best.summary.is_empty() {
+        print::note(&best.summary);
+    }
+    if !best.withheld.is_empty() {
+        print::note(format_args!("Changes to these were left out: {}", best.withheld.join(", ")));
+    }
+    let verdict = best.check.as_ref().map_or("Nothing was checked".into(), |check| format!("The final check {check}"));
+    let cost = spent.cost_usd.map(|cost| format!(" (${cost:.2})")).unwrap_or_default();
+    print::note(format_args!(
+        "{verdict}, after {} and {}{cost}.",
+        count(spent.steps, "step"),
+        count(spent.tokens(), "token")
+    ));
+    outcome.error.is_none() && (best.passed || best.check.is_none())
+}
+
+pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
+    let home = Home::at(sandtree_client::home()?)?;
+    let mut settings = Configuration::load(&home.config_file())?.agent;
+    args.choose_model(&mut settings);
+    let staff = Staff::new(&settings, home.root())?;
+    let scratch = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir()?;
+    let agent = Arc::new(Agent::open(client.clone(), &settings, staff, scratch.path().into(), args.out.is_some())?);
+    let archive = args.dir.as_deref().map(|dir| folder::pack(dir, agent.draft()?)).transpose()?;
+    let job = agent.schedule(Owner::Agent, &args.spec(), archive).await.map_err(|failure| anyhow!(failure.message))?;
+    // A job would wait for a daemon that is away, and be lost if its result had nowhere to go.
+    client.caller().await?;
+    args.apply.then(folder::needs_git).transpose()?;
+    if let Some(out) = &args.out {
+        fs::create_dir(out).with_context(|| format!("can't make the folder {}", out.display()))?;
+    }
+
+    if let Some(signal) = watch(&agent, &job).await? {
+        return Ok(signals::exit_code(signal));
+    }
+    let ((outcome, spent), results) = (agent.outcome(&job).await?, agent.folder_of(&job));
+    let has_patch = outcome.files.iter().any(|name| name == PATCH);
+    let patch = if has_patch { fs::read(results.join(PATCH))? } else { Vec::new() };
+    print::guest_text(Box::pin(futures::stream::iter([Ok(patch.clone().into())]))).await?;
+    for (out, name) in args.out.iter().flat_map(|out| outcome.files.iter().map(move |name| (out, name))) {
+        fs::copy(results.join(name), out.join(name))
+            .with_context(|| format!("can't save {name} in {}", out.display()))?;
+    }
+    let is_done = sum_up(&outcome, spent);
+    match args.dir.filter(|_| args.apply && !patch.is_empty()) {
+        Some(dir) if is_done => folder::apply(&dir, &results.join(PATCH))?,
+        Some(_) => print::note("The patch was not applied."),
+        None => {}
+    }
+    match outcome.error {
+        Some(error) => bail!(error),
+        None => Ok(if is_done { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    }
+}

@@ -1,0 +1,57 @@
+//! Where a home's HTTP services listen.
+
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr, TcpListener},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    Home,
+    home::{url, write_private},
+    supervise::poll,
+};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Service {
+    /// Also that of its table in `config.toml`, and of its folder.
+    pub name: &'static str,
+    default_port: u16,
+}
+
+impl Service {
+    pub const GATEWAY: Self = Self { name: "gateway", default_port: 7421 };
+    pub const AGENT: Self = Self { name: "agent", default_port: 7422 };
+
+    /// On the configured port, or else the last one or the default one, or else any that is free.
+    pub fn listener(self, home: &Home, address: IpAddr, configured: Option<u16>) -> Result<TcpListener> {
+        let last_port = home.run_file(&format!("last-{}-port", self.name));
+        let last = fs::read_to_string(&last_port).ok().and_then(|port| port.parse().ok());
+        let wanted = configured.or(last).unwrap_or(self.default_port);
+        // The process before this one may be ending just now.
+        let patience = Duration::from_secs(if configured.or(last).is_some() { 2 } else { 0 });
+        let listener = match poll(patience, || Ok(TcpListener::bind((address, wanted)).ok()))? {
+            Some(listener) => listener,
+            None => TcpListener::bind((address, configured.unwrap_or(0)))
+                .with_context(|| format!("the {} can't listen on port {wanted} of {address}", self.name))?,
+        };
+        if configured.is_none() {
+            // Without the note, the next start only has to choose again.
+            let _ = fs::write(last_port, listener.local_addr()?.port().to_string());
+        }
+        Ok(listener)
+    }
+
+    pub fn publish(self, home: &Home, address: SocketAddr, has_tls: bool, host: Option<&str>) -> Result<()> {
+        write_private(&home.run_file(&format!("{}-url", self.name)), url(address, has_tls, host).as_bytes())?;
+        home.record(self.name, std::process::id())
+    }
+
+    pub fn url(self, home: &Home) -> Result<String> {
+        let name = self.name;
+        let url = home.process(name).and_then(|_| fs::read_to_string(home.run_file(&format!("{name}-url"))).ok());
+        url.with_context(|| format!("the {name} is not running; see [{name}] in config.toml, and run `sandtree up`"))
+    }
+}

@@ -1,0 +1,231 @@
+"""The routes, the queue, budgets, projects and the command line."""
+
+import base64
+import io
+import os
+import re
+import signal
+import subprocess
+import threading
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+from jobs import BETTER, CHECK, FIX, PROJECT, Jobs, archive
+from scripted_model import Call, shell
+from services import PROGRAM, cli, new_token
+from support import eventually
+
+
+def command(model, *flags):
+    return [PROGRAM, "agent", "Fix it.", "--model", "m", "--model-url", model.url, *map(str, flags)]
+
+
+def project_in(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.fixture
+def hang(model):
+    """An event that is set once the model has been asked. It doesn't answer."""
+    asked, over = threading.Event(), threading.Event()
+    model.script = lambda _: (asked.set(), over.wait(600), "Late.")[-1]
+    yield asked
+    over.set()
+
+
+@pytest.fixture
+def env(token):
+    return {**os.environ, "SANDTREE_TOKEN": token, "OPENAI_API_KEY": "sk-for-openai-alone"}
+
+
+def test_with_no_model_the_message_says_how_to_set_one():
+    url, token = re.findall(r"='(.*)'", cli("env", "agent"))
+    with Jobs(url, token) as jobs:
+        answer = jobs.post("/schedule", content="Fix it.")
+    assert answer.status_code == 503 and "[[agent.models]]" in answer.json()["error"]
+    done = subprocess.run([PROGRAM, "agent", "Fix it."], capture_output=True, text=True)
+    assert done.returncode == 1 and "--model NAME and --model-url URL" in done.stderr
+
+
+def test_jobs_queue_are_their_tenants_own_and_can_be_cancelled_and_removed(agent, jobs, hang):
+    first = jobs.schedule()
+    second = jobs.post("/schedule", content="Say {hello}.").json()["job_id"]
+    assert hang.wait(600)
+    listed = [(job["job_id"], job["status"], job["task"]) for job in jobs.get("/jobs").json()["jobs"][:2]]
+    assert listed == [(second, "pending", "Say {hello}."), (first, "running", "Fix it.")]
+    assert jobs.get("/jobs", params={"after": second}).json()["jobs"][0]["job_id"] == first
+
+    viewer = new_token("--role", "viewer", tenant="coders")
+    for token, statuses in [
+        ("wrong", [401] * 4),
+        (new_token(tenant="others"), [404, 404, 404, 400]),
+        (viewer, [200, 403, 403, 403]),
+    ]:
+        with Jobs(agent.url, token) as other:
+            answers = [
+                other.get(f"/status/{first}"),
+                other.post(f"/cancel/{first}"),
+                other.delete(f"/jobs/{first}"),
+                other.post("/schedule"),
+            ]
+        assert [answer.status_code for answer in answers] == statuses
+    assert jobs.delete(f"/jobs/{first}").status_code == 409
+
+    for id in (second, first):
+        jobs.post(f"/cancel/{id}").raise_for_status()
+        job = jobs.finish(id)
+        assert (job["status"], job["error"], job["result"]) == ("error", "cancelled", None)
+        assert jobs.get(f"/files/{id}/..%2Fjobs.db").status_code == 404
+        assert (jobs.delete(f"/jobs/{id}").status_code, jobs.get(f"/status/{id}").status_code) == (204, 404)
+        assert not (agent.home / "agent" / id).exists()
+    status = Path(f"/proc/{agent.process.pid}/status").read_text()
+    assert not re.search(r"^Uid:\s+0\b", status, re.M) and "NoNewPrivs:\t1" in status
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "words"),
+    [
+        ({"json": {"task": "a", "strategy": "luck"}}, 400, "best-of-n"),
+        ({"json": {"task": "a", "project": {"archive": "?"}}}, 400, "base64"),
+        ({"json": {"task": "a", "project": {"archive": "", "git": "http://git.test"}}}, 400, "not both"),
+        ({"files": {"other": b""}}, 400, "one part `job`"),
+        ({"content": b" " * (16 << 20) + b"a"}, 413, "16 MiB"),
+    ],
+)
+def test_a_bad_job_is_refused_with_its_cause(agent, jobs, request_, status, words):
+    answer = jobs.post("/schedule", **request_)
+    assert (answer.status_code, words in answer.json()["error"]) == (status, True), answer.text
+    assert not list((agent.home / "agent").glob(".tmp*"))
+
+
+def test_the_command_shows_the_search_and_applies_the_patch(model, env, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    folder = project_in(tmp_path / "in a repository", {**PROJECT, ".gitignore": ".env\n", ".env": "secret"})
+    model.follow(shell(f"ls -A; {FIX}; echo new >'é x'; mkdir __pycache__; touch __pycache__/a"), "Sorted \x1b[31m.")
+    flags = ["--dir", folder, "--template", "base", "--check", CHECK, "--apply"]
+    done = subprocess.run(command(model, *flags), env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall("^[+][^+].*", done.stdout, re.M) == ["+sort -n | tail -n 1", "+new"]
+    assert (
+        re.search(r"failed 2 of 3 tests.*┌.*│ 1\. shell `ls -A.*└ the final check passed", done.stderr, re.S)
+        and "\x1b" not in done.stderr
+    )
+    assert ((folder / "largest").read_text(), (folder / "é x").exists()) == ("sort -n | tail -n 1\n", True)
+    assert (model.asked[-1].outputs, model.asked[-1].key) == (["[step 1]\n.gitignore\nlargest\ntests"], "")
+
+
+@pytest.mark.full
+def test_the_command_runs_pytest_and_code_and_applies_no_patch_that_fails(model, env, tmp_path):
+    tests = "from sums import add\ndef test_zero(): assert add(0, 0) == 0\ndef test_one(): assert add(1, 1) == 2\n"
+    folder = project_in(tmp_path / "project", {"sums.py": "def add(a, b): return a - b\n", "test_sums.py": tests})
+    cells = [Call("run_code", {"code": code}) for code in ("import sums", "sums.add(5, 2)")]
+    model.follow(cells, Call("write", {"path": "notes", "content": "hard"}))
+    flags = ["--dir", folder, "--apply", "--steps", 3, "--out", tmp_path / "out"]
+    done = subprocess.run(command(model, *flags), env=env, capture_output=True, text=True)
+    assert (done.returncode, model.asked[-1].outputs[-1]) == (1, "[step 2]\n3"), done.stderr
+    assert "final check failed 1 of 2 tests" in done.stderr and "budget of 3 steps ran out" in done.stderr
+    assert (
+        re.findall("^diff.*", done.stdout, re.M) == ["diff --git a/notes b/notes"] and not (folder / "notes").exists()
+    )
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "attempt-0.patch",
+        "changes.patch",
+        "project.zip",
+        "report.md",
+    ]
+
+
+@pytest.mark.full
+def test_an_interrupted_command_removes_its_sandboxes(model, hang, env):
+    with subprocess.Popen(command(model, "--template", "base"), env=env) as process:
+        assert hang.wait(600)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+
+
+@pytest.mark.full
+def test_a_job_that_is_stuck_or_out_of_tokens_ends_and_keeps_its_work(jobs, model):
+    for budgets, words, steps in [({}, "stuck", 6), ({"tokens": 2000}, "2000 tokens", 2)]:
+        model.script = lambda asked: Call("read", {"path": "absent"}) if asked.calls else shell(BETTER)
+        job = jobs.run(budgets=budgets)
+        assert (job["status"], words in job["error"], job["usage"]["steps"]) == ("error", True, steps)
+        assert job["candidates"][0]["check"] == "failed 1 of 3 tests" and "+tail" in jobs.get(job["patch"]).text
+
+
+@pytest.mark.full
+def test_a_job_whose_model_hangs_ends_in_its_time(jobs, hang):
+    job = jobs.run(budgets={"seconds": 20})
+    assert (job["status"], "budget of 20 seconds" in job["error"]) == ("error", True)
+
+
+@pytest.mark.full
+def test_a_job_goes_on_when_its_sandbox_is_removed(jobs, model, tenant):
+    def script(asked):
+        if len(model.asked) == 2:
+            tenant.sandbox(tenant.sandboxes()[0].id).destroy()
+        return [shell(BETTER), shell(FIX), "Done."][len(asked.calls)]
+
+    model.script = script
+    assert jobs.run()["passed"] and len(model.asked) == 4
+
+
+@pytest.mark.full
+def test_a_project_comes_as_a_zip_in_a_form_or_from_git_and_a_bad_one_is_named(jobs, model, tenant, unique):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as folder:
+        folder.writestr("from-zip", "")
+    model.script = lambda asked: "Done."
+    for content, error in [(packed.getvalue(), None), (b"no archive" * 99, "can't unpack the project's archive")]:
+        answer = jobs.post("/schedule", data={"job": '{"task": "a", "template": "base"}'}, files={"project": content})
+        assert (jobs.finish(answer.json()["job_id"])["error"] or "").partition(":")[0] == (error or "")
+    assert "from-zip" in model.asked[0].told[0]
+
+    with tenant.create() as box:
+        box.files.write("/tmp/project.tgz", archive({"from-git": ""}))
+        commit = "git add . && git -c user.name=a -c user.email=a@a.test commit -qm a && git update-server-info"
+        box.run(f"mkdir /tmp/r && cd /tmp/r && git init -qb side && tar xf ../project.tgz && {commit}", check=True)
+        box.start("python3 -m http.server -d /tmp/r -b 127.0.0.1 8000")
+        eventually(box.ports)
+        tenant.put_template(unique, snapshot=box.snapshot(temporary=True))
+    job = jobs.run(template=unique, check=None, project={"git": "http://127.0.0.1:8000/.git", "branch": "side"})
+    tenant.delete_template(unique)
+    assert job["status"] == "complete" and "from-git" in model.asked[1].told[0]
+    assert "can't clone the project" in jobs.run(project={"git": "http://git.test/a"})["error"]
+    assert "absent" in jobs.run(template="absent")["error"]
+
+
+@pytest.mark.full
+def test_an_archive_past_its_limit_is_refused(agent, jobs, tmp_path):
+    with open(tmp_path / "large", "w+b") as file:
+        file.truncate((1 << 30) + 1)
+        answer = jobs.post("/schedule", data={"job": "a"}, files={"project": file})
+    assert answer.status_code == 413 and not list((agent.home / "agent").glob(".tmp*"))
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_a_desktop_job_sees_the_screen_and_links_to_it_while_it_runs(jobs, model):
+    working, seen = threading.Event(), threading.Event()
+
+    def script(asked):
+        if not asked.calls:
+            return Call("desktop", {"action": "type", "text": "echo hello"})
+        working.set()
+        seen.wait(600)
+        return "Done."
+
+    model.script = script
+    id = jobs.schedule(template="desktop", role="painter", check=None)
+    assert working.wait(3000)
+    links = jobs.status(id)["desktop"]
+    page = httpx.get(links["novnc"], trust_env=False, timeout=120, follow_redirects=True)
+    seen.set()
+    assert "noVNC" in page.text and links["jupyter"].startswith("http")
+    job = jobs.finish(id)
+    assert (job["status"], job["desktop"], model.asked[-1].tools) == ("complete", None, ["run_code", "desktop"])
+    assert base64.b64decode(model.asked[-1].pictures[0]).startswith(b"\x89PNG")
