@@ -13,8 +13,8 @@ use crate::{
     lessons,
     limits::REPEATS,
     machines::{self, PROJECT, WORK},
-    model::{Call, Tool},
-    tools::{self, Output, Request},
+    model::{Call, Reply, Tool},
+    tools::{self, Output, Request, delegate},
     tree::{Step, Tree, one_line},
 };
 
@@ -39,11 +39,9 @@ fn task(job: &Job, ground: &Ground, subtask: Option<&str>) -> String {
     let listing = if ground.listing.is_empty() { "nothing\n" } else { &ground.listing };
     let mut text =
         format!("{}\n\nThe project is in {PROJECT}, and began with:\n{listing}", subtask.unwrap_or(&spec.task));
-    if let Some(baseline) = ground.baseline.as_ref().filter(|_| subtask.is_none()) {
-        let check = spec.check.as_ref().map_or("the project's tests".into(), |check| format!("`{check}`"));
-        text += &format!(
-            "\nYour changes will be checked on a clean machine with {check}. At the start the check {baseline}."
-        );
+    if let (Some(check), Some(baseline), None) = (&ground.check, &ground.baseline, subtask) {
+        text +=
+            &format!("\nYour changes will be checked on a clean machine with `{check}`. At the start it {baseline}.");
     }
     if !spec.protect.is_empty() {
         text += &format!("\nChanges to these are thrown away: {}", spec.protect.join(" "));
@@ -94,14 +92,14 @@ pub fn work<'a>(job: &'a Job, ground: &'a Ground, attempt: usize) -> BoxFuture<'
         if let Some(stuck) = ending() {
             return Ok(stuck);
         }
-        let worker = Worker::new(job, ground, attempt).await?;
-        loop {
-            worker.turn().await?;
-            if let Some(stuck) = ending() {
-                job.machines.remove(&worker.sandbox).await?;
-                return Ok(stuck);
+        let mut worker = Worker::new(job, ground, attempt).await?;
+        let ended = loop {
+            if let Some(ended) = worker.turn().await.map(|()| ending()).transpose() {
+                break ended;
             }
-        }
+        };
+        let removed = job.machines.remove(&worker.sandbox).await;
+        ended.and_then(|stuck| removed.map(|()| stuck))
     })
 }
 
@@ -167,8 +165,11 @@ impl<'a> Worker<'a> {
     }
 
     /// One reply of the model's, each of whose calls is a step.
-    async fn turn(&self) -> Result<()> {
-        let mut reply = self.job.ask(&self.role, &self.conversation().await?).await?;
+    async fn turn(&mut self) -> Result<()> {
+        let mut reply = match delegate::interrupted(self.job, self.attempt) {
+            Some(call) => Reply { calls: vec![call], ..Reply::default() },
+            None => self.job.ask(&self.role, &self.conversation().await?).await?,
+        };
         let cut_off = || Output::failure("your reply was too long, and was cut off; go on in smaller pieces");
         if reply.calls.is_empty() {
             let output = if reply.is_cut { cut_off() } else { Output::default() };
@@ -187,20 +188,21 @@ impl<'a> Worker<'a> {
                 .record(Step { said: std::mem::take(&mut reply.text), call: Some(call.clone()), ..step }, output)
                 .await?;
             if ["rollback", "delegate"].contains(&&call.name[..]) {
+                delegate::close(self.job, self.attempt).await?;
                 self.job.collect().await?;
             }
         }
         Ok(())
     }
 
-    async fn perform(&self, request: Request) -> Result<(Step, Output)> {
+    async fn perform(&mut self, request: Request) -> Result<(Step, Output)> {
         let (step, can_change) = (self.after(self.head()), request.can_change());
         let done = match request {
             Request::Rollback { to, lesson } => return self.roll_back(to.as_ref(), &lesson.unwrap_or_default()).await,
             Request::Checkpoint { name } => Ok(format!("this state is now {name:?}").into()),
             Request::Recall { query, step, first_line } => self.recall(query, step, first_line).await,
             Request::Delegate { subtasks } => {
-                tools::delegate::run(self.job, self.ground, &self.sandbox, self.head(), subtasks).await
+                delegate::run(self.job, self.ground, self.attempt, &mut self.sandbox, subtasks).await
             }
             request => tools::run(&self.sandbox, request).await.map_err(Into::into),
         };

@@ -1,16 +1,15 @@
 #!/bin/sh
-# Runs the project's tests. Exits with 77 if it has none.
+# Prints the command that runs the project's tests, if it has any.
 if [ -f Cargo.toml ]; then
-    exec cargo test --no-fail-fast
+    echo cargo test --no-fail-fast
 elif [ -f go.mod ]; then
-    exec go test -v ./...
+    echo go test -v ./...
 elif [ -f pom.xml ]; then
-    exec mvn --batch-mode test
+    echo mvn --batch-mode test
 elif grep -qs '"test" *:' package.json; then
-    exec npm test
+    echo npm test
 elif grep -qs '^test *:' Makefile; then
-    exec make test
+    echo make test
 elif find . -name '.?*' -prune -o \( -name 'test_*.py' -o -name '*_test.py' \) -print | grep -q .; then
-    exec python3 -m pytest -q
+    echo python3 -m pytest -q
 fi
-exit 77

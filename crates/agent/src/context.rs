@@ -118,8 +118,11 @@ impl Conversation {
         let mut ids = HashSet::new();
         let mut steps: Vec<_> =
             self.steps.iter().map(|(number, step)| messages(*number, step, most_bytes, &mut ids)).collect();
-        if let Some(Message::Output { picture, .. }) = steps.last_mut().and_then(|last| last.last_mut()) {
+        if let Some(Message::Output { picture, text, .. }) = steps.last_mut().and_then(|last| last.last_mut()) {
             *picture = self.picture.clone().filter(|_| with_picture && room >= 4 * PICTURE_TOKENS);
+            if picture.is_none() && self.picture.is_some() {
+                *text += "\n[its picture can't be shown]";
+            }
         }
 
         let mut left = (room - summary_room).saturating_sub(size(ending.as_slice()));
@@ -137,7 +140,8 @@ impl Conversation {
                 (_, message) => all.push(message),
             }
         }
-        Ok(Prompt { system: self.system.clone(), tools: self.tools.clone(), messages: all })
+        let tokens = fixed - tokens(&self.task) + size(&all);
+        Ok(Prompt { system: self.system.clone(), tools: self.tools.clone(), messages: all, tokens })
     }
 }
 

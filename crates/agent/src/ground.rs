@@ -39,7 +39,8 @@ pub struct Ground {
     pub has_interpreter: bool,
     pub has_desktop: bool,
     pub listing: String,
-    /// None if there is nothing to check yet.
+    /// These two are None if there is nothing to check yet.
+    pub check: Option<String>,
     pub baseline: Option<Score>,
 }
 
@@ -107,12 +108,14 @@ pub async fn prepare(job: &Job) -> Result<Ground> {
         ground.root = job.machines.snapshot(&sandbox).await?;
     }
     // This sandbox is thrown away, so it can be the check's fork.
-    ground.baseline = judge::check(job, &sandbox, true).await?;
+    ground.check = judge::choose_check(job, &sandbox).await?;
+    if ground.check.is_some() {
+        ground.baseline = judge::check(job, &ground, &sandbox).await?;
+    }
     job.machines.remove(&sandbox).await?;
     if ground.root != ground.first {
         let made = judge::changes_between(job, &ground.first, &ground.root).await?;
-        ground.generated =
-            patch::changes(&made).iter().filter(|it| !it.is_litter()).map(patch::Change::digest).collect();
+        ground.generated = patch::changes(&made).iter().map(patch::Change::digest).collect();
     }
     Ok(ground)
 }

@@ -32,7 +32,7 @@ use crate::{
     queue::{Agent, Owner, internal},
     report::{PATCH, REPORT, ZIP},
     spec::Spec,
-    store::Record,
+    store::{self, Record},
     tree::one_line,
 };
 
@@ -135,6 +135,10 @@ async fn schedule(State(Site { agent, .. }): State<Site>, caller: Caller, reques
         let path = agent.draft()?.into_temp_path();
         tokio::fs::write(&path, bytes).await?;
         archive.replace(path).map_or(Ok(()), |_| Err(Failure::invalid("the job has two archives")))?;
+    }
+    // The job's token ends with its caller's, and is needed for the final checks too.
+    if let Some(end) = caller.who.expire_time {
+        spec.budgets.seconds = spec.budgets.seconds.min(((end.seconds - store::now()) / 4 * 3).max(1).cast_unsigned());
     }
     // A caller that hangs up must not leave half a job.
     let add = async move {

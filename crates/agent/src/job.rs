@@ -201,7 +201,7 @@ impl Job {
             for (number, step) in tree.steps.iter().enumerate().rev() {
                 live[step.parent.unwrap_or(ROOT)] |= live[number];
             }
-            for attempt in report::ranking(&tree).into_iter().take(CANDIDATES) {
+            for attempt in report::shortlist(&tree) {
                 live[tree.attempts[attempt].head] = true;
             }
             let live: HashSet<_> =
@@ -331,16 +331,14 @@ impl Job {
         let stopped = self.search_in_time().await.err().map(|error| format!("{error:#}"));
         let ground = self.ground.lock().clone();
         let Some(ground) = ground else { return Outcome::failure(stopped.unwrap_or_default()) };
-        let conclude = self.through_outages(|| report::conclude(self, &ground, stopped.clone(), wants_zip));
-        timeout(concluding_time(&self.spec), conclude)
+        let concluded = report::conclude(self, &ground, stopped, wants_zip).await;
+        concluded.unwrap_or_else(|error| Outcome::failure(format!("the result can't be saved: {error:#}")))
+    }
+
+    pub async fn concluding<F: Future<Output = Result<()>>>(&self, work: impl Fn() -> F) -> Result<()> {
+        timeout(concluding_time(&self.spec), self.through_outages(work))
             .await
-            .context("the final checks took too long")
-            .flatten()
-            .unwrap_or_else(|error| {
-                Outcome::failure(
-                    stopped.iter().cloned().chain([format!("{error:#}")]).collect::<Vec<_>>().join("; then "),
-                )
-            })
+            .context("the final checks took too long")?
     }
 
     /// Removes its sandboxes and snapshots. Those that it can't end by themselves.

@@ -14,7 +14,6 @@ use crate::{
     limits::PATCH_BYTES,
     machines::{self, PROJECT, in_project},
     patch::{self, Change, Protected},
-    roles::NOTHING_TO_CHECK,
     score::Score,
     tree::{End, Saved},
 };
@@ -33,19 +32,29 @@ pub fn command(job: &Job, line: &str) -> CommandOptions {
     in_project(tools::shell(line, None)).timeout(job.check_time())
 }
 
-/// None if there is no check, or if it `may_skip` and is the role's and finds nothing to check.
-pub async fn check(job: &Job, sandbox: &Sandbox, may_skip: bool) -> Result<Option<Score>> {
-    let Some(line) = job.spec.check.as_deref().or(job.role()?.check()) else { return Ok(None) };
-    Ok(match sandbox.run(command(job, line)).await {
-        Ok(ran) if ran.exit_code() == NOTHING_TO_CHECK && job.spec.check.is_none() => {
-            (!may_skip).then(|| Score::did_not_run("the project's tests are gone"))
+/// The job's check, or else its role's, for which `auto` is whatever runs the tests that are there now.
+pub async fn choose_check(job: &Job, sandbox: &Sandbox) -> Result<Option<String>> {
+    match (&job.spec.check, job.role()?.check.as_deref()) {
+        (None, Some("auto")) => {
+            let found = machines::run(sandbox, command(job, include_str!("auto-check.sh"))).await?;
+            Ok(found.ok().map(|line| line.trim().to_owned()).filter(|line| (1..100).contains(&line.len())))
         }
-        Ok(ran) => Some(Score::of(ran.exit_code(), &tools::describe_run(&ran))),
-        Err(error) if machines::is_the_guests(&error) => Some(Score::did_not_run(error)),
-        Err(error) => return Err(error.into()),
-    })
+        (own, roles) => Ok(own.clone().or(roles.map(Into::into))),
+    }
 }
 
+/// None if there is nothing to check. A check that was chosen at the start stays, so that no patch can choose another.
+pub async fn check(job: &Job, ground: &Ground, sandbox: &Sandbox) -> Result<Option<Score>> {
+    let line = if ground.check.is_some() { ground.check.clone() } else { choose_check(job, sandbox).await? };
+    let Some(line) = line else { return Ok(None) };
+    Ok(Some(match sandbox.run(command(job, &line)).await {
+        Ok(ran) => Score::of(ran.exit_code(), &tools::describe_run(&ran)),
+        Err(error) if machines::is_the_guests(&error) => Score::did_not_run(error),
+        Err(error) => return Err(error.into()),
+    }))
+}
+
+/// Without what running a project leaves in it.
 pub async fn changes_between(job: &Job, from: &str, to: &str) -> Result<Vec<u8>, Error> {
     let mut patch = Vec::new();
     if from != to {
@@ -53,13 +62,15 @@ pub async fn changes_between(job: &Job, from: &str, to: &str) -> Result<Vec<u8>,
         while let Some(chunk) = chunks.try_next().await? {
             patch.extend(chunk);
             if patch.len() > PATCH_BYTES {
-                return Err(Error::Invalid(
-                    "the patch is over 64 MiB; remove what was built, or name it in .gitignore".into(),
-                ));
+                patch = patch::without_litter(&patch, false);
+            }
+            if patch.len() > PATCH_BYTES {
+                let advice = "the patch is over 64 MiB; remove what was built, or name it in .gitignore";
+                return Err(Error::Invalid(advice.into()));
             }
         }
     }
-    Ok(patch)
+    Ok(patch::without_litter(&patch, true))
 }
 
 /// The inner error says why there can be no patch.
@@ -69,8 +80,7 @@ async fn save_patch(job: &Job, ground: &Ground, attempt: usize) -> Result<Result
         whole => whole?,
     };
     let protected = Protected::new(&job.spec.protect)?;
-    let work =
-        patch::changes(&whole).into_iter().filter(|it| !it.is_litter() && !ground.generated.contains(&it.digest()));
+    let work = patch::changes(&whole).into_iter().filter(|it| !ground.generated.contains(&it.digest()));
     let (withheld, kept): (Vec<_>, Vec<_>) = work.partition(|change| protected.covers(change));
     let patch = kept.iter().map(|change| change.text).collect::<Vec<_>>().concat();
     let names = |changes: &[Change]| changes.iter().take(NAMED_FILES).map(Change::name).collect();
@@ -113,6 +123,11 @@ pub async fn with_patch(job: &Job, ground: &Ground, attempt: usize, end: End) ->
 pub async fn finally(job: &Job, ground: &Ground, attempt: usize, end: End) -> Result<End> {
     let end = with_patch(job, ground, attempt, end).await?;
     let (Some(saved), false) = (&end.patch, end.is_final) else { return Ok(end) };
+    let is_twin = |other: &&End| other.is_final && other.patch.as_ref() == Some(saved);
+    let twin = job.tree.lock().attempts.iter().filter_map(|attempt| attempt.end.as_ref()).find(is_twin).cloned();
+    if let Some(twin) = twin {
+        return Ok(End { stuck: end.stuck, ..twin });
+    }
     let (sandbox, mut ready) = patched(job, ground, attempt).await?;
     if let (Ok(()), Some(setup)) = (&ready, &job.spec.setup) {
         ready = machines::run(&sandbox, command(job, setup))
@@ -121,7 +136,7 @@ pub async fn finally(job: &Job, ground: &Ground, attempt: usize, end: End) -> Re
             .map_err(|said| format!("the set-up failed: {said}"));
     }
     let mut score = match ready {
-        Ok(()) => check(job, &sandbox, ground.baseline.is_none()).await?,
+        Ok(()) => check(job, ground, &sandbox).await?,
         Err(why) => Some(Score::did_not_run(why)),
     };
     job.machines.remove(&sandbox).await?;
@@ -144,7 +159,7 @@ pub async fn judge(job: &Job, ground: &Ground, attempt: usize, stuck: bool) -> R
         Some(score) => Some(score),
         None => {
             let fork = job.machines.restore(&job.snapshot_of(attempt), "check").await?;
-            let score = check(job, &fork, ground.baseline.is_none()).await?;
+            let score = check(job, ground, &fork).await?;
             job.machines.remove(&fork).await?;
             score
         }

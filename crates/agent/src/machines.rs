@@ -103,7 +103,9 @@ impl Machines {
         loop {
             let (client, options) = (self.client.clone(), options.clone().max_wait(ROOM_WAIT));
             match self.making.spawn(async move { client.create(options).await }).await? {
-                Err(error) if error.reason() == ErrorReason::HostFull => sleep(ROOM_WAIT / 5).await,
+                Err(error) if matches!(error.reason(), ErrorReason::HostFull | ErrorReason::LimitReached) => {
+                    sleep(ROOM_WAIT / 5).await
+                }
                 Err(error) if error.reason() == ErrorReason::QuotaExceeded && self.any_can_end().await? => {
                     sleep(ROOM_WAIT / 2).await
                 }

@@ -28,6 +28,13 @@ pub fn changes(patch: &[u8]) -> Vec<Change<'_>> {
     starts.into_iter().zip(ends).map(|((start, path), end)| Change { path, text: &patch[start..end] }).collect()
 }
 
+/// Unless the patch `is_whole`, its last change stays, for the rest of that to be added to.
+pub fn without_litter(patch: &[u8], is_whole: bool) -> Vec<u8> {
+    let all = changes(patch);
+    let kept = all.iter().zip(1..).filter(|(change, place)| !change.is_litter() || !is_whole && *place == all.len());
+    kept.map(|(change, _)| change.text).collect::<Vec<_>>().concat()
+}
+
 /// The daemon reports no renames, so both names are one. It quotes a name that has a space, and escapes in octal.
 fn path(names: &[u8]) -> Vec<u8> {
     let end = if names.starts_with(b"\"") { b'"' } else { b' ' };
@@ -57,7 +64,7 @@ impl Change<'_> {
         hex::encode(&Sha256::digest(self.text)[..16])
     }
 
-    pub fn is_litter(&self) -> bool {
+    fn is_litter(&self) -> bool {
         self.path().iter().any(|part| LITTER.iter().any(|litter| part == *litter))
     }
 }

@@ -61,16 +61,26 @@ impl Outcome {
     }
 }
 
-/// The attempts that have ended, by score. Of two that pass the smaller patch wins, and otherwise the later attempt.
-pub fn ranking(tree: &Tree) -> Vec<usize> {
+/// The attempts that have ended, by score, and then the latest first. Of those that are accepted, finished work comes
+/// first, and then the smallest patch that changes anything.
+fn ranking(tree: &Tree) -> Vec<usize> {
     let mut ended: Vec<_> =
         tree.main_attempts().rev().filter_map(|(number, it)| Some((number, it, it.end.as_ref()?))).collect();
     let key = |(_, attempt, end): &(usize, &Attempt, &End)| {
-        let bytes = end.patch.as_ref().filter(|_| attempt.is_accepted()).map_or(0, |patch| patch.bytes);
-        (!attempt.is_accepted(), -attempt.score().map_or(0.0, |score| score.rank()), bytes)
+        let bytes = end.patch.as_ref().map_or(0, |patch| patch.bytes);
+        let merit = attempt.is_accepted().then(|| (!tree.steps[attempt.head].is_last(), bytes == 0, bytes));
+        (merit.is_none(), -attempt.score().map_or(0.0, |score| score.rank()), merit)
     };
     ended.sort_by(|one, other| key(one).partial_cmp(&key(other)).unwrap_or(std::cmp::Ordering::Equal));
     ended.into_iter().map(|(number, ..)| number).collect()
+}
+
+/// The best attempts that ended on different machines.
+pub fn shortlist(tree: &Tree) -> Vec<usize> {
+    let mut machines = HashSet::new();
+    let distinct =
+        ranking(tree).into_iter().filter(|&it| machines.insert(&tree.steps[tree.attempts[it].head].snapshot));
+    distinct.take(CANDIDATES).collect()
 }
 
 fn candidate(tree: &Tree, number: usize) -> Option<Candidate> {
@@ -144,56 +154,114 @@ async fn zip(job: &Job, ground: &Ground, attempt: usize) -> Result<()> {
     job.machines.remove(&sandbox).await
 }
 
-pub async fn conclude(job: &Job, ground: &Ground, stopped: Option<String>, wants_zip: bool) -> Result<Outcome> {
+/// Saves the best attempts' patches, and unless one has won, gives each the final check: a patch can be right though
+/// its machine was wrecked, or its attempt cut short.
+async fn examine(job: &Job, ground: &Ground) -> Result<()> {
     let (chosen, has_winner) = {
         let tree = job.tree.lock();
         let cut_short =
             tree.main_attempts().filter(|(_, it)| it.end.is_none() && !tree.same_machine(it.start, it.head));
-        let chosen = ranking(&tree).into_iter().take(CANDIDATES).chain(cut_short.map(|(number, _)| number));
-        let chosen: Vec<_> =
-            chosen.map(|number| (number, tree.attempts[number].end.clone().unwrap_or_default())).collect();
+        let chosen: Vec<_> = shortlist(&tree).into_iter().chain(cut_short.map(|(number, _)| number)).collect();
         (chosen, tree.main_attempts().any(|(_, attempt)| attempt.is_accepted()))
     };
-    let (mut kept, mut digests) = (Vec::new(), HashSet::new());
-    for (number, end) in chosen {
-        let mut end = judge::with_patch(job, ground, number, end).await?;
-        if end.patch.as_ref().is_some_and(|patch| digests.insert(patch.digest.clone())) {
-            // A patch can be right though its machine was wrecked, or its attempt cut short.
-            if !has_winner || end.score.is_none() && ground.baseline.is_some() {
-                end = judge::finally(job, ground, number, end).await?;
+    for number in chosen {
+        let examine = async {
+            let end = job.tree.lock().attempts[number].end.clone().unwrap_or(End { stuck: true, ..End::default() });
+            let end = judge::with_patch(job, ground, number, end).await?;
+            job.end(number, end.clone()).await?;
+            if !has_winner || end.stuck && ground.baseline.is_some() {
+                job.end(number, judge::finally(job, ground, number, end).await?).await?;
             }
-            job.end(number, end).await?;
-            kept.push(number);
+            anyhow::Ok(())
+        };
+        match examine.await {
+            Err(error) if !machines::is_outage(&error) => {
+                job.note(format!("attempt {number} can't be examined: {error:#}")).await?
+            }
+            examined => examined?,
         }
     }
-    let candidates: Vec<_> = {
-        let tree = job.tree.lock();
-        ranking(&tree)
-            .into_iter()
-            .filter(|number| kept.contains(number))
-            .filter_map(|number| candidate(&tree, number))
-            .take(CANDIDATES)
-            .collect()
-    };
-    let mut outcome =
-        Outcome { files: candidates.iter().map(|it| it.patch.clone()).collect(), candidates, error: None };
-    let has_passed = outcome.passed();
-    outcome.error = stopped.filter(|_| !has_passed);
+    Ok(())
+}
 
+/// Of the attempts whose patches are saved.
+fn outcome(tree: &Tree, stopped: Option<String>) -> Outcome {
+    let mut digests = HashSet::new();
+    let is_new = |&number: &usize| {
+        let patch = tree.attempts[number].end.as_ref().and_then(|end| end.patch.as_ref());
+        patch.is_some_and(|patch| digests.insert(&patch.digest))
+    };
+    let distinct = ranking(tree).into_iter().filter(is_new).take(CANDIDATES);
+    let candidates: Vec<_> = distinct.filter_map(|number| candidate(tree, number)).collect();
+    let error = match candidates.first() {
+        None => stopped.or(Some("no attempt left a project of which a patch could be made".into())),
+        // A check that passed from the start can't tell that unfinished work is enough.
+        Some(best) => {
+            let was_failing = tree.baseline.as_ref().is_some_and(|baseline| !baseline.passed());
+            stopped
+                .filter(|_| !(best.passed && (was_failing || tree.steps[tree.attempts[best.attempt].head].is_last())))
+        }
+    };
+    Outcome { files: candidates.iter().map(|it| it.patch.clone()).collect(), candidates, error }
+}
+
+/// Whatever fails here, the patches that have been saved are kept.
+pub async fn conclude(job: &Job, ground: &Ground, stopped: Option<String>, wants_zip: bool) -> Result<Outcome> {
+    let examined = job.concluding(|| examine(job, ground)).await;
+    let mut outcome = outcome(&job.tree.lock(), stopped.or(examined.err().map(|error| format!("{error:#}"))));
     if let Some(best) = outcome.candidates.first() {
         store::write_file(job.folder.join(PATCH), tokio::fs::read(job.folder.join(&best.patch)).await?).await?;
         outcome.files.push(PATCH.into());
         if wants_zip {
-            match zip(job, ground, best.attempt).await {
+            match job.concluding(|| zip(job, ground, best.attempt)).await {
                 Ok(()) => outcome.files.push(ZIP.into()),
-                Err(error) if machines::is_outage(&error) => return Err(error),
                 Err(error) => drop(outcome.error.get_or_insert(format!("the project can't be zipped: {error:#}"))),
             }
         }
-    } else {
-        outcome.error.get_or_insert("no attempt left a project of which a patch could be made".into());
     }
     store::write_file(job.folder.join(REPORT), report(job, &outcome, job.spent())?.into()).await?;
     outcome.files.push(REPORT.into());
     Ok(outcome)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::{ROOT, Saved, examples::*};
+
+    /// Its attempts all pass, with patches of these sizes. Those that are not finished lack their last step.
+    fn passing(baseline: u32, attempts: &[(usize, bool)]) -> Tree {
+        let mut tree = tree(baseline);
+        for &(bytes, is_finished) in attempts {
+            attempt(&mut tree, ROOT, &["work".into()], 10);
+            let last = tree.attempts.last_mut().unwrap();
+            last.head -= usize::from(!is_finished);
+            last.end.as_mut().unwrap().patch = Some(Saved { bytes, digest: bytes.to_string(), ..Saved::default() });
+        }
+        tree
+    }
+
+    #[test]
+    fn finished_work_beats_both_none_and_half_and_five_different_patches_are_kept() {
+        let tree = passing(10, &[(0, true), (1, false), (9, true), (5, true), (5, true), (2, false), (3, false)]);
+        assert_eq!(outcome(&tree, None).candidates.iter().map(|it| it.attempt).collect::<Vec<_>>(), [4, 2, 0, 1, 5]);
+    }
+
+    #[test]
+    fn a_job_that_was_stopped_says_so_unless_its_work_is_known_to_be_done() {
+        for (baseline, is_finished, is_error) in [(10, false, true), (10, true, false), (9, false, false)] {
+            assert_eq!(
+                outcome(&passing(baseline, &[(1, is_finished)]), Some("budget".into())).error.is_some(),
+                is_error
+            );
+        }
+    }
+
+    #[test]
+    fn attempts_that_end_on_one_machine_take_one_place() {
+        let mut tree = tree(0);
+        attempt(&mut tree, ROOT, &["poor".into()], 1);
+        (0..6).for_each(|_| attempt(&mut tree, ROOT, &[], 5));
+        assert_eq!(shortlist(&tree), [6, 0]);
+    }
 }

@@ -7,25 +7,17 @@ use serde::Deserialize;
 
 use crate::{limits::TEXT_BYTES, tools};
 
-/// The exit code with which a role's check says that there is nothing to check.
-pub const NOTHING_TO_CHECK: i32 = 77;
-
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Role {
     pub prompt: String,
     pub tools: Vec<String>,
-    check: Option<String>,
+    /// A command, or `auto` for the project's tests.
+    pub check: Option<String>,
 }
 
 #[derive(Debug)]
 pub struct Roles(BTreeMap<String, Role>);
-
-impl Role {
-    pub fn check(&self) -> Option<&str> {
-        self.check.as_deref().map(|check| if check == "auto" { include_str!("auto-check.sh") } else { check })
-    }
-}
 
 impl Roles {
     pub fn with(own: &BTreeMap<String, Role>) -> Result<Self> {

@@ -88,8 +88,7 @@ impl Spec {
             ensure!(!text.trim().is_empty(), "`{name}` is empty");
             ensure!(text.len() <= TEXT_BYTES && !text.contains('\0'), "`{name}` is over 64 KiB, or has a NUL");
         }
-        let has_check = check.is_some() || roles.get(&self.role)?.check().is_some();
-        roles.get(&self.role)?;
+        let has_check = roles.get(&self.role)?.check.is_some() || check.is_some();
         ensure!(
             has_check || self.strategy == StrategyName::Linear,
             "that strategy compares attempts, so it needs a `check`"

@@ -28,6 +28,8 @@ pub struct Attempt {
     pub advice: String,
     /// Its conversation begins at `start`, and no strategy sees it.
     pub subtask: Option<Subtask>,
+    /// The attempt that gave that subtask.
+    pub owner: Option<usize>,
     pub end: Option<End>,
 }
 
@@ -40,6 +42,7 @@ pub struct Subtask {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct End {
+    /// Or cut short.
     pub stuck: bool,
     /// None if there was nothing to check.
     pub score: Option<Score>,
@@ -125,6 +128,13 @@ impl Tree {
     /// Those at the job's own task, with their numbers.
     pub fn main_attempts(&self) -> impl DoubleEndedIterator<Item = (usize, &Attempt)> {
         self.attempts.iter().enumerate().filter(|(_, attempt)| attempt.subtask.is_none())
+    }
+
+    /// The subtasks that an attempt gave, and has not yet merged.
+    pub fn open_subtasks(&self, owner: usize) -> Vec<(usize, Subtask)> {
+        let open = self.attempts.iter().enumerate().filter(|(_, it)| it.owner == Some(owner) && it.end.is_none());
+        let current = open.filter(|(_, it)| it.start == self.attempts[owner].head);
+        current.filter_map(|(number, it)| Some((number, it.subtask.clone()?))).collect()
     }
 
     pub fn same_machine(&self, one: usize, other: usize) -> bool {

@@ -23,5 +23,6 @@ pub const EXECUTIONS: usize = 256;
 pub const KEPT_EXECUTIONS: usize = 500;
 pub const KEPT_FOR: Duration = Duration::from_secs(3600);
 pub const QUEUE_WAIT: Duration = Duration::from_secs(3600);
+pub const WEBSOCKETS: usize = 256;
 pub const STREAM_BYTES: usize = 256 << 10;
 pub const SESSION_IDLE: Duration = Duration::from_secs(900);

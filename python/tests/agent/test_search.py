@@ -74,12 +74,11 @@ def test_a_tree_search_finds_the_one_passing_branch(jobs, model):
     model.script = script
     job = jobs.run(strategy="mcts", width=2)
     assert job["passed"] and jobs.get(job["patch"]).text.endswith("+sort -n | tail -1\n")
-    leaves = [asked.commands for asked in model.asked if len(asked.commands) == 2]
-    # No leaf was reached twice, and no first step was run again for its second child.
-    assert len({tuple(leaf) for leaf in leaves}) == len(leaves) >= 3
-    assert sum(not asked.commands for asked in model.asked) == 2 and any(starts(job))
+    # Four leaves, and no first step was run again for its second child.
+    commands = [event["summary"] for event in job["events"] if event.get("tool")]
+    assert (len(commands), sum("sort" in command for command in commands)) == (6, 2)
     scores = [each["score"] for each in job["candidates"]]
-    assert scores == sorted(scores, reverse=True) and len(scores) == len(leaves)
+    assert scores == sorted(scores, reverse=True) and len(scores) == 4
 
 
 def test_a_job_goes_on_from_its_last_step_after_kill_9(agent, jobs, model, tenant):
@@ -224,3 +223,35 @@ def test_a_patch_past_its_limit_fails_its_attempt(jobs, model):
     model.follow(shell(f"{FIX}; {large}"), "Done.", shell(FIX), "Done.")
     job = jobs.run()
     assert job["passed"] and "over 64 MiB" in model.asked[2].told[0] and len(job["candidates"]) == 1
+
+
+@pytest.mark.full
+def test_subtasks_go_on_after_kill_9_and_one_that_is_stopped_costs_the_others_nothing(agent, jobs, model):
+    waiting, killed = threading.Event(), threading.Event()
+
+    def script(asked):
+        task = asked.told[0].split()[0]
+        if task == "Fix":
+            return Call("delegate", {"subtasks": [{"role": "coder", "task": task} for task in ("Repair.", "Dawdle.")]})
+        if task == "Repair.":
+            return waiting.set() or "Done." if asked.calls else shell(FIX)
+        killed.wait(600)
+        return Call("recall", {"step": len(asked.calls)})
+
+    model.script = script
+    id = jobs.schedule(budgets={"steps": 12})
+    assert waiting.wait(600)
+    agent.stop()
+    killed.set()
+    agent.start()
+    job = jobs.finish(id)
+    assert (job["passed"], job["usage"]["steps"], len(starts(job))) == (True, 12, 3)
+    assert sum(not asked.calls and not asked.told[0].startswith("Dawdle") for asked in model.asked) == 2
+
+
+@pytest.mark.full
+def test_a_patch_can_not_choose_another_runner_for_the_tests(jobs, model):
+    model.follow(shell("printf 'test:\\n' >Makefile"), *["Done."] * 4)
+    job = jobs.run(files={"test_a.py": "assert False"}, check=None)
+    assert "`python3 -m pytest -q`" in model.asked[0].told[0] and "No module named pytest" in model.asked[-1].told[-1]
+    assert not job["passed"]

@@ -240,6 +240,10 @@ def test_a_guests_port_is_served_by_host_name_and_a_private_one_needs_its_token(
     sandbox.commands.run("python3 -m http.server -d / 8000", background=True, timeout=0).disconnect()
     eventually(lambda: get(sandbox, 8000).status_code != 502)
     assert get(sandbox, 8000).text.strip() == sandbox.sandbox_id
+    assert get(sandbox, 8000, **{"X-Access-Token": "the app's own"}).status_code == 200
+    assert get(sandbox, 49983, **{"X-Access-Token": f"{sandbox.sandbox_id}.wrong"}).status_code == 502
+    with pytest.raises(e2b.SandboxException, match="means a template"):
+        sandbox.create_snapshot(name="python")
     assert [get(sandbox, port).status_code for port in (8001, 49983, 49999)] == [502, 401, 401]
     snapshot = sandbox.create_snapshot().snapshot_id
     with Sandbox.create(snapshot, network={"allow_public_traffic": False}) as private:
@@ -286,3 +290,13 @@ def test_a_listing_past_its_limit_is_refused(sandbox):
     sandbox.files.write("/dev/shm/many/more", "")
     with pytest.raises(e2b.InvalidArgumentException, match="10000"):
         sandbox.files.list("/dev/shm/many", request_timeout=LONG)
+
+
+@pytest.mark.full
+def test_a_sandbox_that_dies_is_neither_a_cells_error_nor_connected_to(tenant):
+    with e2b_code_interpreter.Sandbox.create(timeout=LONG, request_timeout=LONG) as doomed:
+        crash = "echo start; sleep 3; echo c | sudo tee /proc/sysrq-trigger"
+        with pytest.raises(e2b.TimeoutException):
+            doomed.run_code(crash, language="bash")
+        with pytest.raises(e2b.NotFoundException, match="has failed"):
+            Sandbox.connect(doomed.sandbox_id)

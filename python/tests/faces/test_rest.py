@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from contextlib import ExitStack
+from websockets.exceptions import InvalidStatus
 
 import httpx
 import hypothesis
@@ -97,6 +99,14 @@ def test_the_websocket_streams_reports_and_cancels(gateway, key):
         assert (type, execution["status"]) == ("complete", "cancelled")
         ask("execute", body("echo err >&2"))
         assert (ask(), ask()[1]["status"]) == (("stderr", "err\n"), "completed")
+
+
+@pytest.mark.full
+def test_websockets_past_their_limit_are_refused(gateway, key):
+    url = gateway.url.replace("http", "ws") + "/api/v1/execute/stream"
+    with ExitStack() as stack, pytest.raises(InvalidStatus, match="429"):
+        for _ in range(257):
+            stack.enter_context(connect(url, additional_headers={"Authorization": f"Bearer {key}"}, proxy=None))
 
 
 @pytest.mark.full

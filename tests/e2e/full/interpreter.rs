@@ -1,7 +1,7 @@
 //! The code interpreter's slow corners.
 
 use sandtree_client::{CellEvent, CellStatus, CreateOptions, ErrorReason};
-use sandtree_tests::{TestBox, assert_fails, cli, eventually};
+use sandtree_tests::{TestBox, assert_fails, cli, cli_command, eventually};
 
 use crate::interpreter::{cell, interrupted, python, run, value};
 
@@ -71,4 +71,21 @@ async fn a_screenshot_past_its_limit_is_refused() {
     let program = "/usr/local/bin/sandtree-desktop";
     sandbox.sh(&format!("printf '#!/bin/sh\\nhead -c 16777217 /dev/zero' | sudo install /dev/stdin {program}")).await;
     assert_fails(sandbox.desktop().screenshot().await, ErrorReason::LimitReached, "16777216");
+}
+
+#[tokio::test]
+async fn a_file_is_run_as_a_whole_program_and_a_piped_repl_runs_its_last_cell() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = |arguments: &[&str], code: &str| {
+        let file = folder.path().join("code");
+        std::fs::write(&file, code).unwrap();
+        let output = cli_command(arguments).stdin(std::fs::File::open(file).unwrap()).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
+    };
+    let python = "import atexit, time, concurrent.futures as f\natexit.register(print, __file__)\n\
+        _ = f.ThreadPoolExecutor().submit(lambda: (time.sleep(2), print('late')))";
+    assert_eq!(output(&["run", "--language", "python", "-"], python), (0, "late\n/home/user/main.py\n".into()));
+    let bash = "trap 'echo end' EXIT; if [[ ${BASH_SOURCE[0]} == $0 ]]; then exit 3; fi";
+    assert_eq!(output(&["run", "--language", "bash", "-"], bash), (3, "end\n".into()));
+    assert_eq!(output(&["repl"], "n = 2\nfor i in range(n):\n  print(i)\n"), (0, "0\n1\n".into()));
 }

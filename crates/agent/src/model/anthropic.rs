@@ -44,8 +44,10 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
         }
     }
     // One mark keeps the tools and the role for every branch, and the other this conversation for its next step.
+    // That step won't have this one's picture.
     let mut system = text_block(&prompt.system);
-    for block in system.iter_mut().chain(turns.last_mut().and_then(|(_, blocks)| blocks.last_mut())) {
+    let lasting = turns.iter_mut().flat_map(|(_, blocks)| blocks).take_while(|block| block["content"][1].is_null());
+    for block in system.iter_mut().chain(lasting.last()) {
         block["cache_control"] = json!({"type": "ephemeral"});
     }
     let tools = prompt

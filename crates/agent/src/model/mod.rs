@@ -6,7 +6,16 @@ mod openai;
 mod tests;
 mod wire;
 
-use std::{env, fs, ops::AddAssign, path::Path, sync::Arc, time::Duration};
+use std::{
+    env, fs,
+    ops::AddAssign,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
@@ -59,6 +68,8 @@ pub struct Prompt {
     pub system: String,
     pub tools: Vec<Tool>,
     pub messages: Vec<Message>,
+    /// An estimate.
+    pub tokens: usize,
 }
 
 #[derive(Debug, Default)]
@@ -89,7 +100,8 @@ struct Model {
     api: Api,
     server: Arc<Server>,
     roles: Vec<String>,
-    prompt_tokens: usize,
+    /// It shrinks to what the server turns out to take.
+    prompt_tokens: AtomicUsize,
     reply_tokens: u32,
     price: Option<Price>,
     /// All jobs leave it alone until then.
@@ -101,7 +113,8 @@ pub struct Models(Vec<Model>);
 /// How one model has fared with one question.
 struct Turn<'a> {
     model: &'a Model,
-    budget: usize,
+    /// Once the server has found a prompt too long.
+    shortened: Option<usize>,
     tries: u32,
 }
 
@@ -187,7 +200,7 @@ impl Model {
             api,
             server: Arc::new(Server::new(url.parse()?, key)),
             roles: settings.roles.clone(),
-            prompt_tokens,
+            prompt_tokens: prompt_tokens.into(),
             reply_tokens: settings.reply_tokens.map_or(if is_makers { 16_000 } else { 4000 }, Into::into),
             price,
             rests_until: Mutex::new(Instant::now()),
@@ -257,7 +270,7 @@ impl Models {
         most_tokens: Option<usize>,
         notes: &(dyn Fn(String) + Sync),
     ) -> Result<Reply> {
-        let turn = |model| Turn { model, budget: most_tokens.unwrap_or(usize::MAX).min(model.prompt_tokens), tries: 0 };
+        let turn = |model| Turn { model, shortened: None, tries: 0 };
         let mut turns: Vec<_> = self.route(role)?.into_iter().map(turn).collect();
         let (mut failures, mut with_picture) = (Vec::new(), conversation.picture.is_some());
         loop {
@@ -268,13 +281,19 @@ impl Models {
                 sleep_until(when).await;
                 continue;
             }
-            let Turn { model, budget, tries } = &mut turns[at];
-            let trouble = match conversation.fit(*budget, with_picture) {
+            let Turn { model, shortened, tries } = &mut turns[at];
+            let budget = shortened.or(most_tokens).unwrap_or(usize::MAX).min(model.prompt_tokens.load(Relaxed));
+            let (trouble, size) = match conversation.fit(budget, with_picture) {
                 Ok(prompt) => match model.ask(&prompt).await {
-                    Ok(reply) => return Ok(reply),
-                    Err(trouble) => trouble,
+                    Ok(reply) => {
+                        model
+                            .prompt_tokens
+                            .fetch_min(shortened.unwrap_or(usize::MAX).max(LEAST_PROMPT_TOKENS), Relaxed);
+                        return Ok(reply);
+                    }
+                    Err(trouble) => (trouble, prompt.tokens),
                 },
-                Err(error) => Trouble::Lasting(error.to_string()),
+                Err(error) => (Trouble::Lasting(error.to_string()), 0),
             };
             *tries += 1;
             let failure = format!("{}: {trouble}", model.name);
@@ -285,16 +304,20 @@ impl Models {
                         .unwrap_or(FIRST_PAUSE.mul_f64(2f64.powf(f64::from(*tries - 1) + rand::random::<f64>() / 2.0)));
                     let mut until = model.rests_until.lock();
                     *until = until.max(Instant::now() + pause.min(RETRY_AFTER));
+                    // llama.cpp answers 500 to a picture for a model that sees none.
+                    with_picture &= wait.is_some() || *tries < 3;
                     pause <= RETRY_AFTER
                 }
-                Trouble::TooLong(_) => {
-                    *budget = *budget / 3 * 2;
+                _ if with_picture => {
+                    with_picture = false;
                     true
                 }
-                Trouble::Lasting(_) => with_picture,
+                Trouble::TooLong(_) => {
+                    *shortened = Some(size / 3 * 2);
+                    true
+                }
+                Trouble::Lasting(_) => false,
             };
-            // Servers refuse a picture for a model that sees none in all kinds of ways.
-            with_picture = false;
             if !goes_on || *tries >= MODEL_TRIES {
                 failures.push(failure);
                 turns.remove(at);

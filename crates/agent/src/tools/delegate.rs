@@ -1,7 +1,7 @@
 //! Subtasks: each is an attempt of its own in a fork, whose changes git merges.
 
 use anyhow::Result;
-use futures::future::try_join_all;
+use futures::future::join_all;
 use sandtree_client::{CommandOptions, Sandbox};
 
 use super::Output;
@@ -11,36 +11,51 @@ use crate::{
     job::Job,
     judge,
     limits::SUBTASKS,
-    machines::{self, in_project},
+    machines::{self, WORK, in_project},
+    model::Call,
     patch,
     tree::{Attempt, End, Subtask},
 };
 
-/// Its last words, and its patch or why there is none.
-async fn work(job: &Job, ground: &Ground, start: usize, subtask: Subtask) -> Result<(String, Result<Vec<u8>, String>)> {
-    let number = job.begin(Attempt { start, head: start, subtask: Some(subtask), ..Attempt::default() }).await?;
-    let stuck = attempt::work(job, ground, number).await?;
-    let (from, said) = {
-        let tree = job.tree.lock();
-        (tree.steps[start].snapshot.clone(), tree.steps[tree.attempts[number].head].said.clone())
-    };
-    let patch = match judge::changes_between(job, &from, &job.snapshot_of(number)).await {
-        Ok(whole) => {
-            Ok(patch::changes(&whole).iter().filter(|it| !it.is_litter()).flat_map(|it| it.text).copied().collect())
-        }
-        Err(error) if machines::is_the_guests(&error) => Err(error.to_string()),
-        Err(error) => return Err(error.into()),
-    };
-    job.end(number, End { stuck, ..End::default() }).await?;
-    Ok((if stuck { "[it got stuck]".into() } else { said }, patch))
+/// The call that `owner` was in when its job was last stopped, if that gave subtasks. They go on from their last steps.
+pub fn interrupted(job: &Job, owner: usize) -> Option<Call> {
+    let subtasks: Vec<_> = job.tree.lock().open_subtasks(owner).into_iter().map(|(_, subtask)| subtask).collect();
+    let arguments = serde_json::json!({ "subtasks": subtasks }).to_string();
+    (!subtasks.is_empty()).then(|| Call { id: String::new(), name: "delegate".into(), arguments })
 }
 
-/// `sandbox` is as it was after the step `start`.
+/// Once their merge is stored, so that their snapshots can go.
+pub async fn close(job: &Job, owner: usize) -> Result<()> {
+    let attempts = job.tree.lock().attempts.clone();
+    for (number, _) in attempts.iter().enumerate().filter(|(_, it)| it.owner == Some(owner) && it.end.is_none()) {
+        job.end(number, End::default()).await?;
+    }
+    Ok(())
+}
+
+/// Its last words, and its patch or why there is none. One that is stopped must not cost the others their work.
+async fn work(job: &Job, ground: &Ground, from: &str, number: usize) -> Result<(String, Result<Vec<u8>, String>)> {
+    let said = match attempt::work(job, ground, number).await {
+        Ok(false) => {
+            let tree = job.tree.lock();
+            tree.steps[tree.attempts[number].head].said.clone()
+        }
+        Ok(true) => "[it got stuck]".into(),
+        Err(error) if machines::is_outage(&error) => return Err(error),
+        Err(error) => format!("[it was stopped: {error:#}]"),
+    };
+    match judge::changes_between(job, from, &job.snapshot_of(number)).await {
+        Err(error) if machines::is_the_guests(&error) => Ok((said, Err(error.to_string()))),
+        patch => Ok((said, Ok(patch?))),
+    }
+}
+
+/// The owner has no sandbox meanwhile, or the subtasks could wait for ever for the room that it takes.
 pub async fn run(
     job: &Job,
     ground: &Ground,
-    sandbox: &Sandbox,
-    start: usize,
+    owner: usize,
+    sandbox: &mut Sandbox,
     subtasks: Vec<Subtask>,
 ) -> Result<Output> {
     if !(1..=SUBTASKS).contains(&subtasks.len()) {
@@ -52,7 +67,17 @@ pub async fn run(
     {
         return Ok(Output::failure(error));
     }
-    let done = try_join_all(subtasks.iter().map(|subtask| work(job, ground, start, subtask.clone()))).await?;
+    let from = job.snapshot_of(owner);
+    let start = job.tree.lock().attempts[owner].head;
+    let mut numbers: Vec<_> = job.tree.lock().open_subtasks(owner).into_iter().map(|(number, _)| number).collect();
+    for subtask in subtasks.iter().skip(numbers.len()) {
+        let (subtask, owner) = (Some(subtask.clone()), Some(owner));
+        numbers.push(job.begin(Attempt { start, head: start, subtask, owner, ..Attempt::default() }).await?);
+    }
+    job.machines.remove(sandbox).await?;
+    let done = join_all(numbers.iter().map(|&number| work(job, ground, &from, number))).await;
+    let done = done.into_iter().collect::<Result<Vec<_>>>()?;
+    *sandbox = job.machines.restore(&from, WORK).await?;
 
     let (mut output, mut order) = (Output::default(), "first");
     for (number, (Subtask { role, .. }, (said, patch))) in (1..).zip(subtasks.iter().zip(done)) {

@@ -7,6 +7,7 @@ use base64::prelude::*;
 use sandtree_client::{CodeOptions, CommandOptions, Error, ErrorReason, Result, Sandbox, proto};
 use sandtree_service::tools;
 pub use schema::{Input, NAMES, Request, all, parse};
+use sha2::{Digest, Sha256};
 
 use crate::{
     limits::PICTURE_BYTES,
@@ -101,7 +102,9 @@ async fn desktop(sandbox: &Sandbox, input: Input) -> Result<Output> {
         Input::Key { text } => desktop.key(&text).await?,
     }
     let screen = desktop.screenshot().await?;
-    let text = format!("the screen, {} by {}; it may still be changing", screen.width, screen.height);
+    // By this mark, five scrolls that show five screens are not taken for being stuck.
+    let mark = hex::encode(&Sha256::digest(&screen.png)[..4]);
+    let text = format!("screen {mark}, {} by {}; it may still be changing", screen.width, screen.height);
     Ok(Output { text, failed: false, picture: picture("image/png", &screen.png) })
 }
 

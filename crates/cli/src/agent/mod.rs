@@ -195,6 +195,9 @@ fn sum_up(outcome: &Outcome, spent: Spent) -> bool {
     if !best.summary.is_empty() {
         print::note(&best.summary);
     }
+    if best.changed.is_empty() {
+        print::note("No file was changed.");
+    }
     if !best.withheld.is_empty() {
         print::note(format_args!("Changes to these were left out: {}", best.withheld.join(", ")));
     }

@@ -36,7 +36,7 @@ impl Syntax {
     }
 
     /// An empty line twice over ends any cell, should this guess wrongly.
-    fn is_whole(&self, text: &str) -> bool {
+    pub fn is_whole(&self, text: &str) -> bool {
         if text.trim().is_empty() || text.starts_with(':') || text.ends_with("\n\n") {
             return true;
         }

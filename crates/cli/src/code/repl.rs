@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     io::{self, IsTerminal},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail};
@@ -24,6 +25,8 @@ use crate::{
 
 const UNDO_DEPTH: usize = 100;
 const HISTORY_LINES: usize = 1000;
+/// Well within the idle time of a sandbox of ours.
+const TOUCH_EVERY: Duration = Duration::from_secs(600);
 const HELP: &str = "\
 :undo           take back the last cell: its variables, files and processes
 :language NAME  change the language
@@ -69,6 +72,22 @@ async fn own_language(sandbox: &Sandbox, context: Option<&str>) -> Result<&'stat
     languages::named(own.or(templates).as_deref().unwrap_or("python")).map_err(|why| anyhow!(why))
 }
 
+/// From a pipe, the editor would drop a cell that is not whole when the input ends.
+fn read_cell(editor: &mut Editor, syntax: Syntax, is_terminal: bool) -> rustyline::Result<String> {
+    if is_terminal {
+        let prompt = format!("{}> ", syntax.0.name);
+        editor.set_helper(Some(syntax));
+        return editor.readline(&prompt);
+    }
+    let mut text = String::new();
+    while io::stdin().read_line(&mut text)? > 0 {
+        if syntax.is_whole(text.strip_suffix('\n').unwrap_or(&text)) {
+            break;
+        }
+    }
+    if text.is_empty() { Err(ReadlineError::Eof) } else { Ok(text) }
+}
+
 impl Session<'_> {
     async fn converse(&mut self, stops: &mut Stops) -> Result<ExitCode> {
         let mut editor = Editor::with_config(rustyline::Config::builder().max_history_size(HISTORY_LINES)?.build())?;
@@ -83,15 +102,18 @@ impl Session<'_> {
         }
         let cooked = termios::tcgetattr(io::stdin()).ok();
         loop {
-            editor.set_helper(Some(Syntax(self.language)));
-            let prompt = if is_terminal { format!("{}> ", self.language.name) } else { String::new() };
-            let reading = tokio::task::spawn_blocking(move || (editor.readline(&prompt), editor));
+            let syntax = Syntax(self.language);
+            let mut reading =
+                tokio::task::spawn_blocking(move || (read_cell(&mut editor, syntax, is_terminal), editor));
             let read;
-            (read, editor) = tokio::select! {
-                read = reading => read?,
-                signal = stops.next() => {
-                    let _ = cooked.map(|cooked| termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &cooked));
-                    return Ok(signals::exit_code(signal));
+            (read, editor) = loop {
+                tokio::select! {
+                    read = &mut reading => break read?,
+                    () = tokio::time::sleep(TOUCH_EVERY), if self.place.sandbox.is_none() => drop(self.sandbox.files().stat("/").await),
+                    signal = stops.next() => {
+                        let _ = cooked.map(|cooked| termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &cooked));
+                        return Ok(signals::exit_code(signal));
+                    }
                 }
             };
             let text = match read {
@@ -101,12 +123,16 @@ impl Session<'_> {
             };
             editor.add_history_entry(text.trim_end())?;
             let _ = history.as_ref().map(|file| editor.append_history(file));
+            let mut signal = None;
             let done = match text.split_whitespace().collect::<Vec<_>>()[..] {
                 [] => Ok(()),
                 [":quit" | ":q"] => return Ok(ExitCode::SUCCESS),
                 ref words if text.starts_with(':') => self.obey(words).await,
-                _ => self.run_cell(&text, stops).await,
+                _ => self.run_cell(&text, stops, &mut signal).await,
             };
+            if let Some(signal) = signal.filter(|&signal| signal != nix::libc::SIGINT || !is_terminal) {
+                return Ok(signals::exit_code(signal));
+            }
             match done {
                 Err(error)
                     if error.is::<print::OutputClosed>() || failure::reason(&error) == ErrorReason::SandboxNotFound =>
@@ -118,12 +144,12 @@ impl Session<'_> {
         }
     }
 
-    async fn run_cell(&mut self, code: &str, stops: &mut Stops) -> Result<()> {
+    async fn run_cell(&mut self, code: &str, stops: &mut Stops, signal: &mut Option<i32>) -> Result<()> {
         let before = self.sandbox.snapshot(SnapshotOptions::default().temporary()).await?;
         self.past.push_back((before.id, code.trim().lines().next().unwrap_or_default().into()));
         self.forget(UNDO_DEPTH).await?;
         let screen = Screen { folder: &self.place.out, stem: "cell" };
-        let end = screen.attend(self.sandbox, self.place.cell(code.into(), self.language.name), stops).await?;
+        let end = screen.attend(self.sandbox, self.place.cell(code.into(), self.language.name), stops, signal).await?;
         if end.context_lost {
             print::note("the context's variables are gone; :undo brings them back");
         } else if end.error.is_some_and(|error| error.name == "ExitStatus") {

@@ -34,14 +34,14 @@ pub async fn run(client: &Client, Args { file, place, interactive }: Args) -> Re
     let language = place.language.map_or_else(|| languages::of_file(&file), Ok)?;
     let code = String::from_utf8(build::read(if from_stdin { STDIN.as_ref() } else { &file })?);
     let code = code.ok().with_context(|| format!("{} is not UTF-8", file.display()))?;
-    let cell =
-        place.cell(code.strip_prefix('\u{feff}').unwrap_or(&code).into(), language.name).env("SANDTREE_SCRIPT", "1");
+    let cell = place.cell(code.strip_prefix('\u{feff}').unwrap_or(&code).into(), language.name);
+    let cell = if place.sandbox.is_none() { cell.env("SANDTREE_SCRIPT", "1") } else { cell };
     let cell = if interactive { cell.stdin(build::read(STDIN.as_ref())?) } else { cell };
     let stem = file.file_stem().filter(|_| !from_stdin).map_or("cell".into(), |stem| stem.to_string_lossy());
     let screen = Screen { folder: &place.out, stem: &stem };
     place
         .visit(client, language.template, async |sandbox, stops| {
-            let end = screen.attend(sandbox, cell, stops).await?;
+            let end = screen.attend(sandbox, cell, stops, &mut None).await?;
             Ok(u8::try_from(end.exit_code).unwrap_or(u8::MAX).into())
         })
         .await

@@ -27,26 +27,37 @@ pub struct Screen<'a> {
 }
 
 impl Screen<'_> {
-    /// Runs a cell to its end. A signal interrupts it, and a second one gives up on it.
-    pub async fn attend(&self, sandbox: &Sandbox, options: CodeOptions, stops: &mut Stops) -> Result<proto::CellEnd> {
-        let (mut cell, mut interrupted) = (sandbox.stream_code(options).await?, false);
+    /// Runs a cell to its end. A signal, which is left in `signal`, interrupts it, and a second one gives up on it.
+    pub async fn attend(
+        &self,
+        sandbox: &Sandbox,
+        options: CodeOptions,
+        stops: &mut Stops,
+        signal: &mut Option<i32>,
+    ) -> Result<proto::CellEnd> {
+        let mut cell = sandbox.stream_code(options).await?;
         loop {
             let event = tokio::select! {
                 event = cell.next() => event?.context("the cell stopped with no end")?,
-                _ = stops.next() => {
-                    if std::mem::replace(&mut interrupted, true) {
+                number = stops.next() => {
+                    if signal.replace(number).is_some() {
                         bail!("the code was told to stop, and has not yet");
                     }
                     tokio::spawn(cell.interrupt());
                     continue;
                 }
             };
-            match event {
-                CellEvent::Stdout(text) => print::stdout(safe(&text, io::stdout()).into()).await?,
-                CellEvent::Stderr(text) => print::stderr(safe(&text, io::stderr()).into()).await?,
-                CellEvent::Result(result) => self.show(result)?,
+            let shown = match event {
+                CellEvent::Stdout(text) => print::stdout(safe(&text, io::stdout()).into()).await,
+                CellEvent::Stderr(text) => print::stderr(safe(&text, io::stderr()).into()).await,
+                CellEvent::Result(result) => self.show(result),
                 CellEvent::Ended(end) => return explain(&end).await.map(|()| end),
-                _ => {}
+                _ => Ok(()),
+            };
+            if let Err(error) = shown {
+                // It would run on unseen, and hold its context. The first failure is the one to report.
+                let _ = cell.interrupt().await;
+                return Err(error);
             }
         }
     }

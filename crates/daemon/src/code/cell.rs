@@ -12,6 +12,8 @@ use crate::{
 };
 
 const SIGINT: i32 = 2;
+/// The interpreter keeps below it, and a guest that has replaced it must not fill a client's memory.
+const CELL_BYTES: u64 = 16 << 20;
 
 #[derive(Debug)]
 pub struct Cell {
@@ -38,6 +40,9 @@ impl Cell {
             if let Some(at) = self.unread[self.searched..].iter().position(|&byte| byte == b'\n') {
                 let line = self.unread.split_to(std::mem::take(&mut self.searched) + at + 1);
                 self.offset += line.len() as u64;
+                if self.offset > CELL_BYTES {
+                    return Err(too_much());
+                }
                 match events::event(checked(&line)?)? {
                     Some(Event::Ended(end)) => self.end = Some(end),
                     Some(event) => break event,

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use base64::prelude::*;
 use sandtree_proto::v1::{self, CellStatus, run_code_response::Event, table_value::Kind};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use crate::error::{Error, Reason, Result};
 
@@ -41,7 +41,8 @@ struct Shown {
 #[serde(default)]
 struct Table {
     columns: Vec<String>,
-    rows: Vec<Vec<Value>>,
+    /// Unparsed, since a nest of objects takes a hundred times its text.
+    rows: Vec<Vec<Box<RawValue>>>,
     total_rows: u64,
     total_columns: u64,
 }
@@ -149,18 +150,20 @@ impl From<Table> for v1::Table {
     fn from(Table { mut columns, rows, total_rows, total_columns }: Table) -> Self {
         let (total_rows, total_columns) = (total_rows.max(rows.len() as u64), total_columns.max(columns.len() as u64));
         columns.truncate(TABLE_COLUMNS);
-        let row = |values: Vec<Value>| {
-            let padded = values.into_iter().chain(std::iter::repeat(Value::Null));
-            v1::TableRow {
-                values: padded.take(columns.len()).map(|value| v1::TableValue { kind: kind(value) }).collect(),
-            }
+        let row = |values: Vec<Box<RawValue>>| v1::TableRow {
+            values: values.iter().take(columns.len()).map(|value| v1::TableValue { kind: kind(value.get()) }).collect(),
         };
-        Self { rows: rows.into_iter().take(TABLE_ROWS).map(row).collect(), columns, total_rows, total_columns }
+        // Padding a short row would let a few bytes stand for megabytes.
+        let whole = rows.into_iter().filter(|values| values.len() >= columns.len());
+        Self { rows: whole.take(TABLE_ROWS).map(row).collect(), columns, total_rows, total_columns }
     }
 }
 
-fn kind(value: Value) -> Option<Kind> {
-    Some(match value {
+fn kind(json: &str) -> Option<Kind> {
+    if json.starts_with(['[', '{']) {
+        return Some(Kind::Text(json.into()));
+    }
+    Some(match serde_json::from_str(json).ok()? {
         Value::Null => return None,
         Value::Bool(boolean) => Kind::Boolean(boolean),
         Value::String(text) => Kind::Text(text),
@@ -204,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_tables_values_keep_their_kinds_and_every_digit() {
-        let row = json!([null, true, "a", i64::MIN, 0.1, 2.0, u64::MAX, [1]]);
+        let row = json!([null, true, "a", i64::MIN, 0.1, 2.0, u64::MAX, [1], null]);
         let table = result(json!({"table": {"columns": vec!["c"; 9], "rows": [row]}})).table.unwrap();
         let kinds: Vec<_> = table.rows[0].values.iter().map(|value| value.kind.clone()).collect();
         let text = |text: &str| Some(Kind::Text(text.into()));
@@ -215,9 +218,10 @@ mod tests {
 
     #[test]
     fn a_table_is_cut_to_its_limits_and_says_so() {
-        let table = result(json!({"table": {"columns": vec!["c"; 201], "rows": vec![[1]; 1001]}})).table.unwrap();
+        let rows = [vec![Vec::new()], vec![vec![1; 201]; 1001]].concat();
+        let table = result(json!({"table": {"columns": vec!["c"; 201], "rows": rows}})).table.unwrap();
         assert_eq!((table.rows.len(), table.columns.len(), table.rows[0].values.len()), (1000, 200, 200));
-        assert_eq!((table.total_rows, table.total_columns), (1001, 201));
+        assert_eq!((table.total_rows, table.total_columns), (1002, 201));
     }
 
     #[test]

@@ -88,16 +88,24 @@ struct Workshop<'a> {
 }
 
 pub async fn run(face: &Face, caller: &Caller, build: &Build, plan: Plan) -> Result<()> {
+    let built = carry_out(face, caller, build, &plan).await;
+    for (ticket, _) in plan.steps.iter().filter_map(|step| face.uploads.claim(&caller.who.tenant, &step.files_hash)) {
+        face.uploads.release(&ticket);
+    }
+    built
+}
+
+async fn carry_out(face: &Face, caller: &Caller, build: &Build, plan: &Plan) -> Result<()> {
     let deadline = tokio::time::Instant::now() + BUILD_TIME;
     let late = |_| Failure::invalid(format!("the build took over {} s", BUILD_TIME.as_secs()));
     plan.rest.refuse()?;
     build.begin("base", "Preparing the base");
-    let (options, is_image) = tokio::time::timeout_at(deadline, base(caller, build, &plan)).await.map_err(late)??;
+    let (options, is_image) = tokio::time::timeout_at(deadline, base(caller, build, plan)).await.map_err(late)??;
     let options =
         options.cpus(build.size.cpus).memory_mib(build.size.memory_mib).network(face.settings.network.clone());
     let sandbox = caller.client.create(options.lifetime(BUILD_TIME, ExpiryAction::Delete)).await?;
     let mut workshop = Workshop { face, caller, build, sandbox, defaults: Defaults::default() };
-    let built = tokio::time::timeout_at(deadline, workshop.make(&plan, is_image)).await;
+    let built = tokio::time::timeout_at(deadline, workshop.make(plan, is_image)).await;
     // Its lifetime ends it otherwise.
     let _ = workshop.sandbox.delete().await;
     built.map_err(late)?
@@ -137,6 +145,10 @@ impl Workshop<'_> {
             self.take(step).await?;
         }
         self.build.begin("finalize", "Saving the template");
+        if plan.ready_cmd.as_ref().is_some_and(|command| command.contains("ss -")) {
+            self.as_root("command -v ss || { echo 'waiting for a port needs ss; install iproute2'; exit 1; }", &[])
+                .await?;
+        }
         let argv = |command: &Option<String>| {
             command.iter().flat_map(|command| ["sh", "-c", LOGIN_SHELL, command].map(String::from)).collect()
         };

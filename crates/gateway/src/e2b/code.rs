@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -17,7 +16,7 @@ use axum::{
 use base64::prelude::*;
 use futures::stream;
 use sandtree_client::{
-    Cell, CellEvent, CodeOptions,
+    Cell, CellEvent, CodeOptions, ErrorReason,
     proto::{self, table_value::Kind},
 };
 use serde::Deserialize;
@@ -25,6 +24,8 @@ use serde_json::{Map, Value, json};
 
 use super::{Face, Target};
 use crate::failure::{Failure, Result};
+
+const REFUSAL_WAIT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Router<Arc<Face>> {
     Router::new()
@@ -103,16 +104,20 @@ async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Resu
     // On a task, so that a client that hangs up during the start leaves no cell running either.
     let starting = tokio::spawn(async move { sandbox.stream_code(options).await.map(|cell| Attended(Some(cell))) });
     let mut cell = starting.await.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
-    // The interpreter's refusal comes first, and can still have its status.
-    let first = cell.lines().await?;
-    let lines = stream::unfold((cell, first), async |(mut cell, first)| {
-        let lines = match first {
-            Some(first) => first,
-            None => {
-                cell.lines().await.unwrap_or_else(|failure| Some(line(error("SandboxError", &failure.message, ""))))?
+    // The interpreter's refusal comes first, and can still have its status. But npm's client starts the cell's own
+    // time-out only with the headers.
+    let first = tokio::time::timeout(REFUSAL_WAIT, cell.lines()).await.unwrap_or(Ok(Some(String::new())))?;
+    let lines = stream::unfold((cell, first.filter(|lines| !lines.is_empty())), async |(mut cell, first)| {
+        use ErrorReason::*;
+        let lines = match if first.is_some() { Ok(first) } else { cell.lines().await } {
+            Ok(lines) => Ok(lines?),
+            // A stream that breaks has the clients ask whether the sandbox is still there.
+            Err(it) if matches!(it.reason, SandboxNotFound | SandboxFailed | WrongState | Unauthenticated) => {
+                Err(it.message)
             }
+            Err(failure) => Ok(line(error("SandboxError", &failure.message, ""))),
         };
-        Some((Ok::<_, Infallible>(lines), (cell, None)))
+        Some((lines, (cell, None)))
     });
     Ok(Body::from_stream(lines))
 }

@@ -40,8 +40,12 @@ impl Grant {
     }
 
     pub fn traffic_token(&self) -> String {
-        hex::encode(Sha256::digest(format!("traffic:{}", self.secret)))
+        traffic_token(&self.secret)
     }
+}
+
+fn traffic_token(secret: &str) -> String {
+    hex::encode(Sha256::digest(format!("traffic:{secret}")))
 }
 
 pub fn secret<'a>(access_token: &'a str, sandbox: &str) -> Result<&'a str> {
@@ -60,6 +64,10 @@ impl Grants {
 
     fn find(&self, wanted: impl Fn(&Grant) -> bool) -> Option<Grant> {
         self.all.lock().values().find(|grant| wanted(grant)).cloned()
+    }
+
+    pub fn has(&self, secret: &str) -> bool {
+        self.all.lock().contains_key(&traffic_token(secret))
     }
 
     /// The caller's earlier one if that is still good, so that connecting again and again uses up no tokens.

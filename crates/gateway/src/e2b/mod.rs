@@ -91,10 +91,19 @@ impl Face {
         by_name().or_else(by_headers)
     }
 
-    /// The access token opens everything. The traffic token opens the guest's own ports and the list of contexts.
-    fn enter(&self, id: &str, port: u16, path: &str, headers: &HeaderMap) -> Result<Sandbox> {
-        let secret = match (header(headers, ACCESS_TOKEN), port) {
-            (Some(token), _) => grants::secret(token, id)?.to_owned(),
+    /// The access token opens everything. The traffic token opens the guest's own ports, and the calls on contexts.
+    async fn enter(&self, id: &str, port: u16, path: &str, headers: &HeaderMap) -> Result<Sandbox> {
+        // A guest's own server may use that header too.
+        let is_ours = |token: &&str| matches!(port, ENVD_PORT | CODE_PORT) || grants::secret(token, id).is_ok();
+        let secret = match (header(headers, ACCESS_TOKEN).filter(is_ours), port) {
+            (Some(token), _) => {
+                let secret = grants::secret(token, id)?;
+                // Before any body is read.
+                if !self.grants.has(secret) {
+                    self.daemon.with_token(secret)?.caller().await?;
+                }
+                secret.to_owned()
+            }
             (None, CODE_PORT) if path.starts_with("/contexts") => {
                 self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), false)?
             }
@@ -139,7 +148,9 @@ pub fn router(face: Arc<Face>, others: Router) -> Router {
         let Some((id, port)) = face.destination(&request).filter(|&(_, port)| !(is_signed && port == ENVD_PORT)) else {
             return api.oneshot(request).await.into_response();
         };
-        let response = match (face.enter(&id, port, request.uri().path(), request.headers()), port) {
+        let (path, headers) = (request.uri().path(), request.headers());
+        let entered = face.enter(&id, port, path, headers).await;
+        let response = match (entered, port) {
             (Err(failure), _) => failure.into_response(),
             (Ok(sandbox), ENVD_PORT | CODE_PORT) => {
                 request.extensions_mut().insert(sandbox);

@@ -26,8 +26,10 @@ pub async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Resu
     if let Some(host) = super::host(&request).and_then(|host| HeaderValue::from_str(host).ok()) {
         request.headers_mut().insert(header::HOST, host);
     }
-    for name in [super::ACCESS_TOKEN, super::TRAFFIC_TOKEN] {
-        request.headers_mut().remove(name);
+    request.headers_mut().remove(super::TRAFFIC_TOKEN);
+    let access = crate::caller::header(request.headers(), super::ACCESS_TOKEN);
+    if access.is_some_and(|token| super::grants::secret(token, sandbox.id()).is_ok()) {
+        request.headers_mut().remove(super::ACCESS_TOKEN);
     }
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *request.version_mut() = Version::HTTP_11;

@@ -258,15 +258,20 @@ fn change(body: &[u8]) -> Result<Change> {
 async fn connect(State(face): Shared, caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Reply {
     let (wanted, (sandbox, mut info)) =
         (lifetime(change(&body)?.timeout.unwrap_or(USUAL_SECONDS)), find(&caller, &id).await?);
+    // A resume would take it back to its last snapshot, and the caller would never know.
+    if info.state() == SandboxState::Failed {
+        return Err(Failure::not_found(format!("the sandbox has failed: {}", info.failure)));
+    }
     let was_paused = state(&info) == "paused";
-    let ends = info.expire_time.and_then(|time| SystemTime::try_from(time).ok());
     // Connecting shortens no life, and gives none to a sandbox that was made elsewhere with none.
-    if info.labels.contains_key(LABEL) && was_paused || ends.is_some_and(|ends| ends < SystemTime::now() + wanted) {
-        if was_paused {
-            sandbox.resume().await?;
-        }
+    let ends = info.expire_time.and_then(|time| SystemTime::try_from(time).ok());
+    let is_ours = info.labels.contains_key(LABEL);
+    let renews = is_ours && was_paused || ends.map_or(is_ours, |ends| ends < SystemTime::now() + wanted);
+    // The lifetime first, so that nothing leaves it running with none.
+    if renews {
         info = sandbox.renew(Some(wanted)).await?;
-    } else if was_paused {
+    }
+    if was_paused {
         info = sandbox.resume().await?;
     }
     Ok((if was_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(face.hand_over(&caller, &info).await?)))
@@ -292,7 +297,7 @@ async fn pause(caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Re
     let pausing = tokio::spawn(async move {
         let before = info.lifecycle.unwrap_or_default();
         let set = async |lifecycle| sandbox.update(UpdateOptions::default().lifecycle(lifecycle)).await;
-        if before.after_lifetime() != ExpiryAction::Pause {
+        if info.labels.contains_key(LABEL) && before.after_lifetime() != ExpiryAction::Pause {
             set(proto::Lifecycle { lifetime: None, ..before }).await?;
         }
         let paused = sandbox.pause().await;

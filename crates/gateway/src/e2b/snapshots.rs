@@ -43,9 +43,13 @@ pub fn found<T>(result: sandtree_client::Result<T>) -> Result<Option<T>> {
     }
 }
 
+async fn is_template(client: &Client, name: &str) -> Result<bool> {
+    Ok(proto::RECIPES.contains(&name) || found(client.template(name).await)?.is_some())
+}
+
 /// The snapshot that `name` means, if it means no template.
 async fn snapshot(client: &Client, name: &str) -> Result<Option<String>> {
-    if proto::RECIPES.contains(&name) || found(client.template(name).await)?.is_some() {
+    if is_template(client, name).await? {
         return Ok(None);
     }
     let snapshot = found(client.snapshot(name).await)?;
@@ -85,7 +89,11 @@ async fn create(
     Json(new): Json<New>,
 ) -> Result<(StatusCode, Json<Value>)> {
     new.rest.refuse().and(sandboxes::refuse_without_memory(new.memory))?;
-    let options = SnapshotOptions::named(new.name.unwrap_or_default()).request_id(sandboxes::request_id(&headers));
+    let name = new.name.unwrap_or_default();
+    if !name.is_empty() && (own_name(&name) != name || is_template(&caller.client, &name).await?) {
+        return Err(Failure::new(StatusCode::CONFLICT, format!("the name {name:?} means a template")));
+    }
+    let options = SnapshotOptions::named(name).request_id(sandboxes::request_id(&headers));
     Ok((StatusCode::CREATED, Json(shown(&caller.client.sandbox(id).snapshot(options).await?))))
 }
 

@@ -91,7 +91,11 @@ impl Builds {
         let (open, mut ended): (Vec<_>, Vec<_>) =
             own.partition(|((status, _), _)| ["waiting", "building"].contains(status));
         if open.len() >= BUILDS {
-            return Err(Failure::too_many(format!("a tenant can have {BUILDS} builds at once")));
+            // A client that fails before it starts its build never says so.
+            let waiting = open.iter().filter(|((status, _), _)| *status == "waiting").min();
+            all.remove(
+                &waiting.ok_or_else(|| Failure::too_many(format!("a tenant can have {BUILDS} builds at once")))?.1,
+            );
         }
         ended.sort_by_key(|((_, since), _)| std::cmp::Reverse(*since));
         ended.iter().skip(BUILDS).for_each(|(_, id)| drop(all.remove(id)));
@@ -129,6 +133,9 @@ async fn request(State(face): Shared, caller: Caller, Json(new): Json<New>) -> R
     let name = new.name.strip_suffix(":default").unwrap_or(&new.name);
     if name.contains(':') {
         return Err(Failure::unsupported("tags on templates"));
+    }
+    if super::snapshots::own_name(name) != name {
+        return Err(Failure::invalid(format!("the name {name:?} stands for one of Sandtree's templates")));
     }
     if !(1..=128).contains(&name.len()) {
         return Err(Failure::invalid("a template's name has 1 to 128 bytes"));
@@ -221,11 +228,15 @@ mod tests {
         let builds = Builds::default();
         let add = |tenant| builds.add(tenant, "name", Default::default());
         let ids: Vec<_> = (0..BUILDS).map(|_| add("a").unwrap()).collect();
-        assert!(add("a").is_err() && add("b").is_ok());
         let build = builds.0.lock()[&ids[0]].clone();
+        let set_all = |status| builds.0.lock().values().for_each(|build| build.progress.lock().status = status);
+        assert!(add("a").is_ok() && builds.0.lock().len() == BUILDS);
+        set_all("building");
+        assert!(add("a").is_err() && add("b").is_ok());
+        set_all("waiting");
         build.log(&"line\n".repeat(2 * BUILD_LOG_LINES));
         assert_eq!(build.progress.lock().lines[BUILD_LOG_LINES..][..].len(), 1);
         tokio::time::sleep(BUILD_TIME).await;
-        assert!(add("a").is_ok());
+        assert!(add("a").is_ok() && builds.0.lock().len() == 1);
     }
 }

@@ -72,10 +72,19 @@ fn message(kind: &str, data: Value) -> Value {
     json!({"type": kind, "data": data})
 }
 
-pub async fn upgrade(State(book): Shared, caller: Caller, upgrade: WebSocketUpgrade) -> Response {
-    upgrade
-        .max_message_size(limits::BODY_BYTES)
-        .on_upgrade(async move |socket| converse(socket, &book, &caller).await.unwrap_or_default())
+pub async fn upgrade(
+    State(book): Shared,
+    caller: Caller,
+    upgrade: WebSocketUpgrade,
+) -> crate::failure::Result<Response> {
+    /// A connection gives up its own place when it becomes one.
+    static SOCKETS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(limits::WEBSOCKETS);
+    caller.require(sandtree_client::Role::Viewer)?;
+    let place = SOCKETS.try_acquire().map_err(|_| crate::failure::Failure::too_many("too many WebSockets are open"))?;
+    Ok(upgrade.max_message_size(limits::BODY_BYTES).on_upgrade(async move |socket| {
+        converse(socket, &book, &caller).await;
+        drop(place);
+    }))
 }
 
 async fn converse(mut socket: WebSocket, book: &Arc<Book>, caller: &Caller) -> Option<()> {

@@ -211,7 +211,7 @@ impl Tools {
     #[tool(annotations(destructive_hint = false))]
     async fn checkpoint(&self, asked: Parameters<On<Checkpoint>>) -> Result<CallToolResult> {
         let (sandbox, Checkpoint { note }) = self.open(asked).await?;
-        say(sandbox.snapshot(self.0.checkpoint_options().label(text::NOTE, note.unwrap_or_default())).await?.id)
+        say(sandbox.snapshot(self.0.checkpoint_options(&sandbox).label(text::NOTE, note.unwrap_or_default())).await?.id)
     }
 
     /// Put the machine back to a checkpoint, which may be an earlier one, a later one or a fork's. What was done since the last checkpoint is lost.

@@ -27,8 +27,8 @@ pub struct Workspace {
     key: String,
     /// Held while the first sandbox is being made.
     turn: Arc<tokio::sync::Mutex<()>>,
-    /// Those of a given sandbox, which have no label of ours.
-    forks: Mutex<Vec<String>>,
+    /// What this value has made. The forks of a given sandbox have no label of ours.
+    made: Mutex<Vec<String>>,
 }
 
 impl Workspace {
@@ -37,12 +37,18 @@ impl Workspace {
     }
 
     pub(super) fn known_as(client: Client, source: Source, key: String, turn: Arc<tokio::sync::Mutex<()>>) -> Self {
-        Self { client, source, key, turn, forks: Mutex::default() }
+        Self { client, source, key, turn, made: Mutex::default() }
     }
 
     /// Removes the sandboxes that it has made.
     pub async fn clear(&self) -> sandtree_client::Result<()> {
-        for id in self.ids().await?.iter().skip(usize::from(matches!(self.source, Source::Given(_)))) {
+        // Not all that have the label: a sandbox that somebody made from a snapshot of ours inherits it.
+        let mut made = self.made.lock().clone();
+        if made.is_empty() && matches!(self.source, Source::New(_)) {
+            // The client may have left before the first one's answer.
+            made = self.ids().await?;
+        }
+        for id in made {
             match self.client.sandbox(id).delete().await {
                 Err(error) if error.reason() != ErrorReason::SandboxNotFound => return Err(error),
                 _ => {}
@@ -54,7 +60,7 @@ impl Workspace {
     /// The main one first.
     pub(super) async fn ids(&self) -> sandtree_client::Result<Vec<String>> {
         if let Source::Given(id) = &self.source {
-            return Ok([id].into_iter().chain(&*self.forks.lock()).cloned().collect());
+            return Ok([id].into_iter().chain(&*self.made.lock()).cloned().collect());
         }
         let labelled = self.client.sandboxes(SandboxFilter::default().label(LABEL, &self.key)).await?;
         Ok(labelled.into_iter().map(|sandbox| sandbox.id).collect())
@@ -67,7 +73,9 @@ impl Workspace {
         match (found, &self.source, id) {
             (Some(id), ..) => Ok(self.client.sandbox(id)),
             (None, Source::New(options), None) => {
-                Ok(self.client.create(options.clone().label(LABEL, &self.key)).await?)
+                let sandbox = self.client.create(options.clone().label(LABEL, &self.key)).await?;
+                self.made.lock().push(sandbox.id().into());
+                Ok(sandbox)
             }
             _ => Err(Failure::not_found("that is none of your sandboxes; `tree` lists them")),
         }
@@ -75,7 +83,7 @@ impl Workspace {
 
     pub(super) async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<Vec<String>> {
         let ids: Vec<_> = sandbox.fork(count).await?.iter().map(|fork| fork.id().to_owned()).collect();
-        self.forks.lock().extend(ids.clone());
+        self.made.lock().extend(ids.clone());
         Ok(ids)
     }
 
@@ -84,15 +92,15 @@ impl Workspace {
             return Err(Failure::not_found("that is none of your forks; `tree` lists them"));
         }
         unless(ErrorReason::SandboxNotFound, self.client.sandbox(id).delete().await)?;
-        self.forks.lock().retain(|fork| fork != id);
+        self.made.lock().retain(|fork| fork != id);
         Ok(())
     }
 
-    /// What goes with a sandbox that we made, and stays with one that we didn't.
-    pub(super) fn checkpoint_options(&self) -> SnapshotOptions {
-        match self.source {
-            Source::New(_) => SnapshotOptions::default().temporary(),
-            Source::Given(_) => SnapshotOptions::default(),
+    /// It goes with a sandbox that we made, and stays with one that we didn't. A sandbox that is made from it is not ours.
+    pub(super) fn checkpoint_options(&self, sandbox: &Sandbox) -> SnapshotOptions {
+        match &self.source {
+            Source::Given(id) if id == sandbox.id() => SnapshotOptions::default(),
+            _ => SnapshotOptions::default().temporary().label(LABEL, ""),
         }
     }
 

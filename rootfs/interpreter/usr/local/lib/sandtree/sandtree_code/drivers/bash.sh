@@ -41,6 +41,12 @@ while __sandtree_read; do
         *) unset -v -- "$__sandtree_field" 2>/dev/null; continue ;;
     esac
     __sandtree_read
+    if [[ ${SANDTREE_SCRIPT-} ]]; then
+        # A script looks at $0, sets traps and calls exec, so it gets a shell of its own.
+        __sandtree_script=$(mktemp --suffix=.sh)
+        builtin printf %s "$__sandtree_field" >"$__sandtree_script"
+        __sandtree_field='env -u SANDTREE_SCRIPT bash "$__sandtree_script" && :'
+    fi
     __sandtree_status='' __sandtree_line=0
     set -E
     trap '__sandtree_unwind 130' INT

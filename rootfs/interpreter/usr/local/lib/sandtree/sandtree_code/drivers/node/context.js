@@ -68,6 +68,8 @@ async function run(cell) {
     // As `node FILE` would: until no timer, server or child is left.
     watcher.unref();
     await new Promise((resolve) => (cell.drained = resolve));
+    // That timer or server is no result.
+    if (typeof value?.unref === 'function') value = undefined;
   }
   // A promise that the cell rejected and left is reported at the end of this turn.
   await nextTurn();
@@ -106,6 +108,8 @@ function exit(code) {
     current.exitCode = process.exitCode ?? 0;
     current.line = describe(new Error(), current).line;
   }
+  // Or a script's loop would be empty, and the process gone, before the watcher's answer.
+  watcher.ref();
   watcher.postMessage('exit');
   for (;;) Atomics.wait(state, 0, Atomics.load(state, 0));
 }

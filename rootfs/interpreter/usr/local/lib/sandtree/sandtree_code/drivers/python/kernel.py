@@ -1,6 +1,7 @@
 """Starts the kernel, and feeds it the broker's requests."""
 
 import asyncio
+import atexit
 import os
 import shutil
 import signal
@@ -36,6 +37,7 @@ finally:
 1 / 0
 """
 _input, _run = input, asyncio.run
+_own_threads: list[threading.Thread] = []
 
 
 class Kernel(IPythonKernel):
@@ -73,6 +75,15 @@ def run_in_own_loop(*arguments: Any, **options: Any) -> Any:
             asyncio.set_event_loop(outer)
 
 
+def end_script() -> None:
+    """What Python does after a script's last line. The kernel's own threads were there before it."""
+    for hook in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        hook()
+    while running := [each for each in threading.enumerate() if not each.daemon and each not in _own_threads]:
+        running[0].join()
+    atexit._run_exitfuncs()
+
+
 def feed(app: IPKernelApp, folder: str) -> None:
     link = zmq.Context().socket(zmq.DEALER)
     link.connect(f"ipc://{app.ip}-{app.shell_port}")
@@ -89,7 +100,13 @@ def feed(app: IPKernelApp, folder: str) -> None:
             seeds.check()
             sys.stdin = open(0, closefd=False)  # noqa: SIM115
             app.shell.outcome = None
+            if is_script := "SANDTREE_SCRIPT" in os.environ:
+                app.shell.user_ns["__file__"] = os.path.abspath("main.py")
+                _own_threads[:] = threading.enumerate()
+                atexit._clear()
             execute(request.code, silent=False)
+            if is_script and app.shell.outcome in (None, (None, 0)):
+                execute(f"__import__('sys').modules[{__name__!r}].end_script()", silent=False)
             channel.done(*app.shell.outcome or ())
     except BaseException:
         traceback.print_exc()
