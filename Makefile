@@ -1,12 +1,14 @@
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 # The guest agent's and the pool's native tests change users and mount file systems.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
-# One at a time: they share one emulated host, and some look at everything on it, so they come before Python's.
+# One at a time: they share one emulated host, and some look at everything on it.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 # In a folder of its own, since Cargo locks the one that it builds in.
 CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint
+IN_PAIRS := $(MAKE) SIDE_BY_SIDE=1 --jobs 2 --old-file build --old-file setup-dev
 
 .PHONY: demo install test test-full chaos bench bench-search fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
+.PHONY: test-python test-python-full
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -22,11 +24,13 @@ demo: setup
 install: setup
 	cargo install --locked --path crates/cli --target-dir $(TARGET)
 
-# The emulated host has one CPU, so the linters run beside it.
+# An emulated host has one CPU, so two things run at a time.
 test: test-native
-	$(MAKE) SIDE_BY_SIDE=1 --jobs 2 --old-file build --old-file setup-dev test-vm lint
+	scripts/python-env.sh
+	$(IN_PAIRS) test-vm test-python lint
 
-test-full: test test-vm-full test-install
+test-full: test
+	$(IN_PAIRS) test-vm-full test-python-full test-install
 
 setup:
 	scripts/setup.sh
@@ -49,11 +53,17 @@ test-native: build
 	$(AS_ROOT) cargo test --locked --workspace
 
 test-vm: build
-	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/python-test.sh && scripts/demo.sh'
+	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/demo.sh'
 
 test-vm-full: build
+	scripts/with-host.sh $(E2E) full::
+
+test-python: build
+	scripts/with-host.sh scripts/python-test.sh
+
+test-python-full: build
 	scripts/setup.sh --full
-	scripts/with-host.sh sh -c '$(E2E) full:: && scripts/python-test.sh --full -m full'
+	scripts/with-host.sh scripts/python-test.sh --full -m full
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos

@@ -8,10 +8,10 @@ from sandtree import InvalidArgumentError, async_search, search
 @pytest.fixture
 def word(box, client, unique):
     """A file that starts empty. The search leaves no snapshot."""
-    path, before = f"/tmp/{unique}", client.snapshots(sandbox=box.id)
+    path, before = f"/tmp/{unique}", client.snapshots(sandbox_id=box.id)
     box.files.write(path, "")
     yield path
-    assert {each.id for each in client.snapshots(sandbox=box.id)} <= {each.id for each in before}
+    assert {each.id for each in client.snapshots(sandbox_id=box.id)} <= {each.id for each in before}
 
 
 def spell(box, word, goal, **options):

@@ -33,7 +33,7 @@ def by_replay(client: Client, start: str, nodes: list[SearchNode]) -> None:
             if node.parent is not at:
                 box.rollback(start)
             for command in node.path[-1:] if node.parent is at else node.path:
-                box.run(str(command), check=True)
+                box.run(str(command)).check()
             if score(box) != node.score:
                 sys.exit("the replay reached another state")
             at = node
@@ -42,7 +42,7 @@ def by_replay(client: Client, start: str, nodes: list[SearchNode]) -> None:
 def main() -> None:
     print("| each step | snapshots, s | replay, s | replay ÷ snapshots |\n|---|---|---|---|")
     with Client() as client, client.create() as origin:
-        origin.run(SET_UP, check=True)
+        origin.run(SET_UP).check()
         start = origin.snapshot(temporary=True).id
         for name, work in WORK.items():
             pairs = []

@@ -17,6 +17,8 @@ from scripted_model import Call, shell
 from services import PROGRAM, cli, new_token
 from support import eventually
 
+from sandtree import Template
+
 
 def command(model, *flags):
     return [PROGRAM, "agent", "Fix it.", "--model", "m", "--model-url", model.url, *map(str, flags)]
@@ -188,10 +190,10 @@ def test_a_project_comes_as_a_zip_in_a_form_or_from_git_and_a_bad_one_is_named(j
     with tenant.create() as box:
         box.files.write("/tmp/project.tgz", archive({"from-git": ""}))
         commit = "git add . && git -c user.name=a -c user.email=a@a.test commit -qm a && git update-server-info"
-        box.run(f"mkdir /tmp/r && cd /tmp/r && git init -qb side && tar xf ../project.tgz && {commit}", check=True)
+        box.run(f"mkdir /tmp/r && cd /tmp/r && git init -qb side && tar xf ../project.tgz && {commit}").check()
         box.start("python3 -m http.server -d /tmp/r -b 127.0.0.1 8000")
         eventually(box.ports)
-        tenant.put_template(unique, snapshot=box.snapshot(temporary=True))
+        tenant.put_template(Template(name=unique, snapshot=box.snapshot(temporary=True).id))
     job = jobs.run(template=unique, check=None, project={"git": "http://127.0.0.1:8000/.git", "branch": "side"})
     tenant.delete_template(unique)
     assert job["status"] == "complete" and "from-git" in model.asked[1].told[0]
