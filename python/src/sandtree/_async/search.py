@@ -45,7 +45,7 @@ def _choose(strategy: Strategy, branches: Sequence[_Branch]) -> _Branch | None:
     if not growing or strategy == "depth-first":
         return next(iter(growing), None)
     if strategy == "best-first":
-        return max(growing, key=lambda branch: branch.node.score)
+        return max(reversed(growing), key=lambda branch: branch.node.score)
     # UCT. Scores may be on any scale, so the bonus is measured by their spread.
     scores = [branch.node.score for branch in branches if math.isfinite(branch.node.score)]
     weight = _EXPLORATION * (max(scores, default=0) - min(scores, default=0) or 1)
