@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import ExitStack
-from websockets.exceptions import InvalidStatus
 
 import httpx
 import hypothesis
@@ -11,6 +10,7 @@ import pytest
 import schemathesis
 from services import new_token
 from support import eventually
+from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 #: The template's own size, which needs no boot.
