@@ -22,7 +22,7 @@ MODULES = [importlib.import_module(f"{pb.__name__}.{module.name}") for module in
 FILES = [m.DESCRIPTOR for m in MODULES if hasattr(m, "DESCRIPTOR") and m.DESCRIPTOR.package == "sandtree.v1"]
 METHODS = [method for file in FILES for service in file.services_by_name.values() for method in service.methods]
 ENUMS = {name: enum for file in FILES for name, enum in file.enum_types_by_name.items()}
-# Dataclasses whose message has another name. Those with none extend another.
+# Dataclasses whose message has another name. Those with none extend another, or are the SDK's own.
 MESSAGE_OF = {
     "AuditLog": "ListAuditEntriesResponse",
     "Caller": "GetCallerResponse",
@@ -39,6 +39,8 @@ MESSAGE_OF = {
     "RunResult": None,
     "SandboxInfo": "Sandbox",
     "Screenshot": "GetScreenshotResponse",
+    "SearchNode": None,
+    "SearchResult": None,
     "SnapshotVerification": "VerifySnapshotResponse",
     "StoreCheck": "CheckStoreResponse",
     "UndoResult": None,

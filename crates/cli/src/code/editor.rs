@@ -59,7 +59,7 @@ impl Syntax {
                 }
                 "bash" => words(&["if", "for", "while", "until", "case"]) <= words(&["fi", "done", "esac"]),
                 "sql" => code.trim_end().ends_with(';') || text.ends_with('\n'),
-                "javascript" | "typescript" => text.matches('`').count() % 2 == 0,
+                "javascript" | "typescript" => text.matches('`').count().is_multiple_of(2),
                 _ => code.contains("main") && code.trim_end().ends_with('}'),
             }
     }
