@@ -53,6 +53,13 @@ class Browser:
         self._unread = b""
         self._ids = itertools.count(1)
         self._session = {}
+        try:
+            target = self._call("Target.createTarget", url="about:blank")
+            self._session = self._call("Target.attachToTarget", flatten=True, **target)
+            self._call("Emulation.setDeviceMetricsOverride", width=1280, height=800, deviceScaleFactor=1, mobile=False)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         with suppress(ProcessLookupError):
@@ -62,10 +69,6 @@ class Browser:
         self._folder.cleanup()
 
     def open(self, url: str) -> None:
-        if not self._session:
-            target = self._call("Target.createTarget", url="about:blank")
-            self._session = self._call("Target.attachToTarget", flatten=True, **target)
-            self._call("Emulation.setDeviceMetricsOverride", width=1280, height=800, deviceScaleFactor=1, mobile=False)
         assert not self._call("Page.navigate", url=url).get("errorText")
 
     def evaluate(self, expression: str):

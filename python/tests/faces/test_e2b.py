@@ -298,5 +298,6 @@ def test_a_sandbox_that_dies_is_neither_a_cells_error_nor_connected_to(tenant):
         crash = "echo start; sleep 3; echo c | sudo tee /proc/sysrq-trigger"
         with pytest.raises(e2b.TimeoutException):
             doomed.run_code(crash, language="bash")
-        with pytest.raises(e2b.NotFoundException, match="has failed"):
+        with pytest.raises(e2b.SandboxNotFoundException):
             Sandbox.connect(doomed.sandbox_id)
+        assert tenant.sandbox(doomed.sandbox_id).info().state == "failed"
