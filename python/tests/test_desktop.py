@@ -34,7 +34,7 @@ note("mousedown", event => [event.button, event.detail, ...at(event)]);
 note("mouseup", event => event.screenX == 900 && at(event));
 note("contextmenu", () => null);
 note("wheel", event => [Math.sign(event.deltaX), Math.sign(event.deltaY), ...at(event)]);
-note("keydown", event => event.ctrlKey && event.altKey && event.key == "F9" && [event.key]);
+note("keydown", event => event.ctrlKey && event.shiftKey && event.key == "F9" && [event.key]);
 oninput = event => { seen.text = event.target.value; show() };
 onload = () => requestAnimationFrame(() => requestAnimationFrame(show));
 </script>"""
@@ -93,8 +93,11 @@ def wait_for_colour(browser, wanted):
 
 
 def wait_for_screen(browser, png):
+    """But for the pointer, which VNC draws for a viewer that has not moved it."""
     browser.evaluate(f"(async () => {{ window.wanted = {pixels(picture(png))} }})()")
-    browser.wait_for(f"{CONNECTED} && {pixels(CANVAS)}.every((part, index) => Math.abs(part - wanted[index]) < 100)")
+    at_pointer = f"Math.hypot(index / 4 % 1280 - {IN_TERMINAL[0]}, index / 4 / 1280 - {IN_TERMINAL[1]}) < 16"
+    is_same = f"(part, index) => Math.abs(part - wanted[index]) < 100 || {at_pointer}"
+    browser.wait_for(f"{CONNECTED} && {pixels(CANVAS)}.every({is_same})")
 
 
 def test_a_new_desktop_has_everything_running_as_user_and_on_loopback(desk, browser, tmp_path):
@@ -130,7 +133,7 @@ def test_every_action_reaches_a_page_in_the_guests_browser(desk, browser, tmp_pa
     screen.drag((300, 500), (900, 600))
     screen.scroll(down=1, at=(400, 450))
     screen.scroll(right=-1)
-    screen.key("ctrl+alt+F9")
+    screen.key("ctrl+shift+F9")
     eventually(lambda: "keydown F9" in seen()["events"])
     assert seen() == {
         "text": TEXT,

@@ -142,7 +142,7 @@ def test_the_answers_keep_to_the_openapi_document(gateway, http):
             # Or each would build a recipe, and boot it at a size of its own.
             if isinstance(case.body, dict):
                 case.body.update(language="sql", limits=WARM)
-            elif len(case.path_parameters["id"]) % 2:
+            elif len(case.path_parameters.get("id", "")) % 2:
                 case.path_parameters["id"] = known
         statuses.add(case.call_and_validate(headers=headers, timeout=3000).status_code)
 
