@@ -5,6 +5,7 @@ import threading
 import traceback
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 
 from anthropic import types
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
@@ -76,7 +77,10 @@ def read_anthropic(body, headers) -> Asked:
                 asked.pictures += [part["source"]["data"] for part in block["content"][1:]]
             elif message["role"] == "user":
                 asked.told.append(block["text"])
-    assert "cache_control" in body["system"][0] and "cache_control" in block
+    blocks = [block for message in body["messages"] for block in message["content"]]
+    # The next prompt won't have this one's picture.
+    lasting = [*takewhile(lambda block: len(block.get("content", [])) < 2, blocks)]
+    assert "cache_control" in body["system"][0] and "cache_control" in lasting[-1]
     return asked
 
 

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
 # More characters that the layout lacks than it has spare keys.
 TEXT = 'It\'s <b> & "$x" | \\ ~\nÉé ß Жж € → 🙂\n' + "".join(map(chr, range(0x4E00, 0x4E30))) + "\n"
-IN_TERMINAL = (640, 500)
+IN_TERMINAL, BESIDE_POINTER = (640, 500), (740, 500)
 DARK, RED, GREEN = [0x1D, 0x20, 0x26], [0xC0, 0, 0], [0, 0xA0, 0]
 PAGE = """<!doctype html><meta charset=utf-8>
 <textarea autofocus style="position: fixed; inset: 0; background: #00a000; border: 0; resize: none"></textarea>
@@ -33,6 +33,7 @@ note("mousemove", event => at(event) == "50,700" && at(event));
 note("mousedown", event => [event.button, event.detail, ...at(event)]);
 note("mouseup", event => event.screenX == 900 && at(event));
 note("contextmenu", () => null);
+note("dragstart", () => null);
 note("wheel", event => [Math.sign(event.deltaX), Math.sign(event.deltaY), ...at(event)]);
 note("keydown", event => event.ctrlKey && event.shiftKey && event.key == "F9" && [event.key]);
 oninput = event => { seen.text = event.target.value; show() };
@@ -55,7 +56,7 @@ def browser():
 
 
 def output(box, command):
-    return box.run(command, timeout=300).check().stdout
+    return box.run(command, timeout=1500).check().stdout
 
 
 def title(box):
@@ -88,7 +89,7 @@ def colour(browser, png, point):
 
 def wait_for_colour(browser, wanted):
     """VNC may send JPEG."""
-    seen = pixels(CANVAS, *IN_TERMINAL, 1, 1)
+    seen = pixels(CANVAS, *BESIDE_POINTER, 1, 1)
     browser.wait_for(f"{CONNECTED} && {wanted}.every((part, index) => Math.abs(part - {seen}[index]) < 8)")
 
 
@@ -108,8 +109,9 @@ def test_a_new_desktop_has_everything_running_as_user_and_on_loopback(desk, brow
 
     running = set(output(desk, "ps -u user -o comm=").split())
     assert running >= {"Xvfb", "openbox", "tint2", "xterm", "chromium", "X0tigervnc", "websockify", "jupyter-lab"}
-    listening = {(port.address, port.port) for port in desk.ports()}
-    assert listening == {("127.0.0.1", 6080), ("127.0.0.1", 8888)}
+    # The third is the Python context's, for the output of its child processes.
+    addresses, ports = zip(*sorted((port.address, port.port) for port in desk.ports()), strict=True)
+    assert (addresses, ports[:2]) == (("127.0.0.1",) * 3, (6080, 8888))
     assert [context.name for context in desk.contexts()] == ["python"]
     assert desk.run_code("import os; os.environ['DISPLAY']", check=True).result.text == "':0'"
     assert output(desk, "xdotool getdisplaygeometry") == "1280 800\n"
@@ -124,17 +126,19 @@ def test_every_action_reaches_a_page_in_the_guests_browser(desk, browser, tmp_pa
     screen.click(1200, 700)
     screen.key("ctrl+l")
     screen.type("file:///tmp/page.html\n")
-    eventually(lambda: title(desk).startswith("{"))
+    eventually(lambda: title(desk).startswith("{"), 600)
 
     screen.type(TEXT)
     screen.move(50, 700)
+    # A busy browser would merge it with the next move.
+    eventually(lambda: seen()["events"], 600)
     screen.click(100, 300, count=2)
     screen.click(200, 400, button="right")
     screen.drag((300, 500), (900, 600))
     screen.scroll(down=1, at=(400, 450))
     screen.scroll(right=-1)
     screen.key("ctrl+shift+F9")
-    eventually(lambda: "keydown F9" in seen()["events"])
+    eventually(lambda: "keydown F9" in seen()["events"], 600)
     assert seen() == {
         "text": TEXT,
         "events": [

@@ -1,12 +1,11 @@
 """Times one scripted search with snapshots, and with each branch's commands replayed from the start."""
 
-import statistics
 import sys
 import time
 
 from sandtree import Client, Sandbox, SearchNode, search
 
-WIDTH, DEPTH, RUNS = 2, 4, 3
+WIDTH, DEPTH = 2, 4
 #: Each step appends its choice to a file, and then does this much work.
 WORK = {
     "nothing more": "true",
@@ -45,15 +44,12 @@ def main() -> None:
         origin.run(SET_UP).check()
         start = origin.snapshot(temporary=True).id
         for name, work in WORK.items():
-            pairs = []
-            for _ in range(RUNS):
-                began = time.monotonic()
-                with client.create(snapshot=start) as box:
-                    nodes = with_snapshots(box, work)
-                between = time.monotonic()
-                by_replay(client, start, nodes)
-                pairs.append((between - began, time.monotonic() - between))
-            ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+            began = time.monotonic()
+            with client.create(snapshot=start) as box:
+                nodes = with_snapshots(box, work)
+            between = time.monotonic()
+            by_replay(client, start, nodes)
+            ours, theirs = between - began, time.monotonic() - between
             print(f"| {name} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} |", flush=True)
 
 

@@ -225,7 +225,8 @@ def test_a_desktop_job_sees_the_screen_and_links_to_it_while_it_runs(jobs, model
     id = jobs.schedule(template="desktop", role="painter", check=None)
     assert working.wait(3000)
     links = jobs.status(id)["desktop"]
-    page = httpx.get(links["novnc"], trust_env=False, timeout=120, follow_redirects=True)
+    novnc = httpx.URL(links["novnc"])
+    page = httpx.get(novnc.copy_with(host="127.0.0.1"), headers={"Host": novnc.netloc}, trust_env=False, timeout=120)
     seen.set()
     assert "noVNC" in page.text and links["jupyter"].startswith("http")
     job = jobs.finish(id)

@@ -101,6 +101,14 @@ def test_the_websocket_streams_reports_and_cancels(gateway, key):
         assert (ask(), ask()[1]["status"]) == (("stderr", "err\n"), "completed")
 
 
+def test_the_openapi_document_describes_every_body(gateway):
+    document = httpx.get(f"{gateway.url}/api/v1/openapi.json").json()
+    posts = [path["post"] for path in document["paths"].values() if "post" in path]
+    bodies = [post["requestBody"]["content"]["application/json"]["schema"] for post in posts]
+    assert bodies == [{"$ref": "#/components/schemas/Run"}] * 2
+    assert document["components"]["schemas"]["Run"]["required"] == ["language", "code"]
+
+
 @pytest.mark.full
 def test_websockets_past_their_limit_are_refused(gateway, key):
     url = gateway.url.replace("http", "ws") + "/api/v1/execute/stream"
@@ -142,7 +150,7 @@ def test_the_answers_keep_to_the_openapi_document(gateway, http):
             # Or each would build a recipe, and boot it at a size of its own.
             if isinstance(case.body, dict):
                 case.body.update(language="sql", limits=WARM)
-            elif len(case.path_parameters.get("id", "")) % 2:
+            elif len(case.path_parameters["id"]) % 2:
                 case.path_parameters["id"] = known
         statuses.add(case.call_and_validate(headers=headers, timeout=3000).status_code)
 

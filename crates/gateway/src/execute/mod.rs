@@ -121,7 +121,7 @@ struct Waiting {
 }
 
 /// Run code in a fresh sandbox with no network.
-#[utoipa::path(post, path = "/api/v1/execute/run", params(Waiting), responses(
+#[utoipa::path(post, path = "/api/v1/execute/run", request_body = Run, params(Waiting), responses(
     (status = 200, body = Execution, description = "With `wait`, the result."),
     (status = 202, body = Accepted, description = "It is running, or waiting for its turn."),
     Refusals,
@@ -143,7 +143,7 @@ async fn run(
 /// Run code in a lasting context, and wait for the result.
 ///
 /// With no `session_id` it makes a session, which ends when it is cancelled or has been unused for 15 minutes.
-#[utoipa::path(post, path = "/api/v1/execute/interactive", responses((status = 200, body = Execution, description = "The result."), Refusals))]
+#[utoipa::path(post, path = "/api/v1/execute/interactive", request_body = Run, responses((status = 200, body = Execution, description = "The result."), Refusals))]
 async fn interactive(State(book): Shared, caller: Caller, Json(run): Json<Run>) -> Result<Json<Execution>> {
     Ok(Json(submit(&book, &caller, run, Place::NewSession).await?.ended().await))
 }
