@@ -141,6 +141,8 @@ async def test_a_hundred_requests_at_once_all_finish(http):
 @pytest.mark.timeout(3000)
 def test_the_answers_keep_to_the_openapi_document(gateway, http):
     schema = schemathesis.openapi.from_url(f"{gateway.url}/api/v1/openapi.json")
+    # Or a request that is wrong only in its token would be given ours, and run.
+    schema.config.generation.update(with_security_parameters=False)
     operations = [operation.ok() for operation in schema.get_all_operations()]
     headers, statuses = {"Authorization": http.headers["Authorization"]}, set()
     known = run(http, "echo known")["execution_id"]
