@@ -22,8 +22,9 @@ use crate::{
 };
 
 /// lz4 costs a guest next to nothing, and halves what is uploaded and read. Fixed times make the result repeatable.
+/// Where sqfstar shares the blocks of files that differ only at their ends, it at times leaves one of them unreadable.
 pub(crate) const OPTIONS: &str = "-noI -noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -mkfs-time 0 \
-                                  -exit-on-error -quiet -no-progress -mem 256M -comp lz4";
+                                  -no-duplicates -exit-on-error -quiet -no-progress -mem 256M -comp lz4";
 const MAX_ENTRIES: usize = 5_000_000;
 pub(crate) const MAX_BYTES: u64 = 64 << 30;
 
@@ -229,6 +230,22 @@ mod tests {
             assert!(lines.len() == 4 && lines[0].starts_with("drwxr-xr-x 0/0"), "{listed}");
             assert!(lines[0].ends_with("1970-01-01 00:00 squashfs-root"), "{listed}");
         }
+    }
+
+    #[test]
+    fn files_that_start_alike_share_no_blocks() {
+        let (folder, mut tarball) = (tempfile::tempdir().unwrap(), tar::Builder::new(Vec::new()));
+        let text = (0..100_000).flat_map(|number: u32| number.to_le_bytes()).collect::<Vec<_>>();
+        let mut size_with = |name: &str, content: &[u8]| {
+            let mut file = header(EntryType::Regular, 0o644);
+            file.set_size(content.len() as u64);
+            tarball.append_data(&mut file, name, content).unwrap();
+            let image = folder.path().join(name);
+            convert(&[&tarball.get_ref()[..], &[0; 1024]].concat()[..], &image).unwrap();
+            image.metadata().unwrap().len()
+        };
+        let (one, two) = (size_with("a", &text), size_with("b", &text[..text.len() - 7]));
+        assert!(two > one * 3 / 2, "{one} and {two} bytes");
     }
 
     #[test]

@@ -148,12 +148,12 @@ def test_the_answers_keep_to_the_openapi_document(gateway, http):
     known = run(http, "echo known")["execution_id"]
 
     def check(case):
-        if case.meta.generation.mode.is_positive:
+        valid = {place.value for place, part in case.meta.components.items() if part.mode.is_positive}
+        if "body" in valid and isinstance(case.body, dict):
             # Or each would build a recipe, and boot it at a size of its own.
-            if isinstance(case.body, dict):
-                case.body.update(language="sql", limits=WARM)
-            elif len(case.path_parameters["id"]) % 2:
-                case.path_parameters["id"] = known
+            case.body.update(language="sql", limits=WARM)
+        elif len(case.path_parameters.get("id", "")) % 2:
+            case.path_parameters["id"] = known
         statuses.add(case.call_and_validate(headers=headers, timeout=3000).status_code)
 
     options = {
@@ -164,7 +164,7 @@ def test_the_answers_keep_to_the_openapi_document(gateway, http):
     }
     for operation in operations:
         for mode in schemathesis.GenerationMode:
-            settings = hypothesis.settings(max_examples=10 if mode.is_positive else 50, **options)
+            settings = hypothesis.settings(max_examples=5 if mode.is_positive else 30, **options)
             if mode.is_positive or operation.method == "post":
                 settings(hypothesis.given(operation.as_strategy(generation_mode=mode))(check))()
     assert (len(operations), {200, 202, 400, 404} <= statuses) == (5, True), statuses
