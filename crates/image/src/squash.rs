@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// lz4 costs a guest next to nothing, and halves what is uploaded and read. Fixed times make the result repeatable.
-/// Where sqfstar shares the blocks of files that differ only at their ends, it at times leaves one of them unreadable.
+/// sqfstar can leave one of two nearly equal files unreadable, most likely through its search for duplicates.
 pub(crate) const OPTIONS: &str = "-noI -noX -b 64K -root-mode 755 -root-uid 0 -root-gid 0 -mkfs-time 0 \
                                   -no-duplicates -exit-on-error -quiet -no-progress -mem 256M -comp lz4";
 const MAX_ENTRIES: usize = 5_000_000;
