@@ -6,7 +6,6 @@ import io
 import os
 import subprocess
 import sys
-from datetime import UTC, datetime
 
 import e2b
 import e2b_code_interpreter
@@ -32,8 +31,10 @@ def notebook(e2b_env):
         yield sandbox
 
 
-def seconds_left(sandbox):
-    return (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds()
+def lifetime(sandbox):
+    """By the daemon's clock alone: an emulated host's is up to a second from ours."""
+    info = sandbox.get_info()
+    return (info.end_at - info.started_at).total_seconds()
 
 
 def test_the_exports_of_sandtree_env_reach_the_gateway_that_up_started():
@@ -54,7 +55,7 @@ def test_a_sandbox_is_listed_timed_paused_resumed_and_killed(unique, tenant):
     assert (listed.sandbox_id, listed.metadata, listed.template_id) == (sandbox.sandbox_id, metadata, "base")
     sandbox.set_timeout(2 * LONG)
     Sandbox.connect(sandbox.sandbox_id, timeout=5)
-    assert LONG < seconds_left(sandbox) <= 2 * LONG
+    assert 2 * LONG <= lifetime(sandbox) < 2.5 * LONG
     pid = sandbox.commands.run("sleep 1000", background=True, timeout=0).pid
 
     assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
@@ -64,7 +65,7 @@ def test_a_sandbox_is_listed_timed_paused_resumed_and_killed(unique, tenant):
         sandbox.commands.run("true")
     resumed = Sandbox.connect(sandbox.sandbox_id, timeout=LONG)
     assert [process.pid for process in resumed.commands.list()] == [pid]
-    assert 0 < seconds_left(sandbox) <= LONG
+    assert LONG <= lifetime(sandbox) < 1.5 * LONG
 
     sandbox.set_timeout(0)
     eventually(lambda: not sandbox.is_running())

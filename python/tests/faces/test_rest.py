@@ -72,6 +72,9 @@ def test_a_session_keeps_its_state_through_a_cancelled_execution_until_it_is_end
     first = http.post("/interactive", json=body("x = 6; print(x)", "python", capture_output=False)).json()
     session = first["session_id"]
     assert (first["status"], first["stdout"]) == ("completed", "")
+    dial = "import socket; socket.socket().connect_ex(('203.0.113.9', 80))"
+    for code, events in [(dial, ["connection_refused"]), ("pass", [])]:
+        assert kinds(http.post("/interactive", json=body(code, "python", session_id=session)).json()) == events
     id = http.post("/run", json=body("print(1)\nwhile True: pass", "python", session_id=session)).json()["execution_id"]
     eventually(lambda: http.get(f"/logs/{id}").json()["stdout"])
     assert http.delete(f"/cancel/{id}").json()["status"] == "cancelled"

@@ -107,7 +107,7 @@ async fn run_cell(client: &Client, entry: &Entry, run: &Run, sandbox: &Sandbox, 
         .language(run.language.name())
         .stdin(run.stdin.clone())
         .timeout(run.limits.timeout());
-    let (since, started, before) = (SystemTime::now(), Instant::now(), stats(client, sandbox).await?);
+    let (started, (before, since)) = (Instant::now(), stats(client, sandbox).await?);
     let mut cell = sandbox.stream_code(if is_fresh { options.env("SANDTREE_SCRIPT", "1") } else { options }).await?;
     let mut is_cancelled = false;
     let end = loop {
@@ -129,7 +129,7 @@ async fn run_cell(client: &Client, entry: &Entry, run: &Run, sandbox: &Sandbox, 
             _ => {}
         }
     };
-    let (after, elapsed) = (stats(client, sandbox).await?, started.elapsed());
+    let ((after, _), elapsed) = (stats(client, sandbox).await?, started.elapsed());
     let cpu =
         |stats: &proto::SandboxStats| stats.cpu_time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default();
     let metrics = Metrics {
@@ -144,7 +144,7 @@ async fn run_cell(client: &Client, entry: &Entry, run: &Run, sandbox: &Sandbox, 
         .kind(AuditKind::Connection)
         .outcome(AuditOutcome::Refused)
         .limit(REFUSALS);
-    let refused = client.audit(if is_fresh { refused } else { refused.since(since) }).await?;
+    let refused = client.audit(refused.since(since)).await?;
     entry.state.send_modify(|execution| {
         let attempts = refused.iter().filter(|it| it.kind() == AuditKind::Connection);
         attempts.for_each(|it| {
@@ -163,9 +163,12 @@ fn tenths(number: f64) -> f64 {
     (number * 10.0).round() / 10.0
 }
 
-async fn stats(client: &Client, sandbox: &Sandbox) -> Result<proto::SandboxStats> {
+/// With the time by the daemon's clock, which dates the audit log. An emulated host's is not ours.
+async fn stats(client: &Client, sandbox: &Sandbox) -> Result<(proto::SandboxStats, SystemTime)> {
     let found = unless(ErrorReason::SandboxNotFound, client.stats(StatsFilter::default().sandbox(sandbox.id())).await)?;
-    Ok(found.and_then(|mut found| found.stats.pop()).unwrap_or_default())
+    let mut found = found.unwrap_or_default();
+    let time = found.time.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
+    Ok((found.stats.pop().unwrap_or_default(), time))
 }
 
 impl Execution {
