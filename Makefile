@@ -4,8 +4,8 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GN
 # One at a time: they share one emulated host, and some look at everything on it.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 # In a folder of its own, since Cargo locks the one that it builds in.
-CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint
-IN_PAIRS := $(MAKE) SIDE_BY_SIDE=1 --jobs 2 --old-file build --old-file setup-dev
+CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint --config profile.dev.opt-level=0
+AT_ONCE := $(MAKE) SIDE_BY_SIDE=1 --old-file build --old-file setup-dev --jobs
 
 .PHONY: demo install test test-full chaos bench bench-search fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
 .PHONY: test-python test-python-full
@@ -24,13 +24,12 @@ demo: setup
 install: setup
 	cargo install --locked --path crates/cli --target-dir $(TARGET)
 
-# An emulated host has one CPU, so two things run at a time.
+# An emulated host has one CPU, so two run at a time, and the linters get what those leave.
 test: test-native
-	scripts/python-env.sh
-	$(IN_PAIRS) test-vm test-python lint
+	$(AT_ONCE) 3 test-vm test-python lint
 
 test-full: test
-	$(IN_PAIRS) test-vm-full test-python-full test-install
+	$(AT_ONCE) 2 test-vm-full test-python-full test-install
 
 setup:
 	scripts/setup.sh
@@ -59,6 +58,7 @@ test-vm-full: build
 	scripts/with-host.sh $(E2E) full::
 
 test-python: build
+	scripts/python-env.sh
 	scripts/with-host.sh scripts/python-test.sh
 
 test-python-full: build

@@ -1,4 +1,4 @@
-"""The SDK's side of the code interpreter. What the languages do is tested with the daemon."""
+"""The code interpreter through the SDK. The end-to-end tests have its slow corners."""
 
 import asyncio
 import io
@@ -93,6 +93,22 @@ async def test_a_context_is_made_used_restarted_and_deleted(apython, unique):
     await apython.delete_context(made)
     with pytest.raises(NotFoundError, match=unique):
         await apython.delete_context(unique)
+
+
+def test_python_bash_and_sql_contexts_are_in_snapshots_and_forks(python, unique):
+    def keep(number):
+        python.run_code(f"import pandas as pd; {unique} = pd.DataFrame({{'n': [{number}]}})", check=True)
+        python.run_code(f"{unique}={number}", "bash", check=True)
+        python.run_code(f"drop table if exists {unique}; create table {unique} as select {number}", "sql", check=True)
+
+    keep(5)
+    snapshot = python.snapshot()
+    keep(6)
+    python.rollback(snapshot)
+    with python.fork()[0] as fork:
+        assert fork.run_code(f"int({unique}.n.sum())").text == "5"
+        assert fork.run_code(f"echo ${unique}", "bash").stdout == "5\n"
+        assert fork.run_code(f"select * from {unique}", "sql").result.table.rows == [[5]]
 
 
 def test_what_a_sandbox_lacks_is_named(python, box):

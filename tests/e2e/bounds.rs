@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures::{StreamExt, stream};
 use sandtree_client::{
-    Code, CommandOptions, CreateOptions,
+    Code, CodeOptions, CommandOptions, CreateOptions,
     ErrorReason::{self, InvalidArgument, LimitReached},
     Result, SnapshotOptions,
     proto::{self, CheckpointMode, import_snapshot_request::Part},
@@ -140,6 +140,15 @@ async fn a_ninth_transfer_of_a_snapshot_is_refused() {
     // With a slot again, an import gets as far as missing its data.
     let empty_import = async || client.raw().snapshots().import_snapshot(header()).await.unwrap_err().code();
     eventually(Code::InvalidArgument, empty_import).await;
+}
+
+#[tokio::test]
+async fn a_cell_is_refused_past_its_limit_or_with_no_interpreter() {
+    let plain = TestBox::new().await;
+    let sized = |bytes: usize| CodeOptions::new("#".repeat(bytes - 1)).stdin("x");
+    assert_fails(plain.run_code(sized(1_000_000)).await, ErrorReason::LanguageMissing, "template python");
+    assert_fails(plain.run_code(sized(1_000_001)).await, InvalidArgument, "1000000");
+    assert_fails(plain.contexts().await, ErrorReason::LanguageMissing, "template python");
 }
 
 mod full {

@@ -32,41 +32,6 @@ async fn collect(command: &Command) -> RunResult {
 }
 
 #[tokio::test]
-async fn seq_100000_gives_exactly_588895_bytes_fifty_times_in_a_row() {
-    let sandbox = TestBox::new().await;
-    let expected = numbers(100_000);
-    for round in 0..50 {
-        let result = sandbox.run(CommandOptions::new(["seq", "100000"])).await.unwrap();
-        assert_eq!((result.stdout.bytes.len(), result.exit_code()), (588_895, 0), "round {round}");
-        assert!(result.stdout.bytes == expected.as_bytes(), "round {round}");
-    }
-}
-
-#[tokio::test]
-async fn fifty_mib_go_through_standard_input_into_sha256sum() {
-    let sandbox = TestBox::new().await;
-    let input = random_bytes(3, 50 << 20);
-    let expected = format!("{}  -\n", sha256(&input));
-    let result = sandbox.run(bash("sha256sum").stdin(input)).await.unwrap();
-    assert_eq!((&*result.stdout.text(), result.command.stdin_bytes), (&*expected, 50 << 20));
-}
-
-#[tokio::test]
-async fn a_hundred_and_fifty_commands_run_at_once_on_one_connection() {
-    let sandbox = TestBox::new().await;
-    // None can end before all have started.
-    let start = |number| CommandOptions::shell(format!("read word; echo $word {number}")).open_stdin();
-    let all = join_all((0..150).map(|number| sandbox.stream(start(number).timeout(PATIENCE)))).await;
-    assert_eq!(sandbox.running_commands().await.unwrap().len(), 150);
-    join_all(all.into_iter().enumerate().map(async |(number, started)| {
-        let (command, events) = started.unwrap();
-        command.write_input(format!("in-{number}\n")).await.unwrap();
-        assert_eq!(events.collect().await.unwrap().stdout.text(), format!("in-{number} {number}\n"));
-    }))
-    .await;
-}
-
-#[tokio::test]
 async fn input_is_empty_unless_opened_and_both_ways_carry_any_bytes() {
     let sandbox = TestBox::new().await;
     let nothing = sandbox.run(CommandOptions::new(["cat"])).await.unwrap();
@@ -319,4 +284,43 @@ async fn a_service_restarts_until_it_is_killed_and_does_so_after_a_rollback_too(
     sandbox.start(CommandOptions::new(["sleep", "1002"]).service("web")).await.unwrap();
     sandbox.rollback(&snapshot).await.unwrap();
     crash(3).await;
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_hundred_and_fifty_commands_run_at_once_on_one_connection() {
+        let sandbox = TestBox::new().await;
+        // None can end before all have started.
+        let start = |number| CommandOptions::shell(format!("read word; echo $word {number}")).open_stdin();
+        let all = join_all((0..150).map(|number| sandbox.stream(start(number).timeout(PATIENCE)))).await;
+        assert_eq!(sandbox.running_commands().await.unwrap().len(), 150);
+        join_all(all.into_iter().enumerate().map(async |(number, started)| {
+            let (command, events) = started.unwrap();
+            command.write_input(format!("in-{number}\n")).await.unwrap();
+            assert_eq!(events.collect().await.unwrap().stdout.text(), format!("in-{number} {number}\n"));
+        }))
+        .await;
+    }
+
+    #[tokio::test]
+    async fn seq_100000_gives_exactly_588895_bytes_fifty_times_in_a_row() {
+        let sandbox = TestBox::new().await;
+        let expected = numbers(100_000);
+        for round in 0..50 {
+            let result = sandbox.run(CommandOptions::new(["seq", "100000"])).await.unwrap();
+            assert_eq!((result.stdout.bytes.len(), result.exit_code()), (588_895, 0), "round {round}");
+            assert!(result.stdout.bytes == expected.as_bytes(), "round {round}");
+        }
+    }
+
+    #[tokio::test]
+    async fn fifty_mib_go_through_standard_input_into_sha256sum() {
+        let sandbox = TestBox::new().await;
+        let input = random_bytes(3, 50 << 20);
+        let expected = format!("{}  -\n", sha256(&input));
+        let result = sandbox.run(bash("sha256sum").stdin(input)).await.unwrap();
+        assert_eq!((&*result.stdout.text(), result.command.stdin_bytes), (&*expected, 50 << 20));
+    }
 }

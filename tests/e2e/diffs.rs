@@ -78,25 +78,6 @@ async fn a_diff_names_the_files_and_processes_that_changed_and_disturbs_nothing(
 }
 
 #[tokio::test]
-async fn siblings_differ_by_what_they_did_and_not_by_their_names() {
-    let parent = TestBox::new().await;
-    parent.sh("echo parent > shared").await;
-    start_sleep(&parent, 1000).await;
-    let mut snapshots = Vec::new();
-    let forks = parent.forks(2).await;
-    for (number, fork) in (1..).zip(&forks) {
-        fork.sh(&format!("echo {number} > differs; echo both > equal; touch only-{number}")).await;
-        start_sleep(fork, 1000 + number).await;
-        snapshots.push(fork.snap().await);
-    }
-    let diff = client().diff(&snapshots[0], &snapshots[1], None).await.unwrap();
-    assert_eq!(files(&diff), ["~ /home/user/differs", "- /home/user/only-1", "+ /home/user/only-2"]);
-    let mut processes = processes(&diff);
-    processes.sort();
-    assert_eq!(processes, ["+ sleep|1002", "- sleep|1001"]);
-}
-
-#[tokio::test]
 async fn git_applies_a_patch_and_takes_it_back() {
     let before = "seq 100 > text; echo x > 'a name'; echo x > script; echo x > kind; printf 'a\\0b' > binary";
     let after = "sed -i s/50/fifty/ text; printf end >> text; rm 'a name' kind; chmod +x script; ln -s text kind
@@ -123,4 +104,27 @@ async fn git_applies_a_patch_and_takes_it_back() {
     shell.args(["-ec", &script]).current_dir(&temp).env("GIT_CEILING_DIRECTORIES", temp.path());
     let output = shell.output().unwrap();
     assert!(output.status.success(), "{output:?}");
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn siblings_differ_by_what_they_did_and_not_by_their_names() {
+        let parent = TestBox::new().await;
+        parent.sh("echo parent > shared").await;
+        start_sleep(&parent, 1000).await;
+        let mut snapshots = Vec::new();
+        let forks = parent.forks(2).await;
+        for (number, fork) in (1..).zip(&forks) {
+            fork.sh(&format!("echo {number} > differs; echo both > equal; touch only-{number}")).await;
+            start_sleep(fork, 1000 + number).await;
+            snapshots.push(fork.snap().await);
+        }
+        let diff = client().diff(&snapshots[0], &snapshots[1], None).await.unwrap();
+        assert_eq!(files(&diff), ["~ /home/user/differs", "- /home/user/only-1", "+ /home/user/only-2"]);
+        let mut processes = processes(&diff);
+        processes.sort();
+        assert_eq!(processes, ["+ sleep|1002", "- sleep|1001"]);
+    }
 }

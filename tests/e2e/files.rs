@@ -281,32 +281,36 @@ async fn a_watch_reports_changes_across_a_snapshot_and_ends_with_its_folder() {
     assert_eq!(paths, ["a", "c", "top"]);
 }
 
-#[tokio::test]
-async fn a_rollback_aborts_transfers_and_watches_and_a_fork_inherits_no_half_written_file() {
-    let sandbox = TestBox::new().await;
-    let files = sandbox.files();
-    sandbox.sh("echo old > kept; truncate -s 1G large").await;
-    let (mut feed, source) = tokio::io::duplex(4 << 20);
-    feed.write_all(&[7; 2 << 20]).await.unwrap();
-    let watch = files.watch(".", false).await.unwrap();
-    let mut read = files.read_stream("large", ReadOptions::default()).await.unwrap();
-    read.try_next().await.unwrap();
+mod full {
+    use super::*;
 
-    let fork_and_roll_back = async {
-        eventually(true, async || staged_bytes(&sandbox).await >= 1 << 20).await;
-        let snapshot = sandbox.snap().await;
-        let fork = sandbox.forks(1).await.remove(0);
-        sandbox.rollback(&snapshot).await.unwrap();
-        fork
-    };
-    // The writer has nothing to send, and must be told all the same.
-    let write = timeout(PATIENCE, files.write_from("kept", source, WriteOptions::default()));
-    let (written, fork) = tokio::join!(write, fork_and_roll_back);
-    assert_fails(written.unwrap(), EpochEnded, "");
-    assert_fails(read.try_for_each(async |_| Ok(())).await, EpochEnded, "");
-    assert_fails(watch.try_concat().await, EpochEnded, "");
-    for heir in [&sandbox, &fork] {
-        eventually(0, async || staged_bytes(heir).await).await;
-        assert_eq!(heir.sh("cat kept").await, "old");
+    #[tokio::test]
+    async fn a_rollback_aborts_transfers_and_watches_and_a_fork_inherits_no_half_written_file() {
+        let sandbox = TestBox::new().await;
+        let files = sandbox.files();
+        sandbox.sh("echo old > kept; truncate -s 1G large").await;
+        let (mut feed, source) = tokio::io::duplex(4 << 20);
+        feed.write_all(&[7; 2 << 20]).await.unwrap();
+        let watch = files.watch(".", false).await.unwrap();
+        let mut read = files.read_stream("large", ReadOptions::default()).await.unwrap();
+        read.try_next().await.unwrap();
+
+        let fork_and_roll_back = async {
+            eventually(true, async || staged_bytes(&sandbox).await >= 1 << 20).await;
+            let snapshot = sandbox.snap().await;
+            let fork = sandbox.forks(1).await.remove(0);
+            sandbox.rollback(&snapshot).await.unwrap();
+            fork
+        };
+        // The writer has nothing to send, and must be told all the same.
+        let write = timeout(PATIENCE, files.write_from("kept", source, WriteOptions::default()));
+        let (written, fork) = tokio::join!(write, fork_and_roll_back);
+        assert_fails(written.unwrap(), EpochEnded, "");
+        assert_fails(read.try_for_each(async |_| Ok(())).await, EpochEnded, "");
+        assert_fails(watch.try_concat().await, EpochEnded, "");
+        for heir in [&sandbox, &fork] {
+            eventually(0, async || staged_bytes(heir).await).await;
+            assert_eq!(heir.sh("cat kept").await, "old");
+        }
     }
 }

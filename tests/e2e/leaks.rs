@@ -40,30 +40,6 @@ async fn nothing_is_left_after_rm() {
 }
 
 #[tokio::test]
-async fn nothing_is_left_after_a_failed_create() {
-    let client = client();
-    let base = client.template("base").await.unwrap();
-    let warm_script = "grep -q 'MemTotal: *[0-9]\\{6\\} ' /proc/meminfo || { echo too small >&2; exit 3; }".into();
-    let size = Some(proto::Size { memory_mib: 256, ..Default::default() });
-    client.put_template(proto::Template { name: "choosy".into(), warm_script, size, ..base }).await.unwrap();
-    let (before, files) = (settle().await, stored_files());
-
-    // Its VM boots, and is then found wanting.
-    let created = client.create(CreateOptions::template("choosy").memory_mib(128)).await;
-    assert_fails(created, ErrorReason::InvalidArgument, "too small");
-    assert_eq!(host_inventory(), before);
-
-    // Its jail is half made.
-    let crowded = VmLimit::allow(0);
-    assert_fails(client.create(CreateOptions::template("choosy")).await, ErrorReason::Internal, "cgroup");
-    drop(crowded);
-    assert_eq!(host_inventory(), before);
-
-    assert_eq!((stored_files(), client.sandboxes(Default::default()).await.unwrap()), (files, Vec::new()));
-    client.delete_template("choosy").await.unwrap();
-}
-
-#[tokio::test]
 async fn a_fork_that_fails_for_one_child_leaves_none() {
     settle().await;
     let parent = TestBox::new().await;
@@ -73,4 +49,32 @@ async fn a_fork_that_fails_for_one_child_leaves_none() {
     drop(crowded);
     assert_eq!(host_inventory(), before);
     assert_eq!(parent.sh("echo fine").await, "fine");
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn nothing_is_left_after_a_failed_create() {
+        let client = client();
+        let base = client.template("base").await.unwrap();
+        let warm_script = "grep -q 'MemTotal: *[0-9]\\{6\\} ' /proc/meminfo || { echo too small >&2; exit 3; }".into();
+        let size = Some(proto::Size { memory_mib: 256, ..Default::default() });
+        client.put_template(proto::Template { name: "choosy".into(), warm_script, size, ..base }).await.unwrap();
+        let (before, files) = (settle().await, stored_files());
+
+        // Its VM boots, and is then found wanting.
+        let created = client.create(CreateOptions::template("choosy").memory_mib(128)).await;
+        assert_fails(created, ErrorReason::InvalidArgument, "too small");
+        assert_eq!(host_inventory(), before);
+
+        // Its jail is half made.
+        let crowded = VmLimit::allow(0);
+        assert_fails(client.create(CreateOptions::template("choosy")).await, ErrorReason::Internal, "cgroup");
+        drop(crowded);
+        assert_eq!(host_inventory(), before);
+
+        assert_eq!((stored_files(), client.sandboxes(Default::default()).await.unwrap()), (files, Vec::new()));
+        client.delete_template("choosy").await.unwrap();
+    }
 }

@@ -41,29 +41,6 @@ fn half_cpu_account() -> (u64, Duration) {
 }
 
 #[tokio::test]
-async fn cpu_processes_and_disk_bandwidth_are_limited_after_a_rollback_too() {
-    let options = CreateOptions::template("base").cpus(0.5).processes(PROCESSES).disk_bytes_per_second(RATE);
-    let sandbox = TestBox::with(options).await;
-    let created = sandbox.info().await.unwrap();
-    let limits = proto::Limits { processes: PROCESSES, disk_bytes_per_second: RATE, network_bytes_per_second: 0 };
-    assert_eq!(created.limits, Some(limits));
-    assert_eq!(children(&sandbox).await, PROCESSES - 1);
-    assert_paced(&sandbox, WRITE).await;
-
-    // The template's root was taken with no limit at all.
-    assert_eq!(sandbox.rollback(&created.snapshot_id).await.unwrap().limits, Some(limits));
-    assert_eq!(children(&sandbox).await, PROCESSES - 1);
-    assert_paced(&sandbox, WRITE).await;
-
-    await_spares();
-    sandbox.background("while :; do :; done").await;
-    let (start, (held_back, used)) = (Instant::now(), half_cpu_account());
-    eventually(true, async || half_cpu_account().0 >= held_back + 20).await;
-    let share = (half_cpu_account().1 - used).div_duration_f64(start.elapsed());
-    assert!(share < 0.65, "it had {share} of a CPU");
-}
-
-#[tokio::test]
 async fn an_impossible_limit_or_wait_is_refused() {
     let (base, too_long) = (|| CreateOptions::template("base"), Duration::from_secs(3601));
     for (options, words) in [
@@ -77,4 +54,31 @@ async fn an_impossible_limit_or_wait_is_refused() {
     let sandbox = TestBox::with(base().max_wait(Duration::from_secs(3600))).await;
     let forks = sandbox.fork_with(1, ForkOptions::default().max_wait(too_long)).await;
     assert_fails(forks, ErrorReason::InvalidArgument, "0 to 3600 s");
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn cpu_processes_and_disk_bandwidth_are_limited_after_a_rollback_too() {
+        let options = CreateOptions::template("base").cpus(0.5).processes(PROCESSES).disk_bytes_per_second(RATE);
+        let sandbox = TestBox::with(options).await;
+        let created = sandbox.info().await.unwrap();
+        let limits = proto::Limits { processes: PROCESSES, disk_bytes_per_second: RATE, network_bytes_per_second: 0 };
+        assert_eq!(created.limits, Some(limits));
+        assert_eq!(children(&sandbox).await, PROCESSES - 1);
+        assert_paced(&sandbox, WRITE).await;
+
+        // The template's root was taken with no limit at all.
+        assert_eq!(sandbox.rollback(&created.snapshot_id).await.unwrap().limits, Some(limits));
+        assert_eq!(children(&sandbox).await, PROCESSES - 1);
+        assert_paced(&sandbox, WRITE).await;
+
+        await_spares();
+        sandbox.background("while :; do :; done").await;
+        let (start, (held_back, used)) = (Instant::now(), half_cpu_account());
+        eventually(true, async || half_cpu_account().0 >= held_back + 20).await;
+        let share = (half_cpu_account().1 - used).div_duration_f64(start.elapsed());
+        assert!(share < 0.65, "it had {share} of a CPU");
+    }
 }

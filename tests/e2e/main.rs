@@ -12,7 +12,6 @@ mod errors;
 mod files;
 mod full;
 mod images;
-mod interpreter;
 mod leaks;
 mod limits;
 mod network;

@@ -148,64 +148,6 @@ fn promtool(metrics: &str) -> Result<(), String> {
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
 
-#[tokio::test]
-async fn top_usage_and_metrics_show_a_sandboxs_work_and_the_totals_survive_the_daemon() {
-    let usage = || find(&rows(&["usage", "--all-tenants", "--json"]), json!({"tenant": "default"}));
-    let number = |row: &Value, key: &str| row[key].as_f64().unwrap_or_else(|| panic!("no {key} in {row}"));
-    let before = usage();
-    let sandbox = TestBox::new().await;
-    let top = || find(&rows(&["top", "--json"]), json!({"sandbox_id": sandbox.id()}));
-    let (snapshot, idle) = (sandbox.snap().await, top());
-    sandbox.sh("head -c 8M /dev/zero | tr '\\0' x > big; sync big").await;
-    let busy = top();
-    assert!(has(&busy, &json!({"state": "running", "memory_limit_bytes": 512 << 20})), "{busy}");
-    for (key, growth) in [("cpu_seconds", 0.0), ("memory_bytes", 4e6), ("disk_bytes", 4e6)] {
-        assert!(number(&busy, key) > number(&idle, key) + growth, "{key}: {idle} {busy}");
-    }
-
-    // The VM that did the work goes before anyone has asked for the usage.
-    sandbox.rollback(&snapshot).await.unwrap();
-    let after = usage();
-    let grown = |key| number(&after, key) - number(&before, key);
-    assert!(grown("cpu_seconds") >= number(&busy, "cpu_seconds") && grown("calls") >= 6.0, "{before} {after}");
-    assert!(grown("running_seconds") > 0.0 && grown("memory_gib_seconds") > 0.0, "{before} {after}");
-    assert!(number(&after["memory_bytes"], "used") >= f64::from(512 << 20), "{after}");
-    assert!(number(&after["stored_bytes"], "used") > 0.0);
-
-    sandbox.pause().await.unwrap();
-    let (status, metrics) = scrape(None);
-    assert_eq!(status, "200", "{metrics}");
-    assert_eq!(promtool(&metrics), Ok(()), "{metrics}");
-    assert!(promtool(&metrics.replace("_total", "")).unwrap_err().contains("_total"));
-    for series in [
-        r#"calls_total{method="RollbackSandbox",code="OK"}"#,
-        r#"call_duration_seconds_sum{method="CreateSandbox"}"#,
-        r#"vm_step_duration_seconds_sum{step="snapshot"}"#,
-        r#"vm_step_duration_seconds_sum{step="restore"}"#,
-        r#"sandboxes{state="paused"}"#,
-        r#"tenant_cpu_seconds_total{tenant="default"}"#,
-        "store_free_bytes",
-        "admission_capacity_bytes",
-    ] {
-        let value = metrics.lines().find_map(|line| line.strip_prefix(&format!("sandtree_{series} ")));
-        assert!(value.is_some_and(|value| value.parse::<f64>().unwrap() > 0.0), "{series} in {metrics}");
-    }
-    let (_, _, users) = with_token(TokenOptions::default().role(Role::User)).await;
-    assert_eq!([scrape(Some(&users)).0, scrape(Some("wrong")).0], ["403", "401"]);
-
-    let cursor = client().events(EventFilter::default()).await.unwrap().try_next().await.unwrap().unwrap().cursor;
-    let last = usage();
-    restart_daemon("TERM", "true".into()).await;
-    let again = usage();
-    assert!(number(&again, "calls") > number(&last, "calls"), "{last} {again}");
-    assert!(number(&again, "cpu_seconds") >= number(&last, "cpu_seconds") - 1e-6, "{last} {again}");
-    assert!(has(&top(), &json!({"state": "paused", "memory_bytes": 0})));
-    let calls = client().audit(AuditFilter::default().sandbox(sandbox.id()).kind(AuditKind::Call)).await.unwrap();
-    assert_eq!(calls.last().unwrap().action, "PauseSandbox");
-    let mut events = client().events(EventFilter::default().cursor(cursor)).await.unwrap();
-    assert!(events.try_next().await.unwrap().unwrap().missed);
-}
-
 mod full {
     use sandtree_client::proto::Secret;
 
@@ -235,5 +177,63 @@ mod full {
         assert!(before[0].detail.contains("echo in memory"));
         assert_eq!(TestBox(user.sandbox(sandbox.id())).sh("cat /dev/shm/note note").await, "in memory\non disk");
         user.delete_secret("backed-up").await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn top_usage_and_metrics_show_a_sandboxs_work_and_the_totals_survive_the_daemon() {
+        let usage = || find(&rows(&["usage", "--all-tenants", "--json"]), json!({"tenant": "default"}));
+        let number = |row: &Value, key: &str| row[key].as_f64().unwrap_or_else(|| panic!("no {key} in {row}"));
+        let before = usage();
+        let sandbox = TestBox::new().await;
+        let top = || find(&rows(&["top", "--json"]), json!({"sandbox_id": sandbox.id()}));
+        let (snapshot, idle) = (sandbox.snap().await, top());
+        sandbox.sh("head -c 8M /dev/zero | tr '\\0' x > big; sync big").await;
+        let busy = top();
+        assert!(has(&busy, &json!({"state": "running", "memory_limit_bytes": 512 << 20})), "{busy}");
+        for (key, growth) in [("cpu_seconds", 0.0), ("memory_bytes", 4e6), ("disk_bytes", 4e6)] {
+            assert!(number(&busy, key) > number(&idle, key) + growth, "{key}: {idle} {busy}");
+        }
+
+        // The VM that did the work goes before anyone has asked for the usage.
+        sandbox.rollback(&snapshot).await.unwrap();
+        let after = usage();
+        let grown = |key| number(&after, key) - number(&before, key);
+        assert!(grown("cpu_seconds") >= number(&busy, "cpu_seconds") && grown("calls") >= 6.0, "{before} {after}");
+        assert!(grown("running_seconds") > 0.0 && grown("memory_gib_seconds") > 0.0, "{before} {after}");
+        assert!(number(&after["memory_bytes"], "used") >= f64::from(512 << 20), "{after}");
+        assert!(number(&after["stored_bytes"], "used") > 0.0);
+
+        sandbox.pause().await.unwrap();
+        let (status, metrics) = scrape(None);
+        assert_eq!(status, "200", "{metrics}");
+        assert_eq!(promtool(&metrics), Ok(()), "{metrics}");
+        assert!(promtool(&metrics.replace("_total", "")).unwrap_err().contains("_total"));
+        for series in [
+            r#"calls_total{method="RollbackSandbox",code="OK"}"#,
+            r#"call_duration_seconds_sum{method="CreateSandbox"}"#,
+            r#"vm_step_duration_seconds_sum{step="snapshot"}"#,
+            r#"vm_step_duration_seconds_sum{step="restore"}"#,
+            r#"sandboxes{state="paused"}"#,
+            r#"tenant_cpu_seconds_total{tenant="default"}"#,
+            "store_free_bytes",
+            "admission_capacity_bytes",
+        ] {
+            let value = metrics.lines().find_map(|line| line.strip_prefix(&format!("sandtree_{series} ")));
+            assert!(value.is_some_and(|value| value.parse::<f64>().unwrap() > 0.0), "{series} in {metrics}");
+        }
+        let (_, _, users) = with_token(TokenOptions::default().role(Role::User)).await;
+        assert_eq!([scrape(Some(&users)).0, scrape(Some("wrong")).0], ["403", "401"]);
+
+        let cursor = client().events(EventFilter::default()).await.unwrap().try_next().await.unwrap().unwrap().cursor;
+        let last = usage();
+        restart_daemon("TERM", "true".into()).await;
+        let again = usage();
+        assert!(number(&again, "calls") > number(&last, "calls"), "{last} {again}");
+        assert!(number(&again, "cpu_seconds") >= number(&last, "cpu_seconds") - 1e-6, "{last} {again}");
+        assert!(has(&top(), &json!({"state": "paused", "memory_bytes": 0})));
+        let calls = client().audit(AuditFilter::default().sandbox(sandbox.id()).kind(AuditKind::Call)).await.unwrap();
+        assert_eq!(calls.last().unwrap().action, "PauseSandbox");
+        let mut events = client().events(EventFilter::default().cursor(cursor)).await.unwrap();
+        assert!(events.try_next().await.unwrap().unwrap().missed);
     }
 }

@@ -82,31 +82,6 @@ async fn step(sandbox: &TestBox, number: usize) -> (String, String) {
 }
 
 #[tokio::test]
-async fn any_snapshot_of_a_chain_of_twenty_and_of_its_branches_restores_exactly_in_any_order() {
-    let sandbox = TestBox::new().await;
-    let mut taken = Vec::new();
-    for number in 0..20 {
-        taken.push(step(&sandbox, number).await);
-    }
-    sandbox.rollback(&taken[6].1).await.unwrap();
-    taken.push(step(&sandbox, 20).await);
-    let fork = sandbox.forks(1).await.remove(0);
-    taken.push(step(&fork, 21).await);
-
-    let after_rollback = client().snapshot(&taken[20].1).await.unwrap();
-    assert_eq!(after_rollback.parent_id, taken[6].1);
-    // A step costs what it changed, not the 512 MiB of memory or the 2 GiB disk.
-    let last = client().snapshot(&taken[19].1).await.unwrap();
-    assert!(last.memory_bytes < 16 << 20 && last.disk_bytes < 1 << 20, "{last:?}");
-
-    taken.shuffle(&mut StdRng::seed_from_u64(2));
-    for (hashes, snapshot) in &taken {
-        sandbox.rollback(snapshot).await.unwrap();
-        assert_eq!(&sandbox.sh(HASHES).await, hashes, "{snapshot}");
-    }
-}
-
-#[tokio::test]
 async fn memory_rebuilt_from_layers_equals_a_full_snapshot_from_the_same_pause() {
     let sandbox = TestBox::small().await;
     sandbox.sh("head -c 4M /dev/urandom > /dev/shm/soon-zero").await;
@@ -171,22 +146,51 @@ async fn numbered_output_crosses_ten_snapshots_with_no_byte_lost_or_repeated() {
     assert!(count.is_multiple_of(2000) && text == (1..=count).map(|number| format!("{number}\n")).collect::<String>());
 }
 
-#[tokio::test]
-async fn an_upload_crosses_ten_snapshots_with_no_byte_lost_or_repeated() {
-    let sandbox = TestBox::new().await;
-    let content = random_bytes(1, 20 << 20);
-    let (mut feed, source) = tokio::io::duplex(2 << 20);
-    let files = sandbox.files();
-    let feed = async {
-        for part in content.chunks(2 << 20) {
-            feed.write_all(part).await.unwrap();
-            // Not a wait for anything: it makes the pause more likely to fall inside a write.
-            tokio::time::sleep(Duration::from_millis(30)).await;
-            sandbox.snap().await;
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn any_snapshot_of_a_chain_of_twenty_and_of_its_branches_restores_exactly_in_any_order() {
+        let sandbox = TestBox::new().await;
+        let mut taken = Vec::new();
+        for number in 0..20 {
+            taken.push(step(&sandbox, number).await);
         }
-        drop(feed);
-    };
-    let (written, ()) = tokio::join!(files.write_from("upload", source, WriteOptions::default()), feed);
-    assert_eq!(written.unwrap().size, content.len() as u64);
-    assert_eq!(sandbox.sh("sha256sum < upload").await, format!("{}  -", sha256(&content)));
+        sandbox.rollback(&taken[6].1).await.unwrap();
+        taken.push(step(&sandbox, 20).await);
+        let fork = sandbox.forks(1).await.remove(0);
+        taken.push(step(&fork, 21).await);
+
+        let after_rollback = client().snapshot(&taken[20].1).await.unwrap();
+        assert_eq!(after_rollback.parent_id, taken[6].1);
+        // A step costs what it changed, not the 512 MiB of memory or the 2 GiB disk.
+        let last = client().snapshot(&taken[19].1).await.unwrap();
+        assert!(last.memory_bytes < 16 << 20 && last.disk_bytes < 1 << 20, "{last:?}");
+
+        taken.shuffle(&mut StdRng::seed_from_u64(2));
+        for (hashes, snapshot) in &taken {
+            sandbox.rollback(snapshot).await.unwrap();
+            assert_eq!(&sandbox.sh(HASHES).await, hashes, "{snapshot}");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_upload_crosses_ten_snapshots_with_no_byte_lost_or_repeated() {
+        let sandbox = TestBox::new().await;
+        let content = random_bytes(1, 20 << 20);
+        let (mut feed, source) = tokio::io::duplex(2 << 20);
+        let files = sandbox.files();
+        let feed = async {
+            for part in content.chunks(2 << 20) {
+                feed.write_all(part).await.unwrap();
+                // Not a wait for anything: it makes the pause more likely to fall inside a write.
+                tokio::time::sleep(Duration::from_millis(30)).await;
+                sandbox.snap().await;
+            }
+            drop(feed);
+        };
+        let (written, ()) = tokio::join!(files.write_from("upload", source, WriteOptions::default()), feed);
+        assert_eq!(written.unwrap().size, content.len() as u64);
+        assert_eq!(sandbox.sh("sha256sum < upload").await, format!("{}  -", sha256(&content)));
+    }
 }

@@ -58,6 +58,7 @@ def test_a_first_attempt_that_wrecks_the_machine_is_undone_and_the_next_passes(j
     ]
 
 
+@pytest.mark.full
 def test_a_tree_search_finds_the_one_passing_branch(jobs, model):
     choices = [
         ["echo -n 'sort | ' >largest", "echo -n 'sort -n | ' >largest"],
@@ -81,6 +82,7 @@ def test_a_tree_search_finds_the_one_passing_branch(jobs, model):
     assert scores == sorted(scores, reverse=True) and len(scores) == 4
 
 
+@pytest.mark.full
 def test_a_job_goes_on_from_its_last_step_after_kill_9(agent, jobs, model, tenant):
     waiting, killed = threading.Event(), threading.Event()
 

@@ -11,6 +11,7 @@ from support import REPOSITORY, token
 pytestmark = pytest.mark.usefixtures("e2b_env")
 
 
+@pytest.mark.full
 def test_a_template_is_built_from_steps_and_its_start_command_is_running(tmp_path, unique):
     write(tmp_path, {"app/main.txt": "main", "app/in/deep.txt": "deep", "a.cfg": "a", "b.cfg": "b"})
     template = (

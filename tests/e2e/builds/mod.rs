@@ -52,18 +52,6 @@ async fn an_image_is_fetched_once_from_any_source_and_behaves_as_under_docker() 
 }
 
 #[tokio::test]
-async fn an_image_needs_no_shell_no_libc_and_no_user() {
-    let registry = Registry::start(&[]).await;
-    let (id, said, created) = registry.cli(&["create", "--image", "oci:layout:bare"]);
-    assert!(created, "{said}");
-    let sandbox = TestBox(client().sandbox(&id));
-    assert_eq!(sandbox.run(CommandOptions::new(["/echo", "alone"])).await.unwrap().stdout.text(), "alone\n");
-    assert_fails(sandbox.run(CommandOptions::shell("true")).await, ErrorReason::ProgramNotFound, "sh");
-    sandbox.files().write("/note", "kept").await.unwrap();
-    assert_eq!(sandbox.forks(1).await[0].files().read("note").await.unwrap(), b"kept");
-}
-
-#[tokio::test]
 async fn a_dockerfile_repeats_only_what_changed_and_its_template_starts_ready() {
     let registry = Registry::start(&[]).await;
     let image = registry.push("busybox");
@@ -142,4 +130,20 @@ async fn a_thirty_third_build_waits_for_its_turn() {
     assert!(timeout(Duration::from_secs(1), last.message()).await.is_err());
     builds.pop();
     assert!(timeout(PATIENCE, last.message()).await.unwrap().unwrap().is_some());
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_image_needs_no_shell_no_libc_and_no_user() {
+        let registry = Registry::start(&[]).await;
+        let (id, said, created) = registry.cli(&["create", "--image", "oci:layout:bare"]);
+        assert!(created, "{said}");
+        let sandbox = TestBox(client().sandbox(&id));
+        assert_eq!(sandbox.run(CommandOptions::new(["/echo", "alone"])).await.unwrap().stdout.text(), "alone\n");
+        assert_fails(sandbox.run(CommandOptions::shell("true")).await, ErrorReason::ProgramNotFound, "sh");
+        sandbox.files().write("/note", "kept").await.unwrap();
+        assert_eq!(sandbox.forks(1).await[0].files().read("note").await.unwrap(), b"kept");
+    }
 }

@@ -3,7 +3,7 @@
 use sandtree_client::{CellEvent, CellStatus, CreateOptions, ErrorReason};
 use sandtree_tests::{TestBox, assert_fails, cli, cli_command, eventually};
 
-use crate::interpreter::{cell, interrupted, python, run, value};
+use super::cells::{cell, interrupted, python, run, value};
 
 #[tokio::test]
 async fn a_cell_that_runs_through_a_fork_is_reseeded_and_can_be_undone() {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod builds;
+mod cells;
 mod chaos;
 mod commands;
 mod diffs;

@@ -91,34 +91,6 @@ async fn hears(sandbox: &TestBox, name: &str, word: &str) {
 }
 
 #[tokio::test]
-async fn a_rollback_keeps_the_policy_and_the_network_and_lists_what_it_cannot_undo() {
-    let _internet = Internet::start().await;
-    let sandbox = sandbox_with(Network::allow(["*.wild.test", "www.test"])).await;
-    hold(&sandbox, "idle").await;
-    hold(&sandbox, "busy").await;
-    let snapshot = sandbox.snap().await;
-
-    sandbox.sh("echo afterwards > busy.in").await;
-    hears(&sandbox, "busy", "afterwards").await;
-    assert_eq!(reached(&sandbox, "www.test/80 refused.test/80 www.test/80").await, "www.test/80 www.test/80");
-    sandbox.set_network(Network::allow(["*.wild.test"])).await.unwrap();
-    restart_daemon(
-        "KILL",
-        "[ $(cat /var/lib/sandtree/logs/*/connections-1 | grep www.test | cut -d' ' -f1 | sort -u | wc -l) = 2 ]"
-            .into(),
-    )
-    .await;
-    hears(&sandbox, "idle", "ended").await;
-    assert_eq!(reached(&sandbox, "restarted.wild.test/80").await, "restarted.wild.test/80");
-
-    let effects = sandbox.rollback(&snapshot).await.unwrap().side_effects;
-    assert_eq!(listed(&effects), ["busy.wild.test:7000 1", "www.test:80 2", "restarted.wild.test:80 1"]);
-    assert_eq!(reached(&sandbox, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000");
-    // The snapshot's connections are dead, and even a program that only reads is told.
-    hears(&sandbox, "idle", "ended").await;
-}
-
-#[tokio::test]
 async fn a_secret_reaches_its_host_and_never_the_guest() {
     const VALUE: &str = "Bearer 7b1d0c-kept-from-the-guest";
     let (internet, _secret) = (Internet::start().await, TestSecret::put(&["api.test", "unsigned.test"], VALUE).await);
@@ -141,4 +113,36 @@ async fn a_secret_reaches_its_host_and_never_the_guest() {
     assert!(!format!("{listed:?} {audit:?} {}", String::from_utf8_lossy(&log)).contains("7b1d0c-kept"));
     client().delete_secret("key").await.unwrap();
     assert_eq!(sandbox.sh("curl -sS --cacert authority.pem https://api.test/key").await, without);
+}
+
+mod full {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_rollback_keeps_the_policy_and_the_network_and_lists_what_it_cannot_undo() {
+        let _internet = Internet::start().await;
+        let sandbox = sandbox_with(Network::allow(["*.wild.test", "www.test"])).await;
+        hold(&sandbox, "idle").await;
+        hold(&sandbox, "busy").await;
+        let snapshot = sandbox.snap().await;
+
+        sandbox.sh("echo afterwards > busy.in").await;
+        hears(&sandbox, "busy", "afterwards").await;
+        assert_eq!(reached(&sandbox, "www.test/80 refused.test/80 www.test/80").await, "www.test/80 www.test/80");
+        sandbox.set_network(Network::allow(["*.wild.test"])).await.unwrap();
+        restart_daemon(
+            "KILL",
+            "[ $(cat /var/lib/sandtree/logs/*/connections-1 | grep www.test | cut -d' ' -f1 | sort -u | wc -l) = 2 ]"
+                .into(),
+        )
+        .await;
+        hears(&sandbox, "idle", "ended").await;
+        assert_eq!(reached(&sandbox, "restarted.wild.test/80").await, "restarted.wild.test/80");
+
+        let effects = sandbox.rollback(&snapshot).await.unwrap().side_effects;
+        assert_eq!(listed(&effects), ["busy.wild.test:7000 1", "www.test:80 2", "restarted.wild.test:80 1"]);
+        assert_eq!(reached(&sandbox, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000");
+        // The snapshot's connections are dead, and even a program that only reads is told.
+        hears(&sandbox, "idle", "ended").await;
+    }
 }

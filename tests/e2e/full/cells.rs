@@ -159,15 +159,6 @@ async fn contexts_are_in_snapshots_and_each_fork_draws_its_own_random_numbers_un
 }
 
 #[tokio::test]
-async fn a_cell_is_refused_past_its_limit_or_with_no_interpreter() {
-    let plain = TestBox::new().await;
-    let sized = |bytes: usize| cell(&"#".repeat(bytes - 1)).stdin("x");
-    assert_fails(plain.run_code(sized(1_000_000)).await, ErrorReason::LanguageMissing, "template python");
-    assert_fails(plain.run_code(sized(1_000_001)).await, ErrorReason::InvalidArgument, "1000000");
-    assert_fails(plain.contexts().await, ErrorReason::LanguageMissing, "template python");
-}
-
-#[tokio::test]
 async fn run_picks_the_template_by_extension_and_exits_as_the_code_did() {
     let (folder, before) = (tempfile::tempdir().unwrap(), cli(&["ls", "--json"]));
     let run = |name: &str, code: &str, flags: &[&str]| {
