@@ -11,6 +11,8 @@ use super::{block_on, client, watched};
 
 pub const BASE: &str = "base";
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+/// On a slow and busy emulated host, the desktop needs more than the ten minutes that a template has unless told.
+const READY_TIMEOUT: Duration = Duration::from_secs(1800);
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 /// Makes `base` if it is missing. After a start it also follows its recipe, unless it has been replaced.
@@ -42,7 +44,7 @@ pub fn put(
 ) -> Result<proto::Template> {
     let image = parts.first().context("the image has no part")?;
     let (user, cwd) = if image.warm_script.is_some() { ("user", "/home/user") } else { ("root", "/") };
-    let timeout = Some(COMMAND_TIMEOUT.try_into()?);
+    let (timeout, ready_timeout) = (Some(COMMAND_TIMEOUT.try_into()?), Some(READY_TIMEOUT.try_into()?));
     let template = proto::Template {
         name: name.into(),
         image_digests: parts.iter().map(|part| part.digest.clone()).collect(),
@@ -50,7 +52,7 @@ pub fn put(
         size: Some(proto::Size { memory_mib: settings.memory_mib, ..Default::default() }),
         defaults: Some(proto::Defaults { user: user.into(), cwd: cwd.into(), timeout, env: settings.env }),
         warm_script: image.warm_script.clone().unwrap_or_default(),
-        start: Some(proto::Start { argv: settings.start, ready_argv: settings.ready, ..Default::default() }),
+        start: Some(proto::Start { argv: settings.start, ready_argv: settings.ready, ready_timeout }),
         ..Default::default()
     };
     let calls = async {

@@ -7,8 +7,10 @@ state=/run/desktop
 settings=/etc/sandtree-desktop
 export XENVIRONMENT=$settings/Xresources
 
+# Where a try takes seconds, as in the emulated host, trying often would starve what is awaited.
 await() {
-    until "$@" >/dev/null 2>&1; do sleep 1; done
+    local began
+    until began=$SECONDS && "$@" >/dev/null 2>&1; do sleep $((1 + 3 * (SECONDS - began))); done
 }
 
 has_screen() { xdotool getmouselocation; }
