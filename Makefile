@@ -3,6 +3,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
 # One at a time: they share one emulated host, and some look at everything on it.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
+# The template comes first, since its build could use up the time of whichever test asked for it.
+PYTEST := sh -c '"$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
 # In a folder of its own, since Cargo locks the one that it builds in.
 CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint --config profile.dev.opt-level=0
 AT_ONCE := $(MAKE) SIDE_BY_SIDE=1 --old-file build --old-file setup-dev --jobs
@@ -59,11 +61,11 @@ test-vm-full: build
 
 test-python: build
 	scripts/python-env.sh
-	scripts/with-host.sh scripts/python-test.sh
+	scripts/with-host.sh $(PYTEST)
 
 test-python-full: build
 	scripts/setup.sh --full
-	scripts/with-host.sh scripts/python-test.sh --full -m full
+	scripts/with-host.sh $(PYTEST) --full -m full
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
