@@ -27,10 +27,10 @@ async fn forks_inherit_limits_and_a_sandbox_from_their_snapshot_does_not() {
         assert_paced(sandbox, WRITE).await;
         assert_paced(sandbox, &download(4 * RATE)).await;
     }
-    // Nothing answers these, and the card counts one only when the limiter has let it out.
+    // The card counts one only when the limiter has let it out. They are refused, which can fail a later write.
     let send = format!(
         r#"sent() {{ read -r bytes < /sys/class/net/eth0/statistics/tx_bytes; }}; sent; end=$((bytes + {}))
-        while sent; ((bytes < end)); do printf %32000s > /dev/udp/198.51.100.2/9; done"#,
+        while sent; ((bytes < end)); do printf %32000s > /dev/udp/198.51.100.2/9 || true; done"#,
         4 * RATE
     );
     assert_paced(&fork, &send).await;
