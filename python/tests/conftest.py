@@ -19,6 +19,29 @@ for name in list(os.environ):
 os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--no-daemon", action="store_true", help="run the tests that need no daemon, and not the others")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--no-daemon"):
+        # Left unset, it would lead a test that does need a daemon to the developer's own, and that test would pass.
+        os.environ["SANDTREE_HOME"] = "/nonexistent/this-test-needs-the-fixture-daemon"
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    with_daemon = [item for item in items if "daemon" in item.fixturenames]
+    without = [item for item in items if "daemon" not in item.fixturenames]
+    items[:], others = (without, with_daemon) if config.getoption("--no-daemon") else (with_daemon, without)
+    config.hook.pytest_deselected(items=others)
+
+
+@pytest.fixture(scope="session")
+def daemon() -> None:
+    """A test that uses this, if only through another fixture, runs with a daemon. Any other runs with --no-daemon."""
+    assert "SANDTREE_HOME" in os.environ, "run the tests with: scripts/with-host.sh scripts/python-test.sh"
+
+
 @pytest.fixture(autouse=True)
 def nothing_dials_out() -> Iterator[None]:
     yield
@@ -27,14 +50,14 @@ def nothing_dials_out() -> Iterator[None]:
 
 
 @pytest.fixture(scope="session")
-def client() -> Iterator[Client]:
+def client(daemon: None) -> Iterator[Client]:
     with Client() as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def box(client: Client) -> Iterator[Sandbox]:
-    """Shared, since a sandbox costs more than most tests."""
+    """Shared, since a sandbox costs more than most tests. One that breaks fails only its own module."""
     with client.create() as box:
         yield box
 

@@ -47,6 +47,7 @@ def test_a_bad_address_is_refused(url):
         Client(url, "token")
 
 
+@pytest.mark.usefixtures("daemon")
 def test_a_wrong_token_is_refused_but_health_needs_none():
     with Client(token="wrong") as client:
         assert client.healthy()
@@ -54,6 +55,7 @@ def test_a_wrong_token_is_refused_but_health_needs_none():
             client.sandboxes()
 
 
+@pytest.mark.usefixtures("daemon")
 async def test_proxy_variables_do_not_capture_the_daemon(monkeypatch, dead_url):
     for name in ("grpc_proxy", "https_proxy", "http_proxy"):
         monkeypatch.setenv(name, dead_url)

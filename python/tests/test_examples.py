@@ -23,6 +23,7 @@ def test_every_example_is_tested():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.usefixtures("daemon")
 def test_an_example_does_what_it_says(name):
     path = REPOSITORY / "examples" / name
     printed = output(sys.executable, "-W", "error", path) if name.endswith(".py") else output(path)

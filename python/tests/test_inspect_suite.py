@@ -17,7 +17,7 @@ class PatientWithSetUp(SandtreeEnvironment):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def sandbox_env():
+async def sandbox_env(daemon):
     environments = await PatientWithSetUp.sample_init("self_check", None, {})
     try:
         assert (await environments["default"].exec(["whoami"])).stdout == "user\n"

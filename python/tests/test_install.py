@@ -28,6 +28,7 @@ def checkout(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.usefixtures("daemon")
 def test_it_installs_and_reaches_the_daemon(source, checkout, tmp_path):
     pip = [sys.executable, "-m", "pip", "-q"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
@@ -42,6 +43,7 @@ def test_it_installs_and_reaches_the_daemon(source, checkout, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("daemon")
 def test_its_declared_dependencies_are_enough_at_their_oldest(checkout, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"

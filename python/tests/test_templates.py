@@ -28,6 +28,7 @@ def test_an_image_gives_commands_its_user_folder_and_variables_in_either_format(
     assert template.cached and client.build_template(image=archive).name == template.name
 
 
+@pytest.mark.usefixtures("daemon")
 async def test_a_registry_takes_a_login_and_callers_who_ask_at_once_share_one_download(tmp_path, unique):
     with registry(tmp_path / "registry", oci_layout(tmp_path / "layout", f"--config.env=A={unique}")) as image:
         host = image.partition("/")[0]
@@ -55,6 +56,7 @@ def test_root_can_keep_the_owners_in_an_archive(box, unique):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("daemon")
 async def test_a_dockerfile_repeats_only_the_step_that_changed_and_names_the_one_that_fails(tmp_path, unique):
     busybox(tmp_path / "root")
     seen = []

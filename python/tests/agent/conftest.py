@@ -36,7 +36,7 @@ def model_server():
 
 
 @pytest.fixture(scope="session")
-def agent(tmp_path_factory, model_server):
+def agent(daemon, tmp_path_factory, model_server):
     home = tmp_path_factory.mktemp("agent")
     (home / "key").write_text("sk-scripted\n")
     agent = Service("agent", "agent-service", home, CONFIG.format(url=model_server.url))
@@ -45,7 +45,7 @@ def agent(tmp_path_factory, model_server):
 
 
 @pytest.fixture(scope="session")
-def token():
+def token(daemon):
     return new_token(tenant="coders")
 
 

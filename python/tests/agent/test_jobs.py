@@ -45,6 +45,7 @@ def env(token):
     return {**os.environ, "SANDTREE_TOKEN": token, "OPENAI_API_KEY": "sk-for-openai-alone"}
 
 
+@pytest.mark.usefixtures("daemon")
 def test_with_no_model_the_message_says_how_to_set_one():
     url, token = re.findall(r"='(.*)'", cli("env", "agent"))
     with Jobs(url, token) as jobs:

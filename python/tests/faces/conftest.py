@@ -5,14 +5,14 @@ from sandtree import Client
 
 
 @pytest.fixture(scope="session")
-def gateway(tmp_path_factory):
+def gateway(daemon, tmp_path_factory):
     gateway = Gateway(tmp_path_factory.mktemp("gateway"))
     yield gateway
     gateway.stop()
 
 
 @pytest.fixture(scope="session")
-def key():
+def key(daemon):
     return new_token()
 
 
