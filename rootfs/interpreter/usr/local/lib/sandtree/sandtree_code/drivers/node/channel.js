@@ -2,6 +2,7 @@
 'use strict';
 
 const { writeSync } = require('node:fs');
+const { toUSVString } = require('node:util');
 
 const REQUESTS = 3;
 const EVENTS = 4;
@@ -31,7 +32,7 @@ function writeAll(descriptor, bytes) {
 
 function emit(kind, value) {
   // Half a surrogate pair is not valid in the broker's JSON.
-  const line = stringify({ [kind]: value }, (_, part) => (typeof part === 'string' ? part.toWellFormed() : part));
+  const line = stringify({ [kind]: value }, (_, part) => (typeof part === 'string' ? toUSVString(part) : part));
   // The first line feed ends an event that an interrupt cut short.
   writeAll(EVENTS, Buffer.from(`\n${line}\n`));
   if (kind === 'result' && !value.main) writeAll(EVENTS, FLUSH);

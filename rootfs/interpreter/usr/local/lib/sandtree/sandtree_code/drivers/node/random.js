@@ -1,7 +1,7 @@
 // A `Math.random` that takes a new seed in each fork, which V8's own cannot be given.
 'use strict';
 
-const { randomFillSync, randomUUID } = require('node:crypto');
+const { randomFillSync, randomUUID, webcrypto } = require('node:crypto');
 const { closeSync, openSync, readSync } = require('node:fs');
 const { hostname } = require('node:os');
 
@@ -68,6 +68,8 @@ function random() {
 
 function install() {
   Math.random = random;
+  // Node.js 18 has this global only in its own REPL.
+  if (!globalThis.crypto) globalThis.crypto = webcrypto;
 }
 
 module.exports = { install, check };

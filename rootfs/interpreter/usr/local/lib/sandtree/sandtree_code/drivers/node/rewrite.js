@@ -4,14 +4,37 @@
 'use strict';
 
 const acorn = require('/usr/share/nodejs/acorn');
-const { importAttributesOrAssertions } = require('/usr/share/nodejs/acorn-import-attributes');
 const walk = require('/usr/share/nodejs/acorn-walk');
 const { syntaxError } = require('./syntax.js');
 
-// V8 checks regular expressions, of which it knows newer kinds.
-class Parser extends acorn.Parser.extend(importAttributesOrAssertions) {
+// Neither is valid anywhere but after a module's name.
+const ATTRIBUTES = /with\s*\{|assert[ \t]*\{/y;
+
+// The distributions' acorn is older than import attributes, and Ubuntu has no plug-in for them.
+class Parser extends acorn.Parser {
+  // V8 checks regular expressions, of which it knows newer kinds.
   validateRegExpFlags() {}
   validateRegExpPattern() {}
+
+  // Passes over `with { type: 'json' }`. A file's extension says how it is loaded.
+  semicolon() {
+    ATTRIBUTES.lastIndex = this.start;
+    if (ATTRIBUTES.test(this.input)) {
+      this.next();
+      this.parseObj(false);
+    }
+    super.semicolon();
+  }
+
+  // `import(name, options)`. Both arguments go where the walker looks.
+  parseDynamicImport(node) {
+    this.next();
+    const source = this.startNode();
+    if (this.type === acorn.tokTypes.parenR) this.unexpected();
+    source.expressions = this.parseExprList(acorn.tokTypes.parenR, true);
+    node.source = this.finishNode(source, 'SequenceExpression');
+    return this.finishNode(node, 'ImportExpression');
+  }
 }
 
 const OPTIONS = {
