@@ -5,7 +5,7 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 
 import psycopg
@@ -15,7 +15,9 @@ from psycopg.pq.abc import PGresult
 from . import channel, tables
 from .postgres_script import statements
 
-ROWS = (ExecStatus.TUPLES_CHUNK, ExecStatus.TUPLES_OK)
+#: Rows come faster in chunks than one at a time. That takes psycopg 3.2 and libpq 17, which Ubuntu 24.04 lacks.
+HAS_CHUNKS = hasattr(ExecStatus, "TUPLES_CHUNK") and psycopg.pq.version() >= 170000
+ROWS = (ExecStatus.TUPLES_CHUNK if HAS_CHUNKS else ExecStatus.SINGLE_TUPLE, ExecStatus.TUPLES_OK)
 #: The server passes over a cancel that comes before the statement has begun, so it is sent again.
 CANCEL_AGAIN_SECONDS = 0.5
 CONNECT_SECONDS = 50
@@ -110,13 +112,15 @@ class Session:
 
     def execute(self, statement: str, main: bool) -> None:
         self.connection.send_query(os.fsencode(statement))
-        self.connection.set_chunked_rows_mode(tables.ROWS)
+        if HAS_CHUNKS:
+            self.connection.set_chunked_rows_mode(tables.ROWS)
+        else:
+            self.connection.set_single_row_mode()
         results = self.results()
         for result in results:
             if result.status in ROWS:
                 columns = [text(result.fname(column) or b"") for column in range(result.nfields)]
-                rest = chain.from_iterable(repeat((), chunk.ntuples) for chunk in results)
-                channel.emit("result", tables.query_result(columns, chain(rows(result), rest), main))
+                channel.emit("result", tables.query_result(columns, all_rows(chain([result], results)), main))
             elif result.status == ExecStatus.COPY_IN:
                 self.copy_in()
             elif result.status == ExecStatus.COPY_OUT:
@@ -162,6 +166,14 @@ class Session:
             else:
                 self.receive()
         sys.stdout.buffer.flush()
+
+
+def all_rows(pieces: Iterable[PGresult]) -> Iterator[Sequence[object]]:
+    """Those that no table would keep are empty, as they are only counted."""
+    count = 0
+    for piece in pieces:
+        yield from rows(piece) if count < tables.ROWS else repeat((), piece.ntuples)
+        count += piece.ntuples
 
 
 def rows(result: PGresult) -> Iterator[list[object]]:
