@@ -16,4 +16,5 @@ echo 'tmpfs /run tmpfs defaults 0 0' >/etc/fstab
 printf '%s\n' '[global]' 'break-system-packages = true' >/etc/pip.conf
 
 # The image is read-only, so whatever is not compiled now is compiled again in every sandbox.
-python3 -m compileall -q /usr/lib/python3*
+# A package may hold a file that is not meant to compile, such as a template, which is no reason to have no image.
+python3 -m compileall -q /usr/lib/python3* || true
