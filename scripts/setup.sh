@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Installs what Sandtree needs and this machine lacks, on Debian 12, Debian 13 or Ubuntu. Rust itself is up to you.
-# Usage: scripts/setup.sh [--dev | --full | --fuzz]
+# Usage: scripts/setup.sh [--dev | --dist | --full | --fuzz | --qemu | --server]
 set -euo pipefail
 
 packages=(
     # To compile: a linker, and the C parts of SQLite and zstd.
     gcc libc6-dev make
     # To fetch Firecracker and the kernel.
-    ca-certificates curl debian-archive-keyring gzip python3-pip unzip xz-utils
+    ca-certificates curl gzip python3-pip unzip xz-utils
     # To build images, as root or not. mmdebstrap finds a release's mirrors with distro-info-data.
-    distro-info-data gpg mmdebstrap mount squashfs-tools uidmap
+    distro-info-data mmdebstrap mount squashfs-tools uidmap
     # For the native engine.
     e2fsprogs xfsprogs
     # For the emulated host.
@@ -19,9 +19,12 @@ case "$*" in
 '') ;;
 --dev) packages+=(python3-venv shellcheck busybox-static libcap2-bin skopeo umoci) ;;
 --full) packages+=(chromium) ;;
+--qemu) packages+=(dpkg-dev libfdt-dev libglib2.0-dev libpixman-1-dev libslirp-dev meson ninja-build patch pkgconf python3-venv zlib1g-dev) ;;
+--dist) packages+=(binutils dpkg-dev gettext-base python3-venv zstd) ;;
+--server) packages+=(debian-archive-keyring dpkg-dev gpg openssh-client) ;;
 --fuzz) packages+=(g++) ;;
 *)
-    echo "usage: $0 [--dev | --full | --fuzz]" >&2
+    echo "usage: $0 [--dev | --dist | --full | --fuzz | --qemu | --server]" >&2
     exit 2
     ;;
 esac

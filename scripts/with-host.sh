@@ -14,6 +14,8 @@ if ! found=$(command -v -- "$SANDTREE_BIN"); then
     exit 2
 fi
 SANDTREE_BIN=$(realpath -- "$found")
+# The distribution's own QEMU freezes guests at random.
+PATH=$("$(dirname "$0")/qemu.sh"):$PATH
 SANDTREE_HOME=$(mktemp -d -t sandtree-home.XXXXXX)
 export SANDTREE_BIN SANDTREE_HOME
 # These would point the command at somebody's real daemon.
@@ -50,5 +52,5 @@ trap 'exit 143' TERM
 # Any free ports: the default ones may be a real daemon's, and nothing may depend on them.
 mkdir -m 700 "$SANDTREE_HOME/run"
 printf 0 | tee "$SANDTREE_HOME"/run/last-{gateway,agent}-port >"$SANDTREE_HOME/run/last-port"
-"$SANDTREE_BIN" up
+"$(dirname "$0")/phase.sh" "start of a host" "$SANDTREE_BIN" up
 "$@"

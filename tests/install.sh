@@ -7,7 +7,7 @@ set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-cp "$checkout"/scripts/{demo,with-host}.sh "$scratch"
+cp "$checkout/scripts/demo.sh" "$scratch"
 git clone --quiet --no-checkout "$checkout" "$scratch/source"
 git -C "$scratch/source" checkout --quiet -B main "$(git -C "$checkout" rev-parse HEAD)"
 cd "$scratch"
@@ -28,4 +28,4 @@ git)
 esac
 rm -rf source
 
-SANDTREE_BIN=$scratch/installed/bin/sandtree ./with-host.sh ./demo.sh
+SANDTREE_BIN=$scratch/installed/bin/sandtree "$checkout/scripts/with-host.sh" ./demo.sh
