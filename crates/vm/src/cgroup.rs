@@ -27,6 +27,11 @@ pub struct Limits {
     pub memory_mib: u32,
 }
 
+/// Lets the children of a cgroup have limits on CPU and memory.
+pub fn enable_controllers(cgroup: &Path) -> io::Result<()> {
+    fs::write(cgroup.join("cgroup.subtree_control"), "+cpu +memory")
+}
+
 #[derive(Debug, Clone)]
 pub struct Cgroup(pub PathBuf);
 
@@ -35,9 +40,11 @@ impl Cgroup {
     pub fn create(&self) -> io::Result<()> {
         let parent = self.0.parent().unwrap_or(Path::new(ROOT));
         if !parent.exists() {
+            // systemd turns them off at the root whenever no cgroup uses them.
+            enable_controllers(Path::new(ROOT))?;
             fs::create_dir(parent)?;
         }
-        fs::write(parent.join("cgroup.subtree_control"), "+cpu +memory")?;
+        enable_controllers(parent)?;
         fs::create_dir(&self.0)
     }
 

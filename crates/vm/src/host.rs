@@ -87,7 +87,7 @@ impl Host {
                 .or_else(|_| mount(Some("sandtree"), &run, Some("tmpfs"), flags, Some("size=100%,mode=0700")))
                 .step("mount a tmpfs (the daemon needs root)")?;
         }
-        fs::write(Path::new(cgroup::ROOT).join("cgroup.subtree_control"), "+cpu +memory")
+        cgroup::enable_controllers(Path::new(cgroup::ROOT))
             .step("enable the cpu and memory controllers of cgroup v2")?;
         // Several daemons may share a machine, and each must find its own VMs again.
         let cgroup = Path::new(cgroup::ROOT).join(format!("sandtree-{:x}-{:x}", outer.dev(), outer.ino()));
@@ -233,6 +233,8 @@ impl Host {
         let mut command = Command::new(&launch.jailer);
         command.args(["--id", &id.to_string(), "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
         command.args(["--cgroup-version", "2", "--exec-file"]).arg(&program).arg("--chroot-base-dir").arg(&self.jails);
+        // Otherwise the jailer moves itself out of the VM's cgroup, into /sys/fs/cgroup/firecracker if that exists.
+        command.arg("--parent-cgroup").arg(cgroup.0.strip_prefix(cgroup::ROOT).unwrap_or(&cgroup.0));
         command.args(["--", "--level", "Error", "--api-sock"]).arg(jail::inside(api::SOCKET));
         command.env_clear().stdin(Stdio::null()).stdout(stdout).stderr(stderr);
         let enter = move || {
