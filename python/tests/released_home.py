@@ -89,11 +89,6 @@ def plain(value: object):
     return json.loads(json.dumps(value, default=lambda one: asdict(one) if hasattr(one, "__dict__") else str(one)))
 
 
-def commands(box: Sandbox) -> list[dict]:
-    # The release stores these two late, so after a restart they can be old until the guest reports them.
-    return [command | {"pid": None, "stdin_bytes": None} for command in plain(box.commands())]
-
-
 def records(client: Client) -> dict:
     """What a tenant can list without waking a sandbox."""
     # The daemon collects snapshots of the other kinds when it likes.
@@ -104,7 +99,7 @@ def records(client: Client) -> dict:
             "templates": {template.name: template for template in client.templates()},
             "snapshots": {snapshot.id: snapshot for snapshot in client.snapshots() if snapshot.kind in kinds},
             "sandboxes": {sandbox.id: sandbox for sandbox in sandboxes},
-            "commands": {sandbox.id: commands(client.sandbox(sandbox.id)) for sandbox in sandboxes},
+            "commands": {sandbox.id: plain(client.sandbox(sandbox.id).commands()) for sandbox in sandboxes},
             "tokens": {token.id: token for token in client.tokens()},
             "secrets": client.secrets(),
         }

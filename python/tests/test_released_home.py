@@ -173,8 +173,6 @@ class TestAfterAnUpgrade:
         ended = box.command(stored.ended).collect()
         assert (ended.stdout, ended.stderr, ended.exit_code) == ("out\n", "err\n", 3)
         assert box.info().state is SandboxState.PAUSED
-        # The release stored an old input offset, and a write at that offset would be dropped as a repeat.
-        box.resume()
         assert add(box, 1) == 1102
         assert (box.run("echo $OWN; cat note").stdout, box.files.read("data")) == ("variable\nlatest\n", DATA)
         with box.fork()[0] as fork:
@@ -188,7 +186,6 @@ class TestAfterAnUpgrade:
         with home.client(tenant="busy") as busy:
             box = busy.sandbox(stored.running)
             assert box.info().state is SandboxState.PAUSED
-            box.resume()
             assert add(box, 1) == 6
 
     def test_a_snapshot_is_restored_read_compared_and_booted_cold(self, operator):

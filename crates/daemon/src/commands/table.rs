@@ -153,6 +153,18 @@ impl Commands {
         self.link.release_unclaimed(welcome);
     }
 
+    /// For a sandbox that an earlier daemon paused. A command's own record is older than that in the snapshot, and a
+    /// client that wrote at its offset would have its input dropped as a repeat.
+    pub fn update_from(&self, caught: &[Record]) {
+        for command in self.unsupervised.lock().iter() {
+            if let Some(record) = caught.iter().find(|record| record.id == command.id) {
+                command.progress.send_modify(|now| {
+                    (now.pid, now.restarts, now.stdin_bytes) = (record.pid, record.restarts, record.stdin_bytes)
+                });
+            }
+        }
+    }
+
     /// For an adopted VM, whose guest may take any time to answer.
     /// `caught` is from the snapshot that it was restored from: the last daemon may have died before it saved those.
     pub fn reconcile_later(self: &Arc<Self>, mut caught: Vec<Record>) {

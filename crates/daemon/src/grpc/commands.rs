@@ -202,6 +202,10 @@ impl CommandService for Api {
     async fn get_command(&self, request: Request<v1::GetCommandRequest>) -> Reply<v1::GetCommandResponse> {
         let (api, request) = self.call(request)?;
         let (sandbox, command) = api.find(request.command)?;
+        // Clients write at the offset that this returns. After a restart, only the guest knows it.
+        if (command.spec.open_stdin || command.spec.terminal.is_some()) && !sandbox.is_paused() {
+            sandbox.awake(command.wait_until_started()).await?;
+        }
         Ok(Response::new(v1::GetCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
     }
 

@@ -64,7 +64,11 @@ impl Sandboxes {
         let ran_on = matches!(meta.state, SandboxState::Running(_));
         let commands = identity.open_commands(engine, meta.epoch, link.clone(), ran_on).await;
         let condition = match meta.state.clone() {
-            SandboxState::Paused => Condition::Paused,
+            SandboxState::Paused => {
+                let saved = model::decode::<model::SnapshotMeta>(&head.snapshot().meta);
+                commands.update_from(&saved.map(|saved| saved.running).unwrap_or_default());
+                Condition::Paused
+            }
             SandboxState::Failed(why) => Condition::Failed(why),
             SandboxState::Running(record) => {
                 let adopt = async {
