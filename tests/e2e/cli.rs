@@ -171,4 +171,37 @@ fn doctor_tries_a_snapshot_a_rollback_and_a_fork_and_cleans_up() {
     let report = cli(&["doctor", "--vm"]).to_lowercase();
     assert!(["snapshot", "roll", "fork"].iter().all(|step| report.contains(step)), "{report}");
     assert_eq!(cli(&["ls", "--json"]), before);
+    assert!(report.contains("delivers each interrupt once"), "the tests' QEMU must be the patched one: {report}");
+}
+
+#[test]
+fn doctor_warns_of_the_distributions_qemu() {
+    let output = sandtree_tests::cli_command(&["doctor"]).env("PATH", "/usr/bin").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("an interrupt twice"), "if QEMU has been fixed, remove scripts/qemu.sh: {report}");
+}
+
+#[test]
+fn what_stops_up_is_named_by_doctor_in_the_same_words() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    for (file, text, words) in [
+        ("config.toml", format!("[host]\nport = {port}"), "can't listen on port"),
+        ("config.toml", format!("[gateway]\nport = {port}"), "the gateway can't listen on port"),
+        ("config.toml", "[host]\nlisten = '::1'".into(), "needs an IPv4 address"),
+        ("config.toml", "[host]\nkernel = 'absent'".into(), "correct `kernel`"),
+        ("config.toml", "[daemon]\ndefault_memory_mib = 65536".into(), "correct the default size"),
+        ("config.toml", "[daemon.admission]\nreserved_mib = 65536".into(), "lower `reserved_mib`"),
+        ("config.toml", "[[agent.models]]\nname = 'm'\nkey_file = 'absent.key'".into(), "absent.key"),
+        ("token", "short".into(), "delete it to get a new token"),
+    ] {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::write(home.path().join(file), &text).unwrap();
+        for command in ["doctor", "up"] {
+            let output = sandtree_tests::cli_command(&[command]).env("SANDTREE_HOME", home.path()).output().unwrap();
+            let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            assert!(output.status.code() == Some(1) && said.contains(words), "{command} with {text}: {said}");
+        }
+        assert!(!home.path().join("state.img").exists(), "{text}");
+    }
 }

@@ -61,9 +61,25 @@ async fn reflection_lists_the_public_services_and_the_unix_socket_listens() {
 
     let token = sandtree_tests::home().token().unwrap();
     let program = "/proc/$(cat /run/daemon.pid)/exe";
-    let listed =
-        on_host(&format!("SANDTREE_URL=unix:///run/sandtree.sock SANDTREE_TOKEN={token} {program} templates ls"));
+    let listed = on_host(&format!(
+        "SANDTREE_URL=unix:///run/sandtree/daemon.sock SANDTREE_TOKEN={token} {program} templates ls"
+    ));
     assert!(listed.contains("base"), "{listed}");
+}
+
+#[test]
+fn on_the_machines_socket_only_members_of_the_group_need_no_token() {
+    let run = |user: &str, command: &str| on_host(&format!("su {user} -c '/usr/bin/sandtree {command} 2>&1'; true"));
+    on_host(
+        "printf '%s\\n' member:x:1000:1000::/tmp:/bin/sh other:x:1001:1001::/tmp:/bin/sh >>/etc/passwd
+        echo sandtree:x:900:member >>/etc/group",
+    );
+    let caller: serde_json::Value = serde_json::from_str(&run("member", "tokens whoami --json")).unwrap();
+    assert_eq!([&caller["subject"], &caller["tenant"], &caller["role"]], ["unix:member", "default", "user"]);
+    assert!(run("member", "fsck").contains("needs the role admin"));
+    assert!(run("other", "ls").contains("usermod -aG sandtree other"));
+    on_host("sed -i /^sandtree:/d /etc/group");
+    assert!(run("member", "ls").contains("member is not in the group"));
 }
 
 #[tokio::test]

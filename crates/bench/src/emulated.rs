@@ -17,13 +17,15 @@ const LIMIT: Duration = Duration::from_secs(24 * 3600);
 pub fn run_outside(home: &Home, options: &Options) -> Result<Report> {
     // JSON has no line break that could end the here-document.
     let plan = serde_json::to_string(&(Site::emulated(home)?, options))?;
+    let is_inside = shell(home, "command -v sandtree-bench")?.exit_code == 0;
+    ensure!(is_inside, "the emulated host was started before sandtree-bench was installed; run `down` and `up`");
     let folder = format!("/run/bench-{:016x}", rand::random::<u64>());
     let made = shell(home, &format!("mkdir {folder} && mkfifo {folder}/progress"))?;
     ensure!(made.exit_code == 0, "can't prepare the emulated host: {}", made.stderr.trim());
     // The reader sees the FIFO's end when this shell exits.
     let script = format!(
         "exec 3<>{folder}/progress\n\
-         sandtree bench --inside 2>&3 <<'PLAN' &\n{plan}\nPLAN\n\
+         sandtree-bench --inside 2>&3 <<'PLAN' &\n{plan}\nPLAN\n\
          echo $! >{folder}/pid; wait $!; code=$?; rm -r {folder}; exit $code"
     );
     let (reader_home, read) = (home.clone(), format!("IFS= read -r line <{folder}/progress && printf %s \"$line\""));
@@ -49,7 +51,7 @@ pub fn run_outside(home: &Home, options: &Options) -> Result<Report> {
     report.map_err(anyhow::Error::msg)
 }
 
-/// `sandtree bench --inside`: takes its plan from standard input, and writes its outcome to standard output.
+/// `sandtree-bench --inside`: takes its plan from standard input, and writes its outcome to standard output.
 pub fn run_inside() -> Result<()> {
     stop::catch()?;
     let (site, options): (Site, Options) = serde_json::from_reader(io::stdin().lock())?;

@@ -1,58 +1,26 @@
-//! `sandtree bench`.
+//! `sandtree bench`, which runs the program `sandtree-bench`.
 
 use std::{
-    fs,
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
+    env,
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{Command, ExitCode},
 };
 
-use anyhow::{Context, Result, ensure};
-use sandtree_bench::{Measure, Options};
-use sandtree_host::Home;
+use anyhow::{Context, Result};
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "It needs this home's daemon, on an idle host with 5 GiB of memory and 12 GiB of disk free \
-    (3 and 8 with --quick), and root for the native engine. The daemon must admit 100 sandboxes of 512 MiB. \
-    A missed target doesn't change the exit code.")]
 pub struct Args {
-    #[command(flatten)]
-    options: Options,
-    /// Print the rows as JSON
-    #[arg(long)]
-    json: bool,
-    /// Draw cost against depth into this SVG file
-    #[arg(long, value_name = "FILE")]
-    plot: Option<PathBuf>,
-    /// How it starts itself in the emulated host
-    #[arg(long, hide = true)]
-    inside: bool,
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
 }
 
-/// Call it outside any tokio runtime.
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.inside {
-        return sandtree_bench::run_inside().map(|()| ExitCode::SUCCESS);
-    }
-    if let Some(file) = &args.plot {
-        // Now, and not after half an hour.
-        ensure!(args.options.wants(Measure::Depth), "--plot draws the measure `depth`, which --only leaves out");
-        let in_folder = std::path::absolute(file)?.parent().is_some_and(|folder| folder.is_dir());
-        ensure!(in_folder && !file.is_dir(), "--plot needs a file in a folder that exists, not {}", file.display());
-    }
-    let report = sandtree_bench::run(&Home::at(sandtree_client::home()?)?, &args.options);
-    if let Some(signal) = sandtree_bench::stopped_by() {
-        return Ok(crate::signals::exit_code(signal));
-    }
-    let report = report?;
-    let text = if args.json { serde_json::to_string_pretty(&report.rows)? + "\n" } else { report.table() };
-    io::stdout().write_all(text.as_bytes())?;
-    if report.emulated {
-        eprintln!("These figures come from an emulated host, and can't be set beside figures from hardware.");
-    }
-    if let Some((file, svg)) = args.plot.zip(sandtree_bench::plot(&report)) {
-        fs::write(&file, svg).with_context(|| format!("can't write {}", file.display()))?;
-    }
-    ensure!(report.failures.is_empty(), "{}", report.failures.join("\n"));
-    Ok(ExitCode::SUCCESS)
+    let program = env::current_exe()?.with_file_name("sandtree-bench");
+    Err(Command::new(&program).args(args.arguments).exec()).with_context(|| {
+        format!(
+            "can't run {}; in Sandtree's source, `cargo install --path crates/bench` installs it",
+            program.display()
+        )
+    })
 }

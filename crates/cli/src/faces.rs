@@ -1,9 +1,9 @@
 //! `sandtree env` and `sandtree mcp`.
 
-use std::{process::ExitCode, sync::Arc, time::Duration};
+use std::{path::Path, process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
-use sandtree_client::{Client, Config, CreateOptions, ExpiryAction, Network, Role, TokenOptions};
+use anyhow::{Result, bail};
+use sandtree_client::{Client, Config, CreateOptions, ExpiryAction, Network, Role, TokenOptions, proto::SYSTEM_SOCKET};
 use sandtree_gateway::mcp::{self, Source, Workspace};
 use sandtree_host::{Home, Service};
 
@@ -63,9 +63,14 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
 
 async fn exports(client: &Client, face: Face) -> Result<()> {
     let home = Home::at(sandtree_client::home()?)?;
-    let is_local = Config::from_home(home.root()).is_ok_and(|own| own.url == client.url());
-    ensure!(is_local, "only the daemon's own machine knows that address; run this there");
-    let url = if matches!(face, Face::Agent) { Service::AGENT } else { Service::GATEWAY }.url(&home)?;
+    let folder = if Config::from_home(home.root()).is_ok_and(|own| own.url == client.url()) {
+        home.run_dir()
+    } else if client.url().strip_prefix("unix://") == Some(SYSTEM_SOCKET) {
+        Path::new(SYSTEM_SOCKET).with_file_name("")
+    } else {
+        bail!("only the daemon's own machine knows that address; run this there");
+    };
+    let url = if matches!(face, Face::Agent) { Service::AGENT } else { Service::GATEWAY }.url(&folder)?;
     let token =
         client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
     let pairs = match face {

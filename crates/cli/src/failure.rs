@@ -68,7 +68,9 @@ pub fn causes(error: &Error) -> String {
 
 fn advice(reason: ErrorReason) -> Option<&'static str> {
     Some(match reason {
-        ErrorReason::Unauthenticated => "Check SANDTREE_TOKEN, or unset it to use the token from `sandtree up`.",
+        ErrorReason::Unauthenticated if std::env::var_os("SANDTREE_TOKEN").is_some() => {
+            "Check SANDTREE_TOKEN, or unset it to use the token from `sandtree up`."
+        }
         ErrorReason::PermissionDenied => "`sandtree tokens whoami` shows your role.",
         ErrorReason::QuotaExceeded => "`sandtree usage` shows the tenant's quotas, and what it holds.",
         ErrorReason::TokenNotFound => "`sandtree tokens ls` lists the tokens.",

@@ -8,6 +8,7 @@ mod bench;
 mod build;
 mod code;
 mod commands;
+mod completions;
 mod copy;
 mod desktop;
 mod diff;
@@ -36,7 +37,7 @@ mod tree;
 use std::{env, process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use sandtree_client::Client;
 use tokio::runtime::Builder;
 
@@ -49,7 +50,10 @@ enum Cli {
     #[command(flatten)]
     Use(Command),
     /// Measure this host's speed, beside Firecracker driven directly
+    #[command(disable_help_flag = true)]
     Bench(bench::Args),
+    /// Print a shell's script for completing commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]
@@ -112,6 +116,7 @@ fn main() -> ExitCode {
         Ok(Cli::Operate(command)) => operate::run(command),
         Ok(Cli::Use(command)) => run(command),
         Ok(Cli::Bench(args)) => bench::run(args),
+        Ok(Cli::Completions { shell }) => completions::run(Cli::command(), shell),
         Err(usage) => {
             let _ = usage.print();
             return ExitCode::from(match (usage.use_stderr(), relays_code) {

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Result, proto::SYSTEM_SOCKET};
+
+/// The home of the daemon that the systemd unit runs.
+pub const SYSTEM_HOME: &str = "/var/lib/sandtree";
 
 #[derive(Clone)]
 #[non_exhaustive]
@@ -34,14 +37,22 @@ struct Saved {
     ca_file: Option<PathBuf>,
 }
 
-/// The folder that holds all state: `$SANDTREE_HOME`, or `~/.sandtree`.
+/// The folder that holds all state: `$SANDTREE_HOME`, or `~/.sandtree`. For root it is [`SYSTEM_HOME`], if that exists
+/// and `~/.sandtree` does not.
 pub fn home() -> Result<PathBuf> {
-    match env::var_os("SANDTREE_HOME").filter(|home| !home.is_empty()) {
-        Some(home) => Ok(home.into()),
-        None => env::home_dir()
-            .map(|home| home.join(".sandtree"))
-            .ok_or_else(|| Error::Invalid("this user has no home folder; set SANDTREE_HOME".into())),
+    if let Some(home) = chosen_home() {
+        return Ok(home);
     }
+    let own = env::home_dir().map(|home| home.join(".sandtree"));
+    if nix::unistd::geteuid().is_root() && Path::new(SYSTEM_HOME).exists() && !own.as_deref().is_some_and(Path::exists)
+    {
+        return Ok(SYSTEM_HOME.into());
+    }
+    own.ok_or_else(|| Error::Invalid("this user has no home folder; set SANDTREE_HOME".into()))
+}
+
+fn chosen_home() -> Option<PathBuf> {
+    env::var_os("SANDTREE_HOME").filter(|home| !home.is_empty()).map(Into::into)
 }
 
 impl Config {
@@ -57,7 +68,7 @@ impl Config {
     }
 
     /// `SANDTREE_URL`, `SANDTREE_TOKEN` and `SANDTREE_CA_FILE`, and for whichever is unset, what `sandtree up` left
-    /// in the home. The home's token and certificates serve only the home's address. It also reads `SANDTREE_TENANT`
+    /// in the home, or else [`Self::system`]. The home's token and certificates serve only the home's address. It also reads `SANDTREE_TENANT`
     /// and `SANDTREE_ALLOW_CLEARTEXT`.
     pub fn from_env() -> Result<Self> {
         let variable = |name| match env::var(name) {
@@ -65,8 +76,12 @@ impl Config {
             Err(env::VarError::NotPresent) => Ok(None),
             Err(env::VarError::NotUnicode(_)) => Err(Error::Invalid(format!("{name} is not UTF-8"))),
         };
-        let found =
-            Self::resolve(variable("SANDTREE_URL")?, variable("SANDTREE_TOKEN")?, || Self::from_home(&home()?))?;
+        let saved = || match home().and_then(|home| Self::from_home(&home)) {
+            // A daemon of the user's own whose address can't be read must not be taken for none.
+            Err(error @ (Error::NoDaemon { .. } | Error::Invalid(_))) => Self::system().ok_or(error),
+            own => own,
+        };
+        let found = Self::resolve(variable("SANDTREE_URL")?, variable("SANDTREE_TOKEN")?, saved)?;
         let allow_cleartext = match variable("SANDTREE_ALLOW_CLEARTEXT")?.as_deref() {
             None | Some("0") => false,
             Some("1") => true,
@@ -78,6 +93,13 @@ impl Config {
             allow_cleartext,
             ..found
         })
+    }
+
+    /// The machine's own daemon, which needs no token from members of the group `sandtree`. `None` if there is
+    /// none, or if `SANDTREE_HOME` asks for another.
+    pub fn system() -> Option<Self> {
+        let applies = chosen_home().is_none() && Path::new(SYSTEM_SOCKET).exists();
+        applies.then(|| Self::new(format!("unix://{SYSTEM_SOCKET}"), ""))
     }
 
     /// What `sandtree up` left in `client.json` in this home, whatever the environment says.
@@ -99,6 +121,7 @@ impl Config {
         match (saved().ok().filter(|saved| saved.url.trim_end_matches('/') == url.trim_end_matches('/')), token) {
             (Some(saved), token) => Ok(Self { token: token.unwrap_or(saved.token), ..saved }),
             (None, Some(token)) => Ok(Self::new(url, token)),
+            (None, None) if url.starts_with("unix:") => Ok(Self::new(url, "")),
             (None, None) => {
                 Err(Error::Invalid(format!("SANDTREE_URL is {url}, so set SANDTREE_TOKEN to a token for it")))
             }
@@ -131,6 +154,11 @@ mod tests {
     fn the_homes_token_goes_only_to_the_homes_address() {
         assert!(resolve(Some("http://127.0.0.1:2"), None).unwrap_err().to_string().contains("SANDTREE_TOKEN"));
         assert_eq!(resolve(Some("http://127.0.0.1:1/"), None).unwrap().1, "saved");
+    }
+
+    #[test]
+    fn a_unix_socket_needs_no_token_and_is_not_sent_the_homes() {
+        assert_eq!(resolve(Some("unix:///s"), None).unwrap(), ("unix:///s".into(), String::new()));
     }
 
     #[test]

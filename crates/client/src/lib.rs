@@ -62,7 +62,7 @@ pub use capture::{Captured, RunResult};
 pub use client::Client;
 pub use code::{Cell, CellEvent, CodeOptions, Execution};
 pub use command::Command;
-pub use config::{Config, home};
+pub use config::{Config, SYSTEM_HOME, home};
 pub use connection::Transport;
 pub use desktop::Desktop;
 pub use error::{Error, Fault, Result};

@@ -5,12 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::Context;
+use sandtree_vm::Release;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     access::{self, JwtSettings, QuotaSettings, TlsSettings},
     admission::AdmissionSettings,
     builders::ImageSettings,
+    engine::Uids,
+    model::{Size, SizeWish},
     network::NetworkSettings,
     ports::PreviewSettings,
 };
@@ -24,7 +28,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// Holds `firecracker`, `jailer`, `vmlinux`, `initramfs.cpio`, and the guests' `boot-args`.
     pub runtime_dir: PathBuf,
-    pub socket: PathBuf,
+    /// On these, root and the members of the group `sandtree` need no token.
+    pub sockets: Vec<PathBuf>,
     pub listen: SocketAddr,
     /// The address at which clients reach `listen`. In the emulated host it is the one that QEMU forwards from.
     pub exposed: SocketAddr,
@@ -95,7 +100,35 @@ impl Settings {
         settings.images.check()?;
         settings.network.check()?;
         settings.previews.check()?;
+        Uids::new(settings.first_uid)?;
         access::check_settings(&settings, exposed)?;
         Ok(settings)
+    }
+
+    /// Fails if the daemon could not start a sandbox of the default size on a host with this much memory.
+    pub fn check_memory(&self, host_mib: u32) -> anyhow::Result<()> {
+        let size = self.default_size(host_mib).context("correct the default size under [daemon] in config.toml")?;
+        let (wanted, reserved) = (size.memory_mib, self.admission.reserved_mib);
+        anyhow::ensure!(
+            host_mib > reserved,
+            "the host has {host_mib} MiB, and keeps {reserved} for itself, which leaves none for a sandbox of {wanted}; \
+             lower `reserved_mib` under [daemon.admission] in config.toml"
+        );
+        Ok(())
+    }
+
+    /// Fails if the daemon would refuse the Firecracker that printed this `--version`.
+    pub fn check_firecracker(&self, version: &str) -> anyhow::Result<()> {
+        Ok(version.parse::<Release>()?.check(self.allow_untested_firecracker)?)
+    }
+
+    /// Fails if the store does not fit in `data_dir`. Returns whether it is in a pool, and not in that folder itself.
+    pub fn check_storage(&self, data_dir: &Path) -> anyhow::Result<bool> {
+        Ok(sandtree_store::pool::check(data_dir, self.pool_gib.into())?)
+    }
+
+    pub(crate) fn default_size(&self, host_mib: u32) -> crate::error::Result<Size> {
+        let Self { default_cpus: cpus, default_memory_mib: memory_mib, default_disk_mib: disk_mib, .. } = *self;
+        Size { cpus, memory_mib, disk_mib }.with(SizeWish::default(), host_mib)
     }
 }

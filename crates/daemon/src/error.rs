@@ -1,7 +1,8 @@
 //! The one error that calls return, and the one place where it becomes a gRPC status.
 
-use std::{collections::HashMap, fmt, io};
+use std::{any::Any, collections::HashMap, fmt, io};
 
+use futures::FutureExt;
 pub use sandtree_proto::v1::ErrorReason as Reason;
 use sandtree_proto::v1::{ERROR_DOMAIN, ERROR_REASON_PREFIX};
 use tonic::{Code, Status};
@@ -139,12 +140,15 @@ where
     T: Send + 'static,
     E: Into<Error> + Send + 'static,
 {
-    tokio::task::spawn_blocking(work).await?.map_err(Into::into)
+    // With the types erased, tokio's task code is compiled once, and not for each of a hundred callers.
+    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
+    let result = tokio::task::spawn_blocking(work).await?.downcast::<std::result::Result<T, E>>();
+    result.map_err(|_| Error::internal("a task returned the wrong type"))?.map_err(Into::into)
 }
 
 /// Runs work to its end even if the client hangs up, so that it never stops half way.
 pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::spawn(work).await?
+    tokio::spawn(work.boxed()).await?
 }
 
 #[cfg(test)]

@@ -8,7 +8,6 @@ use sandtree_image::{Cache, Debian, Report, Runtime, Sources, firecracker};
 use crate::{EngineChoice, Home, HostSettings, emulated, trial};
 
 pub(crate) const NO_VIRTUALISATION: &str = "the CPU shows no hardware virtualisation (no vmx or svm in /proc/cpuinfo)";
-pub(crate) const HOW_TO_BE_ROOT: &str = "run `sudo -H \"$(command -v sandtree)\" up`, or install the systemd unit";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
@@ -50,6 +49,7 @@ impl Facts {
 
     /// Why the emulated host is to be used, or `None` if a native trial is next.
     pub fn reason_to_emulate(self) -> Result<Option<String>> {
+        ensure!(env::consts::ARCH == "x86_64", "Sandtree runs VMs only on x86-64");
         let obstacle = match self {
             Self { choice: EngineChoice::Emulated, .. } => return Ok(Some("config.toml asks for it".into())),
             Self { cpu_virtualises: false, .. } => NO_VIRTUALISATION.into(),
@@ -57,12 +57,16 @@ impl Facts {
                 "this home's state is in the emulated host; use a new home for the native engine".into()
             }
             Self { has_kvm: false, .. } => {
-                "there is no /dev/kvm (try `modprobe kvm_intel` or `modprobe kvm_amd`)".into()
+                "there is no /dev/kvm (run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`)".into()
             }
-            Self { root: false, .. } => format!("the native engine needs root ({HOW_TO_BE_ROOT})"),
+            Self { root: false, .. } => "the native engine needs root (use sudo)".into(),
             _ => return Ok(None),
         };
         self.fall_back(obstacle).map(Some)
+    }
+
+    fn lacks_only_root(self) -> bool {
+        self.choice == EngineChoice::Auto && self.cpu_virtualises && self.has_kvm && !self.root
     }
 
     fn fall_back(self, obstacle: String) -> Result<String> {
@@ -78,6 +82,17 @@ impl Facts {
     }
 }
 
+/// For somebody who gets the emulated host only because they are not root.
+pub fn advice_on_kvm(home: &Home, settings: &HostSettings) -> Option<String> {
+    let program = env::current_exe().ok().filter(|_| Facts::gather(home, settings.engine).lacks_only_root())?;
+    Some(format!(
+        "This machine has KVM, which only root can use for sandboxes. On it they are ten to fifty times faster, have \
+         a network, and are a security boundary. To get that, stop any emulated daemon with `sandtree down`, and run:\n    \
+         sudo '{}' up",
+        program.display().to_string().replace('\'', r"'\''")
+    ))
+}
+
 fn cpu_virtualises(cpuinfo: &str) -> bool {
     let mut flags = cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
     flags.any(|flag| flag == "vmx" || flag == "svm")
@@ -90,38 +105,59 @@ pub struct Plan {
     pub reason: String,
     pub runtime: Runtime,
     pub(crate) debian: Debian,
+    pub(crate) firecracker_dir: PathBuf,
 }
 
 impl Plan {
     pub fn make(home: &Home, settings: &HostSettings, cache: &Cache, report: &dyn Report) -> Result<Self> {
-        ensure!(env::consts::ARCH == "x86_64", "Sandtree runs VMs only on x86-64");
-        let (sources, agent) = (Sources::from_env()?, agent()?);
         let facts = Facts::gather(home, settings.engine);
-        let gather = |engine, reason| -> Result<Self> {
-            let emulated = engine == Engine::Emulated;
-            if emulated {
-                emulated::QEMU.find()?;
-            }
-            let firecracker = match &settings.firecracker_dir {
-                Some(folder) => {
-                    report.note(&format!("Using {} from {}.", firecracker::check_folder(folder)?, folder.display()));
-                    folder.clone()
-                }
-                None => firecracker::fetch(cache, sources, emulated, report)?,
-            };
-            let debian = Debian::fetch(cache, report)?;
-            let runtime = Runtime::assemble(&debian, &firecracker, settings.kernel.as_deref(), &agent, emulated)?;
-            Ok(Self { engine, reason, runtime, debian })
-        };
+        let gather = |engine, reason| Self::gather(engine, reason, settings, cache, report);
         if let Some(reason) = facts.reason_to_emulate()? {
             return gather(Engine::Emulated, reason);
         }
         let plan = gather(Engine::Native, "a trial guest booted on this machine's KVM".into())?;
         report.step("Booting a trial guest");
-        match trial::boot(home, &plan) {
+        match trial::boot(&plan) {
             Ok(()) => Ok(plan),
-            Err(error) => gather(Engine::Emulated, facts.fall_back(format!("a trial guest did not boot: {error:#}"))?),
+            Err(error) => {
+                let reason = facts.fall_back(format!("a trial guest did not boot: {error:#}"))?;
+                gather(Engine::Emulated, reason.clone()).context(reason)
+            }
         }
+    }
+
+    pub(crate) fn gather(
+        engine: Engine,
+        reason: String,
+        settings: &HostSettings,
+        cache: &Cache,
+        report: &dyn Report,
+    ) -> Result<Self> {
+        let emulated = engine == Engine::Emulated;
+        if emulated {
+            emulated::QEMU.find()?;
+        }
+        let firecracker_dir = settings.firecracker(cache, emulated, report)?;
+        let debian = Debian::fetch(cache, report)?;
+        let runtime = Runtime::assemble(&debian, &firecracker_dir, settings.kernel.as_deref(), &agent()?, emulated)?;
+        Ok(Self { engine, reason, runtime, debian, firecracker_dir })
+    }
+}
+
+impl HostSettings {
+    /// The folder with `firecracker` and `jailer`. `may_fall_back` is as for [`firecracker::fetch`].
+    pub fn firecracker(&self, cache: &Cache, may_fall_back: bool, report: &dyn Report) -> Result<PathBuf> {
+        let folder = match &self.firecracker_dir {
+            Some(folder) => {
+                report.note(&format!("Using {} from {}.", firecracker::check_folder(folder)?, folder.display()));
+                folder.clone()
+            }
+            None => firecracker::fetch(cache, Sources::from_env()?, may_fall_back, report)?,
+        };
+        if firecracker::is_from_wheel(&folder) {
+            report.note(firecracker::WHEEL_WARNING);
+        }
+        Ok(folder)
     }
 }
 
@@ -159,6 +195,15 @@ mod tests {
             {
                 assert!(required.reason_to_emulate().unwrap_err().to_string().contains(word));
             }
+        }
+    }
+
+    #[test]
+    fn a_user_who_could_have_kvm_is_told_at_every_start() {
+        let user = Facts { root: false, ..ABLE };
+        assert!(user.lacks_only_root() && Facts { state: Some(Engine::Emulated), ..user }.lacks_only_root());
+        for other in [ABLE, Facts { has_kvm: false, ..user }, Facts { choice: EngineChoice::Emulated, ..user }] {
+            assert!(!other.lacks_only_root());
         }
     }
 

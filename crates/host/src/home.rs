@@ -44,13 +44,25 @@ impl Home {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("can't make {root}"))
         };
         create(&self.root)?;
-        let metadata = fs::metadata(&self.root)?;
-        ensure!(
-            metadata.uid() == nix::unistd::geteuid().as_raw() && metadata.mode() & 0o1000 == 0,
-            "{root} belongs to another user, or is shared; set SANDTREE_HOME to a folder of your own"
-        );
+        self.check()?;
         fs::set_permissions(&self.root, fs::Permissions::from_mode(0o700))?;
         ["run", "logs"].into_iter().try_for_each(|name| create(&self.root.join(name)))
+    }
+
+    /// Fails if the folder, or the token in it, exists and can't be used.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Ok(metadata) = fs::metadata(&self.root) else { return Ok(()) };
+        ensure!(
+            metadata.uid() == nix::unistd::geteuid().as_raw() && metadata.mode() & 0o1000 == 0,
+            "{} belongs to another user, or is shared; set SANDTREE_HOME to a folder of your own",
+            self.root.display()
+        );
+        self.root.join("token").exists().then(|| self.token()).transpose().map(drop)
+    }
+
+    /// Whether a daemon has ever stored anything here.
+    pub fn has_state(&self) -> bool {
+        self.data_dir().exists() || self.state_disk().exists()
     }
 
     pub fn config_file(&self) -> PathBuf {
@@ -67,9 +79,13 @@ impl Home {
         self.root.join("state.img")
     }
 
-    /// A file that means nothing once the host has stopped.
+    /// Holds the files that mean nothing once the host has stopped.
+    pub fn run_dir(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
     pub(crate) fn run_file(&self, name: &str) -> PathBuf {
-        self.root.join("run").join(name)
+        self.run_dir().join(name)
     }
 
     /// `name` is `daemon`, `console` or `keeper`.
@@ -177,7 +193,7 @@ impl Home {
     /// A path for a socket in `run/` that fits a socket address, however long the home's is.
     /// It is valid in this process, for as long as the file is open.
     pub fn socket(&self, name: &str) -> io::Result<(PathBuf, File)> {
-        let (path, folder) = (self.run_file(name), File::open(self.root.join("run"))?);
+        let (path, folder) = (self.run_file(name), File::open(self.run_dir())?);
         if path.as_os_str().len() <= MAX_SOCKET_PATH {
             return Ok((path, folder));
         }

@@ -19,14 +19,13 @@ mod keeper;
 mod log;
 pub mod native;
 mod process;
-mod production;
 mod service;
 mod supervise;
 mod trial;
 
 pub use companions::{AGENT_COMMAND, BUILDER_COMMAND, GATEWAY_COMMAND, RECIPES_COMMAND, keep_companions};
 pub use config::{Configuration, EmulatedSettings, EngineChoice, HostSettings, LogFormat};
-pub use engine::{Engine, Plan};
+pub use engine::{Engine, Plan, advice_on_kvm};
 pub use home::Home;
 pub use keeper::{ROLE_COMMAND, run_role};
 pub use service::Service;

@@ -40,6 +40,12 @@ pub fn claim(home: &Home) -> Result<()> {
     home.record("daemon", std::process::id())
 }
 
+/// Whether VMs are left from a daemon that has ended. Each has a folder on a tmpfs in the store.
+pub fn has_vms(home: &Home) -> bool {
+    let is_used = |folder| fs::read_dir(home.data_dir().join(folder)).is_ok_and(|mut vms| vms.next().is_some());
+    ["run", "pool/run"].into_iter().any(is_used)
+}
+
 /// How the keeper's daemon has fared.
 pub fn restarts(home: &Home) -> Restarts {
     let file = home.process("native-keeper").and_then(|_| fs::read(home.run_file("restarts.json")).ok());

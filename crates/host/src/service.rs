@@ -3,6 +3,8 @@
 use std::{
     fs,
     net::{IpAddr, SocketAddr, TcpListener},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -11,6 +13,7 @@ use anyhow::{Context, Result};
 use crate::{
     Home,
     home::{url, write_private},
+    process::Process,
     supervise::poll,
 };
 
@@ -44,14 +47,27 @@ impl Service {
         Ok(listener)
     }
 
-    pub fn publish(self, home: &Home, address: SocketAddr, has_tls: bool, host: Option<&str>) -> Result<()> {
-        write_private(&home.run_file(&format!("{}-url", self.name)), url(address, has_tls, host).as_bytes())?;
-        home.record(self.name, std::process::id())
+    /// Notes in each folder that this process serves at the address. Whoever can enter the folder can read that.
+    pub fn publish(self, folders: &[PathBuf], address: SocketAddr, has_tls: bool, host: Option<&str>) -> Result<()> {
+        for folder in folders {
+            let (url_file, pid_file) = self.files(folder);
+            write_private(&url_file, url(address, has_tls, host).as_bytes())?;
+            Process::record(&pid_file, std::process::id())?;
+            for file in [url_file, pid_file] {
+                fs::set_permissions(file, fs::Permissions::from_mode(0o644))?;
+            }
+        }
+        Ok(())
     }
 
-    pub fn url(self, home: &Home) -> Result<String> {
-        let name = self.name;
-        let url = home.process(name).and_then(|_| fs::read_to_string(home.run_file(&format!("{name}-url"))).ok());
+    /// The URL that is published in the folder, while its process lives.
+    pub fn url(self, folder: &Path) -> Result<String> {
+        let (name, (url_file, pid_file)) = (self.name, self.files(folder));
+        let url = Process::recorded(&pid_file).and_then(|_| fs::read_to_string(url_file).ok());
         url.with_context(|| format!("the {name} is not running; see [{name}] in config.toml, and run `sandtree up`"))
+    }
+
+    fn files(self, folder: &Path) -> (PathBuf, PathBuf) {
+        (folder.join(format!("{}-url", self.name)), folder.join(format!("{}.pid", self.name)))
     }
 }

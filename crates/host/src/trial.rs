@@ -9,14 +9,14 @@ use std::{
 use anyhow::{Result, bail};
 use sandtree_image::{Quiet, cpio::Archive, tool};
 
-use crate::{Home, Plan, log};
+use crate::{Plan, log};
 
 const MARK: &str = "the trial guest reached user space";
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Boots the sandboxes' kernel under the plan's Firecracker, up to a shell script.
-pub(crate) fn boot(home: &Home, plan: &Plan) -> Result<()> {
-    let folder = tempfile::tempdir_in(home.run_file(""))?;
+pub(crate) fn boot(plan: &Plan) -> Result<()> {
+    let folder = tempfile::tempdir()?;
     let file = |name| folder.path().join(name);
     plan.runtime.write_to(folder.path())?;
 
@@ -39,7 +39,7 @@ pub(crate) fn boot(home: &Home, plan: &Plan) -> Result<()> {
     });
     fs::write(file("machine.json"), machine.to_string())?;
 
-    let mut firecracker = Command::new(file("firecracker"));
+    let mut firecracker = Command::new(plan.firecracker_dir.join("firecracker"));
     firecracker.args(["--no-api", "--config-file", "machine.json"]).current_dir(folder.path());
     firecracker.stdin(Stdio::null()).stdout(File::create(file("console"))?);
     let ended = tool::run(firecracker, DEADLINE, &Quiet);

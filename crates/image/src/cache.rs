@@ -21,29 +21,45 @@ const LOCK_DEADLINE: Duration = Duration::from_secs(2 * 3600);
 #[derive(Debug, Clone)]
 pub struct Cache {
     root: PathBuf,
+    /// A folder of entries that were installed with Sandtree. They are used in place of the cache's own.
+    bundle: Option<PathBuf>,
 }
 
 impl Cache {
-    /// `SANDTREE_CACHE`, or `~/.cache/sandtree`.
-    pub fn from_env() -> Result<Self> {
-        let root = match env::var_os("SANDTREE_CACHE").filter(|path| !path.is_empty()) {
-            Some(path) => PathBuf::from(path),
+    /// In `SANDTREE_CACHE`, or `default`, or `~/.cache/sandtree`. For a program in `PREFIX/bin`, the bundle is
+    /// `PREFIX/lib/sandtree/bundle`.
+    pub fn from_env(default: Option<&Path>) -> Result<Self> {
+        let chosen = env::var_os("SANDTREE_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let root = match chosen.or(default.map(Into::into)) {
+            Some(path) => path,
             None => env::home_dir().context("set SANDTREE_CACHE or HOME")?.join(".cache/sandtree"),
         };
-        Ok(Self::at(std::path::absolute(root)?))
+        let bundle = env::current_exe()?.ancestors().nth(2).map(|prefix| prefix.join("lib/sandtree/bundle"));
+        Ok(Self { root: std::path::absolute(root)?, bundle })
     }
 
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into() }
+        Self { root: root.into(), bundle: None }
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// The entry's folder, if it has been built.
+    /// The entry's folder, if it is in the bundle or has been built.
     pub fn get(&self, name: &str) -> Option<PathBuf> {
-        Some(self.root.join(name)).filter(|path| path.is_dir())
+        self.bundled(name).or_else(|| Some(self.root.join(name)).filter(|path| path.is_dir()))
+    }
+
+    pub(crate) fn bundled(&self, name: &str) -> Option<PathBuf> {
+        Some(self.bundle.as_ref()?.join(name)).filter(|path| path.is_dir())
+    }
+
+    /// Of the entries whose names start with `prefix`.
+    pub(crate) fn newest(&self, prefix: &str) -> Option<PathBuf> {
+        let entries = fs::read_dir(&self.root).ok()?.flatten();
+        let matching = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+        matching.max_by_key(|entry| entry.metadata().and_then(|file| file.modified()).ok()).map(|entry| entry.path())
     }
 
     /// The entry's folder. If there is none, `build` fills an empty one, while other callers wait for it.
@@ -114,6 +130,12 @@ pub(crate) fn key(prefix: &str, inputs: &[&str]) -> String {
     format!("{prefix}-{}", hex::encode(&hash.finalize()[..8]))
 }
 
+/// The name of an entry that is made from a distribution's packages. Each version of Sandtree builds it again, and so
+/// gets their security updates.
+pub(crate) fn for_this_version(key: &str) -> String {
+    format!("{key}-{}", env!("CARGO_PKG_VERSION"))
+}
+
 /// A file's SHA-256 in hex.
 pub fn sha256(path: &Path) -> Result<String> {
     let mut hash = Sha256::new();
@@ -147,6 +169,24 @@ mod tests {
             }
         });
         assert_eq!(builds.into_inner(), 1);
+    }
+
+    #[test]
+    fn an_entry_of_the_bundle_is_never_built() {
+        let (root, bundle) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::create_dir(bundle.path().join("thing")).unwrap();
+        let cache = Cache { root: root.path().into(), bundle: Some(bundle.path().into()) };
+        assert_eq!(cache.entry("thing", &Quiet, |_| bail!("no network")).unwrap(), bundle.path().join("thing"));
+        assert_eq!(cache.entry("other", &Quiet, |_| Ok(())).unwrap(), root.path().join("other"));
+    }
+
+    #[test]
+    fn an_earlier_versions_entry_is_not_this_ones_but_can_be_found() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::at(root.path());
+        let earlier = cache.entry("kernel-1-0.0.1", &Quiet, |_| Ok(())).unwrap();
+        assert_eq!(cache.get(&for_this_version("kernel-1")), None);
+        assert_eq!([cache.newest("kernel-"), cache.newest("image-")], [Some(earlier), None]);
     }
 
     #[test]

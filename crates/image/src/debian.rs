@@ -3,20 +3,19 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    time::Duration,
+    process::Command,
 };
 
 use anyhow::{Context, Result};
 
-use crate::{Cache, Report, cache, cpio::Archive, elf, kernel, modules, tool, words};
+use crate::{Cache, Distribution, Report, cache, cpio::Archive, elf, kernel, modules, tool, words};
 
-pub(crate) const SUITE: &str = "trixie";
 const PACKAGES: &str = include_str!("../../../kernels/packages");
 const GUEST_MODULES: &str = include_str!("../../../kernels/guest-modules");
 const HOST_MODULES: &str = include_str!("../../../kernels/host-modules");
 /// Dynamically linked, and in /usr/sbin.
 const PROGRAMS: &str = "mkfs.ext4 mkfs.xfs xfs_growfs";
+const ENTRY: &str = "kernel";
 const LOADER: &str = "lib/ld.so";
 
 /// A cache entry.
@@ -26,23 +25,38 @@ pub struct Debian {
 }
 
 impl Debian {
-    /// Downloads the packages, unless they are cached. apt checks their signatures; none of their scripts run.
+    /// The kernel for this version of Sandtree, if it needs no download.
+    pub fn cached(cache: &Cache) -> Option<Self> {
+        cache.get(&key()).map(|folder| Self { folder })
+    }
+
+    /// The one that was fetched last, by whichever version of Sandtree.
+    pub fn of_any_version(cache: &Cache) -> Option<Self> {
+        cache.newest(&format!("{ENTRY}-")).map(|folder| Self { folder })
+    }
+
+    /// Downloads the packages, unless they are cached. If that fails after an upgrade, the earlier kernel is used, so
+    /// that the daemon still starts.
     pub fn fetch(cache: &Cache, report: &dyn Report) -> Result<Self> {
-        let name = cache::key("kernel", &[SUITE, PACKAGES, GUEST_MODULES, HOST_MODULES, PROGRAMS]);
-        let folder = cache.entry(&name, report, |into| {
+        let fetched = cache.entry(&key(), report, |into| {
             report.step("Fetching the kernel from Debian 13");
             // Not in the cache, whose path may hold characters that apt's configuration can't.
             let scratch = tempfile::tempdir()?;
             let tree = scratch.path().join("tree");
-            let mut command = tool::MMDEBSTRAP.command()?;
-            command.args(["--mode=chrootless", "--variant=extract", "--format=directory", "--architectures=amd64"]);
-            command.arg(r#"--aptopt=Acquire::Retries "3""#).arg(format!("--include={}", words(PACKAGES).join(",")));
-            command.arg(SUITE).arg(&tree).stdin(Stdio::null()).stdout(Stdio::null());
-            tool::run(command, Duration::from_secs(3600), report).context("can't fetch Debian 13's kernel")?;
+            Distribution::DEBIAN.extract(&words(PACKAGES), &tree, report).context("can't fetch Debian 13's kernel")?;
             keep_kernel(&tree, into)?;
             keep_programs(&tree, into)
+        });
+        let folder = fetched.or_else(|error| {
+            let Some(earlier) = Self::of_any_version(cache) else { return Err(error) };
+            report.note(&format!("Sandboxes keep the kernel of an earlier version until the next start: {error:#}"));
+            Ok(earlier.folder)
         })?;
         Ok(Self { folder })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The compressed kernel, which QEMU boots.
@@ -56,10 +70,6 @@ impl Debian {
 
     pub(crate) fn guest_modules(&self) -> PathBuf {
         self.folder.join("guest-modules")
-    }
-
-    pub(crate) fn ubuntu_keyring(&self) -> PathBuf {
-        self.folder.join("ubuntu-archive-keyring.gpg")
     }
 
     /// Runs Debian 13's `mkfs.xfs` on this machine. Unlike the machine's own, it is known to match the kernel.
@@ -92,6 +102,11 @@ impl Debian {
     }
 }
 
+fn key() -> String {
+    let inputs = [Distribution::DEBIAN.suite, PACKAGES, GUEST_MODULES, HOST_MODULES, PROGRAMS];
+    cache::for_this_version(&cache::key(ENTRY, &inputs))
+}
+
 fn keep_kernel(tree: &Path, into: &Path) -> Result<()> {
     let modules =
         fs::read_dir(tree.join("usr/lib/modules"))?.next().context("the kernel's package has no modules")??;
@@ -112,7 +127,6 @@ fn keep_programs(tree: &Path, into: &Path) -> Result<()> {
     keep(&libraries.join("ld-linux-x86-64.so.2"), LOADER)?;
     keep("usr/bin/busybox".as_ref(), "busybox")?;
     keep("etc/mke2fs.conf".as_ref(), "mke2fs.conf")?;
-    keep("usr/share/keyrings/ubuntu-archive-keyring.gpg".as_ref(), "ubuntu-archive-keyring.gpg")?;
     for name in words(PROGRAMS) {
         let program = format!("bin/{name}");
         keep(&Path::new("usr/sbin").join(name), &program)?;

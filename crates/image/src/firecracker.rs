@@ -33,27 +33,39 @@ const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(1800);
 
 /// The folder that holds both programs. The wheel stands in for an unreachable release only if `may_fall_back`.
 pub fn fetch(cache: &Cache, sources: Sources, may_fall_back: bool, report: &dyn Report) -> Result<PathBuf> {
+    if let Some(folder) = cached(cache, sources) {
+        return Ok(folder);
+    }
     if sources == Sources::Upstream {
-        let url = format!("{RELEASES_URL}/v{RELEASE}/firecracker-v{RELEASE}-x86_64.tgz");
-        match cache.entry(&release_entry(), report, |into| download_release(&url, RELEASE_SHA256, into, report)) {
+        let download = |into: &Path| download_release(&release_url(), RELEASE_SHA256, into, report);
+        match cache.entry(&release_entry(), report, download) {
             Ok(folder) => return Ok(folder),
             // A wrong checksum is never papered over.
             Err(error) if may_fall_back && error.is::<Unreachable>() => report.note(&format!("{error:#}")),
             Err(error) => return Err(error),
         }
     }
-    report.note(WHEEL_WARNING);
     cache.entry(WHEEL_ENTRY, report, |into| download_wheel(into, report))
 }
 
-/// Whether the pinned release is in the cache.
-pub fn has_release(cache: &Cache) -> bool {
-    cache.get(&release_entry()).is_some()
+/// What [`fetch`] returns, if that needs no download.
+pub fn cached(cache: &Cache, sources: Sources) -> Option<PathBuf> {
+    cache.bundled(&bundle_entry()).or_else(|| match sources {
+        Sources::Upstream => cache.get(&release_entry()),
+        Sources::Fallback => cache.get(WHEEL_ENTRY),
+    })
 }
 
-/// Whether the wheel's copy is in the cache.
-pub fn has_wheel(cache: &Cache) -> bool {
-    cache.get(WHEEL_ENTRY).is_some()
+/// Whether the folder holds the wheel's copy, however it got there.
+pub fn is_from_wheel(folder: &Path) -> bool {
+    cache::sha256(&folder.join(PROGRAMS[0])).is_ok_and(|sha256| sha256 == WHEEL_SHA256[0])
+}
+
+/// Fails unless the pinned release can be downloaded.
+pub fn check_download() -> Result<()> {
+    let mut curl = tool::CURL.command()?;
+    curl.args(["--head", "--fail", "--silent", "--show-error", "--location", "--max-time", "20"]).arg(release_url());
+    tool::output(curl).map(drop).context(Unreachable)
 }
 
 /// Checks an operator's own folder, and returns the first line of `firecracker --version`.
@@ -72,6 +84,14 @@ pub fn check_folder(folder: &Path) -> Result<String> {
     Ok(String::from_utf8_lossy(&tool::output(command)?).lines().next().unwrap_or_default().to_owned())
 }
 
+pub(crate) fn bundle_entry() -> String {
+    cache::for_this_version("firecracker-for")
+}
+
+fn release_url() -> String {
+    format!("{RELEASES_URL}/v{RELEASE}/firecracker-v{RELEASE}-x86_64.tgz")
+}
+
 fn release_entry() -> String {
     format!("firecracker-{RELEASE}")
 }
@@ -81,7 +101,7 @@ struct Unreachable;
 
 impl std::fmt::Display for Unreachable {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "can't download Firecracker {RELEASE} (firecracker_dir in config.toml names a copy of your own)")
+        write!(out, "can't download Firecracker {RELEASE} (install the bundle, or set firecracker_dir in config.toml)")
     }
 }
 

@@ -3,9 +3,11 @@
 //! Everything here runs outside the daemon, needs no root, and keeps its results in a [`Cache`] that several homes
 //! share. It knows nothing of homes, sandboxes or the daemon's protocol.
 
+pub mod bundle;
 mod cache;
 pub mod cpio;
 mod debian;
+mod distribution;
 pub mod elf;
 pub mod firecracker;
 mod import;
@@ -21,6 +23,7 @@ pub mod tool;
 
 pub use cache::{Cache, sha256};
 pub use debian::Debian;
+pub use distribution::Distribution;
 pub use import::{Image, import};
 pub use recipe::{Recipe, Settings};
 pub use report::{Quiet, Report};

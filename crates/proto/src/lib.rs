@@ -15,13 +15,17 @@ pub mod v1 {
     pub const MAX_CHUNK_BYTES: usize = 1 << 20;
     /// The most `image_digests` of a template.
     pub const MAX_IMAGE_PARTS: usize = 128;
+    /// The socket of the machine's own daemon, on which members of [`SYSTEM_GROUP`] need no token.
+    pub const SYSTEM_SOCKET: &str = "/run/sandtree/daemon.sock";
+    pub const SYSTEM_GROUP: &str = "sandtree";
     /// The templates that are built on first use.
     pub const RECIPES: [&str; 8] = ["cpp", "desktop", "go", "java", "node", "postgres", "python", "rust"];
     /// The languages of cells.
     pub const LANGUAGES: [&str; 9] = ["python", "javascript", "typescript", "bash", "sql", "go", "rust", "java", "cpp"];
     /// Starts the name of each snapshot that holds a step of a Dockerfile.
     pub const STEP_PREFIX: &str = "sandtree-step";
-    /// On a build's sandboxes, and so on those snapshots.
+    /// On a build's sandboxes, and so on those snapshots. A template boots the files of a snapshot that has this key,
+    /// and does not restore its memory.
     pub const STEP_LABEL: (&str, &str) = ("sandtree.build", "step");
 }
 

@@ -18,6 +18,7 @@ use crate::files::{self, TempFile};
 use crate::{Error, PAGE_SIZE, Result, disk, durable};
 
 const POOL_FILE: &str = "pool.xfs";
+const UNFINISHED_FILE: &str = "pool.new";
 const MOUNT_POINT: &str = "pool";
 const LARGEST_GIB: u64 = 1 << 20;
 /// How long to wait for another caller, or for a loop device that is coming or going.
@@ -36,12 +37,7 @@ pub fn prepare(data_dir: &Path, pool_gib: u64) -> Result<PathBuf> {
         if has_reflinks(data_dir)? {
             return Ok(data_dir.clone());
         }
-        if files::Layout::new(data_dir).catalog().exists() {
-            return Err(Error::Invalid(format!(
-                "{} holds a store, but its file system has no reflinks; move it to XFS or Btrfs",
-                data_dir.display()
-            )));
-        }
+        check_new_pool(data_dir, &folder, pool_gib)?;
         format(&folder, &pool, pool_gib)?;
     }
     if has_shut_down(&target) {
@@ -57,6 +53,43 @@ pub fn prepare(data_dir: &Path, pool_gib: u64) -> Result<PathBuf> {
         mount(Some(&device), &target, Some("xfs"), flags, None::<&str>).at("mount the pool on", &target)?;
     }
     Ok(target)
+}
+
+/// Fails as [`prepare`] would for lack of space, and changes nothing. Returns whether the store is or will be in a pool.
+pub fn check(data_dir: &Path, pool_gib: u64) -> Result<bool> {
+    if data_dir.join(POOL_FILE).exists() {
+        return Ok(true);
+    }
+    let existing = data_dir.ancestors().find(|folder| folder.exists()).unwrap_or(data_dir);
+    if has_reflinks(existing)? {
+        return Ok(false);
+    }
+    check_new_pool(data_dir, &File::open(existing).at("open", existing)?, pool_gib).map(|()| true)
+}
+
+/// `folder` is any on the data folder's file system.
+fn check_new_pool(data_dir: &Path, folder: &File, pool_gib: u64) -> Result<()> {
+    if files::Layout::new(data_dir).catalog().exists() {
+        return Err(Error::Invalid(format!(
+            "{} holds a store, but its file system has no reflinks; move it to XFS or Btrfs",
+            data_dir.display()
+        )));
+    }
+    if !(1..=LARGEST_GIB).contains(&pool_gib) {
+        return Err(Error::Invalid(format!("a pool has 1 to {LARGEST_GIB} GiB, not {pool_gib}")));
+    }
+    // What an interrupted attempt took is given back before the next.
+    let unfinished = fs::metadata(data_dir.join(UNFINISHED_FILE)).map_or(0, |file| file.blocks() * 512);
+    let free_gib = (files::free_bytes(folder)? + unfinished) >> 30;
+    if free_gib < pool_gib {
+        return Err(Error::NoSpace(format!(
+            "the storage pool in {} takes {pool_gib} GiB, and {free_gib} GiB are free; make room, or set \
+             `pool_gib = {}` under [daemon] in config.toml",
+            data_dir.display(),
+            (free_gib * 3 / 4).max(1)
+        )));
+    }
+    Ok(())
 }
 
 /// Unmounts the pool, if there is one. Fails with [`Error::InUse`] while the store is open or a VM runs in it.
@@ -116,19 +149,8 @@ fn is_mounted(data_dir: &Path, target: &Path) -> Result<bool> {
 
 /// The pool gets its name only when it is whole, so a crash leaves nothing that would be mounted.
 fn format(folder: &File, pool: &Path, pool_gib: u64) -> Result<()> {
-    if !(1..=LARGEST_GIB).contains(&pool_gib) {
-        return Err(Error::Invalid(format!("a pool has 1 to {LARGEST_GIB} GiB, not {pool_gib}")));
-    }
-    let unfinished = pool.with_extension("new");
+    let unfinished = pool.with_file_name(UNFINISHED_FILE);
     durable::remove(&unfinished)?;
-    let free = files::free_bytes(folder)?;
-    if free < pool_gib << 30 {
-        return Err(Error::NoSpace(format!(
-            "the pool {} needs {pool_gib} GiB, and {} GiB are free; choose a smaller pool, or a data folder on XFS or Btrfs",
-            pool.display(),
-            free >> 30
-        )));
-    }
     let mut file = TempFile::create(unfinished)?;
     file.set_len(pool_gib << 30)?;
     // Sectors of 4 KiB let the loop device use direct I/O on any disk.

@@ -14,6 +14,10 @@ import grpc
 
 from sandtree.errors import InvalidArgumentError, UnreachableError
 
+# The home of the daemon that the systemd unit runs, and the socket of the machine's own daemon.
+_SYSTEM_HOME = Path("/var/lib/sandtree")
+_SYSTEM_SOCKET = Path("/run/sandtree/daemon.sock")
+
 _OPTIONS: list[tuple[str, int | str]] = [
     # The token may travel in the clear, so it goes to the daemon and never to a proxy from the environment.
     ("grpc.enable_http_proxy", 0),
@@ -44,8 +48,8 @@ class Endpoint:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        token = ("authorization", f"Bearer {self.token}")
-        return (token, ("sandtree-tenant", self.tenant)) if self.tenant else (token,)
+        token = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return (*token, ("sandtree-tenant", self.tenant)) if self.tenant else token
 
     def for_tenant(self, tenant: str) -> "Endpoint":
         # The daemon has the rule for names. This is only what a header can carry.
@@ -69,7 +73,7 @@ def find(
     ca_file: str | os.PathLike[str] | None = None,
     allow_cleartext: bool | None = None,
 ) -> Endpoint:
-    """The arguments, then the environment, then what `sandtree up` left in the home."""
+    """The arguments, then the environment, then what `sandtree up` left in the home, then the machine's daemon."""
     url = url or os.environ.get("SANDTREE_URL")
     saved = _saved_for(url) if url else _saved()
     url = url or saved.url
@@ -81,9 +85,10 @@ def find(
             f"the token would travel to {url} in clear text; use https://, or set SANDTREE_ALLOW_CLEARTEXT=1"
         )
     token = (token or os.environ.get("SANDTREE_TOKEN") or saved.token).strip()
-    if not token:
+    # On a Unix socket, the daemon knows the caller's account.
+    if not token and not target.startswith("unix:"):
         raise InvalidArgumentError(f"there is no token for {url}; pass one, or set SANDTREE_TOKEN")
-    if not re.fullmatch(r"[ -~]+", token):
+    if not re.fullmatch(r"[ -~]*", token):
         raise InvalidArgumentError("the token has characters that no token has")
     tls = None
     if url.startswith("https:"):
@@ -95,12 +100,22 @@ def find(
     return endpoint.for_tenant(tenant) if tenant else endpoint
 
 
+def _default_home() -> Path:
+    own = Path.home() / ".sandtree"
+    return (
+        _SYSTEM_HOME if os.name == "posix" and os.geteuid() == 0 and _SYSTEM_HOME.exists() and not own.exists() else own
+    )
+
+
 def _saved() -> _Saved:
-    home = Path(os.environ.get("SANDTREE_HOME") or Path.home() / ".sandtree")
+    chosen = os.environ.get("SANDTREE_HOME")
+    home = Path(chosen) if chosen else _default_home()
     path = home / "client.json"
     try:
         saved = json.loads(path.read_bytes())
     except FileNotFoundError:
+        if not chosen and _SYSTEM_SOCKET.exists():
+            return _Saved(f"unix://{_SYSTEM_SOCKET}")
         error = UnreachableError(f"no daemon is set up in {home}; run `sandtree up`")
         error.sent = False
         raise error from None

@@ -70,11 +70,13 @@ async fn a_dockerfile_repeats_only_what_changed_and_its_template_starts_ready() 
         let start = ["--start", "sleep 1; httpd -f -p 8000", "--ready", "wget -q -O - 127.0.0.1:8000/page"];
         registry.cli(&options.split(' ').chain(start).collect::<Vec<_>>())
     };
-    let (name, said, _) = build("RUN id -un > /tmp/last");
+    let (name, said, _) = build("RUN id -un > /tmp/last; cat /proc/sys/kernel/random/boot_id > /tmp/boot");
     assert_eq!(name, "site", "{said}");
     let look = "wget -q -O - 127.0.0.1:8000/page; echo $(ls) $(stat -c %U page made) $(cat made /tmp/last)";
     let old = sandbox_of("site").await;
     assert_eq!(sh(&old, look).await, "served\nmade page app root built app");
+    // So it gets an upgrade's kernel, though its steps ran on an earlier one.
+    assert_eq!(sh(&old, "sort -u /tmp/boot /proc/sys/kernel/random/boot_id | wc -l").await, "2", "booted anew");
     let snapshot = old.snap().await;
 
     let (_, said, _) = build("RUN echo changed > /tmp/last");

@@ -31,12 +31,12 @@ async fn a_daemon_killed_in_the_middle_of_a_snapshot_loses_no_page_and_the_retry
 async fn a_daemon_that_fails_to_start_ends_no_sandbox() {
     let sandbox = TestBox::new().await;
     // The daemon adopts its VMs, and then can't listen. Its keeper tries again until the folder is gone.
-    let failures = "rm /run/sandtree.sock; mkdir /run/sandtree.sock; touch /var/lib/sandtree/logs/stray
+    let failures = "rm /run/sandtree/daemon.sock; mkdir /run/sandtree/daemon.sock; touch /var/lib/sandtree/logs/stray
         for attempt in 1 2; do
             pid=$(cat /run/daemon.pid); [ $attempt = 2 ] || kill -9 $pid
             while [ \"$(cat /run/daemon.pid)\" = $pid ]; do sleep 0.2; done
         done
-        rmdir /run/sandtree.sock; rm /var/lib/sandtree/logs/stray";
+        rmdir /run/sandtree/daemon.sock; rm /var/lib/sandtree/logs/stray";
     on_host(failures);
     eventually(true, async || client().health().await.unwrap_or(false)).await;
     assert_eq!((sandbox.sh("echo fine").await, sandbox.info().await.unwrap().epoch), ("fine".into(), 1));

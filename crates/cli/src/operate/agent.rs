@@ -29,7 +29,6 @@ fn staff(home: &Home, config: &Configuration) -> Result<Staff> {
         .with_context(|| format!("can't use [agent] in {}", home.config_file().display()))
 }
 
-/// For `up`, before it starts anything.
 pub fn check(home: &Home, config: &Configuration) -> Result<()> {
     config.agent.enabled.then(|| staff(home, config)).transpose()?;
     Front::agent(config).check_port(home)

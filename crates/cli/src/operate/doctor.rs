@@ -9,13 +9,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use sandtree_client::{Client, CommandOptions, CreateOptions, Sandbox, SnapshotOptions};
 use sandtree_host::{
-    Engine, Home,
-    checks::{self, Check, Verdict},
+    Engine, EngineChoice, Home,
+    checks::{Check, Survey, Verdict},
     emulated,
 };
-use sandtree_image::Cache;
+use sandtree_image::Sources;
 
-use super::{Configuration, block_on, client, configuration, template, up, watched};
+use super::{Configuration, block_on, checks, client, configuration, system, template, up, watched};
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(600);
 /// On a tmpfs, and on the overlay disk.
@@ -52,15 +52,36 @@ impl Findings {
 
 pub fn run(home: &Home, vm: bool) -> Result<ExitCode> {
     let mut findings = Findings::default();
+    match system::daemon_for(home) {
+        Some(daemon) => {
+            findings.add(Check::of("daemon", system::describe(daemon)));
+            let text = "only root can check the host, or run the trial; use sudo";
+            findings.add(if vm { Check::fault("host", text) } else { Check::warning("host", text) });
+        }
+        None => examine(home, vm, &mut findings)?,
+    }
+    Ok(if findings.faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn examine(home: &Home, vm: bool, findings: &mut Findings) -> Result<()> {
     let file = home.config_file();
-    let (config, text) = match configuration(home) {
+    let (mut config, text) = match configuration(home) {
         Ok(config) if file.exists() => (config, Ok(file.display().to_string())),
         Ok(config) => (config, Ok(format!("the defaults, as there is no {}", file.display()))),
         Err(error) => (Configuration::default(), Err(error)),
     };
     findings.add(Check::of("configuration", text));
-    for check in checks::prerequisites(home, &config, &Cache::from_env()?) {
-        findings.add(check);
+    let cache = super::cache(home)?;
+    let sources = Sources::from_env()?;
+    // `up` would start the unit, which never falls back to the emulated host.
+    if system::has_unit(home) && Survey::new(home, &config.host, &cache, sources).engine == Engine::Native {
+        config.host.engine = EngineChoice::Native;
+    }
+    let survey = Survey::new(home, &config.host, &cache, sources);
+    checks::all(home, &config, &survey).into_iter().for_each(|check| findings.add(check));
+    // They would only repeat a missing program or folder.
+    if findings.faults == 0 {
+        survey.trials().into_iter().for_each(|check| findings.add(check));
     }
 
     match home.running() {
@@ -71,11 +92,11 @@ pub fn run(home: &Home, vm: bool) -> Result<ExitCode> {
             let answers = state.is_ok();
             findings.add(Check::of("daemon", state));
             if vm && answers {
-                block_on(trial(home, &mut findings))?;
+                block_on(trial(home, findings))?;
             }
         }
     }
-    Ok(if findings.faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(())
 }
 
 fn daemon(home: &Home, engine: Engine) -> Result<String> {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sandtree_host::{Engine, Home, emulated, native};
 use sandtree_image::Report;
 
-use super::{block_on, client, up, watched};
+use super::{block_on, client, system, up, watched};
 use crate::progress::Progress;
 
 /// Every running sandbox is snapshotted within it.
@@ -17,6 +17,11 @@ pub fn run(home: &Home, force: bool) -> Result<()> {
     let progress = Progress::default();
     let _lock = home.running().map(|_| home.lock(&progress)).transpose()?;
     let Some(engine) = home.running() else {
+        ensure!(system::daemon_for(home).is_none(), "only root can stop this machine's daemon; use sudo");
+        ensure!(
+            force || !native::has_vms(home),
+            "the daemon is not running, but its sandboxes are; to pause them, run `sandtree up` and then `sandtree down`"
+        );
         progress.finish(&format!("Sandtree is not running in {}.", home.root().display()));
         return home.unpublish();
     };

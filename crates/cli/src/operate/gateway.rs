@@ -58,7 +58,6 @@ async fn arrakis_client(operator: &Client, tenant: &str) -> Result<Client> {
     Ok(operator.with_token(&operator.create_token(options).await?.secret)?)
 }
 
-/// For `up`, before it starts anything.
 pub fn check_ports(home: &Home, config: &Configuration) -> Result<()> {
     (config.gateway.enabled && config.gateway.arrakis.enabled).then(|| arrakis_listener(config)).transpose()?;
     Front::gateway(config).check_port(home)

@@ -2,12 +2,15 @@
 
 mod agent;
 mod builder;
+mod bundle;
+mod checks;
 mod doctor;
 mod down;
 mod gateway;
 mod recipes;
 mod serve;
 mod service;
+mod system;
 mod template;
 mod unprivileged;
 mod up;
@@ -22,6 +25,7 @@ use std::{
 use anyhow::{Context, Result};
 use sandtree_client::Client;
 use sandtree_host::{Home, emulated};
+use sandtree_image::Cache;
 
 pub type Configuration =
     sandtree_host::Configuration<sandtree_daemon::Settings, sandtree_gateway::Settings, sandtree_agent::Settings>;
@@ -49,6 +53,8 @@ pub enum Command {
         #[arg(long, hide = true)]
         launch: Option<PathBuf>,
     },
+    /// Put Firecracker, the kernel and images into a new folder, for machines that have no internet
+    Bundle(bundle::Options),
     /// Run a shell script as root in the emulated host
     #[command(hide = true)]
     HostShell { script: String },
@@ -72,6 +78,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor { vm } => return doctor::run(&home()?, vm),
         Command::Serve { launch: Some(file) } => serve::launched(&file)?,
         Command::Serve { launch: None } => serve::run(&home()?)?,
+        Command::Bundle(options) => bundle::run(&home()?, &options)?,
         Command::HostShell { script } => return host_shell(&script),
         Command::Builder => builder::run(&home()?)?,
         Command::Recipes => recipes::run(&home()?)?,
@@ -99,6 +106,10 @@ fn end_with_parent() {
 
 fn home() -> Result<Home> {
     Home::at(sandtree_client::home()?)
+}
+
+fn cache(home: &Home) -> Result<Cache> {
+    Cache::from_env(system::cache_dir(home))
 }
 
 /// The home's configuration, with the files that it names read and checked.
@@ -198,6 +209,7 @@ mod tests {
             ("[gateway]\nport = 0", "line 2"),
             ("[gateway.e2b]\ndomain = '*.a.test'", "must be a host name"),
             ("[gateway.e2b]\nnetwork = ''", "expected none, open"),
+            ("[daemon]\nfirst_uid = 5", "first_uid is 5"),
             ("[daemon]\nspare_jails = 257", "the most is 256"),
             ("[daemon.admission]\novercommit = nan", "0.01 to 1000"),
             ("[daemon.quota]\nrequests_per_second = 0", "line 2"),

@@ -4,7 +4,7 @@
 use anyhow::{Result, bail};
 use sandtree_client::{Client, Config, proto};
 use sandtree_host::Home;
-use sandtree_image::{Cache, Recipe, Report, Sources};
+use sandtree_image::{Recipe, Report, Sources};
 
 use super::template;
 
@@ -21,7 +21,7 @@ pub fn run(home: &Home) -> Result<()> {
 
 fn build(home: &Home, name: &str, report: &dyn Report) -> Result<proto::Template> {
     let recipe = Recipe::named(name)?;
-    let parts = recipe.build(&Cache::from_env()?, Sources::from_env()?, report)?;
+    let parts = recipe.build(None, &super::cache(home)?, Sources::from_env()?, report)?;
     match template::find(home, name)? {
         None => template::put(home, name, &parts, recipe.settings()?, report),
         Some(template) if template.shared => Ok(template),

@@ -7,13 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use sandtree_client::proto::SYSTEM_SOCKET;
 use sandtree_daemon::Settings;
-use sandtree_host::{EngineChoice, Home, LogFormat, Plan, emulated, native};
-use sandtree_image::{Cache, Report};
+use sandtree_host::{Engine, EngineChoice, Home, LogFormat, Plan, emulated, native};
+use sandtree_image::Report;
+use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::{Configuration, configuration, trusted};
+use super::{Configuration, checks, configuration, system, template, trusted, up};
 use crate::progress::Progress;
 
 /// All that the daemon is told, in a form that can cross into the emulated host.
@@ -68,7 +70,7 @@ impl Launch {
             Place::Emulated => sandtree_daemon::Config {
                 data_dir: emulated::DATA_DIR.into(),
                 runtime_dir: emulated::RUNTIME_DIR.into(),
-                socket: emulated::SOCKET.into(),
+                sockets: vec![emulated::SOCKET.into()],
                 listen: emulated::LISTEN,
                 exposed,
                 token,
@@ -79,13 +81,15 @@ impl Launch {
                 let (home, socket) = (Home::at(home)?, "daemon.sock");
                 let (socket, folder) = home.socket(socket)?;
                 _run_folder = folder;
+                let shared = system::run_dir(&home)?.map(|_| SYSTEM_SOCKET.into());
+                let sockets = [socket].into_iter().chain(shared).collect();
                 sandtree_host::keep_companions(&home);
                 let data_dir = home.data_dir();
                 fs::create_dir_all(&data_dir)?;
                 sandtree_daemon::Config {
                     data_dir,
                     runtime_dir,
-                    socket,
+                    sockets,
                     listen: exposed,
                     exposed,
                     token,
@@ -117,10 +121,42 @@ pub fn run(home: &Home) -> Result<()> {
     if home.running().is_some() {
         bail!("a daemon is already running in {}; `sandtree down` stops it", home.root().display());
     }
-    let plan = Plan::make(home, &config.host, &Cache::from_env()?, &progress)?;
+    let cache = super::cache(home)?;
+    checks::require(home, &config, &cache)?;
+    let plan = Plan::make(home, &config.host, &cache, &progress)?;
     progress.note(&format!("Engine: native, because {}.", plan.reason));
     let launch = Launch::native(home, &config, &plan)?;
     native::claim(home)?;
     drop((plan, progress, lock));
+    let home = home.clone();
+    std::thread::spawn(move || prepare_templates(&home));
     launch.serve()
+}
+
+/// Tells systemd that the daemon is ready once a sandbox can be created, and then updates the templates.
+fn prepare_templates(home: &Home) {
+    let first_template = || {
+        up::wait_until_ready(home, Engine::Native)?;
+        let _lock = home.lock(&DaemonLog)?;
+        template::ensure_base(home, &DaemonLog)
+    };
+    if let Err(error) = first_template() {
+        tracing::error!("the template base was not made; `sudo sandtree up` tries again: {error:#}");
+    }
+    if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+        tracing::error!(%error, "could not tell systemd that the daemon is ready");
+    }
+    template::update_all(home, &DaemonLog);
+}
+
+struct DaemonLog;
+
+impl Report for DaemonLog {
+    fn step(&self, title: &str) {
+        tracing::info!("{title}");
+    }
+
+    fn note(&self, message: &str) {
+        tracing::warn!("{message}");
+    }
 }

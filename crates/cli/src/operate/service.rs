@@ -60,11 +60,11 @@ impl<'a> Front<'a> {
     /// Takes its port, and tells the home's clients.
     pub fn open(&self, home: &Home) -> Result<(tokio::net::TcpListener, Option<TlsAcceptor>)> {
         let (listener, tls) = (self.service.listener(home, self.listen, self.port.map(Into::into))?, self.tls()?);
-        self.service.publish(home, listener.local_addr()?, tls.is_some(), self.config.host.name.as_deref())?;
+        let folders: Vec<_> = [home.run_dir()].into_iter().chain(super::system::run_dir(home)?).collect();
+        self.service.publish(&folders, listener.local_addr()?, tls.is_some(), self.config.host.name.as_deref())?;
         Ok((asynchronous(listener)?, tls))
     }
 
-    /// For `up`, before it starts anything.
     pub fn check_port(&self, home: &Home) -> Result<()> {
         let port = self.port.filter(|_| self.enabled);
         port.map_or(Ok(()), |port| self.service.listener(home, self.listen, Some(port.get())).map(drop))
@@ -73,12 +73,12 @@ impl<'a> Front<'a> {
     /// Its URL, once it has one. None if it is turned off.
     pub fn wait_until_ready(&self, home: &Home) -> Result<Option<String>> {
         let start = Instant::now();
-        while self.enabled && self.service.url(home).is_err() {
+        while self.enabled && self.service.url(&home.run_dir()).is_err() {
             if start.elapsed() > START_DEADLINE {
                 bail!("the daemon is up, but the {} is not{}", self.service.name, home.log_ends());
             }
             std::thread::sleep(Duration::from_millis(100));
         }
-        Ok(self.service.url(home).ok())
+        Ok(self.service.url(&home.run_dir()).ok())
     }
 }

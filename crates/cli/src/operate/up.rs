@@ -5,13 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use sandtree_client::Code;
 use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
 
 use super::{
-    Configuration, agent, block_on, client, configuration, gateway, serve::Launch, service::Front, template, trusted,
+    Configuration, block_on, checks, client, configuration, serve::Launch, service::Front, system, template, trusted,
 };
 use crate::progress::Progress;
 
@@ -31,48 +31,60 @@ pub struct Options {
 }
 
 pub fn run(home: &Home, options: &Options) -> Result<()> {
-    let config = configuration(home)?;
-    let (cache, sources, progress) = (Cache::from_env()?, Sources::from_env()?, Progress::default());
+    let progress = Progress::default();
+    if let Some(daemon) = system::daemon_for(home) {
+        ensure!(
+            options.rootfs.is_none() && options.recipe.is_none(),
+            "only root can change this machine's templates; use sudo"
+        );
+        progress.finish(&format!("Sandtree is already up: {}.", system::describe(daemon)?));
+        return Ok(());
+    }
+    let (config, cache) = (configuration(home)?, super::cache(home)?);
+    let to_start = home.running().is_none().then(|| checks::require(home, &config, &cache)).transpose()?;
     home.create()?;
     // First, so that a bad file starts nothing.
     let asked_for: Option<(Vec<Image>, Settings)> = match (&options.rootfs, &options.recipe) {
         (Some(file), _) => Some((vec![sandtree_image::import(&cache, file, &progress)?], Settings::default())),
-        (None, Some(recipe)) => Some((recipe.build(&cache, sources, &progress)?, recipe.settings()?)),
+        (None, Some(recipe)) => {
+            Some((recipe.build(None, &cache, Sources::from_env()?, &progress)?, recipe.settings()?))
+        }
         (None, None) => None,
     };
 
-    let _lock = home.lock(&progress)?;
-    let was_running = home.running();
-    let engine = match was_running {
+    let started_unit = to_start == Some(Engine::Native) && system::start_unit(home, &progress)?;
+    let lock = home.lock(&progress)?;
+    let started_here = home.running().is_none();
+    let engine = match home.running() {
         Some(engine) => wait_until_ready(home, engine).map(|()| engine)?,
         None => start(home, &config, &cache, &progress)?,
     };
-
-    let name = options.template.as_deref().unwrap_or(options.recipe.unwrap_or(Recipe::BASE).name);
-    let replaces_base = asked_for.is_some() && name == template::BASE;
     if let Some((parts, settings)) = asked_for {
+        let name = options.template.as_deref().unwrap_or(options.recipe.unwrap_or(Recipe::BASE).name);
         template::put(home, name, &parts, settings, &progress)?;
     }
-    if !replaces_base {
-        template::ensure_base(home, was_running.is_none(), &progress, || {
-            Recipe::BASE.build(&cache, sources, &progress)
-        })?;
+    template::ensure_base(home, &progress)?;
+    drop(lock);
+    if started_here {
+        template::update_all(home, &progress);
     }
-    let url = sandtree_client::Config::from_home(home.root())?.url;
-    let already = if was_running.is_some() { "already " } else { "" };
+
     let fronts = [("gateway (E2B, MCP and REST)", Front::gateway(&config)), ("agent", Front::agent(&config))];
-    for (name, front) in fronts.iter().filter(|_| was_running.is_none()) {
+    for (name, front) in fronts.iter().filter(|_| started_here || started_unit) {
         if let Some(url) = front.wait_until_ready(home)? {
             progress.note(&format!("The {name} is at {url}."));
         }
     }
+    system::admit_sudo_user(home, engine, &progress);
+    let url = sandtree_client::Config::from_home(home.root())?.url;
+    let already = if started_here || started_unit { "" } else { "already " };
     progress.finish(&format!("Sandtree is {already}up at {url}, on the {engine} engine."));
+    // Last, where it is seen.
+    sandtree_host::advice_on_kvm(home, &config.host).inspect(|advice| progress.note(advice));
     Ok(())
 }
 
 fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress) -> Result<Engine> {
-    gateway::check_ports(home, config)?;
-    agent::check(home, config)?;
     let plan = Plan::make(home, &config.host, cache, progress)?;
     let engine = plan.engine;
     progress.note(&format!("Engine: {engine}, because {}.", plan.reason));

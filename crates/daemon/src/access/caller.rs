@@ -50,7 +50,7 @@ pub struct Caller {
     /// The tenant that the call acts in: the token's, or the one that an admin named.
     pub tenant: Tenant,
     pub role: Role,
-    /// A token's id, `jwt:` and a JWT's subject, or `operator` for the token in the home.
+    /// A token's id, `jwt:` and a JWT's subject, `unix:` and an account's name, or `operator` for the token in the home.
     pub subject: String,
     /// The only sandbox that it may use.
     pub sandbox: Option<SandboxId>,

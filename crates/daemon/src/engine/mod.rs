@@ -38,6 +38,7 @@ pub use space::Space;
 pub use start::Started;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::TaskTracker;
+pub use uids::Uids;
 pub use verify::{Verification, verify};
 
 use crate::{
@@ -69,7 +70,7 @@ pub struct Engine {
     pub garbage: Notify,
     pub space: watch::Sender<Space>,
     memory_mib: u32,
-    uids: Arc<uids::Uids>,
+    uids: Arc<Uids>,
     starts: Arc<turns::Turns>,
     spares: spares::Spares,
     clones: clones::Clones,
@@ -117,7 +118,7 @@ impl Engine {
             garbage: Notify::new(),
             space: watch::Sender::new(Space::Enough),
             memory_mib: meminfo_mib("MemTotal")?,
-            uids: uids::Uids::new(config.settings.first_uid)?,
+            uids: Uids::new(config.settings.first_uid)?,
             starts: Arc::new(turns::Turns::new()),
             spares: Default::default(),
             clones: clones::Clones::new(),
@@ -149,9 +150,7 @@ impl Engine {
     }
 
     pub fn default_size(&self) -> Result<Size> {
-        let Settings { default_cpus: cpus, default_memory_mib: memory_mib, default_disk_mib: disk_mib, .. } =
-            self.settings;
-        self.resize(Size { cpus, memory_mib, disk_mib }, SizeWish::default())
+        self.settings.default_size(self.memory_mib)
     }
 
     pub fn resize(&self, size: Size, wish: SizeWish) -> Result<Size> {

@@ -1,9 +1,9 @@
 //! Puts the services behind the gate, and listens.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
-use futures::FutureExt;
+use futures::{FutureExt, future::join_all};
 use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use sandtree_proto::builder::v1::builder_service_server::BuilderServiceServer;
 use sandtree_proto::v1::{
@@ -126,11 +126,13 @@ pub async fn serve(config: &Config, engine: Arc<Engine>, sandboxes: Arc<Sandboxe
     let answer: Answer =
         Arc::new(move |request| recorded.clone().oneshot(request).map(|Ok(response)| response).boxed());
 
-    let unix = listener::bind_unix(&config.socket);
-    let unix = unix.with_context(|| format!("could not listen on {}", config.socket.display()))?;
+    let bind =
+        |path: &PathBuf| listener::bind_unix(path).with_context(|| format!("could not listen on {}", path.display()));
+    let sockets = config.sockets.iter().map(bind).collect::<anyhow::Result<Vec<_>>>()?;
     let tcp = listener::bind_tcp(config.listen).with_context(|| format!("could not listen on {}", config.listen))?;
-    tracing::info!(listen = %config.listen, tls = tls.is_some(), socket = %config.socket.display(), "serving");
+    tracing::info!(listen = %config.listen, tls = tls.is_some(), sockets = ?config.sockets, "serving");
     let listener = Listener::new(answer, stranger_deadline);
-    tokio::join!(listener.serve_unix(unix), listener.serve_tcp(tcp, tls), access.run());
+    let unix = join_all(sockets.into_iter().map(|socket| listener.serve_unix(socket)));
+    tokio::join!(unix, listener.serve_tcp(tcp, tls), access.run());
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use sandtree_proto::v1::STEP_LABEL;
 use sandtree_store::{Pin, Store, TemplateRoot};
 
 use super::{Asker, Root, Templates};
@@ -60,6 +61,8 @@ impl Templates {
                 let disk_mib = saved.profile.size.disk_mib;
                 return Err(Error::invalid(format!("a disk can only grow, and its snapshot's has {disk_mib} MiB")));
             }
+            // Only its files matter. Booting them gives the template today's kernel and guest agent.
+            Some((base, _)) if base.snapshot().labels.contains_key(STEP_LABEL.0) => Origin::Files(base),
             Some((base, saved))
                 if saved.profile.size.hardware() == size.hardware() && engine.runtime.to_restore(saved).is_ok() =>
             {

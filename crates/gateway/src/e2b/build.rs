@@ -157,10 +157,11 @@ impl Workshop<'_> {
             ready_argv: argv(&plan.ready_cmd),
             ready_timeout: Duration::from_secs(600).try_into().ok(),
         };
+        let result = SnapshotOptions::default().temporary().label(proto::STEP_LABEL.0, "e2b");
         let template = proto::Template {
             name: self.build.name.clone(),
             description: "built by an E2B client".into(),
-            snapshot: self.sandbox.snapshot(SnapshotOptions::default().temporary()).await?.id,
+            snapshot: self.sandbox.snapshot(result).await?.id,
             defaults: Some(self.defaults.clone()),
             start: plan.start_cmd.as_ref().or(plan.ready_cmd.as_ref()).map(|_| start),
             ..Default::default()

@@ -27,7 +27,7 @@ use crate::{
 /// Where things are inside the emulated host.
 pub const DATA_DIR: &str = "/var/lib/sandtree";
 pub const RUNTIME_DIR: &str = "/usr/lib/sandtree";
-pub const SOCKET: &str = "/run/sandtree.sock";
+pub const SOCKET: &str = "/run/sandtree/daemon.sock";
 pub const DAEMON_PID_FILE: &str = "/run/daemon.pid";
 /// QEMU's address for its first guest, to which it forwards the home's port.
 pub const LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(10, 0, 2, 15), DEFAULT_PORT));
@@ -71,6 +71,11 @@ pub fn start<D: Default, G: Default, A: Default>(
     initramfs.file("/init", 0o755, include_str!("init.sh"));
     plan.debian.add_host_files(&mut initramfs)?;
     elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
+    // The benchmark has to run beside the daemon.
+    let bench = std::env::current_exe()?.with_file_name("sandtree-bench");
+    if bench.is_file() {
+        elf::add_program(&mut initramfs, "/usr/bin/sandtree-bench", &bench)?;
+    }
     plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
     let mut boot = |machine: &keeper::Machine| {
         initramfs.file(LAUNCH_FILE, 0o600, launch(machine.port)?);

@@ -15,7 +15,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use http::{Request, Response};
+use http::{Extensions, Request, Response};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -23,12 +23,12 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket, UnixListener},
+    net::{TcpListener, TcpSocket, UnixListener, unix::UCred},
 };
 use tokio_rustls::TlsAcceptor;
 use tonic::{body::Body, transport::server::Connected};
 
-use super::{Visitor, lobby::Lobby};
+use super::{LocalUser, lobby::Lobby};
 
 const STREAMS_PER_CONNECTION: u32 = 2048;
 const HEADER_BYTES: u32 = 64 << 10;
@@ -43,7 +43,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(300);
 pub const STRANGER_DEADLINE: Duration = Duration::from_secs(30);
 const BACKLOG: u32 = 1024;
 
-/// Answers a request. Its extensions hold the [`Visitor`], and tonic's description of the peer.
+/// Answers a request. Its extensions hold the [`Visitor`](super::Visitor), tonic's description of the peer and, on a
+/// Unix socket, the [`LocalUser`].
 pub type Answer = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
 
 #[derive(Clone)]
@@ -80,24 +81,31 @@ impl Listener {
             let (stream, _) = accept(|| listener.accept()).await;
             // It fails only on a connection that has ended already.
             let _ = stream.set_nodelay(true);
-            self.spawn(stream, tls.clone());
+            self.spawn(stream, tls.clone(), None);
         }
     }
 
     /// It never returns.
     pub async fn serve_unix(&self, listener: UnixListener) {
         loop {
-            self.spawn(accept(|| listener.accept()).await.0, None);
+            let (stream, _) = accept(|| listener.accept()).await;
+            let credentials = stream.peer_cred().ok();
+            self.spawn(stream, None, credentials);
         }
     }
 
-    fn spawn(&self, stream: impl Stream + Connected, tls: Option<TlsAcceptor>) {
-        let (this, visitor, peer) = (self.clone(), self.lobby.enter(), stream.connect_info());
+    fn spawn(&self, stream: impl Stream + Connected, tls: Option<TlsAcceptor>, credentials: Option<UCred>) {
+        let (this, visitor, mut peer) = (self.clone(), self.lobby.enter(), Extensions::new());
+        peer.insert(visitor.clone());
+        peer.insert(stream.connect_info());
+        if let Some(credentials) = credentials {
+            peer.insert(LocalUser::new(credentials.uid(), credentials.gid()));
+        }
         tokio::spawn(async move {
             let serve = async {
                 match tls {
-                    Some(tls) => this.converse(tls.accept(stream).await?, visitor.clone(), peer).await,
-                    None => this.converse(stream, visitor.clone(), peer).await,
+                    Some(tls) => this.converse(tls.accept(stream).await?, peer).await,
+                    None => this.converse(stream, peer).await,
                 }
             };
             tokio::select! {
@@ -107,16 +115,10 @@ impl Listener {
         });
     }
 
-    fn converse(
-        &self,
-        stream: impl Stream,
-        visitor: Visitor,
-        peer: impl Clone + Send + Sync + 'static,
-    ) -> BoxFuture<'static, Result<(), tower::BoxError>> {
+    fn converse(&self, stream: impl Stream, peer: Extensions) -> BoxFuture<'static, Result<(), tower::BoxError>> {
         let answer = self.answer.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(visitor.clone());
-            request.extensions_mut().insert(peer.clone());
+            request.extensions_mut().extend(peer.clone());
             answer(request.map(Body::new)).map(Ok::<_, Infallible>)
         });
         self.http.serve_connection_with_upgrades(TokioIo::new(stream), service).into_owned().boxed()
@@ -154,7 +156,7 @@ pub fn bind_unix(path: &Path) -> io::Result<UnixListener> {
     // The store's lock has shown that no other daemon serves here. Any error shows again in `bind`.
     let _ = fs::remove_file(&short);
     let listener = UnixListener::bind(&short)?;
-    // The token is what admits a caller, here as on loopback.
+    // The gate admits callers, so that a new member of the group need not log in again, and others are told why not.
     fs::set_permissions(&short, Permissions::from_mode(0o666))?;
     Ok(listener)
 }

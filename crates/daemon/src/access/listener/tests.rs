@@ -12,7 +12,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::*;
-use crate::access::tls;
+use crate::access::{Visitor, tls};
 
 /// Welcomes who asks for `/known`, and never answers `/hang`, but counts it.
 fn listener() -> (Listener, Arc<AtomicU32>) {
@@ -33,7 +33,7 @@ fn listener() -> (Listener, Arc<AtomicU32>) {
 
 fn connect(listener: &Listener, tls: Option<TlsAcceptor>) -> DuplexStream {
     let (ours, theirs) = tokio::io::duplex(4096);
-    listener.spawn(theirs, tls);
+    listener.spawn(theirs, tls, None);
     ours
 }
 

@@ -20,7 +20,7 @@ use tonic_types::{ErrorDetails, StatusExt};
 use until::Life;
 
 use crate::{
-    access::{Access, BUILDER, Caller, Visitor},
+    access::{Access, BUILDER, Caller, LocalUser, Visitor},
     admission::Patience,
     error::Error,
     ops::CallNote,
@@ -38,7 +38,7 @@ where
     }
     let (mut head, body) = request.into_parts();
     let refuse = if head.uri.path() == METRICS { plain_refusal } else { Status::into_http };
-    let (mut caller, life) = match check(access, &head) {
+    let (mut caller, life) = match check(access, &head).await {
         Ok(admitted) => admitted,
         Err(status) => return refuse(status),
     };
@@ -58,8 +58,11 @@ where
     }
 }
 
-fn check(access: &Access, head: &Parts) -> Result<(Caller, Life), Status> {
-    let (mut caller, revoked) = access.authenticate(&head.headers)?;
+async fn check(access: &Access, head: &Parts) -> Result<(Caller, Life), Status> {
+    let (mut caller, revoked) = match head.extensions.get::<LocalUser>() {
+        Some(user) if !head.headers.contains_key(header::AUTHORIZATION) => (user.caller().await?, None),
+        _ => access.authenticate(&head.headers)?,
+    };
     let acted = act_in(&mut caller, &head.headers);
     if let Some(note) = head.extensions.get::<CallNote>() {
         note.caller(caller.tenant.as_str(), &caller.subject);

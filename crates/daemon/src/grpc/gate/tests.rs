@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
-use futures::{poll, stream};
+use futures::{FutureExt, poll, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use sandtree_store::{SandboxId, Tenant};
@@ -188,7 +188,9 @@ async fn a_calls_deadline_ends_it_and_its_patience() {
 #[test]
 fn the_builders_token_takes_builds_and_does_nothing_else_and_no_other_takes_them() {
     let (door, builder) = (Door::new(json!({})), crate::builder_token(OPERATOR));
-    let passes = |(path, secret)| check(&door.access, &request(path, secret, &[]).into_parts().0).is_ok();
+    let passes = |(path, secret)| {
+        check(&door.access, &request(path, secret, &[]).into_parts().0).now_or_never().unwrap().is_ok()
+    };
     let calls =
         [(methods::TAKE_BUILD, &*builder), (LIST, &builder), (METRICS, &builder), (methods::TAKE_BUILD, OPERATOR)];
     assert_eq!(calls.map(passes), [true, false, false, false]);

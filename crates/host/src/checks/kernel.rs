@@ -2,10 +2,10 @@
 
 use std::{fs, path::Path};
 
-use crate::checks::Check;
+use super::Check;
 
-/// They steer a guest's connections to the egress proxy.
-const MODULES: [&str; 4] = ["nf_tables", "nfnetlink_queue", "nft_queue", "nft_tproxy"];
+/// The first two hold the storage pool. The others steer a guest's connections to the egress proxy.
+const MODULES: [&str; 6] = ["loop", "xfs", "nf_tables", "nfnetlink_queue", "nft_queue", "nft_tproxy"];
 
 /// Looks at the machine whose `/` is `root`.
 pub(crate) fn checks(root: &Path) -> Vec<Check> {
@@ -13,9 +13,12 @@ pub(crate) fn checks(root: &Path) -> Vec<Check> {
     let mut checks = Vec::new();
 
     let devices = [
-        ("dev/kvm", "run `modprobe kvm_intel` or `modprobe kvm_amd`"),
-        ("dev/net/tun", "run `modprobe tun`"),
-        ("dev/userfaultfd", "boot Linux 6.1 or later"),
+        ("dev/kvm", "run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`"),
+        ("dev/net/tun", "run `sudo modprobe tun`"),
+        (
+            "dev/userfaultfd",
+            "boot Linux 6.1 or later (on Ubuntu 22.04, `sudo apt-get install linux-generic-hwe-22.04`)",
+        ),
     ];
     checks.extend(devices.map(|(path, fix)| match root.join(path).exists() {
         true => Check::good("device", format!("/{path}")),
@@ -23,24 +26,27 @@ pub(crate) fn checks(root: &Path) -> Vec<Check> {
     }));
 
     let controllers = read("sys/fs/cgroup/cgroup.controllers");
-    checks.push(if ["cpu", "memory", "pids"].iter().all(|name| controllers.split(' ').any(|has| has == *name)) {
-        Check::good("cgroups", "version 2, with cpu, memory and pids")
-    } else {
+    let has_controllers = ["cpu", "memory", "pids"].iter().all(|name| controllers.split(' ').any(|has| has == *name));
+    checks.push(if !has_controllers {
         let fix = "boot with systemd.unified_cgroup_hierarchy=1";
         Check::fault("cgroups", format!("/sys/fs/cgroup is not version 2 with cpu, memory and pids; {fix}"))
+    } else if root.join("sys/fs/cgroup/cgroup.type").exists() {
+        // Every cgroup but the machine's root has that file.
+        Check::fault("cgroups", "this is a container's cgroup; run on the host, or share its cgroup namespace")
+    } else {
+        Check::good("cgroups", "version 2, with cpu, memory and pids")
     });
 
     let release = read("proc/sys/kernel/osrelease");
     let listed = ["dep", "builtin"].map(|list| read(&format!("lib/modules/{release}/modules.{list}"))).join("\n");
     let lacks = |name: &&str| !root.join("sys/module").join(name).exists() && !listed.contains(&format!("/{name}.ko"));
     let missing: Vec<_> = MODULES.into_iter().filter(lacks).collect();
-    // Only a warning: a kernel that has them built in need not say so anywhere.
-    checks.push(match missing.is_empty() {
-        true => Check::good("modules", MODULES.join(", ")),
-        false => Check::warning(
-            "modules",
-            format!("no VM starts without {}; install this kernel's modules", missing.join(", ")),
-        ),
+    let text = format!("Linux {release} lacks {}; boot the distribution's standard kernel", missing.join(", "));
+    checks.push(match (missing.is_empty(), listed.trim().is_empty()) {
+        (true, _) => Check::good("modules", MODULES.join(", ")),
+        (false, false) => Check::fault("modules", text),
+        // A kernel that has everything built in need not say so anywhere.
+        (false, true) => Check::warning("modules", format!("{text}, unless they are built in")),
     });
 
     let weaknesses = fs::read_dir(root.join("sys/devices/system/cpu/vulnerabilities")).into_iter().flatten().flatten();
@@ -104,7 +110,10 @@ mod tests {
         ("proc/sys/kernel/osrelease", "6.1.0\n"),
         ("proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0\n"),
         ("sys/module/nf_tables/refcnt", "1\n"),
-        ("lib/modules/6.1.0/modules.builtin", "kernel/net/netfilter/nfnetlink_queue.ko\n"),
+        (
+            "lib/modules/6.1.0/modules.builtin",
+            "kernel/net/netfilter/nfnetlink_queue.ko\nkernel/loop.ko\nkernel/xfs.ko\n",
+        ),
         ("lib/modules/6.1.0/modules.dep", "kernel/nft_queue.ko.xz:\nkernel/nft_tproxy.ko.xz:\n"),
     ];
 
@@ -129,16 +138,18 @@ mod tests {
             ("serial console", "proc/cmdline", "ro console=ttyS0,115200\n"),
             ("timer floor", "sys/module/kvm/parameters/min_timer_period_us", "0\n"),
             ("VM start", "proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n"),
-            ("modules", "lib/modules/6.1.0/modules.dep", "kernel/nft_queue.ko.xz:\n"),
         ] {
             assert_eq!(findings(&[&SOUND[..], &[(path, text)]].concat()), [(subject, Verdict::Warning)]);
         }
     }
 
     #[test]
-    fn a_missing_device_or_controller_is_a_fault() {
+    fn a_missing_device_controller_or_module_is_a_fault() {
         assert_eq!(findings(&SOUND[1..]), [("device", Verdict::Fault)]);
         let no_cpu = [&SOUND[..], &[("sys/fs/cgroup/cgroup.controllers", "cpuset memory pids")]].concat();
         assert_eq!(findings(&no_cpu), [("cgroups", Verdict::Fault)]);
+        let no_tproxy = [&SOUND[..], &[("lib/modules/6.1.0/modules.dep", "kernel/nft_queue.ko.xz:\n")]].concat();
+        assert_eq!(findings(&no_tproxy), [("modules", Verdict::Fault)]);
+        assert_eq!(findings(&SOUND[..10]), [("modules", Verdict::Warning)], "nothing lists this kernel's modules");
     }
 }
