@@ -1,16 +1,20 @@
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+# What `make dist` and `make test-server` package. PROFILE=dev compiles sooner.
+PROFILE := release
+PROGRAMS := $(TARGET)/$(patsubst dev,debug,$(PROFILE))
+PHASE := scripts/phase.sh
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 # The guest agent's and the pool's native tests change users and mount file systems.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='sudo -E')
+AS_ROOT := $(if $(SUDO),env CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(SUDO)')
+EVERYTHING := --locked --workspace --all-targets --test e2e
 # One at a time: they share one emulated host, and some look at everything on it.
 E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
 # The template comes first, since its build could use up the time of whichever test asked for it.
-PYTEST := sh -c '"$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
-# In a folder of its own, since Cargo locks the one that it builds in.
-CLIPPY := nice cargo clippy --locked --workspace --target-dir $(TARGET)/lint --config profile.dev.opt-level=0
-AT_ONCE := $(MAKE) SIDE_BY_SIDE=1 --old-file build --old-file setup-dev --jobs
+PYTEST := sh -c '$(PHASE) "python template" "$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
+AT_ONCE := $(MAKE) --no-print-directory SIDE_BY_SIDE=1 --old-file setup-dev --jobs
 
-.PHONY: demo install test test-full chaos bench bench-search fuzz lint setup setup-dev build test-native test-vm test-vm-full test-install
-.PHONY: test-python test-python-full
+.PHONY: demo install dist test test-full chaos bench bench-search fuzz lint lint-rust lint-other setup setup-dev build tools
+.PHONY: test-native test-vm test-vm-full test-python test-python-full test-install test-server
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -18,69 +22,96 @@ endif
 export CARGO_MAKEFLAGS :=
 
 demo: setup
-	cargo build --locked --release --package sandtree
-	$(TARGET)/release/sandtree up
-	SANDTREE_BIN=$(TARGET)/release/sandtree scripts/demo.sh
-	@echo 'The daemon is still running. `$(TARGET)/release/sandtree down` stops it.'
+	@$(PHASE) compile env CARGO_INCREMENTAL=0 cargo build --locked --package sandtree
+	@$(PHASE) start $(TARGET)/debug/sandtree up
+	@$(PHASE) demo env SANDTREE_BIN=$(TARGET)/debug/sandtree scripts/demo.sh
+	@echo 'The daemon is still running. `$(TARGET)/debug/sandtree down` stops it.'
 
 install: setup
 	cargo install --locked --path crates/cli --target-dir $(TARGET)
+	cargo install --locked --path crates/bench --target-dir $(TARGET)
 
-# An emulated host has one CPU, so two run at a time, and the linters get what those leave.
-test: test-native
-	$(AT_ONCE) 3 test-vm test-python lint
+dist:
+	@$(PHASE) set-up scripts/setup.sh --dist
+	@$(PHASE) compile cargo build --locked --profile $(PROFILE) --workspace --bins
+	@$(PHASE) packages scripts/dist.sh $(PROGRAMS) $(TARGET)/dist
+
+# An emulated host has one CPU, so two run at a time, and the other checks get what those leave.
+test: setup-dev
+	@$(AT_ONCE) 2 build lint-rust tools
+	@$(AT_ONCE) 3 --old-file build --old-file tools test-vm test-python test-native lint-other
 
 test-full: test
-	$(AT_ONCE) 2 test-vm-full test-python-full test-install
+	@$(AT_ONCE) 2 --old-file build --old-file tools test-vm-full test-python-full test-install
+	@$(MAKE) --no-print-directory test-server
 
 setup:
-	scripts/setup.sh
+	@$(PHASE) set-up scripts/setup.sh
 
 setup-dev:
-	scripts/setup.sh --dev
-
-lint: setup-dev
-	cargo fmt --all --check
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	$(CLIPPY) --all-targets -- -D warnings
-	$(CLIPPY) --test e2e -- -D warnings
-	shellcheck .ci/run scripts/*.sh $$(find crates rootfs tests -name '*.sh')
-	scripts/python-lint.sh
+	@$(PHASE) set-up scripts/setup.sh --dev
 
 build: setup-dev
-	cargo build --locked --workspace --all-targets
+	@$(PHASE) compile cargo build $(EVERYTHING)
 
-test-native: build
-	$(AS_ROOT) cargo test --locked --workspace
+tools: setup-dev
+	@$(PHASE) QEMU scripts/qemu.sh >/dev/null
+	@$(PHASE) "Python environment" scripts/python-env.sh
 
-test-vm: build
-	scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/demo.sh'
+lint: lint-rust lint-other
 
-test-vm-full: build
-	scripts/with-host.sh $(E2E) full::
+# After the build, whose macros and build scripts it reuses.
+lint-rust: build
+	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	@$(PHASE) clippy cargo clippy $(EVERYTHING) -- -D warnings
 
-test-python: build
-	scripts/python-env.sh
-	scripts/with-host.sh $(PYTEST)
+lint-other: setup-dev
+	shellcheck .ci/run scripts/*.sh packaging/deb/p* $$(find crates rootfs tests -name '*.sh')
+	@$(PHASE) "Python linters" nice scripts/python-lint.sh
 
-test-python-full: build
+test-native: build tools
+	@$(PHASE) "Rust tests without VMs" $(AS_ROOT) cargo test --locked --workspace
+	@$(PHASE) "Python tests without VMs" scripts/python-test.sh --no-daemon
+
+test-vm: build tools
+	@$(PHASE) "Rust tests on VMs" scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/demo.sh'
+
+test-vm-full: build tools
+	@$(PHASE) "slow Rust tests on VMs" scripts/with-host.sh $(E2E) full::
+
+test-python: build tools
+	@$(PHASE) "Python tests on VMs" scripts/with-host.sh $(PYTEST)
+
+test-python-full: build tools
 	scripts/setup.sh --full
-	scripts/with-host.sh $(PYTEST) --full -m full
+	@$(PHASE) "released programs" scripts/released.sh --build
+	@qemu=$$(scripts/qemu.sh) && PATH=$$qemu:$$PATH $(PHASE) "slow Python tests with no shared host" \
+		scripts/python-test.sh --no-daemon --full -m full
+	@$(PHASE) "slow Python tests on VMs" scripts/with-host.sh $(PYTEST) --full -m full
+
+test-install: setup-dev
+	@$(PHASE) "cargo install of a path" tests/install.sh path
+	@$(PHASE) "cargo install of a git URL" tests/install.sh git
+
+# SYSTEMS picks from debian-12, debian-13, ubuntu-22.04 and ubuntu-24.04.
+test-server: dist
+	scripts/setup.sh --server
+	@qemu=$$(scripts/qemu.sh) && $(PHASE) servers $(SUDO) env PATH="$$qemu:/usr/sbin:$$PATH" \
+		target/python/venv/bin/python -B tests/server/main.py $(TARGET)/dist $(SYSTEMS)
 
 chaos: build
 	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
 
-# The dev profile is optimised too.
-bench: build
-	scripts/with-host.sh $(TARGET)/debug/sandtree bench $(ARGS)
+bench bench-search: export SANDTREE_BIN := $(TARGET)/release/sandtree
 
-bench-search: build
-	scripts/python-env.sh
+bench: setup
+	cargo build --locked --release --workspace --bins
+	scripts/with-host.sh $(SANDTREE_BIN) bench $(ARGS)
+
+bench-search: tools
+	cargo build --locked --release --workspace --bins
 	scripts/with-host.sh target/python/venv/bin/python python/tools/bench_search.py
 
 fuzz: setup
 	scripts/fuzz.sh
-
-test-install: setup-dev
-	tests/install.sh path
-	tests/install.sh git
