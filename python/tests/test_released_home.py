@@ -1,5 +1,6 @@
 """What the released programs stored opens whole in today's. `released_home.py` stores most of it."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -32,6 +33,7 @@ from sandtree import AuthenticationError, NotFoundError, PermissionDeniedError, 
 # The first test builds the released programs.
 pytestmark = [pytest.mark.full, pytest.mark.timeout(7200)]
 
+RECIPES = ("base", "python")
 CONFIG = """
 [gateway.e2b]
 network = "none"
@@ -61,6 +63,19 @@ def assert_kept(old, new, where="it"):
             assert_kept(*pair, f"{where}[{index}]")
     else:
         assert old == new, where
+
+
+def without_recipe_images(listings):
+    """Leaves out what an upgrade replaces on purpose."""
+    listings = copy.deepcopy(listings)
+    for name in listings["templates"].keys() & RECIPES:
+        for field in ("image_digests", "warm_script", "create_time"):
+            del listings["templates"][name][field]
+    # A replaced template's own snapshot leaves the tree.
+    for snapshot in listings["snapshots"].values():
+        if snapshot["template"] in RECIPES and snapshot["parent_id"] not in listings["snapshots"]:
+            del snapshot["parent_id"]
+    return listings
 
 
 def get(url):
@@ -155,9 +170,14 @@ class TestAfterAnUpgrade:
     @pytest.mark.parametrize("whose", ["operator", "tenant"])
     def test_every_listing_is_as_it_was(self, stored, found, whose):
         before, after = stored.records[whose], getattr(found, whose)
-        assert_kept(before, after, whose)
+        assert_kept(without_recipe_images(before), after, whose)
         for listing in ("templates", "snapshots", "sandboxes", "tokens"):
             assert before[listing] and list(before[listing]) == list(after[listing]), listing
+
+    @pytest.mark.parametrize("name", RECIPES)
+    def test_a_recipes_template_has_a_new_image(self, stored, found, name):
+        before, after = stored.records["operator"]["templates"][name], found.operator["templates"][name]
+        assert after["image_digests"] and after["image_digests"] != before["image_digests"]
 
     def test_the_tree_has_its_names_labels_and_history(self, operator):
         first, left, right = map(operator.snapshot, ("first", "left", "right"))
