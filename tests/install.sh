@@ -12,8 +12,9 @@ git clone --quiet --no-checkout "$checkout" "$scratch/source"
 git -C "$scratch/source" checkout --quiet -B main "$(git -C "$checkout" rev-parse HEAD)"
 cd "$scratch"
 
-# The dev profile is optimised too, and sharing the checkout's build folder saves compiling the dependencies again.
-install=(cargo install --quiet --locked --debug --target-dir "${CARGO_TARGET_DIR:-$checkout/target}")
+# The dev profile is optimised too. The build folder is a separate one, because Cargo moves the programs out of it, and
+# other tests may be using the checkout's.
+install=(cargo install --quiet --locked --debug --target-dir "${CARGO_TARGET_DIR:-$checkout/target}/install")
 case ${1-} in
 path) "${install[@]}" --root installed --path source/crates/cli ;;
 git)
