@@ -39,8 +39,9 @@ note("keydown", event => event.ctrlKey && event.shiftKey && event.key == "F9" &&
 oninput = event => { seen.text = event.target.value; show() };
 onload = () => requestAnimationFrame(() => requestAnimationFrame(show));
 </script>"""
-CONNECTED = "document.documentElement.classList.contains('noVNC_connected')"
 CANVAS = "document.querySelector('#noVNC_container canvas')"
+# An overlay fades out after noVNC has connected. A click on it would take the keyboard from the canvas.
+CONNECTED = f"document.querySelector('.noVNC_connected') && document.elementFromPoint{IN_TERMINAL} === {CANVAS}"
 
 
 @pytest.fixture
