@@ -1,23 +1,17 @@
-//! `sandtree env` and `sandtree mcp`.
+//! `sandtree env`.
 
-use std::{path::Path, process::ExitCode, sync::Arc, time::Duration};
+use std::{path::Path, process::ExitCode};
 
 use anyhow::{Result, bail};
-use sandtree_client::{Client, Config, CreateOptions, ExpiryAction, Network, Role, TokenOptions, proto::SYSTEM_SOCKET};
-use sandtree_gateway::mcp::{self, Source, Workspace};
+use sandtree_client::{Client, Config, Role, TokenOptions, proto::SYSTEM_SOCKET};
 use sandtree_host::{Home, Service};
 
-use crate::{print, signals::Stops};
-
-/// How long a sandbox of ours stays unused, as it does if this process is killed.
-const LEFT_FOR: Duration = Duration::from_secs(24 * 3600);
+use crate::print;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the shell exports that point a client at this home's gateway or agent, with a new token
     Env { client: Face },
-    /// Serve the Model Context Protocol on standard input and output
-    Mcp(Mcp),
 }
 
 #[derive(Clone, clap::ValueEnum)]
@@ -30,35 +24,8 @@ pub enum Face {
     Agent,
 }
 
-#[derive(clap::Args)]
-pub struct Mcp {
-    /// Work in this sandbox, which stays, and not in a fresh one
-    #[arg(long = "in", value_name = "ID", conflicts_with_all = ["template", "network"])]
-    sandbox: Option<String>,
-    /// The fresh sandbox's template
-    #[arg(long, value_name = "NAME", default_value = "python")]
-    template: String,
-    /// What it can reach: none, open, or a list such as 'pypi.org,*.github.com'
-    #[arg(long, value_name = "POLICY", default_value = "none")]
-    network: Network,
-}
-
-pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
-    match command {
-        Command::Env { client: face } => exports(client, face).await?,
-        Command::Mcp(Mcp { sandbox, template, network }) => {
-            let options = CreateOptions::template(template).network(network).idle_time(LEFT_FOR, ExpiryAction::Delete);
-            let source = sandbox.map_or_else(|| Source::New(options.into()), Source::Given);
-            let (workspace, mut stops) = (Arc::new(Workspace::new(client.clone(), source)), Stops::catch()?);
-            let served = tokio::select! {
-                served = mcp::serve_stdio(workspace.clone()) => served,
-                _ = stops.next() => Ok(()),
-            };
-            workspace.clear().await?;
-            served?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+pub async fn run(client: &Client, Command::Env { client: face }: Command) -> Result<ExitCode> {
+    exports(client, face).await.map(|()| ExitCode::SUCCESS)
 }
 
 async fn exports(client: &Client, face: Face) -> Result<()> {

@@ -18,6 +18,7 @@ mod failure;
 mod files;
 mod fsck;
 mod json;
+mod mcp;
 mod network;
 mod observe;
 mod operate;
@@ -70,6 +71,8 @@ enum Command {
     Desktop(desktop::Args),
     #[command(flatten)]
     Faces(faces::Command),
+    /// Serve the Model Context Protocol on standard input and output
+    Mcp(mcp::Args),
     /// Copy a file or folder into or out of a sandbox, or out of a snapshot
     Cp(copy::Args),
     /// Make a local folder and one in a sandbox alike, both ways
@@ -146,6 +149,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Agent(args) => agent::run(&client, *args).await,
             Command::Desktop(args) => desktop::run(&client, args).await,
             Command::Faces(command) => faces::run(&client, command).await,
+            Command::Mcp(args) => signals::until_stopped(mcp::run(client, args)).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
             Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
             Command::Commands(command) => commands::run(&client, command).await,

@@ -68,6 +68,9 @@ pub enum Command {
         /// How many copies: all of them are made, or none
         #[arg(short, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
         n: u32,
+        /// Add a label to those that the copies inherit
+        #[arg(long, value_name = "K=V", value_parser = args::pair)]
+        label: Vec<(String, String)>,
         /// On a full host, wait this long for memory, from 0 to 1h [default: the daemon's setting]
         #[arg(long, value_name = "D", value_parser = args::duration)]
         max_wait: Option<Duration>,
@@ -209,8 +212,9 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Undo { id, json } => report(&client.sandbox(id).undo().await?, json)?,
         Command::Renew { id, lifetime } => drop(client.sandbox(id).renew(lifetime).await?),
         Command::Update(update) => update.run(client).await?,
-        Command::Fork { id, n, max_wait } => {
+        Command::Fork { id, n, label, max_wait } => {
             let options = max_wait.into_iter().fold(ForkOptions::default(), ForkOptions::max_wait);
+            let options = label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
             client.sandbox(id).fork_with(n, options).await?.iter().try_for_each(|child| print::line(child.id()))?;
         }
         Command::Pause { id } => drop(client.sandbox(id).pause().await?),

@@ -130,6 +130,12 @@ impl CreateOptions {
 pub struct ForkOptions(pub(crate) proto::ForkSandboxRequest);
 
 impl ForkOptions {
+    /// Adds to the labels that the forks inherit.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.labels.insert(key.into(), value.into());
+        self
+    }
+
     /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. Unless told, the daemon's
     /// settings say how long.
     pub fn max_wait(mut self, wait: Duration) -> Self {

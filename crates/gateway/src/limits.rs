@@ -26,3 +26,6 @@ pub const QUEUE_WAIT: Duration = Duration::from_secs(3600);
 pub const WEBSOCKETS: usize = 256;
 pub const STREAM_BYTES: usize = 256 << 10;
 pub const SESSION_IDLE: Duration = Duration::from_secs(900);
+
+/// A file that an MCP tool saves on the user's computer.
+pub const SAVED_BYTES: usize = 1 << 30;

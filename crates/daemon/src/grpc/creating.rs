@@ -1,6 +1,6 @@
 //! CreateSandbox and ForkSandbox.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use sandtree_proto::v1::{self, create_sandbox_request::Source};
 use sandtree_store::Pin;
@@ -115,14 +115,17 @@ impl Call {
         parent: &Sandbox,
         count: u32,
         max_wait: Option<prost_types::Duration>,
+        labels: BTreeMap<String, String>,
     ) -> Result<Brood> {
         if count > limits::FORKS {
             return Err(Error::invalid(format!("{count} forks were asked for, and the most is {}", limits::FORKS)));
         }
+        let labels = limits::merged(&parent.view().meta.labels, labels);
+        limits::check_labels(&labels)?;
         // Before the snapshot, so that a fork that waits holds up neither its parent nor collection.
         let (size, patience) = (parent.view().meta.profile.size, self.patience(max_wait)?);
         let room = self.sandboxes.find_room(&self.caller.tenant, count.max(1) as usize, size, &patience).await?;
         let point = parent.order(Order::ForkPoint).await?;
-        Ok(Brood { from: point.head, meta: point.view.meta.for_fork(), room })
+        Ok(Brood { from: point.head, meta: SandboxMeta { labels, ..point.view.meta.for_fork() }, room })
     }
 }

@@ -218,10 +218,10 @@ impl SandboxService for Api {
     }
 
     async fn fork_sandbox(&self, request: Request<v1::ForkSandboxRequest>) -> Reply<v1::ForkSandboxResponse> {
-        let (api, v1::ForkSandboxRequest { request_id, sandbox_id, count, max_wait }) = self.call(request)?;
+        let (api, v1::ForkSandboxRequest { request_id, sandbox_id, count, max_wait, labels }) = self.call(request)?;
         let parent = api.using(&sandbox_id)?;
         let forks = api.once(format!("fork/{}", parent.id), &request_id, move |api, attempt| async move {
-            let forks = api.hatch(attempt, api.brood_of(&parent, count, max_wait)).await?;
+            let forks = api.hatch(attempt, api.brood_of(&parent, count, max_wait, labels)).await?;
             api.note.detail(forks.iter().map(|fork| fork.id.as_str()).collect::<Vec<_>>().join(" "));
             api.look_up_all(forks).await
         });

@@ -1,5 +1,7 @@
 //! The Model Context Protocol, on standard input and output or over streamable HTTP.
 
+mod delivery;
+mod server;
 mod text;
 mod tools;
 mod workspace;
@@ -11,6 +13,7 @@ use std::{
 };
 
 use axum::{Router, body::Body, extract::Request, middleware, routing::any};
+pub use delivery::Delivery;
 use parking_lot::Mutex;
 use rmcp::{
     ServiceExt,
@@ -18,8 +21,9 @@ use rmcp::{
         StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
     },
 };
-use sandtree_client::{Client, CreateOptions, ExpiryAction};
-pub use workspace::{Source, Workspace};
+use sandtree_client::{Client, CreateOptions};
+pub use server::Server;
+pub use workspace::Workspace;
 
 use crate::{
     caller::{self, Caller},
@@ -27,9 +31,14 @@ use crate::{
     settings::McpSettings,
 };
 
+/// For [`Workspace::own`].
+pub fn new_key() -> String {
+    crate::new_id("stdio")
+}
+
 /// Until the client closes its end.
-pub async fn serve_stdio(workspace: Arc<Workspace>) -> io::Result<()> {
-    let running = tools::Tools(workspace).serve(rmcp::transport::stdio()).await.map_err(io::Error::other)?;
+pub async fn serve_stdio(server: Server) -> io::Result<()> {
+    let running = server.serve(rmcp::transport::stdio()).await.map_err(io::Error::other)?;
     running.waiting().await.map(drop).map_err(io::Error::other)
 }
 
@@ -45,16 +54,19 @@ pub(crate) fn router(daemon: Client, settings: McpSettings) -> Router {
             turn
         };
         let options = CreateOptions::template(&settings.template).network(settings.network.clone());
-        let source = match who.sandbox_id.is_empty() {
-            true => Source::New(Box::new(options.idle_time(limits::SESSION_IDLE, ExpiryAction::Pause))),
-            false => Source::Given(who.sandbox_id),
+        let mut workspace = match who.sandbox_id.is_empty() {
+            true => Workspace::own(client, who.subject, options),
+            false => Workspace::given(client, who.sandbox_id),
         };
-        let workspace = Arc::new(Workspace::known_as(client, source, who.subject, turn));
+        workspace.turn = turn;
         // A page that rebinds its name to this machine has no token.
         let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
         let config = config.with_max_request_body_bytes(limits::BODY_BYTES);
         let service = StreamableHttpService::new(
-            move || Ok(tools::Tools(workspace.clone())),
+            move || {
+                let workspace = workspace.clone();
+                Ok(Server::new(Delivery::Attachment, move |_| Ok(workspace.clone())))
+            },
             Arc::new(NeverSessionManager::default()),
             config,
         );

@@ -7,6 +7,8 @@ use sandtree_client::proto::{self, ChangeKind};
 /// The label that holds a checkpoint's note.
 pub const NOTE: &str = "note";
 
+pub const NO_CHANGES: &str = "nothing differs";
+
 pub fn diff(diff: &proto::DiffSnapshotsResponse) -> String {
     let verb = |kind, verbs: [&'static str; 3]| {
         verbs[usize::from(kind != ChangeKind::Added) + usize::from(kind == ChangeKind::Removed)]
@@ -17,7 +19,8 @@ pub fn diff(diff: &proto::DiffSnapshotsResponse) -> String {
     let processes = diff.processes.iter().map(|it| {
         format!("{} process {}: {}", verb(it.kind(), ["started", "changed", "ended"]), it.pid, it.argv.join(" "))
     });
-    files.chain(processes).collect::<Vec<_>>().join("\n")
+    let lines: Vec<_> = files.chain(processes).collect();
+    if lines.is_empty() { NO_CHANGES.into() } else { lines.join("\n") }
 }
 
 pub fn tree(sandboxes: &[proto::Sandbox], snapshots: &[proto::Snapshot]) -> String {
@@ -25,11 +28,16 @@ pub fn tree(sandboxes: &[proto::Sandbox], snapshots: &[proto::Snapshot]) -> Stri
         |id: &str| snapshots.iter().find(|snapshot| snapshot.id == id).map_or("the start", |snapshot| &snapshot.id);
     let mut text = String::new();
     for snapshot in snapshots {
-        let _ = write!(text, "checkpoint {}, after {}", snapshot.id, known(&snapshot.parent_id));
+        let kind = match snapshot.kind() {
+            proto::SnapshotKind::Fork => "fork point (it goes with its forks)",
+            proto::SnapshotKind::Pause => "pause point (it goes when no sandbox needs it)",
+            _ => "checkpoint",
+        };
+        let _ = write!(text, "{kind} {}, after {}", snapshot.id, known(&snapshot.parent_id));
         let words =
             [Some(&snapshot.name), snapshot.labels.get(NOTE)].into_iter().flatten().filter(|words| !words.is_empty());
         text.extend(words.map(|words| format!(": {words}")));
-        text += if snapshot.kind() == proto::SnapshotKind::Fork { ": taken for a fork\n" } else { "\n" };
+        text.push('\n');
     }
     for (at, sandbox) in sandboxes.iter().enumerate() {
         let kind = if at == 0 { "main sandbox" } else { "fork" };

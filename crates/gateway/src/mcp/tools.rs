@@ -1,30 +1,28 @@
 //! The tools. Their descriptions, and their arguments' comments, are what a model reads.
 
-use std::sync::Arc;
-
 use base64::prelude::*;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use rmcp::{
-    ErrorData, ServerHandler,
+    ErrorData,
     handler::server::{tool::IntoCallToolResult, wrapper::Parameters},
-    model::{CallToolResponse, CallToolResult, ContentBlock, Implementation, ServerCapabilities, ServerConfig},
+    model::{CallToolResponse, CallToolResult, ContentBlock},
     schemars::{self, JsonSchema},
-    tool, tool_handler, tool_router,
+    tool, tool_router,
 };
-use sandtree_client::{CodeOptions, ErrorReason, Sandbox, SnapshotOptions};
-use sandtree_service::tools::{self, EDITED_BYTES, TOOL_TEXT_BYTES, sections};
+use sandtree_client::{CodeOptions, ErrorReason, ReadOptions, Sandbox, SnapshotOptions, proto::FileKind};
+use sandtree_service::tools::{self, TOOL_TEXT_BYTES, sections};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{Workspace, text};
+use super::{Delivery, Workspace, text};
 use crate::failure::{Failure, unless};
 
 const PICTURES: usize = 8;
-const INSTRUCTIONS: &str = "You have a Linux virtual machine. Take a checkpoint before a risky step, and roll back \
-    instead of repairing a mistake: files, variables and running processes all return. Fork to try several ways at once.";
 
-#[derive(Clone)]
-pub struct Tools(pub Arc<Workspace>);
+pub struct Tools {
+    pub workspace: Workspace,
+    pub delivery: Delivery,
+}
 
 #[derive(Deserialize, JsonSchema)]
 struct On<T> {
@@ -77,6 +75,12 @@ struct EditFile {
 }
 
 #[derive(Deserialize, JsonSchema)]
+struct Download {
+    /// A file or a folder.
+    path: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
 struct Checkpoint {
     /// What state this is, for `tree`.
     note: Option<String>,
@@ -111,7 +115,7 @@ struct Diff {
 }
 
 /// What the model is told of a failure.
-struct Refusal(String);
+pub struct Refusal(pub String);
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 
@@ -148,11 +152,30 @@ async fn unless_cancelled<T, U>(
 
 impl Tools {
     async fn open<T>(&self, Parameters(On { asked, sandbox }): Parameters<On<T>>) -> Result<(Sandbox, T)> {
-        Ok((self.0.sandbox(sandbox.as_deref()).await?, asked))
+        Ok((self.workspace.sandbox(sandbox.as_deref()).await?, asked))
+    }
+
+    /// A patch with a part missing or changed doesn't apply. So one that can't be said whole is delivered as a file.
+    async fn patch(&self, from: &str, to: &str, folder: &str) -> Result<CallToolResult> {
+        let (mut rest, mut start) = (self.workspace.client.patch(from, to, Some(folder)).await?.fuse(), Vec::new());
+        while start.len() <= TOOL_TEXT_BYTES {
+            let Some(chunk) = rest.try_next().await? else { break };
+            start.extend(chunk);
+        }
+        match str::from_utf8(&start) {
+            Ok("") => say(text::NO_CHANGES),
+            Ok(patch) if patch.len() <= TOOL_TEXT_BYTES => say(patch),
+            _ => {
+                let whole = stream::iter([Ok(start.into())]).chain(rest);
+                let mut said = say("The patch is too long to show, or is not UTF-8, so it is a file.")?;
+                said.content.extend(self.delivery.deliver("changes.patch", whole).await?);
+                Ok(said)
+            }
+        }
     }
 }
 
-#[tool_router]
+#[tool_router(vis = "pub")]
 impl Tools {
     /// Run a shell command, and get its output and exit code. Each call is a new shell in the working folder. To leave a server running, end the line with `&`.
     #[tool]
@@ -200,6 +223,21 @@ impl Tools {
         say(tools::edit(&sandbox.files(), &path, &old, &new).await?)
     }
 
+    /// Give the user a file of any kind, or a folder as a tar archive. This is how work leaves the sandbox.
+    #[tool(annotations(destructive_hint = false))]
+    async fn download(&self, asked: Parameters<On<Download>>) -> Result<CallToolResult> {
+        let (sandbox, Download { path }) = self.open(asked).await?;
+        let files = sandbox.files();
+        let found = files.stat_target(&path).await?;
+        let (name, chunks) = match found.kind() {
+            FileKind::Folder => {
+                (format!("{}.tar", found.path.trim_end_matches('/')), files.download_archive(&path).await?)
+            }
+            _ => (path.clone(), files.read_stream(&path, ReadOptions::default()).await?),
+        };
+        Ok(CallToolResult::success(self.delivery.deliver(&name, chunks).await?))
+    }
+
     /// See the screen of a sandbox from the template `desktop`. The command `xdotool` works its pointer and keyboard.
     #[tool(annotations(read_only_hint = true))]
     async fn screenshot(&self, asked: Parameters<On<Nothing>>) -> Result<CallToolResult> {
@@ -211,14 +249,17 @@ impl Tools {
     #[tool(annotations(destructive_hint = false))]
     async fn checkpoint(&self, asked: Parameters<On<Checkpoint>>) -> Result<CallToolResult> {
         let (sandbox, Checkpoint { note }) = self.open(asked).await?;
-        say(sandbox.snapshot(self.0.checkpoint_options(&sandbox).label(text::NOTE, note.unwrap_or_default())).await?.id)
+        say(sandbox
+            .snapshot(self.workspace.checkpoint_options(&sandbox).label(text::NOTE, note.unwrap_or_default()))
+            .await?
+            .id)
     }
 
     /// Put the machine back to a checkpoint, which may be an earlier one, a later one or a fork's. What was done since the last checkpoint is lost.
     #[tool]
     async fn rollback(&self, asked: Parameters<On<Rollback>>) -> Result<CallToolResult> {
         let (sandbox, Rollback { checkpoint }) = self.open(asked).await?;
-        let back = sandbox.rollback(&self.0.own_snapshot(&checkpoint).await?).await?;
+        let back = sandbox.rollback(&self.workspace.own_snapshot(&checkpoint).await?).await?;
         let hosts: Vec<_> = back.side_effects.connections.iter().map(|it| format!("{}:{}", it.host, it.port)).collect();
         say(sections([
             ("", &format!("rolled back to {checkpoint}")),
@@ -230,62 +271,45 @@ impl Tools {
     #[tool(annotations(destructive_hint = false))]
     async fn fork(&self, asked: Parameters<On<Fork>>) -> Result<CallToolResult> {
         let (sandbox, Fork { count }) = self.open(asked).await?;
-        say(self.0.fork(&sandbox, count.unwrap_or(1)).await?.join("\n"))
+        say(self.workspace.fork(&sandbox, count.unwrap_or(1)).await?.join("\n"))
     }
 
-    /// Remove a fork that is no longer needed, with its checkpoints.
+    /// Remove a fork that is no longer needed. Its checkpoints stay.
     #[tool]
     async fn discard_fork(&self, Parameters(Discard { sandbox }): Parameters<Discard>) -> Result<CallToolResult> {
-        self.0.discard(&sandbox).await?;
+        self.workspace.discard(&sandbox).await?;
         say(format!("removed {sandbox}"))
     }
 
     /// List the files and processes that differ between a checkpoint and another, or the present.
     #[tool(annotations(read_only_hint = true))]
     async fn diff(&self, asked: Parameters<On<Diff>>) -> Result<CallToolResult> {
-        let ((sandbox, Diff { from, to, patch_of }), client) = (self.open(asked).await?, &self.0.client);
-        let from = self.0.own_snapshot(&from).await?;
+        let ((sandbox, Diff { from, to, patch_of }), client) = (self.open(asked).await?, &self.workspace.client);
+        let from = self.workspace.own_snapshot(&from).await?;
         let later = match &to {
-            Some(to) => self.0.own_snapshot(to).await?,
+            Some(to) => self.workspace.own_snapshot(to).await?,
             None => sandbox.snapshot(SnapshotOptions::default().temporary()).await?.id,
         };
         let changes = async {
-            let Some(folder) = patch_of else {
-                return Ok::<_, Failure>(text::diff(&client.diff(&from, &later, None).await?));
-            };
-            let (mut chunks, mut patch) = (client.patch(&from, &later, Some(&folder)).await?, Vec::new());
-            while let Some(chunk) = chunks.try_next().await? {
-                patch.extend(chunk);
-                if patch.len() as u64 > EDITED_BYTES {
-                    return Err(Failure::invalid("the patch is too large; name a smaller folder"));
-                }
+            match patch_of {
+                Some(folder) => self.patch(&from, &later, &folder).await,
+                None => say(text::diff(&client.diff(&from, &later, None).await?)),
             }
-            Ok(String::from_utf8_lossy(&patch).into())
         };
         let changes = changes.await;
         if to.is_none() {
             unless(ErrorReason::SnapshotNotFound, client.delete_snapshot(&later).await)?;
         }
-        say(Some(changes?).filter(|changes| !changes.is_empty()).unwrap_or("nothing differs".into()))
+        changes
     }
 
     /// List your checkpoints, each with the one that it came after, and where each of your sandboxes stands.
     #[tool(annotations(read_only_hint = true))]
     async fn tree(&self) -> Result<CallToolResult> {
         let mut sandboxes = Vec::new();
-        for id in self.0.ids().await? {
-            sandboxes.extend(unless(ErrorReason::SandboxNotFound, self.0.client.sandbox(id).info().await)?);
+        for id in self.workspace.ids().await? {
+            sandboxes.extend(unless(ErrorReason::SandboxNotFound, self.workspace.client.sandbox(id).info().await)?);
         }
-        say(sections([("", &text::tree(&sandboxes, &self.0.snapshots().await?))]))
-    }
-}
-
-#[tool_handler]
-impl ServerHandler for Tools {
-    fn get_info(&self) -> ServerConfig {
-        let config = ServerConfig::new(ServerCapabilities::builder().enable_tools().build());
-        config
-            .with_server_info(Implementation::new("sandtree", env!("CARGO_PKG_VERSION")))
-            .with_instructions(INSTRUCTIONS)
+        say(sections([("", &text::tree(&sandboxes, &self.workspace.snapshots().await?))]))
     }
 }

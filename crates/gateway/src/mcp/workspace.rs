@@ -1,114 +1,115 @@
 //! The sandboxes that one MCP client may use: its own, and its forks. A model's words choose among these and no others.
+//!
+//! Labels in the daemon say which they are, so they outlast the client and this process.
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use sandtree_client::{
-    Client, CreateOptions, ErrorReason, Sandbox, SandboxFilter, SnapshotFilter, SnapshotOptions, proto,
+    Client, CreateOptions, ErrorReason, ExpiryAction, ForkOptions, Sandbox, SandboxFilter, SnapshotFilter,
+    SnapshotOptions, proto,
 };
 
-use crate::failure::{Failure, Result, unless};
+use crate::{
+    failure::{Failure, Result, unless},
+    limits,
+};
 
+/// On sandboxes: the workspace's key.
 const LABEL: &str = "sandtree.mcp";
+/// On checkpoints: the workspace's key.
+const CHECKPOINT_LABEL: &str = "sandtree.mcp.checkpoint";
+/// On checkpoints: the sandbox that took it. The snapshots of a sandbox that somebody creates from a checkpoint
+/// inherit its labels, and this tells them apart.
+const TAKEN_BY_LABEL: &str = "sandtree.mcp.taken-by";
 
-#[derive(Debug)]
-pub enum Source {
-    /// Made by the first tool that needs it.
-    New(Box<CreateOptions>),
-    /// A sandbox's id. It stays, and so do its checkpoints.
+#[derive(Clone, Debug)]
+pub struct Workspace {
+    pub(super) client: Client,
+    main: Main,
+    key: String,
+    /// Held while the main sandbox is being found or created.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone, Debug)]
+enum Main {
+    /// The oldest sandbox with the key. If there is none, the first tool that needs one creates it.
+    Own(Box<CreateOptions>),
+    /// A sandbox's id.
     Given(String),
 }
 
-#[derive(Debug)]
-pub struct Workspace {
-    pub(super) client: Client,
-    source: Source,
-    /// The label's value.
-    key: String,
-    /// Held while the first sandbox is being made.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// What this value has made. The forks of a given sandbox have no label of ours.
-    made: Mutex<Vec<String>>,
-}
-
 impl Workspace {
-    pub fn new(client: Client, source: Source) -> Self {
-        Self::known_as(client, source, crate::new_id("stdio"), Arc::default())
+    /// Has a sandbox of its own, which is the same for everybody in the tenant who has this `key`.
+    pub fn own(client: Client, key: String, options: CreateOptions) -> Self {
+        let options = options.idle_time(limits::SESSION_IDLE, ExpiryAction::Pause).label(LABEL, &key);
+        Self { client, main: Main::Own(options.into()), key, turn: Arc::default() }
     }
 
-    pub(super) fn known_as(client: Client, source: Source, key: String, turn: Arc<tokio::sync::Mutex<()>>) -> Self {
-        Self { client, source, key, turn, made: Mutex::default() }
-    }
-
-    /// Removes the sandboxes that it has made.
-    pub async fn clear(&self) -> sandtree_client::Result<()> {
-        // Not all that have the label: a sandbox that somebody made from a snapshot of ours inherits it.
-        let mut made = self.made.lock().clone();
-        if made.is_empty() && matches!(self.source, Source::New(_)) {
-            // The client may have left before the first one's answer.
-            made = self.ids().await?;
-        }
-        for id in made {
-            match self.client.sandbox(id).delete().await {
-                Err(error) if error.reason() != ErrorReason::SandboxNotFound => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(())
+    /// Works in a sandbox that exists.
+    pub fn given(client: Client, id: String) -> Self {
+        Self { client, key: format!("in-{id}"), main: Main::Given(id), turn: Arc::default() }
     }
 
     /// The main one first.
-    pub(super) async fn ids(&self) -> sandtree_client::Result<Vec<String>> {
-        if let Source::Given(id) = &self.source {
-            return Ok([id].into_iter().chain(&*self.made.lock()).cloned().collect());
-        }
+    pub(super) async fn ids(&self) -> Result<Vec<String>> {
         let labelled = self.client.sandboxes(SandboxFilter::default().label(LABEL, &self.key)).await?;
-        Ok(labelled.into_iter().map(|sandbox| sandbox.id).collect())
+        let mut ids: Vec<_> = labelled.into_iter().map(|sandbox| sandbox.id).collect();
+        if let Main::Given(id) = &self.main {
+            ids.insert(0, id.clone());
+        }
+        Ok(ids)
     }
 
     /// With no id, the main one.
     pub(super) async fn sandbox(&self, id: Option<&str>) -> Result<Sandbox> {
-        let (_turn, id) = (self.turn.lock().await, id.filter(|id| !id.is_empty()));
+        let id = id.filter(|id| !id.is_empty());
+        if let (Main::Given(main), None) = (&self.main, id) {
+            return Ok(self.client.sandbox(main));
+        }
+        let _turn = self.turn.lock().await;
         let found = self.ids().await?.into_iter().find(|own| id.is_none_or(|id| id == own));
-        match (found, &self.source, id) {
+        match (found, &self.main, id) {
             (Some(id), ..) => Ok(self.client.sandbox(id)),
-            (None, Source::New(options), None) => {
-                let sandbox = self.client.create(options.clone().label(LABEL, &self.key)).await?;
-                self.made.lock().push(sandbox.id().into());
-                Ok(sandbox)
-            }
+            (None, Main::Own(options), None) => Ok(self.client.create((**options).clone()).await?),
             _ => Err(Failure::not_found("that is none of your sandboxes; `tree` lists them")),
         }
     }
 
+    /// Forks that nobody discards must not run for ever, so they get an idle time if they inherit none.
     pub(super) async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<Vec<String>> {
-        let ids: Vec<_> = sandbox.fork(count).await?.iter().map(|fork| fork.id().to_owned()).collect();
-        self.made.lock().extend(ids.clone());
-        Ok(ids)
+        let mut lifecycle = sandbox.info().await?.lifecycle.unwrap_or_default();
+        let forks = sandbox.fork_with(count, ForkOptions::default().label(LABEL, &self.key)).await?;
+        if lifecycle.idle_time.is_none_or(|time| time == Default::default()) {
+            lifecycle.idle_time = limits::SESSION_IDLE.try_into().ok();
+            lifecycle.set_after_idle_time(ExpiryAction::Pause);
+            futures::future::try_join_all(forks.iter().map(|fork| fork.set_lifecycle(lifecycle))).await?;
+        }
+        Ok(forks.iter().map(|fork| fork.id().to_owned()).collect())
     }
 
     pub(super) async fn discard(&self, id: &str) -> Result<()> {
         if !self.ids().await?.iter().skip(1).any(|fork| fork == id) {
             return Err(Failure::not_found("that is none of your forks; `tree` lists them"));
         }
-        unless(ErrorReason::SandboxNotFound, self.client.sandbox(id).delete().await)?;
-        self.made.lock().retain(|fork| fork != id);
-        Ok(())
+        unless(ErrorReason::SandboxNotFound, self.client.sandbox(id).delete().await).map(drop)
     }
 
-    /// It goes with a sandbox that we made, and stays with one that we didn't. A sandbox that is made from it is not ours.
+    /// A checkpoint outlasts the sandbox that took it. A sandbox that somebody creates from it is not ours.
     pub(super) fn checkpoint_options(&self, sandbox: &Sandbox) -> SnapshotOptions {
-        match &self.source {
-            Source::Given(id) if id == sandbox.id() => SnapshotOptions::default(),
-            _ => SnapshotOptions::default().temporary().label(LABEL, ""),
-        }
+        let options = SnapshotOptions::default().label(LABEL, "");
+        options.label(CHECKPOINT_LABEL, &self.key).label(TAKEN_BY_LABEL, sandbox.id())
     }
 
+    /// All that its sandboxes took, and the checkpoints of those that are gone. The oldest is first.
     pub(super) async fn snapshots(&self) -> Result<Vec<proto::Snapshot>> {
-        let mut all = Vec::new();
-        for id in self.ids().await? {
+        let ids = self.ids().await?;
+        let mut all = self.client.snapshots(SnapshotFilter::default().label(CHECKPOINT_LABEL, &self.key)).await?;
+        all.retain(|it| it.labels.get(TAKEN_BY_LABEL) == Some(&it.sandbox_id) && !ids.contains(&it.sandbox_id));
+        for id in ids {
             all.extend(self.client.snapshots(SnapshotFilter::default().sandbox(id)).await?);
         }
+        all.sort_by_key(|snapshot| snapshot.create_time.map(|time| (time.seconds, time.nanos)));
         Ok(all)
     }
 

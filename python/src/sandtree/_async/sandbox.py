@@ -275,7 +275,12 @@ class AsyncSandbox(CodeCalls, PortCalls):
         await runtime.finish(lambda: self._delete_snapshot(before.id))
 
     async def fork(
-        self, count: int = 1, *, max_wait: float | None = None, request_id: str | None = None
+        self,
+        count: int = 1,
+        *,
+        labels: Mapping[str, str] | None = None,
+        max_wait: float | None = None,
+        request_id: str | None = None,
     ) -> list["AsyncSandbox"]:
         """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
 
@@ -291,7 +296,9 @@ class AsyncSandbox(CodeCalls, PortCalls):
             for child in made.sandboxes:
                 await AsyncSandbox(self._connection, child.id).destroy(missing_ok=True)
 
-        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count, max_wait=wait(max_wait))
+        request = pb.ForkSandboxRequest(
+            request_id=request_id, sandbox_id=self.id, count=count, labels=labels, max_wait=wait(max_wait)
+        )
         lease = self._connection.leases.for_forks(self.id)
         ids = [child.id for child in (await self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
         if lease and not self._connection.leases.adopt(ids, lease):

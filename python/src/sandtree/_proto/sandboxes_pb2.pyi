@@ -283,16 +283,25 @@ class UndoCommandResponse(_message.Message):
     def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., undone_commands: _Optional[_Iterable[str]] = ..., side_effects: _Optional[_Union[_network_pb2.SideEffects, _Mapping]] = ...) -> None: ...
 
 class ForkSandboxRequest(_message.Message):
-    __slots__ = ("request_id", "sandbox_id", "count", "max_wait")
+    __slots__ = ("request_id", "sandbox_id", "count", "max_wait", "labels")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MAX_WAIT_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sandbox_id: str
     count: int
     max_wait: _duration_pb2.Duration
-    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., count: _Optional[int] = ..., max_wait: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., count: _Optional[int] = ..., max_wait: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ForkSandboxResponse(_message.Message):
     __slots__ = ("sandboxes",)

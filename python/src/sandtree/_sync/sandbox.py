@@ -275,7 +275,14 @@ class Sandbox(CodeCalls, PortCalls):
             raise
         runtime.finish(lambda: self._delete_snapshot(before.id))
 
-    def fork(self, count: int = 1, *, max_wait: float | None = None, request_id: str | None = None) -> list["Sandbox"]:
+    def fork(
+        self,
+        count: int = 1,
+        *,
+        labels: Mapping[str, str] | None = None,
+        max_wait: float | None = None,
+        request_id: str | None = None,
+    ) -> list["Sandbox"]:
         """Makes copies of the sandbox as it is now: all of them, or none. Each must be destroyed by itself.
 
         On a full host it waits for room, for `max_wait` seconds or as long as the daemon's settings say.
@@ -290,7 +297,9 @@ class Sandbox(CodeCalls, PortCalls):
             for child in made.sandboxes:
                 Sandbox(self._connection, child.id).destroy(missing_ok=True)
 
-        request = pb.ForkSandboxRequest(request_id=request_id, sandbox_id=self.id, count=count, max_wait=wait(max_wait))
+        request = pb.ForkSandboxRequest(
+            request_id=request_id, sandbox_id=self.id, count=count, labels=labels, max_wait=wait(max_wait)
+        )
         lease = self._connection.leases.for_forks(self.id)
         ids = [child.id for child in (self._connection.create(rpc.FORK_SANDBOX, request, undo)).sandboxes]
         if lease and not self._connection.leases.adopt(ids, lease):
