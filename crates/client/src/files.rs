@@ -80,13 +80,20 @@ impl Files {
 
     /// Removes a file, a link or an empty folder.
     pub async fn remove(&self, path: &str) -> Result<()> {
-        let request = proto::RemoveFileRequest { file: self.at(path), recursive: false };
+        self.remove_expecting(path, "").await
+    }
+
+    /// Removes a file whose content, or a link whose target, has this SHA-256 in hex. If it has another, or a program
+    /// has it open for writing, it is renamed to `NAME.conflict-N` instead.
+    pub async fn remove_expecting(&self, path: &str, sha256: &str) -> Result<()> {
+        let request =
+            proto::RemoveFileRequest { file: self.at(path), recursive: false, expected_sha256: sha256.into() };
         call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
     }
 
     /// Removes a folder with all that is in it, or a file.
     pub async fn remove_all(&self, path: &str) -> Result<()> {
-        let request = proto::RemoveFileRequest { file: self.at(path), recursive: true };
+        let request = proto::RemoveFileRequest { file: self.at(path), recursive: true, ..Default::default() };
         call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
     }
 

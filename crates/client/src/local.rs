@@ -114,7 +114,8 @@ impl LocalFolder {
         Ok(Temporary { folder, name, destination: destination.into(), landed: false })
     }
 
-    fn parent<'a>(&self, path: &'a Path, make: bool) -> io::Result<(OwnedFd, &'a OsStr)> {
+    /// Opens the folder that holds `path`, or makes it, and gives the last name.
+    pub fn parent<'a>(&self, path: &'a Path, make: bool) -> io::Result<(OwnedFd, &'a OsStr)> {
         let names = names(path)?;
         let (name, folders) = names.split_last().ok_or_else(|| invalid("the path is empty"))?;
         Ok((self.walk(folders, make)?, name))

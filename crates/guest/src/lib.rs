@@ -36,6 +36,7 @@ mod vsock;
 
 use std::{convert::Infallible, io, path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
 
+pub use crate::files::swap;
 use crate::{agent::Agent, failure::log, link::Transport, machine::Machine};
 
 /// The guest's `/init`. It returns only if it is not PID 1, or if it could not even end the VM.

@@ -44,6 +44,7 @@ fn file_change(folder: &[u8], change: Change) -> v1::FileChange {
         group: entry.group,
         modify_time: entry.modify_time,
         link_target: text(&entry.link_target),
+        change_time: None,
     });
     v1::FileChange { kind: kind.into(), file }
 }

@@ -184,8 +184,11 @@ impl FileService for Api {
     }
 
     async fn remove_file(&self, request: Request<v1::RemoveFileRequest>) -> Reply<v1::RemoveFileResponse> {
-        let (api, v1::RemoveFileRequest { file, recursive }) = self.call(request)?;
-        api.job(file, Kind::Remove(work::Remove { recursive })).await?.outcome().await?;
+        let (api, v1::RemoveFileRequest { file, recursive, expected_sha256 }) = self.call(request)?;
+        if !expected_sha256.is_empty() && hex::decode_to_slice(&expected_sha256, &mut [0; 32]).is_err() {
+            return Err(Error::invalid("expected_sha256 must be 64 hex digits").into());
+        }
+        api.job(file, Kind::Remove(work::Remove { recursive, expected_sha256 })).await?.outcome().await?;
         Ok(Response::new(v1::RemoveFileResponse {}))
     }
 

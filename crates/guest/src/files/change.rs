@@ -16,6 +16,8 @@ use rustix::{
 use super::{
     caller::Caller,
     error::{At, errno},
+    staged::open_folder,
+    swap::{self, Displaced},
 };
 use crate::failure::{Result, invalid};
 
@@ -53,6 +55,19 @@ pub fn remove(caller: &Caller, path: &Path, recursive: bool) -> Result<()> {
         removed => removed.map_err(Into::into),
     }
     .at("remove", &path)
+}
+
+pub fn remove_expecting(caller: &Caller, path: &Path, hash: &str) -> io::Result<()> {
+    let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), fs::symlink_metadata(path)?.is_dir())
+    else {
+        return Err(errno(libc::EISDIR));
+    };
+    discard_if_expected(caller, swap::take_out(&open_folder(parent)?, name)?, hash)
+}
+
+pub fn discard_if_expected(caller: &Caller, old: Displaced, hashes: &str) -> io::Result<()> {
+    // As root, since only a file's owner can learn whether it is open.
+    if caller.as_root(|| Ok(old.is_as_expected(hashes)))? { old.discard() } else { old.keep().map(drop) }
 }
 
 fn unlink(folder: impl AsFd, name: impl rustix::path::Arg + Copy) -> rustix::io::Result<()> {

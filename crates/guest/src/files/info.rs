@@ -40,6 +40,7 @@ pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
         _ => FileKind::Other,
     };
     let target = if kind == FileKind::Link { fs::read_link(path).unwrap_or_default() } else { Default::default() };
+    let time = |seconds, nanos| Some(prost_types::Timestamp { seconds, nanos: i32::try_from(nanos).unwrap_or(0) });
     FileInfo {
         path: path.to_string_lossy().into_owned(),
         kind: kind.into(),
@@ -49,10 +50,8 @@ pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
         gid: metadata.gid(),
         owner: owner_name(caller.accounts.user_name(metadata.uid())),
         group: owner_name(caller.accounts.group_name(metadata.gid())),
-        modify_time: Some(prost_types::Timestamp {
-            seconds: metadata.mtime(),
-            nanos: i32::try_from(metadata.mtime_nsec()).unwrap_or(0),
-        }),
+        modify_time: time(metadata.mtime(), metadata.mtime_nsec()),
+        change_time: time(metadata.ctime(), metadata.ctime_nsec()),
         link_target: target.to_string_lossy().into_owned(),
     }
 }

@@ -11,6 +11,7 @@ mod rename;
 mod replace;
 mod staged;
 mod survey;
+pub mod swap;
 mod unpack;
 mod walk;
 mod watch;
@@ -132,6 +133,9 @@ fn perform(
             let destination = absolute(to.destination)?;
             rename::rename(caller, path, &destination)?;
             info(&destination, false)
+        }
+        Kind::Remove(remove) if !remove.expected_sha256.is_empty() => {
+            change::remove_expecting(caller, path, &remove.expected_sha256).at("remove", path).map(done)
         }
         Kind::Remove(remove) => change::remove(caller, path, remove.recursive).map(done),
         Kind::SetAttributes(set) => {

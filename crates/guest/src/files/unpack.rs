@@ -21,8 +21,10 @@ use tar::{Archive, Entry, EntryType};
 
 use super::{
     caller::{Caller, copy},
+    change::discard_if_expected,
     error::At,
     staged::{Staged, open_folder, path_of, temporary_name},
+    swap,
 };
 use crate::failure::Result;
 
@@ -98,27 +100,46 @@ impl Target<'_> {
             return Ok(());
         }
         let folder = self.make_folder(parent)?;
-        if is_file {
-            let mut staged = Staged::new(self.caller, &folder)?;
+        let Some(expected) = expected_hashes(entry)? else {
+            return self.put(entry, &folder, name, owner, mode, &times);
+        };
+        let new = swap::spare_name();
+        self.put(entry, &folder, &new, owner, mode, &times)?;
+        swap::swap_in(&folder, &new, name)?.map_or(Ok(()), |old| discard_if_expected(self.caller, old, &expected))
+    }
+
+    /// Makes a file or a link, in place of any with that name.
+    fn put(
+        &self,
+        entry: &mut Entry<impl Read>,
+        folder: &OwnedFd,
+        name: &OsStr,
+        owner: Option<(Option<u32>, Option<u32>)>,
+        mode: u32,
+        times: &Timestamps,
+    ) -> io::Result<()> {
+        let kind = entry.header().entry_type();
+        if !kind.is_symlink() && !kind.is_hard_link() {
+            let mut staged = Staged::new(self.caller, folder)?;
             if copy(&mut *entry, &staged.file)? != entry.size() {
                 return Err(io::Error::other("the archive ends in the middle of it"));
             }
             // First, since it clears the set-id bits.
             owner.map_or(Ok(()), |(uid, gid)| fchown(&staged.file, uid, gid))?;
             staged.file.set_permissions(Permissions::from_mode(mode))?;
-            rustix::fs::futimens(&staged.file, &times)?;
-            return staged.land(&folder, name);
+            rustix::fs::futimens(&staged.file, times)?;
+            return staged.land(folder, name);
         }
         let target = entry.link_name()?.ok_or_else(|| io::Error::other("the link has no target"))?;
         if kind.is_symlink() {
-            place(&folder, name, |name| rustix::fs::symlinkat(&*target, &folder, name))?;
-            owner.map_or(Ok(()), |(uid, gid)| lchown(Path::new(&path_of(&folder)).join(name), uid, gid))?;
-            return Ok(rustix::fs::utimensat(&folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?);
+            place(folder, name, |name| rustix::fs::symlinkat(&*target, folder, name))?;
+            owner.map_or(Ok(()), |(uid, gid)| lchown(Path::new(&path_of(folder)).join(name), uid, gid))?;
+            return Ok(rustix::fs::utimensat(folder, name, times, AtFlags::SYMLINK_NOFOLLOW)?);
         }
         let target = relative(&target)?;
         let source = self.open(target.parent().unwrap_or(&target))?;
         let source_name = target.file_name().unwrap_or_default();
-        place(&folder, name, |name| rustix::fs::linkat(&source, source_name, &folder, name, AtFlags::empty()))
+        place(folder, name, |name| rustix::fs::linkat(&source, source_name, folder, name, AtFlags::empty()))
     }
 
     fn open(&self, folder: &Path) -> io::Result<OwnedFd> {
@@ -163,6 +184,12 @@ impl Target<'_> {
         }
         Ok(())
     }
+}
+
+fn expected_hashes(entry: &mut Entry<impl Read>) -> io::Result<Option<String>> {
+    let mut records = entry.pax_extensions()?.into_iter().flatten().flatten();
+    let found = records.find(|record| record.key_bytes() == swap::EXPECTED_KEY.as_bytes());
+    Ok(found.map(|record| String::from_utf8_lossy(record.value_bytes()).into_owned()))
 }
 
 /// Has `make` make a link, in place of any file with that name.

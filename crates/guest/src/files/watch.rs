@@ -21,7 +21,7 @@ use rustix::{
 };
 use sandtree_proto::v1::{FileEvent, FileEventKind as Kind, WatchFolderResponse};
 
-use super::{caller::Caller, staged::TEMPORARY_PREFIX};
+use super::{caller::Caller, staged::TEMPORARY_PREFIX, swap};
 use crate::link::put_frame;
 
 #[cfg(not(test))]
@@ -102,7 +102,10 @@ impl Watcher<'_> {
         let (Some(folder), Some(name)) = (self.folders.get(&event.wd()), event.file_name()) else { return Ok(()) };
         let name = OsStr::from_bytes(name.to_bytes());
         if is_temporary(name) {
-            self.ours = Some(event.cookie()).filter(|_| flags.contains(ReadFlags::MOVED_FROM)).or(self.ours);
+            // A swap shows as the removal of the old file, if there is one, and the creation of the new.
+            if flags.contains(ReadFlags::MOVED_FROM) && !name.as_bytes().ends_with(swap::SUFFIX.as_bytes()) {
+                self.ours = Some(event.cookie());
+            }
             return Ok(());
         }
         let (path, is_folder) = (folder.join(name), flags.contains(ReadFlags::ISDIR));

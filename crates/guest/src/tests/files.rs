@@ -114,9 +114,9 @@ fn folders_are_made_changed_and_removed() {
     assert_eq!((info.mode, &info.group[..]), (0o2750, "team"));
     assert_eq!(guest.file("kept/file", set("root")).reason(), Reason::FilePermission);
     assert_eq!(guest.file("kept/file", set("nobody")).reason(), Reason::UserNotFound);
-    assert_eq!(guest.file("a", Kind::Remove(Remove { recursive: false })).reason(), Reason::FolderNotEmpty);
+    assert_eq!(guest.file("a", Kind::Remove(Remove::default())).reason(), Reason::FolderNotEmpty);
     for path in ["a", "link/"] {
-        guest.file(path, Kind::Remove(Remove { recursive: true })).done();
+        guest.file(path, Kind::Remove(Remove { recursive: true, ..Remove::default() })).done();
     }
     assert_eq!(guest.script("", "find ."), ".\n./kept\n./kept/file\n");
 }

@@ -1,6 +1,7 @@
 use sandtree_proto::v1::{FileEventKind as Event, WatchFolderResponse};
+use sha2::{Digest, Sha256};
 use tar::EntryType;
-use wire::file_work::{Pack, Replace, Unpack, Watch};
+use wire::file_work::{Pack, Remove, Replace, Unpack, Watch};
 
 use super::*;
 
@@ -43,6 +44,39 @@ fn a_folder_survives_packing_and_unpacking() {
     }
     assert!(!guest.home.join("new/to/pipe").exists());
     assert_eq!(guest.file("absent", Kind::Pack(Pack {})).reason(), Reason::FileNotFound);
+}
+
+#[test]
+fn a_file_that_is_not_as_expected_or_is_open_for_writing_is_kept_when_it_is_replaced_or_removed() {
+    let hash = format!("{:x}", Sha256::digest("old\n"));
+    let mut guest = Guest::new();
+    for (folder, new) in [("replace", "new\n"), ("remove", "")] {
+        let script = "for name in same changed open read; do echo old >$name; done; echo late >>changed";
+        guest.script("user", &format!("mkdir {folder}; cd {folder}; {script}; echo taken >changed.conflict-1"));
+        let folder_path = guest.home.join(folder);
+        let mut writer = std::fs::File::options().append(true).open(folder_path.join("open")).unwrap();
+        let _reader = std::fs::File::open(folder_path.join("read")).unwrap();
+        for name in ["same", "changed", "open", "read"] {
+            if new.is_empty() {
+                let remove = Remove { recursive: false, expected_sha256: hash.clone() };
+                guest.file(&format!("{folder}/{name}"), Kind::Remove(remove)).done();
+            } else {
+                let mut record = tar::Builder::new(Vec::new());
+                record.append_pax_extensions([(crate::swap::EXPECTED_KEY, hash.as_bytes())]).unwrap();
+                let entry = archive(&[(EntryType::Regular, name, new)]);
+                guest.upload(folder, UNPACK, &[&record.get_ref()[..], &entry].concat()).done();
+            }
+        }
+        std::io::Write::write_all(&mut writer, b"later\n").unwrap();
+    }
+    let look = "cd $d; grep -r '' . | cut -c3- | LC_ALL=C sort | xargs";
+    let kept = "changed.conflict-1:taken changed.conflict-2:late changed.conflict-2:old";
+    let open = "open.conflict-1:later open.conflict-1:old";
+    assert_eq!(guest.script("", &format!("d=remove; {look}")).trim(), format!("{kept} {open}"));
+    assert_eq!(
+        guest.script("", &format!("d=replace; {look}")).trim(),
+        format!("{kept} changed:new {open} open:new read:new same:new")
+    );
 }
 
 #[test]

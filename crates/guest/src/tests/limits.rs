@@ -52,7 +52,7 @@ fn a_removal_goes_only_so_deep() {
     let mut guest = Guest::new();
     let removed = [1024, 1025].map(|depth| {
         guest.script("user", &format!("mkdir -p {0}; touch {0}file", "a/".repeat(depth)));
-        succeeded(guest.file("a", Kind::Remove(Remove { recursive: true })))
+        succeeded(guest.file("a", Kind::Remove(Remove { recursive: true, ..Remove::default() })))
     });
     guest.script("user", "rm -rf a");
     assert_eq!(removed, [true, false]);

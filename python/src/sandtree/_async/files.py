@@ -101,10 +101,10 @@ class AsyncFiles:
         request = pb.MoveFileRequest(file=self._at(path), destination=os.fspath(destination))
         return decode(FileInfo, (await self._connection.call_once(rpc.MOVE_FILE, request)).info)
 
-    async def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
-        await self._connection.call_once(
-            rpc.REMOVE_FILE, pb.RemoveFileRequest(file=self._at(path), recursive=recursive)
-        )
+    async def remove(self, path: AnyPath, *, recursive: bool = False, expected_sha256: str | None = None) -> None:
+        """With `expected_sha256`, a file that has another hash or is open for writing becomes `NAME.conflict-N`."""
+        request = pb.RemoveFileRequest(file=self._at(path), recursive=recursive, expected_sha256=expected_sha256)
+        await self._connection.call_once(rpc.REMOVE_FILE, request)
 
     async def set_attributes(self, path: AnyPath, *, mode: int | None = None, owner: str | None = None) -> FileInfo:
         """`owner` is USER, USER:GROUP or :GROUP, by name or number."""

@@ -46,7 +46,7 @@ class FileRef(_message.Message):
     def __init__(self, sandbox_id: _Optional[str] = ..., path: _Optional[str] = ..., user: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class FileInfo(_message.Message):
-    __slots__ = ("path", "kind", "size", "mode", "uid", "gid", "owner", "group", "modify_time", "link_target")
+    __slots__ = ("path", "kind", "size", "mode", "uid", "gid", "owner", "group", "modify_time", "link_target", "change_time")
     PATH_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class FileInfo(_message.Message):
     GROUP_FIELD_NUMBER: _ClassVar[int]
     MODIFY_TIME_FIELD_NUMBER: _ClassVar[int]
     LINK_TARGET_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_TIME_FIELD_NUMBER: _ClassVar[int]
     path: str
     kind: FileKind
     size: int
@@ -67,7 +68,8 @@ class FileInfo(_message.Message):
     group: str
     modify_time: _timestamp_pb2.Timestamp
     link_target: str
-    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[FileKind, str]] = ..., size: _Optional[int] = ..., mode: _Optional[int] = ..., uid: _Optional[int] = ..., gid: _Optional[int] = ..., owner: _Optional[str] = ..., group: _Optional[str] = ..., modify_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., link_target: _Optional[str] = ...) -> None: ...
+    change_time: _timestamp_pb2.Timestamp
+    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[FileKind, str]] = ..., size: _Optional[int] = ..., mode: _Optional[int] = ..., uid: _Optional[int] = ..., gid: _Optional[int] = ..., owner: _Optional[str] = ..., group: _Optional[str] = ..., modify_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., link_target: _Optional[str] = ..., change_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class ReadFileRequest(_message.Message):
     __slots__ = ("file", "offset", "length")
@@ -170,12 +172,14 @@ class MoveFileResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[FileInfo, _Mapping]] = ...) -> None: ...
 
 class RemoveFileRequest(_message.Message):
-    __slots__ = ("file", "recursive")
+    __slots__ = ("file", "recursive", "expected_sha256")
     FILE_FIELD_NUMBER: _ClassVar[int]
     RECURSIVE_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_SHA256_FIELD_NUMBER: _ClassVar[int]
     file: FileRef
     recursive: bool
-    def __init__(self, file: _Optional[_Union[FileRef, _Mapping]] = ..., recursive: bool = ...) -> None: ...
+    expected_sha256: str
+    def __init__(self, file: _Optional[_Union[FileRef, _Mapping]] = ..., recursive: bool = ..., expected_sha256: _Optional[str] = ...) -> None: ...
 
 class RemoveFileResponse(_message.Message):
     __slots__ = ()

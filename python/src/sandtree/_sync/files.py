@@ -100,8 +100,10 @@ class Files:
         request = pb.MoveFileRequest(file=self._at(path), destination=os.fspath(destination))
         return decode(FileInfo, (self._connection.call_once(rpc.MOVE_FILE, request)).info)
 
-    def remove(self, path: AnyPath, *, recursive: bool = False) -> None:
-        self._connection.call_once(rpc.REMOVE_FILE, pb.RemoveFileRequest(file=self._at(path), recursive=recursive))
+    def remove(self, path: AnyPath, *, recursive: bool = False, expected_sha256: str | None = None) -> None:
+        """With `expected_sha256`, a file that has another hash or is open for writing becomes `NAME.conflict-N`."""
+        request = pb.RemoveFileRequest(file=self._at(path), recursive=recursive, expected_sha256=expected_sha256)
+        self._connection.call_once(rpc.REMOVE_FILE, request)
 
     def set_attributes(self, path: AnyPath, *, mode: int | None = None, owner: str | None = None) -> FileInfo:
         """`owner` is USER, USER:GROUP or :GROUP, by name or number."""

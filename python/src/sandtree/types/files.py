@@ -44,6 +44,8 @@ class FileInfo:
     group: str
     modify_time: datetime
     link_target: str
+    change_time: datetime | None = None
+    """When the content or the attributes last changed (ctime). `None` in a diff, and in a sandbox of Sandtree 0.1."""
 
     @property
     def name(self) -> str:
