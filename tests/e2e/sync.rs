@@ -14,26 +14,32 @@ use crate::files::local_sh;
 const LOOK: &str = "{ grep -r '' .; find . -type l -printf '%p->%l\n'; } | cut -c3- | LC_ALL=C sort | xargs";
 
 /// A local folder, and the sandbox's `work`.
-struct Pair {
+pub struct Pair {
     local: TempDir,
     sandbox: TestBox,
 }
 
 impl Pair {
-    async fn new() -> Self {
+    pub async fn new() -> Self {
         Self { local: tempfile::tempdir().unwrap(), sandbox: TestBox::new().await }
     }
 
-    fn here(&self, script: &str) -> String {
+    pub fn here(&self, script: &str) -> String {
         local_sh(self.local.path(), script)
     }
 
-    async fn there(&self, script: &str) -> String {
+    pub async fn there(&self, script: &str) -> String {
         self.sandbox.sh(&format!("cd work; {script}")).await
     }
 
-    fn sync(&self) -> String {
+    pub fn sync(&self) -> String {
         cli(&["sync", self.local.path().to_str().unwrap(), &format!("{}:work", self.sandbox.id())])
+    }
+
+    pub fn watch(&self) -> Watch {
+        let remote = format!("{}:work", self.sandbox.id());
+        let mut command = cli_command(&["sync", self.local.path().to_str().unwrap(), &remote, "--watch"]);
+        Watch(command.stdout(Stdio::null()).spawn().unwrap())
     }
 
     async fn both_have(&self, files: &str) {
@@ -60,7 +66,7 @@ async fn edits_and_removals_go_both_ways_and_a_conflict_keeps_both_versions() {
 }
 
 #[tokio::test]
-async fn ignored_files_stay_on_their_side_and_a_rollback_removes_no_local_work() {
+async fn ignored_files_stay_on_their_side_and_a_rollback_undoes_only_the_sandboxes_work() {
     let pair = Pair::new().await;
     pair.here(
         "mkdir .git build; printf '*.log\nbuild/\n!keep.log\n' > .gitignore; touch .git/HEAD build/o {my,keep}.log",
@@ -73,13 +79,33 @@ async fn ignored_files_stay_on_their_side_and_a_rollback_removes_no_local_work()
     assert_eq!(pair.here(names), ".git/HEAD .gitignore build/o keep.log made my.log");
     assert_eq!(pair.there(names).await, ".gitignore build/theirs keep.log made their.log");
 
+    pair.here("touch mine");
+    pair.sync();
     pair.sandbox.rollback(&snapshot).await.unwrap();
     pair.sync();
-    assert_eq!(pair.there(names).await, ".gitignore keep.log made");
+    assert_eq!(pair.here(names), ".git/HEAD .gitignore build/o keep.log mine my.log");
+    assert_eq!(pair.there(names).await, ".gitignore keep.log mine");
+}
+
+#[tokio::test]
+async fn no_write_in_the_sandbox_is_lost_to_an_open_file_or_an_unchanged_time() {
+    let pair = Pair::new().await;
+    pair.here("echo 0 | tee replaced removed disguised");
+    pair.sync();
+    let writer = "exec 3>>replaced 4>>removed; mkfifo ../go; (read _ <../go; echo late >&3; echo late >&4; rm ../go)";
+    pair.there(&format!("{writer} >/dev/null 2>&1 &")).await;
+    pair.there("touch -r disguised ../time; echo 1 > disguised; touch -r ../time disguised").await;
+    pair.here("echo 2 > replaced; rm removed");
+    let said = pair.sync();
+    assert!(said.contains("the sandbox's version is kept as replaced.conflict-1"), "{said}");
+    pair.there("echo > ../go; while test -e ../go; do sleep 0.05; done").await;
+    pair.sync();
+    let kept = "removed.conflict-1:0 removed.conflict-1:late replaced.conflict-1:0 replaced.conflict-1:late";
+    pair.both_have(&format!("disguised:1 {kept} replaced:2")).await;
 }
 
 /// Ends a watch that a failed test would leave running.
-struct Watch(Child);
+pub struct Watch(Child);
 
 impl Drop for Watch {
     fn drop(&mut self) {
@@ -91,16 +117,14 @@ impl Drop for Watch {
 #[tokio::test]
 async fn a_watch_follows_both_sides_through_a_rollback_until_ctrl_c() {
     let pair = Pair::new().await;
-    let remote = format!("{}:work", pair.sandbox.id());
-    let mut command = cli_command(&["sync", pair.local.path().to_str().unwrap(), &remote, "--watch"]);
     let here = async |name: &str| fs::read_to_string(pair.local.path().join(name)).ok();
     let there = async |name: &str| pair.sandbox.files().read(&format!("work/{name}")).await.ok();
     pair.here("echo 0 | tee first stays");
-    let mut watch = Watch(command.stdout(Stdio::null()).spawn().unwrap());
+    let mut watch = pair.watch();
     eventually(Some(b"0\n".into()), async || there("stays").await).await;
     let snapshot = pair.sandbox.snap().await;
 
-    pair.there("mkdir -p new/deep; echo 1 > new/deep/file; rm first").await;
+    pair.there("mkdir -p new/deep; echo 1 | tee undone new/deep/file; rm first").await;
     eventually((Some("1\n".into()), None), async || (here("new/deep/file").await, here("first").await)).await;
     pair.here("echo 2 > new/deep/file");
     eventually(Some(b"2\n".into()), async || there("new/deep/file").await).await;

@@ -57,6 +57,10 @@ fn info(path: &str) -> Result<Option<FileInfo>, Status> {
         size,
         mode,
         modify_time,
+        change_time: Some(prost_types::Timestamp {
+            seconds: file.ctime(),
+            nanos: file.ctime_nsec().try_into().unwrap(),
+        }),
         link_target,
         ..Default::default()
     }))
@@ -129,10 +133,14 @@ struct Scene {
 }
 
 impl Scene {
+    fn empty() -> Self {
+        let guest = Arc::default();
+        Self { folder: tempfile::tempdir().unwrap(), server: serve(&guest), guest }
+    }
+
     /// With these files synced from here.
     fn new(files: &[(&str, &str)]) -> Self {
-        let guest = Arc::default();
-        let scene = Self { folder: tempfile::tempdir().unwrap(), server: serve(&guest), guest };
+        let scene = Self::empty();
         files.iter().for_each(|(name, text)| scene.write(&format!("here/{name}"), text));
         scene.sync();
         scene
@@ -147,11 +155,30 @@ impl Scene {
         fs::write(self.path(name), text).unwrap();
     }
 
+    /// Git's global configuration is the scene's `gitconfig` and `git/ignore`.
+    fn git_settings(&self) -> [(&str, PathBuf); 2] {
+        [("GIT_CONFIG_GLOBAL", self.path("gitconfig")), ("XDG_CONFIG_HOME", self.path(""))]
+    }
+
+    fn sh(&self, script: &str) -> String {
+        let script = format!("commit() {{ git -c user.name=a -c user.email=a@a.test commit -qm a; }}; {script}");
+        let mut sh = Command::new("sh");
+        let output = sh.args(["-ec", &script]).current_dir(self.path("")).envs(self.git_settings()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().into()
+    }
+
+    /// The names of the files in the sandbox.
+    fn sent(&self) -> String {
+        self.sh("cd there; find . -type f | cut -c3- | LC_ALL=C sort | xargs")
+    }
+
     fn command(&self) -> Command {
         let mut sync = Command::new(env!("CARGO_BIN_EXE_sandtree"));
         sync.env("SANDTREE_URL", self.server.url())
             .env("SANDTREE_TOKEN", "token")
-            .env("SANDTREE_HOME", self.path("home"));
+            .env("SANDTREE_HOME", self.path("home"))
+            .envs(self.git_settings());
         sync.arg("sync").arg(self.path("here")).arg(format!("sb-1:{}", self.path("there").display()));
         sync
     }
@@ -205,7 +232,8 @@ fn edits_removals_modes_and_links_go_both_ways_and_then_all_is_quiet() {
     scene.sync();
     scene.both_have("a=5 b=2 e=6 link=->./x//y/");
     assert_eq!(["there/a", "here/b"].map(|name| scene.path(name).metadata().unwrap().mode() & 0o7777), [0o700, 0o750]);
-    assert!(scene.files("home").contains("/d/c=3"), "a removed local file goes to the trash");
+    let home = scene.files("home");
+    assert!(home.contains("/d/c=3") && home.contains("/a=1"), "a removed or replaced local file goes to the trash");
     assert_eq!(scene.sync(), "");
 }
 
@@ -225,11 +253,156 @@ fn what_either_side_ignores_stays_where_it_is() {
     ["sub/theirs.o", "top.o", ".git/hooks/x"].iter().for_each(|name| scene.write(&format!("there/{name}"), "3"));
     scene.write("there/.gitignore", "!key");
     scene.sync();
-    assert_eq!(
-        scene.files("here"),
-        ".git/info/exclude=key .gitignore=!key key=2 sub/.gitignore=*.o sub/mine.o=1 top.o=3"
-    );
+    assert_eq!(scene.files("here"), ".git/info/exclude=key key=2 sub/.gitignore=*.o sub/mine.o=1 top.o=3");
     assert_eq!(scene.files("there"), ".git/hooks/x=3 .gitignore=!key sub/.gitignore=*.o sub/theirs.o=3 top.o=3");
+}
+
+#[test]
+fn all_of_gits_rules_count_in_a_folder_of_a_repository_a_worktree_and_a_submodule() {
+    let app = "mkdir -p repo/app/out; cd repo; git init -q; printf 'parent\nout/\n*.lock\n' > .gitignore
+        touch app/a.lock app/out/tracked; git add -f .; commit; echo /app/private > .git/info/exclude";
+    for (layout, global) in [
+        ("ln -s repo/app ../here", "mkdir git; echo global > git/ignore"),
+        (
+            "git worktree add -q ../tree; ln -s tree/app ../here",
+            r"echo global > 'my rules'; git config -f included core.excludesFile $PWD/my\ rules
+            git config --global include.path included",
+        ),
+        (
+            "git init -q ../outer; cd ../outer; git -c protocol.file.allow=always submodule -q add $PWD/../repo inner
+            echo /app/private > .git/modules/inner/info/exclude; ln -s outer/inner/app ../here",
+            "echo global > rules; git -C here config core.excludesFile $PWD/rules",
+        ),
+    ] {
+        let scene = Scene::empty();
+        scene.sh(&format!("({app}; {layout}); {global}; cd here; touch parent private global b.lock out/built new"));
+        scene.sync();
+        assert_eq!(scene.sent(), "a.lock new out/tracked", "{layout}");
+    }
+}
+
+#[test]
+fn a_repository_inside_the_folder_has_its_own_rules_and_tracked_files_go_both_ways() {
+    let scene = Scene::empty();
+    scene.sh("git init -q here/inner; cd here; echo '*.lock' > .gitignore; cd inner; echo private > .git/info/exclude
+        touch private a.lock b.lock; git add a.lock");
+    scene.sync();
+    assert_eq!(scene.sent(), ".gitignore inner/a.lock");
+    scene.write("there/inner/a.lock", "theirs");
+    assert!(scene.sync().contains("received inner/a.lock"));
+}
+
+#[test]
+fn an_ignore_file_means_what_it_does_to_git() {
+    let names = "a b 'a b' {a,b} 1.key x.key '#c' '!d' café sub/a sub/deep/a '[e'";
+    for text in [
+        r"\357\273\277a\r\nb\r",
+        r"# caf\351\na\ncaf\303\251",
+        r"a  \n b\n\\#c\n\\!d",
+        r"{a,b}\n[[:digit:]].key\n[e",
+        r"*\n!*/\n!.gitignore\n!sub/a",
+        r"/a\nsub/**/a",
+        r"\377\376a\0\n\0",
+    ] {
+        let scene = Scene::empty();
+        let by_git = scene.sh(&format!(
+            "git init -q here; cd here; mkdir -p sub/deep; touch {names}; printf '{text}' > .gitignore
+            git ls-files -z --others --exclude-standard | xargs -0"
+        ));
+        scene.sync();
+        assert_eq!(scene.sent(), by_git, "{text}");
+    }
+}
+
+#[test]
+fn a_folder_that_is_all_ignored_is_not_passed_over_in_silence() {
+    let scene = Scene::empty();
+    scene.sh("git init -q; echo '*' > .gitignore; mkdir here; touch here/a");
+    assert!(scene.sync().contains("git ignores all that is in"));
+}
+
+#[test]
+fn the_sandbox_may_make_git_ignore_more_and_never_less() {
+    for change in [
+        ": > .gitignore",
+        "rm .gitignore",
+        "ln -sf a .gitignore",
+        "rm .gitignore; mkdir .gitignore; touch .gitignore/x",
+        "echo '!.env' >> .gitignore",
+        "echo '!*' > sub/.gitignore",
+        ": > excludes",
+        ": > settings",
+    ] {
+        let scene = Scene::empty();
+        scene.sh("git init -q here; cd here; git config include.path ../settings; mkdir sub; echo .env > .gitignore
+            git config -f settings core.excludesFile excludes; echo key > excludes; touch a .env sub/.env key");
+        scene.sync();
+        let before = scene.files("here");
+        scene.sh(&format!("cd there; {change}"));
+        for _ in 0..2 {
+            assert!(scene.sync().contains("could make git ignore less"), "{change}");
+        }
+        assert_eq!(scene.files("here"), before, "{change}");
+        assert!(!scene.sent().contains(".env") && !scene.sent().contains("key"), "{change}");
+    }
+
+    let scene =
+        Scene::new(&[(".gitignore", "a\n"), ("gone/.gitignore", "b"), ("stays/.gitignore", "c"), ("stays/c", "")]);
+    scene.sh("cd there; echo more >> .gitignore; rm -r gone stays");
+    assert!(!scene.sync().contains("ignore less"));
+    assert_eq!(scene.files("here"), ".gitignore=a\nmore\n stays/.gitignore=c stays/c=");
+    // The user takes a change by making it too.
+    scene.sh("echo other > there/.gitignore");
+    scene.sync();
+    scene.sh("cp there/.gitignore here; touch here/a");
+    assert_eq!(scene.sync(), "sent a\n");
+}
+
+#[test]
+fn a_change_that_keeps_the_size_and_the_time_is_seen() {
+    let scene = Scene::new(&[("a", "1")]);
+    for (side, text) in [("there", "2"), ("there", "3"), ("here", "4")] {
+        scene.sh(&format!("touch -r {side}/a time; printf {text} > {side}/a; touch -r time {side}/a"));
+        scene.sync();
+        scene.both_have(&format!("a={text}"));
+    }
+}
+
+#[test]
+fn a_local_program_that_holds_a_file_open_loses_no_write() {
+    let scene = Scene::new(&[("replaced", "1"), ("removed", "2"), ("stays", "")]);
+    let open = ["here/replaced", "here/removed"].map(|name| fs::File::options().append(true).open(scene.path(name)));
+    scene.sh("printf 3 > there/replaced; rm there/removed");
+    assert!(scene.sync().contains("the local version is kept as replaced.conflict-1"));
+    open.into_iter().for_each(|file| io::Write::write_all(&mut file.unwrap(), b"late").unwrap());
+    scene.sync();
+    scene.both_have("removed.conflict-1=2late replaced=3 replaced.conflict-1=1late stays=");
+}
+
+#[test]
+fn a_rollback_undoes_the_sandboxes_changes_here_too_and_keeps_the_users() {
+    let scene = Scene::new(&[("edited", "1"), ("removed", "2")]);
+    scene.sh(
+        "cp -a there snapshot; cd there; printf bad > edited; rm removed; mkdir d e; printf 3 | tee d/a e/a adopted",
+    );
+    scene.sync();
+    scene.sh("cd here; printf mine | tee adopted e/mine touched");
+    scene.sync();
+    scene.write("there/touched", "tidied");
+    scene.sync();
+
+    scene.sh("rm -r there; mv snapshot there");
+    scene.guest.rollbacks.store(1, SeqCst);
+    assert!(scene.sync().contains("rolled back"));
+    scene.both_have("adopted=mine e/mine=mine edited=1 removed=2 touched=tidied");
+    assert!(!scene.path("here/d").exists());
+    assert!(["/edited=bad", "/d/a=3"].iter().all(|kept| scene.files("home").contains(kept)));
+
+    // To before the first sync.
+    scene.sh("rm -r there");
+    scene.guest.rollbacks.store(2, SeqCst);
+    scene.sync();
+    scene.both_have("adopted=mine e/mine=mine edited=1 removed=2 touched=tidied");
 }
 
 #[test]
@@ -301,15 +474,26 @@ fn a_watch_follows_both_sides_and_stops_when_the_local_folder_goes() {
     assert!(!succeeded && said.contains("another `sandtree sync`"), "{said}");
 
     scene.write("there/d/a", "3");
-    let events = vec![FileEvent { kind: FileEventKind::Modified.into(), path: "d/a".into(), is_folder: false }];
-    scene.guest.events.lock().unwrap().as_ref().unwrap().send(WatchFolderResponse { events }).unwrap();
+    let report = || {
+        let events = vec![FileEvent { kind: FileEventKind::Modified.into(), path: "d/a".into(), is_folder: false }];
+        scene.guest.events.lock().unwrap().as_ref().unwrap().send(WatchFolderResponse { events }).unwrap();
+    };
+    report();
     wait_until("the sandbox's edit arrives", || scene.files("here") == "d/a=3 d/b=2");
+    for text in ["4", "5", "6", "3"] {
+        scene.write("there/d/a", text);
+        report();
+        wait_until("the next edit arrives", || scene.files("here") == format!("d/a={text} d/b=2"));
+    }
     scene.write("here/d/b", "4");
     wait_until("the local edit arrives", || scene.files("there") == "d/a=3 d/b=4");
 
     fs::rename(scene.path("here"), scene.path("moved")).unwrap();
     wait_until("it stops", || watch.try_wait().unwrap().is_some());
     assert_eq!((watch.wait().unwrap().code(), scene.files("there")), (Some(1), "d/a=3 d/b=4".into()));
+    // The user's version, and the sandbox's last in each hour.
+    let home = scene.files("home");
+    assert!(home.contains("/d/a=1") && home.contains("/d/a=6") && home.matches("/d/a=").count() <= 3, "{home}");
 }
 
 #[test]

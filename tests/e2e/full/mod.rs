@@ -11,5 +11,6 @@ mod files;
 mod interpreter;
 mod limits;
 mod network;
+mod sync;
 mod tenants;
 mod tree;

@@ -1,29 +1,57 @@
 //! The user's folder: what goes to the agent, and the patch that comes back.
 
-use std::{fs::File, io::BufWriter, path::Path, process::Command};
+use std::{
+    collections::BTreeSet,
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io::{self, BufWriter, Read},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
-use ignore::WalkBuilder;
 use sandtree_agent::ARCHIVE_BYTES;
+use sandtree_client::LocalFolder;
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::print;
+use crate::{
+    print,
+    sync::rules::{self, MAX_RULES_BYTES, Rules},
+};
 
-/// Only the folder's own `.gitignore` files count, as they are all that the patch will follow.
+/// All but what git ignores.
 pub fn pack(folder: &Path, file: NamedTempFile) -> Result<TempPath> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     let (mut tar, mut bytes) = (tar::Builder::new(BufWriter::new(file.as_file())), 0);
     tar.follow_symlinks(false);
-    let mut walk = WalkBuilder::new(folder);
-    walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(|entry| entry.file_name() != ".git");
-    for entry in walk.build().skip(1) {
-        let entry = entry?;
-        let metadata = entry.metadata()?;
-        bytes += metadata.len() + 512;
-        ensure!(bytes <= ARCHIVE_BYTES, "{} holds over 1 GiB; name what is not needed in .gitignore", folder.display());
-        if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
-            let added = tar.append_path_with_name(entry.path(), entry.path().strip_prefix(folder)?);
-            added.with_context(|| format!("can't read {}", entry.path().display()))?;
+    let rules = Rules::open(&folder.canonicalize()?)?;
+    rules.note_if_all_is_ignored();
+    let mut waiting = vec![(PathBuf::new(), rules)];
+    while let Some((inner, rules)) = waiting.pop() {
+        let at = folder.join(&inner);
+        for entry in fs::read_dir(&at).with_context(|| format!("can't list {}", at.display()))? {
+            let entry = entry?;
+            let (name, metadata) = (entry.file_name(), entry.metadata()?);
+            if rules.ignore(&name, metadata.is_dir()) {
+                continue;
+            }
+            bytes += metadata.len() + 512;
+            ensure!(
+                bytes <= ARCHIVE_BYTES,
+                "{} holds over 1 GiB; name what is not needed in .gitignore",
+                folder.display()
+            );
+            if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
+                let added = tar.append_path_with_name(entry.path(), inner.join(&name));
+                added.with_context(|| format!("can't read {}", entry.path().display()))?;
+            }
+            if metadata.is_dir() {
+                waiting.push((inner.join(&name), rules.descend(name.as_ref())?));
+            }
         }
     }
     tar.into_inner()?.into_inner().map_err(|error| error.into_error())?;
@@ -34,14 +62,114 @@ pub fn needs_git() -> Result<()> {
     Command::new("git").arg("--version").output().map(drop).context("--apply needs git")
 }
 
-/// All of it or none. Git lets no patch reach outside the folder.
+/// All of it or none, but for the changes that could make git ignore less: the next run would send what they uncover.
+/// Git lets no patch reach outside the folder.
 pub fn apply(folder: &Path, patch: &Path) -> Result<()> {
+    let refused = refused(folder, patch)?;
+    git_apply(folder, patch, refused.iter().map(|path| naming("--exclude=", path)))?;
+    print::note(format_args!("The patch was applied to {}.", folder.display()));
+    for path in refused {
+        print::note(format_args!("Its change to {} was left out, as it could make git ignore less.", path.display()));
+    }
+    Ok(())
+}
+
+fn refused(folder: &Path, patch: &Path) -> Result<Vec<PathBuf>> {
+    let counts = git_apply(folder, patch, ["--numstat".into(), "-z".into()])?;
+    let paths = counts.split(|&byte| byte == 0).filter_map(|line| line.splitn(3, |&byte| byte == b'\t').nth(2));
+    let paths: BTreeSet<_> = paths.map(|path| Path::new(OsStr::from_bytes(path))).collect();
+    let rules = Rules::open(&folder.canonicalize()?)?;
+    let mut refused = Vec::new();
+    for &path in &paths {
+        let inner = path.parent().unwrap_or(path);
+        let allowed = !rules.depend_on(path)
+            && (!rules::is_gitignore(path)
+                || match patched(folder, patch, path)? {
+                    Some(text) => rules.descend(inner)?.allow(&text),
+                    None => rules.descend(inner)?.allow(b"") || inner != "" && holds_only(folder, inner, &paths),
+                });
+        refused.extend((!allowed).then(|| path.to_owned()));
+    }
+    Ok(refused)
+}
+
+/// What the patch would make of one file, if it would leave a file.
+fn patched(folder: &Path, patch: &Path, path: &Path) -> Result<Option<Vec<u8>>> {
+    let scratch = tempfile::tempdir()?;
+    let copies = LocalFolder::open(scratch.path())?;
+    if let Ok(target) = fs::read_link(folder.join(path)) {
+        copies.symlink(&target, path)?;
+    } else if let Ok(mut old) = LocalFolder::open(folder)?.open_file(path) {
+        let copy = copies.begin_file(path)?;
+        io::copy(&mut old, &mut copy.file())?;
+        copy.land(old.metadata()?.mode())?;
+    }
+    git_apply(scratch.path(), patch, [naming("--include=", path)])?;
+    let (Ok(new), mut text) = (copies.open_file(path), Vec::new()) else { return Ok(None) };
+    new.take(MAX_RULES_BYTES + 1).read_to_end(&mut text)?;
+    Ok(Some(text))
+}
+
+/// Whether each file below `inner` is among `paths`, as when a patch removes a folder that holds nothing ignored.
+fn holds_only(folder: &Path, inner: &Path, paths: &BTreeSet<&Path>) -> bool {
+    let holds = |entry: fs::DirEntry| {
+        let path = inner.join(entry.file_name());
+        paths.contains(path.as_path())
+            || entry.file_type().is_ok_and(|kind| kind.is_dir()) && holds_only(folder, &path, paths)
+    };
+    fs::read_dir(folder.join(inner)).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(holds)))
+}
+
+/// An option of `git apply`, with a pattern that matches only this path.
+fn naming(option: &str, path: &Path) -> OsString {
+    let escaped = path.as_os_str().as_bytes().iter().flat_map(|&byte| [b'\\', byte]);
+    OsString::from_vec(option.bytes().chain(escaped).collect())
+}
+
+fn git_apply(folder: &Path, patch: &Path, options: impl IntoIterator<Item = OsString>) -> Result<Vec<u8>> {
     // Inside a repository, git would take the paths from its top, and pass over them in silence.
     let mut git = Command::new("git");
-    git.args(["apply", "--whitespace=nowarn", "-"]).env("GIT_DIR", "/dev/null").current_dir(folder);
+    git.args(["apply", "--whitespace=nowarn"]).args(options).arg("-").env("GIT_DIR", "/dev/null").current_dir(folder);
     let applied = git.stdin(File::open(patch)?).output()?;
     let said = String::from_utf8_lossy(&applied.stderr);
     ensure!(applied.status.success(), "the patch was not applied, and the folder is as it was: {}", said.trim());
-    print::note(format_args!("The patch was applied to {}.", folder.display()));
-    Ok(())
+    Ok(applied.stdout)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sh(folder: &Path, script: &str) -> String {
+        let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().into()
+    }
+
+    #[test]
+    fn what_git_ignores_is_not_sent_and_what_it_tracks_is() {
+        let top = tempfile::tempdir().unwrap();
+        let script = r"git init -q; mkdir -p app/out; printf '.env\nout/\n' > .gitignore; echo key > .git/info/exclude
+            cd app; touch .env key main out/built out/tracked; git add -f out/tracked";
+        sh(top.path(), script);
+        let archive = pack(&top.path().join("app"), NamedTempFile::new().unwrap()).unwrap();
+        assert_eq!(sh(top.path(), &format!("tar tf {} | sort | xargs", archive.display())), "main out out/tracked");
+    }
+
+    #[test]
+    fn a_patch_may_make_git_ignore_more_and_never_less() {
+        let top = tempfile::tempdir().unwrap();
+        let script = r"mkdir work; cd work; git init -q
+            for folder in . more gone stays 'é[1]'; do mkdir -p $folder; echo .env > $folder/.gitignore; done
+            touch gone/file; git add .; cp -r . ../copy; touch stays/.env; cd ../copy
+            : > .gitignore; echo dist >> more/.gitignore; rm -r gone stays; ln -sf x 'é[1]/.gitignore'
+            mkdir new; echo '!.env' > new/.gitignore; echo 1 > new/file; git add -N new; git diff > ../patch";
+        sh(top.path(), script);
+        apply(&top.path().join("work"), &top.path().join("patch")).unwrap();
+        assert_eq!(
+            sh(top.path(), "cd work; grep -r --exclude-dir=.git '' . | cut -c3- | LC_ALL=C sort | xargs"),
+            ".gitignore:.env more/.gitignore:.env more/.gitignore:dist new/file:1 stays/.gitignore:.env \
+             é[1]/.gitignore:.env"
+        );
+    }
 }

@@ -1,10 +1,7 @@
 //! Carries out a plan. A path that has changed since the scan is left for the next round, and a step that fails
 //! stops only itself and what is below it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    path::PathBuf,
-};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -17,6 +14,7 @@ use super::{
     scan::{Listings, Scan},
     several,
     state::State,
+    trash::Trash,
     tree::{self, Entry, Side},
 };
 use crate::{failure, print};
@@ -28,11 +26,15 @@ pub struct Applier<'a> {
     pub state: &'a mut State,
     pub listings: &'a mut Listings,
     pub problems: &'a mut Problems,
-    pub trash: PathBuf,
+    pub trash: &'a mut Trash,
     /// The paths whose steps were not carried out.
     pub held: HashSet<String>,
-    /// Those of them that were held because they changed meanwhile.
+    /// The paths that changed meanwhile, and need another round.
     pub stale: BTreeSet<String>,
+    /// The conflict copies that the plan makes.
+    pub made: HashSet<String>,
+    /// What to say about the copies that it did not foresee.
+    pub kept: Vec<String>,
 }
 
 impl Applier<'_> {
@@ -42,6 +44,7 @@ impl Applier<'_> {
             Conflict::BothChanged { path, copy, .. } => Some((path, copy)),
             Conflict::Removed { .. } => None,
         });
+        self.made = copies.clone().map(|(_, copy)| copy.path.clone()).collect();
         self.carry_out(&copies.clone().map(|(_, copy)| copy).collect::<Vec<_>>()).await?;
         for (path, copy) in copies {
             if self.is_held(&copy.path) {
@@ -58,8 +61,15 @@ impl Applier<'_> {
         self.check_remote(&self.due(steps, Side::Remote)).await?;
         push::push(self, &self.due(steps, Side::Remote)).await?;
         for step in steps {
+            if self.is_held(&step.path) {
+                continue;
+            }
+            // A conflict copy is new on both sides. It counts as the user's, so that no rollback removes it.
+            let (received, sent) = (step.changes_content(Side::Local), step.changes_content(Side::Remote));
+            if received || sent || step.want.is_none() {
+                self.state.origins.record(step, received && !sent);
+            }
             match &step.want {
-                _ if self.is_held(&step.path) => None,
                 Some(want) => self.state.base.insert(step.path.clone(), want.clone()),
                 None => self.state.base.remove(&step.path),
             };
@@ -94,6 +104,12 @@ impl Applier<'_> {
     pub fn mark_stale(&mut self, path: &str) {
         self.held.insert(path.into());
         self.stale.insert(path.into());
+    }
+
+    /// A program wrote to `path` as it was replaced or removed, or still has it open, and that version is now `copy`.
+    pub fn note_kept(&mut self, path: &str, side: Side, copy: String) {
+        self.kept.push(format!("conflict {path}: it was being written; the {} version is kept as {copy}", whose(side)));
+        self.stale.insert(copy);
     }
 
     /// The scan copied only the files that had changed.
@@ -132,21 +148,17 @@ impl Applier<'_> {
 
     /// Looks again at each folder that is about to change in the sandbox.
     async fn check_remote(&mut self, steps: &[&Step]) -> Result<()> {
-        let mut by_folder = BTreeMap::<_, Vec<_>>::new();
-        for step in steps {
-            by_folder.entry(tree::split(&step.path).0).or_default().push(&step.path);
-        }
         let scanned = &self.scan.remote.items;
-        let folders: Vec<_> = by_folder.into_iter().collect();
+        let folders = push::by_folder(steps);
         let pair = self.pair;
         let listings = several(&folders, async |(folder, _)| {
             let existed = folder.is_empty() || scanned.get(*folder).is_some_and(Item::is_folder);
             if existed { listing::remote(pair, folder).await } else { Ok(listing::Listing::new()) }
         })
         .await;
-        for ((folder, paths), listing) in folders.into_iter().zip(listings) {
+        for ((folder, steps), listing) in folders.into_iter().zip(listings) {
             self.listings.remove(folder);
-            for path in paths {
+            for Step { path, .. } in steps {
                 self.listings.remove(path);
                 if !listing.as_ref().is_ok_and(|listing| listing.get(tree::split(path).1) == scanned.get(path)) {
                     self.mark_stale(path);
@@ -178,14 +190,21 @@ impl Applier<'_> {
         }
         lines.extend(plan.conflicts.iter().filter_map(|conflict| match conflict {
             Conflict::BothChanged { path, loser, copy } => (!self.is_held(&copy.path)).then(|| {
-                let whose = if *loser == Side::Local { "local" } else { "sandbox's" };
-                format!("conflict {path}: both sides changed it; the {whose} version is kept as {}", copy.path)
+                format!(
+                    "conflict {path}: both sides changed it; the {} version is kept as {}",
+                    whose(*loser),
+                    copy.path
+                )
             }),
             Conflict::Removed { path, by } => (!self.is_held(path)).then(|| {
                 let (removed, changed) = if *by == Side::Local { ("here", "there") } else { ("there", "here") };
                 format!("conflict {path}: removed {removed} but changed {changed}; it is kept")
             }),
         }));
-        lines.iter().map(|line| print::escape(line)).collect()
+        lines.iter().chain(&self.kept).map(|line| print::escape(line)).collect()
     }
+}
+
+fn whose(side: Side) -> &'static str {
+    if side == Side::Local { "local" } else { "sandbox's" }
 }

@@ -18,7 +18,7 @@ mod tests {
     use sandtree_client::{Client, Config, LocalFolder};
 
     use super::*;
-    use crate::sync::{Contents, Listings, Pair, Scanner};
+    use crate::sync::{Contents, Listings, Pair, Rules, Scanner};
 
     /// Scans a local folder with files of these sizes, and says what went wrong. The sandbox's side is known to be
     /// empty, so no call is made.
@@ -34,7 +34,9 @@ mod tests {
         let (root, contents) = (LocalFolder::open(&local).unwrap(), Contents::new(home.clone()).unwrap());
         let pair = Pair { files: sandbox.files(), sandbox, remote: "/".into(), local, home, root };
         let (listings, problems) = (&mut Listings::from([Default::default()]), &mut Vec::new());
-        let scanner = Scanner { pair: &pair, state: &Default::default(), contents: &contents, listings, problems };
+        let rules = &Rules::open(&pair.local).unwrap();
+        let scanner =
+            Scanner { pair: &pair, rules, state: &Default::default(), contents: &contents, listings, problems };
         scanner.scan().await.map_or_else(|error| error.to_string(), |_| problems.concat())
     }
 

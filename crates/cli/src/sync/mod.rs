@@ -1,21 +1,24 @@
 //! `sandtree sync`: keeps a local folder and one in a sandbox alike.
 //!
 //! A round scans both sides, merges them against the base (what they last agreed on), and applies the plan. Only the
-//! base can justify removing or overwriting a file. So when it may no longer describe the two sides, after a rollback
-//! or the loss of a root, it is forgotten, and the round keeps all that either side has.
+//! base can justify removing or overwriting a file. So after the loss of a root it is forgotten, and the round keeps
+//! all that either side has. After a rollback, only its entries for the user's own work are forgotten.
 //!
 //! Local file work blocks the main thread, which has nothing else to do. The connection has a thread of its own.
 
 mod apply;
 mod contents;
+mod guard;
 mod limits;
 mod listing;
+mod origins;
 mod plan;
 mod pull;
 mod push;
-mod rules;
+pub mod rules;
 mod scan;
 mod state;
+mod trash;
 mod tree;
 mod watch;
 
@@ -33,8 +36,12 @@ use sandtree_client::{Client, ErrorReason, Fault, Files, LocalFolder, Sandbox, p
 use self::{
     apply::Applier,
     contents::{Contents, MAX_FILE_BYTES},
+    plan::Plan,
+    rules::Rules,
     scan::{Listings, Scan, Scanner},
     state::{State, Store},
+    trash::Trash,
+    tree::Entry,
     watch::Watcher,
 };
 use crate::{
@@ -84,11 +91,14 @@ type Problems = Vec<String>;
 struct Syncer {
     pair: Pair,
     store: Store,
+    trash: Trash,
     state: State,
     listings: Listings,
     problems: Problems,
     /// The paths that the last round left because they changed under it.
     stale: Vec<String>,
+    /// The paths whose changes the last round did not take, since they would make git ignore less.
+    refused: Vec<String>,
 }
 
 pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
@@ -135,7 +145,9 @@ impl Syncer {
             // The new folder may have been given the old one's inode.
             state.root_inode = 0;
         }
-        Ok(Self { pair, store, state, listings: Listings::new(), problems: Vec::new(), stale: Vec::new() })
+        Rules::open(&pair.local)?.note_if_all_is_ignored();
+        let (listings, problems, stale, refused) = Default::default();
+        Ok(Self { pair, trash: store.trash(), store, state, listings, problems, stale, refused })
     }
 
     async fn watch(mut self) -> Result<ExitCode> {
@@ -176,36 +188,84 @@ impl Syncer {
         let saved = self.state.clone();
         let epoch = self.check_roots().await?;
         let contents = Contents::new(self.store.scratch())?;
+        let rules = &Rules::open(&self.pair.local)?;
         let Self { pair, state, listings, problems, .. } = self;
-        let mut scan = Scanner { pair, state, contents: &contents, listings, problems }.scan().await?;
+        let mut scan = Scanner { pair, rules, state, contents: &contents, listings, problems }.scan().await?;
         // A scan that saw two histories would take the older files for new edits.
         if self.pair.sandbox.info().await?.epoch != epoch {
             return Ok(None);
         }
-        if plan::is_wiped(&self.state.base, &scan.remote.tree) {
-            self.forget("all the synced files are gone from the sandbox")?;
-        } else if plan::is_wiped(&self.state.base, &scan.local.tree) {
+        if plan::is_wiped(&self.state.base, &scan.local.tree) {
             self.forget("all the synced files are gone from the local folder")?;
+        }
+        if epoch != self.state.epoch {
+            self.follow_rollback(epoch, &scan)?;
+        } else if plan::is_wiped(&self.state.base, &scan.remote.tree) {
+            self.forget("all the synced files are gone from the sandbox")?;
         }
         self.state.local = std::mem::take(&mut scan.local.hashes);
         self.state.remote = std::mem::take(&mut scan.remote.hashes);
 
-        let plan = plan::plan(&self.state.base, &scan.local.tree, &scan.remote.tree);
-        let (trash, Self { pair, state, listings, problems, .. }) = (self.store.trash(), &mut *self);
-        let (held, stale) = Default::default();
-        let mut applier =
-            Applier { pair, scan: &scan, contents: &contents, state, listings, problems, trash, held, stale };
+        let plan = self.plan(rules, &contents, &mut scan).await?;
+        let Self { pair, state, listings, problems, trash, .. } = self;
+        let (held, stale, made, kept) = Default::default();
+        let mut applier = Applier {
+            pair,
+            scan: &scan,
+            contents: &contents,
+            state,
+            listings,
+            problems,
+            trash,
+            held,
+            stale,
+            made,
+            kept,
+        };
         let lines = applier.apply(&plan).await;
-        let Applier { trash, stale, .. } = applier;
-        self.stale = stale.into_iter().collect();
+        self.stale = applier.stale.into_iter().collect();
         if self.state != saved {
             self.store.save(&self.state)?;
         }
         lines?.into_iter().try_for_each(print::line)?;
-        if plan.steps.iter().any(|step| step.removes(tree::Side::Local)) && trash.exists() {
-            print::note(format_args!("the files removed here are kept for a week in {}", trash.display()));
+        if let Some(trash) = self.trash.end_round() {
+            print::note(format_args!("the files replaced or removed here are kept for a week in {}", trash.display()));
         }
         Ok(Some(scan))
+    }
+
+    async fn plan(&mut self, rules: &Rules, contents: &Contents, scan: &mut Scan) -> Result<Plan> {
+        let plan = plan::plan(&self.state.base, &scan.local.tree, &scan.remote.tree);
+        let refused = guard::refused(&self.pair, rules, contents, &plan).await?;
+        for path in &refused {
+            // A folder that the sandbox removed lingers here, with its ignored files and their rules.
+            let folder = tree::split(path).0;
+            if !self.refused.contains(path) && (folder.is_empty() || scan.remote.tree.contains_key(folder)) {
+                print::note(format_args!(
+                    "the sandbox's change to {} could make git ignore less, so it is not taken; to take it, make the \
+                     same change here",
+                    print::escape(path)
+                ));
+            }
+            scan.local.tree.insert(path.clone(), Entry::Skipped);
+        }
+        self.refused = refused;
+        Ok(if self.refused.is_empty() {
+            plan
+        } else {
+            plan::plan(&self.state.base, &scan.local.tree, &scan.remote.tree)
+        })
+    }
+
+    fn follow_rollback(&mut self, epoch: u64, scan: &Scan) -> Result<()> {
+        let State { base, origins, .. } = &mut self.state;
+        if !base.is_empty() {
+            print::note("the sandbox was rolled back, so its changes are undone here too, and yours are sent again");
+        }
+        origins.spare_local_work(base, &scan.local.tree, &scan.remote.tree);
+        self.trash.forget_received();
+        self.state.epoch = epoch;
+        self.store.save(&self.state)
     }
 
     /// Makes sure that the base still describes these two folders, and gives the sandbox's epoch.
@@ -220,16 +280,18 @@ impl Syncer {
         };
         self.pair.root = LocalFolder::open(local).with_context(|| format!("can't open {}", local.display()))?;
 
+        let rolled_back = epoch != self.state.epoch;
         let doubt = match found {
-            _ if epoch != self.state.epoch => Some("the sandbox was rolled back"),
-            None => Some("the folder is gone from the sandbox"),
             _ if metadata.ino() != self.state.root_inode => Some("the local folder was replaced"),
+            None if !rolled_back => Some("the folder is gone from the sandbox"),
             _ => None,
         };
-        if let Some(doubt) = doubt {
-            (self.state.epoch, self.state.root_inode) = (epoch, metadata.ino());
+        if rolled_back || doubt.is_some() {
             self.state.remote.clear();
             self.listings.clear();
+        }
+        if let Some(doubt) = doubt {
+            self.state.root_inode = metadata.ino();
             self.forget(doubt)?;
         }
         if found.is_none() {
@@ -242,6 +304,7 @@ impl Syncer {
         if !std::mem::take(&mut self.state.base).is_empty() {
             print::note(format_args!("{why}, so this round removes nothing, and keeps both versions of what differs"));
         }
+        self.state.origins = Default::default();
         // Saved now: after a crash, a half-refilled side must not be judged by the old base.
         self.store.save(&self.state)
     }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use sandtree_guest::swap::conflict_name;
+
 use super::tree::{self, Entry, Side, Tree};
 
 /// What one path is on each side, and what it should become on both.
@@ -33,6 +35,10 @@ impl Step {
     pub fn changes_only_mode(&self, side: Side) -> bool {
         self.changes(side) && self.has(side).zip(self.want.as_ref()).is_some_and(|(has, want)| has.same_content(want))
     }
+
+    pub fn changes_content(&self, side: Side) -> bool {
+        self.changes(side) && !self.changes_only_mode(side)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +54,12 @@ pub struct Plan {
     /// Sorted by path, so each folder comes before what is in it.
     pub steps: Vec<Step>,
     pub conflicts: Vec<Conflict>,
+}
+
+impl Plan {
+    pub fn step(&self, path: &str) -> Option<&Step> {
+        self.steps.binary_search_by(|step| step.path.as_str().cmp(path)).ok().map(|place| &self.steps[place])
+    }
 }
 
 /// What stays in a folder.
@@ -162,12 +174,9 @@ impl Planner<'_> {
     }
 
     fn set_aside(&mut self, path: &str, loser: Side, entry: Entry) {
-        /// Leaves room for the suffix in a name of 255 bytes.
-        const LONGEST_STEM: usize = 230;
         let (folder, name) = tree::split(path);
-        let stem = &name[..name.floor_char_boundary(LONGEST_STEM)];
         for number in 1.. {
-            let copy = tree::join(folder, &format!("{stem}.conflict-{number}"));
+            let copy = tree::join(folder, &conflict_name(name, number));
             let (local, remote) = (self.local.get(&copy).cloned(), self.remote.get(&copy).cloned());
             // A round that was cut short, or that can't replace `path`, may have made this very copy already.
             let made = local.as_ref() == Some(&entry) && local == remote;

@@ -1,15 +1,15 @@
 //! The steps that change the local folder. Every write goes through `LocalFolder`, which keeps it inside.
 
-use std::{fs, io, path::Path};
+use std::{io, os::fd::OwnedFd, path::Path};
 
 use anyhow::{Context, Result};
-use sandtree_client::LocalFolder;
+use sandtree_guest::swap::{self, Displaced};
 
 use super::{
     apply::Applier,
     listing,
     plan::Step,
-    tree::{Entry, Side},
+    tree::{self, Entry, Side},
 };
 
 pub fn pull(applier: &mut Applier, steps: &[&Step]) -> Result<()> {
@@ -54,42 +54,57 @@ fn remove(applier: &mut Applier, step: &Step) -> Result<()> {
     if let Some(Entry::Folder { .. }) = step.local {
         return Ok(root.remove_folder(path)?);
     }
-    if !unchanged(applier, step, false)? {
-        return Ok(());
-    }
-    if let Some(Entry::File { mode, .. }) = step.local {
-        keep_in_trash(applier, path, mode).with_context(|| format!("can't keep it in {}", applier.trash.display()))?;
-    }
-    // Again, since the copy took time.
     if unchanged(applier, step, false)? {
-        root.remove_file(path)?;
+        let (folder, name) = root.parent(path, false)?;
+        put_away(applier, step, &folder, swap::take_out(&folder, name)?)?;
     }
     Ok(())
-}
-
-fn keep_in_trash(applier: &Applier, path: &Path, mode: u32) -> io::Result<()> {
-    fs::create_dir_all(&applier.trash)?;
-    let kept = LocalFolder::open(&applier.trash)?.begin_file(path)?;
-    io::copy(&mut applier.pair.root.open_file(path)?, &mut kept.file())?;
-    kept.land(mode)
 }
 
 fn put(applier: &mut Applier, step: &Step) -> Result<()> {
-    let (root, path, removed) = (&applier.pair.root, Path::new(&step.path), step.removes(Side::Local));
+    let (root, path) = (&applier.pair.root, Path::new(&step.path));
+    let new_name = swap::spare_name();
+    let new = path.with_file_name(&new_name);
     match &step.want {
-        Some(Entry::Folder { .. }) => root.make_folder(path)?,
-        Some(Entry::Link { target }) if unchanged(applier, step, removed)? => root.symlink(target.as_ref(), path)?,
+        Some(Entry::Folder { .. }) => return Ok(root.make_folder(path)?),
+        Some(Entry::Link { target }) => root.symlink(target.as_ref(), &new)?,
         // For a new mode alone too: a chmod would reach the file's other names, which may be outside.
         Some(Entry::File { mode, hash }) => {
-            let pending = root.begin_file(path)?;
+            let pending = root.begin_file(&new)?;
             io::copy(&mut applier.contents.open(hash)?, &mut pending.file())?;
             // Or after a power cut, an empty file would pass for a local edit.
             pending.file().sync_data()?;
-            if unchanged(applier, step, removed)? {
-                pending.land(*mode)?;
-            }
+            pending.land(*mode)?;
         }
-        _ => {}
+        Some(Entry::Skipped) | None => return Ok(()),
+    }
+    let may_land = unchanged(applier, step, step.removes(Side::Local));
+    if !matches!(may_land, Ok(true)) {
+        root.remove_file(&new)?;
+        return may_land.map(drop);
+    }
+    let (folder, name) = root.parent(path, false)?;
+    if let Some(old) = swap::swap_in(&folder, &new_name, name)? {
+        put_away(applier, step, &folder, old)?;
+    }
+    if let Some(hash) = step.want.as_ref().and_then(Entry::hash).filter(|_| step.changes_content(Side::Local)) {
+        applier.trash.note_received(&step.path, hash);
     }
     Ok(())
+}
+
+/// What a step has replaced or removed goes to the trash if it is as the scan saw it, and else stays as a conflict.
+fn put_away(applier: &mut Applier, step: &Step, folder: &OwnedFd, old: Displaced) -> Result<()> {
+    if !old.is_as_expected(&step.local.as_ref().map(Entry::fingerprint).unwrap_or_default()) {
+        let copy = tree::join(tree::split(&step.path).0, &old.keep()?);
+        applier.note_kept(&step.path, Side::Local, copy);
+        return Ok(());
+    }
+    if !matches!(step.local, Some(Entry::File { .. })) || step.changes_only_mode(Side::Local) {
+        return Ok(old.discard()?);
+    }
+    applier.trash.put(&applier.pair.root, folder, &old, step).or_else(|error| {
+        let name = old.keep()?;
+        Err(error).with_context(|| format!("its last version is now {name}, since it can't be kept in the home"))
+    })
 }

@@ -7,15 +7,16 @@ use std::{
 
 use anyhow::Result;
 use sandtree_client::ErrorReason;
+use sandtree_guest::swap::{EXPECTED_KEY, conflict_name};
 use tar::{Builder, EntryType, Header};
 
 use super::{
     apply::Applier,
     is_fatal,
-    listing::Item,
+    listing::{self, Item},
     plan::Step,
     several,
-    state::{Stamp, now_seconds},
+    state::now_seconds,
     tree::{self, Entry, Side},
 };
 
@@ -23,9 +24,12 @@ pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
     let pair = applier.pair;
     // One at a time and never recursively, so that a file made since the scan keeps its folder.
     for level in by_depth(steps.iter().copied().filter(|step| step.removes(Side::Remote))).into_values().rev() {
-        each(applier, &level, async |_, step| match pair.files.remove(&pair.remote_path(&step.path)).await {
-            Err(error) if error.reason() != ErrorReason::FileNotFound => Err(error.into()),
-            _ => Ok(()),
+        each(applier, &level, async |_, step| {
+            let expected = step.remote.as_ref().map(Entry::fingerprint).unwrap_or_default();
+            match pair.files.remove_expecting(&pair.remote_path(&step.path), &expected).await {
+                Err(error) if error.reason() != ErrorReason::FileNotFound => Err(error.into()),
+                _ => Ok(()),
+            }
         })
         .await?;
     }
@@ -52,15 +56,46 @@ pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
             }
         }
     }
-    // The archive sets each file's time, so its stamp is known and it needn't be read back.
-    for step in applier.due(&new, Side::Remote) {
-        if let Some(hash) = step.want.as_ref().and_then(Entry::hash) {
-            let size = applier.contents.open(hash)?.metadata()?.len();
-            let stamp = Stamp { size, modified: (modified(applier, step, now).try_into()?, 0), ..Stamp::default() };
-            applier.state.remote.insert(step.path.clone(), (stamp, hash.into()));
+    review(applier, &applier.due(steps, Side::Remote), now).await
+}
+
+/// Lists the folders that have changed, for the new files' stamps and for the versions that the sandbox kept.
+async fn review(applier: &mut Applier<'_>, steps: &[&Step], now: u64) -> Result<()> {
+    let (pair, scanned) = (applier.pair, &applier.scan.remote.items);
+    let folders = by_folder(steps);
+    let listings = several(&folders, |(folder, _)| listing::remote(pair, folder)).await;
+    for ((folder, steps), listing) in folders.into_iter().zip(listings) {
+        let listing = match listing {
+            Err(error) if is_fatal(&error) => return Err(error),
+            listing => listing.unwrap_or_default(),
+        };
+        for step in steps.into_iter().filter(|step| step.changes_content(Side::Remote)) {
+            let name = tree::split(&step.path).1;
+            let copies = (1..).map(|number| conflict_name(name, number)).take_while(|copy| listing.contains_key(copy));
+            for copy in copies.map(|copy| tree::join(folder, &copy)) {
+                if !scanned.contains_key(&copy)
+                    && !applier.scan.local.items.contains_key(&copy)
+                    && !applier.made.contains(&copy)
+                {
+                    applier.note_kept(&step.path, Side::Remote, copy);
+                }
+            }
+            // A file that still has the size and the time from the archive needn't be read back.
+            if let (Some(Entry::File { hash, .. }), Some(Item::File { stamp, .. })) = (&step.want, listing.get(name))
+                && stamp.size == applier.contents.open(hash)?.metadata()?.len()
+                && stamp.modified == (modified(applier, step, now).try_into()?, 0)
+            {
+                applier.state.remote.insert(step.path.clone(), (*stamp, hash.clone()));
+            }
         }
     }
     Ok(())
+}
+
+pub fn by_folder<'a>(steps: &[&'a Step]) -> Vec<(&'a str, Vec<&'a Step>)> {
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    steps.iter().for_each(|&step| folders.entry(tree::split(&step.path).0).or_default().push(step));
+    folders.into_iter().collect()
 }
 
 fn by_depth<'a>(steps: impl IntoIterator<Item = &'a Step>) -> BTreeMap<usize, Vec<&'a Step>> {
@@ -105,6 +140,11 @@ async fn upload(applier: &Applier<'_>, steps: &[&Step], now: u64) -> Result<()> 
         header.set_uid(0);
         header.set_gid(0);
         header.set_size(0);
+        if !step.want.as_ref().is_some_and(Entry::is_folder) {
+            // The new content too, since a failed archive may have left it there.
+            let expected: Vec<_> = step.remote.iter().chain(&step.want).map(Entry::fingerprint).collect();
+            archive.append_pax_extensions([(EXPECTED_KEY, expected.join(" ").as_bytes())])?;
+        }
         match &step.want {
             Some(Entry::File { hash, .. }) => {
                 let content = applier.contents.open(hash)?;

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     fs, io,
+    path::Path,
     time::Duration,
 };
 
@@ -14,7 +15,7 @@ use super::{
     contents::{self, Contents},
     limits::MAX_ENTRIES,
     listing::{self, Item, Listing},
-    rules::{self, MAX_RULES_BYTES, Rules},
+    rules::{MAX_RULES_BYTES, Rules},
     several,
     state::{Hashes, Stamp, State, now_seconds},
     tree::{self, Entry, Side, Tree},
@@ -53,17 +54,20 @@ struct Visit {
     folder: String,
     /// These pairs are local, then remote.
     on: [bool; 2],
-    rules: [Rules; 2],
+    /// Those of the folder above, or for the root its own.
+    rules: Rules,
 }
 
 struct Entered {
     stamp: Option<Stamp>,
     listings: [Listing; 2],
-    rules: [Rules; 2],
+    rules: Rules,
 }
 
 pub struct Scanner<'a> {
     pub pair: &'a Pair,
+    /// Those of the root.
+    pub rules: &'a Rules,
     pub state: &'a State,
     pub contents: &'a Contents,
     pub listings: &'a mut Listings,
@@ -81,16 +85,14 @@ impl Scanner<'_> {
     }
 
     async fn walk(&mut self, scan: &mut Scan) -> Result<()> {
-        // The guest can edit a .gitignore, but never this.
-        let private = Rules::default().with("", rules::read_local(&self.pair.root, ".git/info/exclude")?.as_deref())?;
-        let mut visits = vec![Visit { folder: String::new(), on: [true, true], rules: Default::default() }];
+        let mut visits = vec![Visit { folder: String::new(), on: [true, true], rules: self.rules.clone() }];
         while !visits.is_empty() {
             // In batches, so that the limit is checked before much more than it is in memory.
             let batch = visits.split_off(visits.len().saturating_sub(4 * super::CALLS_AT_ONCE));
             let entered = several(&batch, |visit| self.enter(visit)).await;
             for (visit, entered) in batch.into_iter().zip(entered) {
                 match entered {
-                    Ok(entered) => self.record(scan, visit, entered, &private, &mut visits),
+                    Ok(entered) => self.record(scan, visit, entered, &mut visits),
                     Err(error) if visit.folder.is_empty() => return Err(error),
                     Err(error) => self.give_up(scan, &visit.folder, error)?,
                 }
@@ -102,7 +104,7 @@ impl Scanner<'_> {
     }
 
     async fn enter(&self, visit: &Visit) -> Result<Entered> {
-        let Visit { folder, on: [on_local, on_remote], rules: [local_rules, remote_rules] } = visit;
+        let Visit { folder, on: [on_local, on_remote], rules } = visit;
         ensure!(tree::ancestors(folder).count() < MAX_DEPTH, "it is {MAX_DEPTH} folders deep");
         let path = self.pair.local.join(folder);
         let stamp = on_local.then(|| fs::metadata(&path)).transpose()?.map(|metadata| Stamp::from(&metadata));
@@ -113,35 +115,26 @@ impl Scanner<'_> {
             None => listing::remote(self.pair, folder).await?,
         };
 
-        let rules_path = tree::join(folder, ".gitignore");
-        let local_text = match local.get(".gitignore") {
-            Some(Item::File { .. }) => rules::read_local(&self.pair.root, &rules_path)?,
-            _ => None,
-        };
-        let remote_text = match remote.get(".gitignore") {
-            Some(Item::File { stamp, .. }) => {
-                let as_ours = local_text.as_deref().map(|text| (*stamp, contents::hash(text)));
-                if as_ours.is_some() && self.state.remote.get(&rules_path) == as_ours.as_ref() {
-                    local_text.clone()
-                } else {
-                    let files = self.pair.files.clone().limit_bytes(MAX_RULES_BYTES);
-                    Some(files.read(&self.pair.remote_path(&rules_path)).await.context("can't read its .gitignore")?)
-                }
-            }
-            _ => None,
-        };
-        let rules =
-            [local_rules.with(folder, local_text.as_deref())?, remote_rules.with(folder, remote_text.as_deref())?];
+        let mut rules = rules.descend(Path::new(tree::split(folder).1))?;
+        if let Some(Item::File { stamp, .. }) = remote.get(".gitignore") {
+            let (path, ours) = (tree::join(folder, ".gitignore"), rules.own_text().as_bytes());
+            let text = if self.state.remote.get(&path) == Some(&(*stamp, contents::hash(ours))) {
+                ours.to_vec()
+            } else {
+                let files = self.pair.files.clone().limit_bytes(MAX_RULES_BYTES);
+                files.read(&self.pair.remote_path(&path)).await.context("can't read its .gitignore")?
+            };
+            rules.add_from_sandbox(&String::from_utf8_lossy(&text))?;
+        }
         Ok(Entered { stamp, listings: [local, remote], rules })
     }
 
-    fn record(&mut self, scan: &mut Scan, visit: Visit, entered: Entered, private: &Rules, visits: &mut Vec<Visit>) {
+    fn record(&mut self, scan: &mut Scan, visit: Visit, entered: Entered, visits: &mut Vec<Visit>) {
         let Entered { stamp, listings: [local, remote], rules } = entered;
         for name in local.keys().chain(remote.keys()).collect::<BTreeSet<_>>() {
             let (path, items) = (tree::join(&visit.folder, name), [local.get(name), remote.get(name)]);
-            let ignored =
-                |item: &&Item| rules.iter().chain([private]).any(|rules| rules.ignore(&path, item.is_folder()));
-            let mut skipped = rules::is_reserved(&path)
+            let ignored = |item: &&Item| rules.ignore(name.as_ref(), item.is_folder());
+            let mut skipped = name.starts_with(".sandtree-")
                 || self.pair.local.join(&path) == self.pair.home
                 || items.iter().flatten().any(ignored);
             for item in items.iter().flatten() {
@@ -184,8 +177,8 @@ impl Scanner<'_> {
             Some(Item::File { stamp, .. }) => Some(*stamp),
             _ => None,
         };
-        // Two files in the sandbox can have one stamp, and `mv` keeps it. So a stamp that left one path proves
-        // nothing at another.
+        // Two files in the sandbox can have one stamp, and moving their folders keeps it. So a stamp that left one path
+        // proves nothing at another.
         let moved: HashSet<_> = known
             .iter()
             .filter(|(path, (stamp, _))| stamp_of(path) != Some(*stamp))

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,10 +14,13 @@ use sandtree_client::proto::FileInfo;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::tree::Tree;
+use super::{
+    origins::Origins,
+    trash::{self, Trash},
+    tree::Tree,
+};
 
 const VERSION: u32 = 1;
-const TRASH_KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 
 /// While this stays the same, so does a file's content.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,8 +28,9 @@ pub struct Stamp {
     pub size: u64,
     /// Seconds and nanoseconds.
     pub modified: (i64, i64),
-    /// These two are known only for local files.
+    /// The time that no program can choose. The agent in an old snapshot doesn't give it.
     pub changed: (i64, i64),
+    /// Known only for local files.
     pub inode: u64,
 }
 
@@ -39,8 +43,9 @@ impl From<&fs::Metadata> for Stamp {
 
 impl From<&FileInfo> for Stamp {
     fn from(file: &FileInfo) -> Self {
-        let time = file.modify_time.unwrap_or_default();
-        Self { size: file.size, modified: (time.seconds, time.nanos.into()), ..Self::default() }
+        let [modified, changed] = [file.modify_time, file.change_time]
+            .map(|time| time.map_or((0, 0), |time| (time.seconds, time.nanos.into())));
+        Self { size: file.size, modified, changed, inode: 0 }
     }
 }
 
@@ -56,6 +61,8 @@ pub struct State {
     pub root_inode: u64,
     /// What both sides held when they last agreed.
     pub base: Tree,
+    #[serde(default)]
+    pub origins: Origins,
     pub local: Hashes,
     pub remote: Hashes,
 }
@@ -80,7 +87,7 @@ impl Store {
             Err(TryLockError::WouldBlock) => bail!("another `sandtree sync` is at work on these two folders"),
             locked => locked.with_context(|| format!("can't lock {}", folder.display()))?,
         }
-        empty_old_trash(home);
+        trash::empty_old(home);
         Ok(Self { folder, _lock: lock })
     }
 
@@ -112,19 +119,7 @@ impl Store {
         self.folder.join("scratch")
     }
 
-    /// Where the local files that a round removes are kept.
-    pub fn trash(&self) -> PathBuf {
-        self.folder.join("trash").join(now_seconds().to_string())
-    }
-}
-
-/// Of every pair, since most are never synced again once their sandbox has gone.
-fn empty_old_trash(home: &Path) {
-    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
-    for round in entries(home.join("sync")).flat_map(|pair| entries(pair.path().join("trash"))) {
-        let made = round.file_name().to_str().and_then(|name| name.parse::<u64>().ok());
-        if made.is_some_and(|made| now_seconds().saturating_sub(made) > TRASH_KEPT_FOR.as_secs()) {
-            let _ = fs::remove_dir_all(round.path());
-        }
+    pub fn trash(&self) -> Trash {
+        Trash::new(self.folder.join("trash"))
     }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::contents;
+
 /// By path from the root, with `/` between names. The root itself is the empty path, and has no entry.
 pub type Tree = BTreeMap<String, Entry>;
 
@@ -33,6 +35,14 @@ impl Entry {
         match self {
             Self::File { hash, .. } => Some(hash),
             _ => None,
+        }
+    }
+
+    /// The hash of a file's content or of a link's target, and otherwise empty.
+    pub fn fingerprint(&self) -> String {
+        match self {
+            Self::Link { target } => contents::hash(target.as_bytes()),
+            _ => self.hash().unwrap_or_default().into(),
         }
     }
 
