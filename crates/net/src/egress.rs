@@ -18,10 +18,10 @@ use tokio::{
 };
 
 use crate::{
-    Outside, Policy, Secret, Share, SideEffects,
+    Ceiling, Outside, Policy, Secret, Share, SideEffects,
     connection::{Admitted, Server},
     dns::{Answer, Kind, Query},
-    ledger::Ledger,
+    ledger::{Entry, Ledger},
     limits,
     names::{self, Names},
     outside::{Addresses, Denial},
@@ -62,8 +62,19 @@ pub enum Outcome<'a> {
 /// What the proxy needs from whoever owns the sandbox. No call may block.
 pub trait Owner: fmt::Debug + Send + Sync {
     fn share(&self) -> Share;
+    fn ceiling(&self) -> &Ceiling;
     fn secret(&self, name: &str) -> Option<Arc<Secret>>;
     fn record(&self, action: Action, target: &str, outcome: Outcome<'_>);
+}
+
+/// A connection among a sandbox's side effects.
+#[derive(Debug)]
+pub struct Tracked(Arc<Ledger>, Entry);
+
+impl Tracked {
+    pub fn sent(&self) {
+        self.0.sent(&self.1);
+    }
 }
 
 /// Lives as long as its sandbox, through every rollback and pause.
@@ -86,7 +97,7 @@ impl Egress {
     pub fn new(outside: Arc<Outside>, owner: impl Owner + 'static, folder: &Path, policy: Policy) -> Arc<Self> {
         Arc::new(Self {
             outside,
-            policy: watch::Sender::new(policy),
+            policy: watch::Sender::new(owner.ceiling().narrow(policy)),
             ledger: Ledger::open(folder),
             sent: AtomicU64::new(0),
             received: AtomicU64::new(0),
@@ -99,7 +110,17 @@ impl Egress {
 
     /// Resets the connections that it doesn't allow.
     pub fn set_policy(&self, policy: Policy) {
-        self.policy.send_replace(policy);
+        self.policy.send_replace(self.owner.ceiling().narrow(policy));
+    }
+
+    /// The one in force: what the owner's ceiling leaves of the one that was set.
+    pub fn policy(&self) -> Policy {
+        self.policy.borrow().clone()
+    }
+
+    /// Lists a connection that leaves the sandbox by another way among its side effects.
+    pub fn track(&self, host: &str, port: u16) -> Tracked {
+        Tracked(self.ledger.clone(), self.ledger.opened(host, port))
     }
 
     /// The connections that were opened, or sent data, at this time or later.

@@ -12,6 +12,7 @@
 
 mod attachment;
 mod authority;
+mod ceiling;
 mod connection;
 mod dns;
 mod egress;
@@ -28,6 +29,7 @@ mod outside;
 mod packet;
 mod policy;
 mod relay;
+mod resolver;
 mod rule;
 mod secret;
 mod share;
@@ -40,7 +42,8 @@ use std::{io, net::Ipv4Addr};
 
 pub use attachment::Attachment;
 pub use authority::{Authority, AuthorityKeys};
-pub use egress::{Action, Egress, Outcome, Owner};
+pub use ceiling::Ceiling;
+pub use egress::{Action, Egress, Outcome, Owner, Tracked};
 pub use forbidden::Ranges;
 pub use ledger::{SideEffect, SideEffects};
 pub use namespace::Namespace;

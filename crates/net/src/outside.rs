@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io,
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -21,6 +21,7 @@ use tokio::{
 use crate::{
     Authority, Ranges, UpstreamProxy,
     limits::{self, PATIENCE},
+    resolver,
     rule::{Domain, Target},
     share::Shares,
 };
@@ -71,17 +72,6 @@ pub struct Outside {
     lookups: Arc<Semaphore>,
 }
 
-fn system_resolver(name: &str) -> Result<Vec<IpAddr>, Denial> {
-    match (name, 0).to_socket_addrs() {
-        Ok(found) => Ok(found.map(|address| address.ip()).collect()),
-        // The standard library keeps only the text of EAI_AGAIN. These are glibc's and musl's.
-        Err(error) if ["Temporary failure", "Try again"].iter().any(|words| error.to_string().contains(words)) => {
-            Err(Denial::failed("the host's name server did not answer"))
-        }
-        Err(_) => Err(Denial::NoSuchName),
-    }
-}
-
 impl Outside {
     pub fn new(ranges: Ranges, authority: Authority) -> Self {
         let lookups = Arc::new(Semaphore::new(limits::DAEMON_LOOKUPS));
@@ -90,7 +80,7 @@ impl Outside {
             upstream: None,
             upstream_resolves: false,
             authority,
-            resolver: Arc::new(system_resolver),
+            resolver: Arc::new(resolver::look_up),
             lookups,
         }
     }

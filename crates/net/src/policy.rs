@@ -20,9 +20,9 @@ pub enum Mode {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
-    mode: Mode,
+    pub(crate) mode: Mode,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    allow: Vec<Rule>,
+    pub(crate) allow: Vec<Rule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     secrets: Vec<String>,
 }

@@ -99,6 +99,26 @@ impl Rule {
     pub(crate) fn has_port(&self, port: u16) -> bool {
         self.ports.as_ref().unwrap_or(&EVERY_PORT).contains(&port)
     }
+
+    fn has_hosts(&self, hosts: &Hosts) -> bool {
+        match (&self.hosts, hosts) {
+            (_, Hosts::Exactly(name)) => self.has_host(&Host::Name(name.clone())),
+            (Hosts::Below(parent), Hosts::Below(name)) => name == parent || name.is_below(parent),
+            (Hosts::Range(range), Hosts::Range(part)) => range.contains(part),
+            _ => false,
+        }
+    }
+
+    /// What both allow. Two sets of hosts are either apart, or one holds the other.
+    pub(crate) fn overlap(&self, other: &Self) -> Option<Self> {
+        let (_, inner) =
+            [(self, other), (other, self)].into_iter().find(|(outer, inner)| outer.has_hosts(&inner.hosts))?;
+        let ports = match (&self.ports, &other.ports) {
+            (Some(ours), Some(theirs)) => Some(*ours.start().max(theirs.start())..=*ours.end().min(theirs.end())),
+            (ours, theirs) => ours.clone().or(theirs.clone()),
+        };
+        (!ports.as_ref().is_some_and(RangeInclusive::is_empty)).then(|| Self { hosts: inner.hosts.clone(), ports })
+    }
 }
 
 fn parse_hosts(text: &str) -> Result<Hosts, &'static str> {

@@ -55,4 +55,4 @@ touch moved
 await seen
 mkdir -p /etc/ssl/certs
 cp authority.pem /etc/ssl/certs/ca-certificates.crt
-echo 'nameserver 198.51.100.2' >/etc/resolv.conf
+printf 'nameserver 198.51.100.2\nsearch searched.test\n' >/etc/resolv.conf

@@ -73,6 +73,15 @@ async fn a_policy_opens_what_it_names_and_only_the_operator_opens_what_is_forbid
     assert_eq!(internet.seen(), before);
 }
 
+#[tokio::test]
+async fn a_guests_name_is_looked_up_as_it_is_spelled() {
+    let internet = Internet::start().await;
+    let sandbox = sandbox_with(Network::allow(["short"])).await;
+    assert_eq!(reached(&sandbox, "short/7000").await, "short/7000");
+    let seen = internet.seen();
+    assert!(seen.contains("dns short\n") && !seen.contains("searched.test"), "{seen}");
+}
+
 fn listed(effects: &SideEffects) -> Vec<String> {
     effects.connections.iter().map(|effect| format!("{}:{} {}", effect.host, effect.port, effect.count)).collect()
 }

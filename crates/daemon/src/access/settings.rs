@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, num::NonZeroU32};
 
+use sandtree_net::Ceiling;
 use sandtree_store::Tenant;
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +57,7 @@ fn max_role() -> Role {
 }
 
 /// What one tenant may have. `None` is no limit.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
     /// Paused ones included.
@@ -65,6 +66,8 @@ pub struct Quota {
     pub memory_mib: Option<u64>,
     pub stored_mib: Option<u64>,
     pub requests_per_second: Option<NonZeroU32>,
+    /// The most that the network policy of any of its sandboxes allows.
+    pub network: Option<Ceiling>,
 }
 
 /// Every tenant's [`Quota`], and the exceptions.
@@ -75,17 +78,19 @@ pub struct QuotaSettings {
     pub memory_mib: Option<u64>,
     pub stored_mib: Option<u64>,
     pub requests_per_second: Option<NonZeroU32>,
+    pub network: Option<Ceiling>,
     pub tenants: BTreeMap<Tenant, Quota>,
 }
 
 impl QuotaSettings {
     pub fn of(&self, tenant: &Tenant) -> Quota {
-        let own = self.tenants.get(tenant).copied().unwrap_or_default();
+        let own = self.tenants.get(tenant).cloned().unwrap_or_default();
         Quota {
             sandboxes: own.sandboxes.or(self.sandboxes),
             memory_mib: own.memory_mib.or(self.memory_mib),
             stored_mib: own.stored_mib.or(self.stored_mib),
             requests_per_second: own.requests_per_second.or(self.requests_per_second),
+            network: own.network.or_else(|| self.network.clone()),
         }
     }
 }

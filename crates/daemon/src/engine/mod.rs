@@ -101,7 +101,8 @@ impl Engine {
             }
             std::fs::create_dir_all(store.root().join("logs"))?;
             let ops = Ops::open(&copy, store.root())?;
-            let networks = Networks::open(&copy.settings.network, store.root(), ops.clone())?;
+            let networks =
+                Networks::open(&copy.settings.network, copy.settings.quota.clone(), store.root(), ops.clone())?;
             Ok((store, host, ops, networks))
         })
         .await?;

@@ -23,7 +23,7 @@ use crate::{
     admission::Patience,
     builders::{Builder, Builders},
     error::{Error, Reason, Result, blocking},
-    limits,
+    limits, network,
     recipes::Watcher,
     sandboxes::Slots,
 };
@@ -57,11 +57,16 @@ impl BuildApi {
     async fn build(
         &self,
         call: &Call,
-        spec: v1::BuildSpec,
+        mut spec: v1::BuildSpec,
         requests: Streaming<v1::BuildTemplateRequest>,
         responses: &Responses,
     ) -> Result<v1::Template> {
         let tenant = &call.caller.tenant;
+        // Its sandboxes get no more in any case, but the builder must know what its steps ran with.
+        if let Some(asked) = spec.network.take() {
+            let left = call.engine.networks.ceiling(tenant).narrow(network::policy_from_wire(asked)?);
+            spec.network = Some(network::policy_to_wire(&left));
+        }
         let waiting = async {
             let slot = self.slots.take(tenant, tokio::time::sleep(limits::WAIT)).await?;
             Ok::<_, Error>((slot, self.builders.take(call.engine.pace).await?))

@@ -9,7 +9,7 @@ use std::{collections::HashMap, path::Path, sync::Arc};
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use sandtree_net::{Action, Authority, Outcome, Outside, Owner, Ranges, Secret, Share, UpstreamProxy};
+use sandtree_net::{Action, Authority, Ceiling, Outcome, Outside, Owner, Ranges, Secret, Share, UpstreamProxy};
 pub use sandtree_net::{Attachment, Egress, Policy};
 use sandtree_store::Tenant;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub use vault::{Kept, Vault};
 pub use wire::{policy_from_wire, policy_to_wire, side_effects};
 
 use crate::{
-    access::ConfigFile,
+    access::{ConfigFile, QuotaSettings},
     error::{Error, Result},
     ops::{Entry, Ops},
 };
@@ -64,17 +64,23 @@ pub struct Networks {
     pub vault: Arc<Vault>,
     outside: Arc<Outside>,
     shares: Mutex<HashMap<Tenant, Share>>,
+    quota: QuotaSettings,
     ops: Arc<Ops>,
 }
 
 impl Networks {
     /// It blocks.
-    pub fn open(settings: &NetworkSettings, store_root: &Path, ops: Arc<Ops>) -> Result<Arc<Self>> {
+    pub fn open(
+        settings: &NetworkSettings,
+        quota: QuotaSettings,
+        store_root: &Path,
+        ops: Arc<Ops>,
+    ) -> Result<Arc<Self>> {
         let folder = store_root.join("secrets");
         let (vault, keys) =
             Vault::open(&folder).map_err(|error| error.context(format!("could not open {}", folder.display())))?;
         let outside = settings.outside(Authority::new(keys)?).map_err(|error| error.context("in [daemon.network]"))?;
-        Ok(Arc::new(Self { vault: Arc::new(vault), outside: Arc::new(outside), shares: Mutex::default(), ops }))
+        Ok(Arc::new(Self { vault: Arc::new(vault), outside: Arc::new(outside), shares: Mutex::default(), quota, ops }))
     }
 
     /// In PEM, for guests to trust.
@@ -82,12 +88,19 @@ impl Networks {
         self.outside.certificate()
     }
 
-    /// Refuses a new policy that names a secret which the tenant lacks.
+    pub fn ceiling(&self, tenant: &Tenant) -> Ceiling {
+        self.quota.of(tenant).network.unwrap_or_default()
+    }
+
+    /// Refuses a rule that the tenant's ceiling leaves nothing of, and a secret that the tenant lacks.
     pub fn check(&self, tenant: &Tenant, policy: &Policy) -> Result<()> {
-        policy
-            .secrets()
-            .iter()
-            .try_for_each(|name| self.vault.get(tenant, name).map(drop).ok_or_else(|| vault::not_found(name)))
+        let ceiling = self.ceiling(tenant);
+        if let Some(rule) = policy.allow().iter().find(|rule| !ceiling.admits(rule)) {
+            let message = format!("tenant {tenant} can't reach {rule}: the operator limits its network to `{ceiling}`");
+            return Err(Error::denied(message));
+        }
+        let mut secrets = policy.secrets().iter();
+        secrets.try_for_each(|name| self.vault.get(tenant, name).map(drop).ok_or_else(|| vault::not_found(name)))
     }
 
     pub fn egress(&self, tenant: &Tenant, sandbox: &str, logs: &Path, policy: Policy) -> Arc<Egress> {
@@ -95,6 +108,7 @@ impl Networks {
             tenant: tenant.clone(),
             sandbox: sandbox.into(),
             share: self.shares.lock().entry(tenant.clone()).or_default().clone(),
+            ceiling: self.ceiling(tenant),
             vault: self.vault.clone(),
             ops: self.ops.clone(),
         };
@@ -107,6 +121,7 @@ struct SandboxOwner {
     tenant: Tenant,
     sandbox: String,
     share: Share,
+    ceiling: Ceiling,
     vault: Arc<Vault>,
     ops: Arc<Ops>,
 }
@@ -114,6 +129,10 @@ struct SandboxOwner {
 impl Owner for SandboxOwner {
     fn share(&self) -> Share {
         self.share.clone()
+    }
+
+    fn ceiling(&self) -> &Ceiling {
+        &self.ceiling
     }
 
     fn secret(&self, name: &str) -> Option<Arc<Secret>> {

@@ -82,11 +82,26 @@ fn a_secret_past_a_tenants_limit_is_refused() {
 #[test]
 fn a_policy_can_name_only_its_own_tenants_secrets() {
     let folder = tempfile::tempdir().unwrap();
-    let networks = Networks::open(&NetworkSettings::default(), folder.path(), Ops::in_memory()).unwrap();
+    let networks =
+        Networks::open(&NetworkSettings::default(), Default::default(), folder.path(), Ops::in_memory()).unwrap();
     put(&networks.vault, "a", "key").unwrap();
     let policy = serde_json::from_str(r#"{"mode": "open", "secrets": ["key"]}"#).unwrap();
     assert_eq!(networks.check(&"a".parse().unwrap(), &policy), Ok(()));
     assert_eq!(networks.check(&"b".parse().unwrap(), &policy).unwrap_err().reason, Reason::SecretNotFound);
+}
+
+#[test]
+fn a_new_rule_outside_its_tenants_ceiling_is_refused_and_an_old_one_has_no_effect() {
+    let quota = serde_json::from_str(r#"{"network": "none", "tenants": {"a": {"network": "a.test:443"}}}"#).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let networks = Networks::open(&NetworkSettings::default(), quota, folder.path(), Ops::in_memory()).unwrap();
+    let policy: Policy = serde_json::from_str(r#"{"mode": "allow_list", "allow": ["a.test"]}"#).unwrap();
+    let (a, b) = ("a".parse().unwrap(), "b".parse().unwrap());
+    assert_eq!(networks.check(&a, &policy), Ok(()));
+    let refusal = networks.check(&b, &policy).unwrap_err();
+    assert!(refusal.reason == Reason::PermissionDenied && refusal.message.contains("a.test"), "{refusal}");
+    let in_force = |tenant| networks.egress(tenant, "sb", folder.path(), policy.clone()).policy().to_string();
+    assert_eq!([&a, &b].map(in_force), ["allow a.test:443", "none"]);
 }
 
 #[test]

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 pub use pipe::Pipe;
 use preview::Previews;
 pub use reverse::{ReversePort, ReversePorts};
+use sandtree_net::Tracked;
 use sandtree_store::SandboxId;
 pub use settings::PreviewSettings;
 pub use tunnel::{GuestTask, Holder, Receiver, Sender, Tunnel};
@@ -34,6 +35,8 @@ use crate::{
 pub const MAX_CONNECTIONS: usize = 256;
 /// How many of those may be previews'. Their visitors have no token, and must leave room for those who have.
 pub const MAX_VISITS: usize = 192;
+/// What a reverse port is on, as the guest sees it.
+const REVERSE_HOST: &str = "localhost";
 
 pub type Port = NonZeroU16;
 
@@ -43,7 +46,7 @@ pub fn port(number: u32) -> Result<Port> {
 }
 
 pub struct Ports {
-    pub previews: Previews,
+    previews: Previews,
     sandboxes: Arc<Sandboxes>,
     access: Arc<Access>,
     counts: Arc<Counts>,
@@ -81,25 +84,33 @@ impl Ports {
 
     fn lease(&self, sandbox: InUse, visit: Option<Place>) -> Result<Lease> {
         let place = self.counts.take(&sandbox.id, MAX_CONNECTIONS, "tunnels and preview requests")?;
-        Ok(Lease { sandbox, _places: (place, visit) })
+        Ok(Lease { sandbox, outward: None, _places: (place, visit) })
     }
 
     /// Takes a connection that one of the sandbox's reverse ports has announced.
     pub fn take(&self, sandbox: InUse, connection_id: &str) -> Result<(Port, Tunnel)> {
         let (port, task) = sandbox.reverse_ports.take(connection_id)?;
-        Ok((port, Tunnel::new(task, self.lease(sandbox, None)?)))
+        let mut lease = self.lease(sandbox, None)?;
+        lease.outward = Some(lease.sandbox.egress.track(REVERSE_HOST, port.get()));
+        Ok((port, Tunnel::new(task, lease)))
     }
 }
 
 /// A sandbox with an open connection is not idle.
 struct Lease {
     sandbox: InUse,
+    /// For a connection that the guest opened, which a rollback lists as a side effect.
+    outward: Option<Tracked>,
     _places: (Place, Option<Place>),
 }
 
 impl Holder for Lease {
     fn awake<'a>(&'a self, work: BoxFuture<'a, Result<()>>) -> BoxFuture<'a, Result<()>> {
         self.sandbox.awake(work).boxed()
+    }
+
+    fn guest_sent(&self) {
+        self.outward.iter().for_each(Tracked::sent);
     }
 }
 

@@ -50,6 +50,9 @@ impl Drop for GuestTask {
 pub trait Holder: Send + Sync + 'static {
     /// Keeps the guest running during `work`.
     fn awake<'a>(&'a self, work: BoxFuture<'a, Result<()>>) -> BoxFuture<'a, Result<()>>;
+
+    /// Data from the guest is about to be passed on.
+    fn guest_sent(&self) {}
 }
 
 /// For a guest that is never paused.
@@ -138,6 +141,7 @@ impl Receiver {
             }
             let data = self.poll().await?;
             if !data.is_empty() {
+                self.connection.holder.guest_sent();
                 return Ok(Some(data));
             }
         }

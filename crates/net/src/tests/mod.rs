@@ -1,6 +1,7 @@
 //! The proxy on loopback, with a resolver of the tests' own. The namespace needs a VM's host: see `tests/e2e`.
 
 mod bounds;
+mod ceiling;
 mod http;
 mod ledger;
 mod parsing;
@@ -20,8 +21,8 @@ use tokio::{
 };
 
 use crate::{
-    Action, Authority, AuthorityKeys, Egress, Mode, Outcome, Outside, Owner, Policy, Ranges, Secret, Share, dns::Query,
-    outside::Denial, stream::GuestStream,
+    Action, Authority, AuthorityKeys, Ceiling, Egress, Mode, Outcome, Outside, Owner, Policy, Ranges, Secret, Share,
+    dns::Query, outside::Denial, stream::GuestStream,
 };
 
 /// The settings open this address, so it plays a public one. The rest of loopback stays forbidden.
@@ -31,6 +32,7 @@ const FORBIDDEN: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 #[derive(Debug, Default)]
 struct Books {
     share: Share,
+    ceiling: Ceiling,
     secrets: Mutex<HashMap<String, Arc<Secret>>>,
     audit: Mutex<Vec<String>>,
     lookups: Mutex<Vec<String>>,
@@ -39,6 +41,10 @@ struct Books {
 impl Owner for Arc<Books> {
     fn share(&self) -> Share {
         self.share.clone()
+    }
+
+    fn ceiling(&self) -> &Ceiling {
+        &self.ceiling
     }
 
     fn secret(&self, name: &str) -> Option<Arc<Secret>> {
@@ -84,8 +90,12 @@ impl Sandbox {
         Self::behind(outside(&[PUBLIC]), policy)
     }
 
-    fn behind(mut outside: Outside, policy: Policy) -> Self {
-        let (books, folder) = (Arc::<Books>::default(), tempfile::tempdir().unwrap());
+    fn behind(outside: Outside, policy: Policy) -> Self {
+        Self::of(Books::default(), outside, policy)
+    }
+
+    fn of(books: Books, mut outside: Outside, policy: Policy) -> Self {
+        let (books, folder) = (Arc::new(books), tempfile::tempdir().unwrap());
         let seen = books.clone();
         outside.resolver = Arc::new(move |name| {
             seen.lookups.lock().push(name.into());
