@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use sandtree_client::{AuditFilter, CommandOptions, ErrorReason, PreviewOptions, Tunnel, proto::SandboxState};
+use sandtree_client::{
+    AuditFilter, CommandOptions, ErrorReason, PreviewOptions, TokenOptions, Tunnel, proto::SandboxState,
+};
 use sandtree_tests::{
     PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, random_bytes, restart_daemon,
 };
@@ -178,6 +180,45 @@ async fn a_preview_carries_http_and_websockets_to_one_port_until_it_expires() {
     let entries = client().audit(AuditFilter::default().sandbox(sandbox.id())).await.unwrap();
     assert!(entries.iter().any(|entry| entry.action == "Preview" && entry.target == "port 8000"), "{entries:?}");
     assert!(!format!("{entries:?}").contains(label));
+}
+
+#[tokio::test]
+async fn a_preview_and_its_websockets_end_with_the_token_that_made_it() {
+    let sandbox = with_servers().await;
+    let made = client().create_token(TokenOptions::default()).await.unwrap();
+    let theirs = client().with_token(&made.secret).unwrap().sandbox(sandbox.id());
+    let theirs = theirs.preview_url(8000, PreviewOptions::default()).await.unwrap();
+    let ours = sandbox.preview_url(8000, PreviewOptions::default()).await.unwrap();
+    let mut socket = websocket(&theirs.url);
+    assert_shouts(&mut socket);
+    client().revoke_token(&made.token.id).await.unwrap();
+    assert!(matches!(socket.read(), Err(tungstenite::Error::Protocol(_))), "it outlived its token");
+    for url in [&theirs.url, &theirs.path_url] {
+        assert_has(&curl(&[url]), &[" 403 ", "the token that made it has ended"]);
+    }
+    assert_has(&curl(&[&ours.url]), &[" 200 "]);
+}
+
+#[tokio::test]
+async fn a_rollback_lists_what_the_guest_has_sent_through_reverse_ports() {
+    let (sandbox, server) = (TestBox::new().await, TcpListener::bind("127.0.0.1:0").unwrap());
+    let route = |port| format!("{}:{port}", server.local_addr().unwrap().port());
+    let _forwards = [9000, 9001, 9002].map(|port| Forward::start(&[sandbox.id(), "--reverse", &route(port)]));
+    let script = "mkfifo go; exec 3<>/dev/tcp/127.0.0.1/9000 4<>/dev/tcp/127.0.0.1/9001; read < go; echo old >&4
+        exec 5<>/dev/tcp/127.0.0.1/9002; echo new >&5; sleep infinity";
+    sandbox.background(script).await;
+    let accept = || BufReader::new(patient(server.accept().unwrap().0));
+    let open = [accept(), accept()];
+    let snapshot = sandbox.snap().await;
+    sandbox.sh("echo > go").await;
+    assert_eq!(accept().lines().next().unwrap().unwrap(), "new");
+    let has_data = |socket: &BufReader<TcpStream>| {
+        socket.get_ref().set_nonblocking(true).and_then(|()| socket.get_ref().peek(&mut [0])).is_ok()
+    };
+    eventually(true, async || open.iter().any(has_data)).await;
+    let effects = sandbox.rollback(&snapshot).await.unwrap().side_effects.connections;
+    let effects: Vec<_> = effects.iter().map(|effect| format!("{}:{}", effect.host, effect.port)).collect();
+    assert_eq!(effects, ["localhost:9001", "localhost:9002"]);
 }
 
 #[tokio::test]

@@ -160,7 +160,7 @@ fn tunnel(bench: &Bench, bytes: &[u8]) -> Result<()> {
 
 pub(crate) fn a_visit(form: Form, lifetime: Duration) -> Visit {
     let ticket = Ticket { sandbox: SandboxId::random(), port: Port::MIN, expires: SystemTime::now() + lifetime };
-    Visit { label: Key::new(b"key").sign(&ticket), ticket, form }
+    Visit { label: Key::new(b"key").sign(&ticket, None), ticket, revoked: Default::default(), form }
 }
 
 /// A server's answer to a preview's request.
@@ -190,7 +190,7 @@ fn visit(_: &Bench, bytes: &[u8]) -> Result<()> {
         request = request.header(name, value);
     }
     let mut request = request.body(()).map_err(|_| guest::unexpected())?;
-    let visit = samples::previews().ok_or_else(guest::unexpected)?.visit(&request)?;
+    let visit = samples::previews().ok_or_else(guest::unexpected)?.visit(&request, |_| Vec::new())?;
     visit.answer_ourselves(&request);
     visit.target(request.uri());
     visit.inward(request.headers_mut(), |_| false);

@@ -125,7 +125,7 @@ pub fn previews() -> Option<Previews> {
 
 pub fn visit() -> Samples {
     let ticket = |sandbox| Ticket { sandbox, port: Port::MIN, expires: UNIX_EPOCH + Duration::from_secs(1 << 32) };
-    let label = "sb-0123456789abcdef".parse().map(|id| Key::new(b"key").sign(&ticket(id))).unwrap_or_default();
+    let label = "sb-0123456789abcdef".parse().map(|id| Key::new(b"key").sign(&ticket(id), None)).unwrap_or_default();
     texts(&[
         format!("/a?b\nhost: {label}.localhost:80\norigin: http://{label}.localhost\ncookie: a=1\nconnection: te"),
         format!("/preview/{label}/a\nreferer: http://localhost/preview/{label}/\nauthorization: Bearer x"),

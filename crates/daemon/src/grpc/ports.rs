@@ -96,8 +96,7 @@ impl PortService for PortApi {
         api.note.target(format!("port {}", request.port));
         // A negative one is refused as too short.
         let lifetime = request.lifetime.map(|lifetime| Duration::try_from(lifetime).unwrap_or_default());
-        let urls =
-            self.ports.previews.issue(sandbox.id.clone(), ports::port(request.port)?, lifetime, api.caller.expires)?;
+        let urls = self.ports.preview_urls(&api.caller, sandbox.id.clone(), ports::port(request.port)?, lifetime)?;
         let expire_time = Some(urls.expires.into());
         Ok(Response::new(v1::CreatePreviewUrlResponse { url: urls.best, path_url: urls.by_path, expire_time }))
     }

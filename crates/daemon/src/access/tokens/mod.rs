@@ -1,5 +1,6 @@
 //! The tokens that the daemon has made. Calls are checked against memory; only making and revoking touch the disk.
 
+mod credential;
 mod file;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::{
 };
 
 use anyhow::Context;
+pub use credential::Credential;
 use file::TokenFile;
 use parking_lot::{Mutex, RwLock};
 use sandtree_store::{SandboxId, Tenant};
@@ -25,6 +27,7 @@ use crate::{
 
 /// Lets secret scanners, and people, tell what they have found.
 pub const SECRET_PREFIX: &str = "sandtree_";
+const ID_PREFIX: &str = "tk-";
 const TOKENS_PER_TENANT: usize = 10_000;
 const TOKEN_DESCRIPTION_BYTES: usize = 256;
 
@@ -120,7 +123,7 @@ impl Tokens {
         let secret = format!("{SECRET_PREFIX}{}", hex::encode(rand::random::<[u8; 32]>()));
         let mut token = Token {
             seq: 0,
-            id: format!("tk-{}", hex::encode(rand::random::<[u8; 10]>())),
+            id: format!("{ID_PREFIX}{}", hex::encode(rand::random::<[u8; 10]>())),
             hash: hash(&secret),
             grant,
             creator: caller.subject.clone(),
@@ -179,5 +182,5 @@ impl Tokens {
 }
 
 fn is_id(subject: &str) -> bool {
-    subject.starts_with("tk-")
+    subject.starts_with(ID_PREFIX)
 }

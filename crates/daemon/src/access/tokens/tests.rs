@@ -127,3 +127,18 @@ fn a_token_past_its_tenants_count_or_with_too_long_a_description_is_refused() {
     assert_eq!(create("acme", TOKEN_DESCRIPTION_BYTES), Ok(()));
     assert_eq!((create("acme", 0), create("other", 0)), (Err(Reason::LimitReached), Ok(())));
 }
+
+#[test]
+fn a_credential_ends_when_its_token_is_revoked_or_the_homes_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let open =
+        |token| crate::access::Access::open(&Default::default(), token, folder.path(), Box::new(|_| true)).unwrap();
+    let access = open("first");
+    let (token, _) = access.tokens.create(&operator(), grant("acme", Role::User)).unwrap();
+    let [users, operators] = [token.caller(), operator()].map(|caller| access.credential(&caller).unwrap().unwrap());
+    let found = |access: &crate::access::Access| [&users, &operators].map(|it| access.credentials(&it.id).len());
+    assert_eq!((found(&open("first")), found(&open("second"))), ([1, 1], [1, 0]));
+    access.tokens.revoke(&operator(), &token.id).unwrap();
+    assert!(users.ended.is_cancelled() && access.credential(&token.caller()).is_err());
+    assert_eq!(found(&access), [0, 1]);
+}

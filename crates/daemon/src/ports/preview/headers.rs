@@ -5,6 +5,7 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri,
     header::{self, AsHeaderName},
 };
+use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 
 use super::{PATH_PREFIX, Ticket};
@@ -46,6 +47,8 @@ pub enum Form {
 
 pub struct Visit {
     pub ticket: Ticket,
+    /// Tells that the token which made the ticket has ended.
+    pub revoked: CancellationToken,
     pub form: Form,
     pub label: String,
 }

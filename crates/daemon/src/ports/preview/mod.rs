@@ -22,7 +22,7 @@ use tonic::body::Body;
 
 use super::{Port, Ports, PreviewSettings};
 use crate::{
-    access::Visitor,
+    access::{Caller, Visitor, tokens::Credential},
     error::{Error, Reason, Result},
     ops::CallNote,
     sandbox::InUse,
@@ -67,12 +67,13 @@ impl Previews {
         Ok(Self { key, scheme, authority, domain, max_lifetime })
     }
 
-    /// No URL outlives `deadline`, which is when its maker's token ends.
+    /// No URL outlives its `maker`, or `deadline`, which is when that expires.
     pub fn issue(
         &self,
         sandbox: SandboxId,
         port: Port,
         lifetime: Option<Duration>,
+        maker: Option<&Credential>,
         deadline: Option<SystemTime>,
     ) -> Result<Urls> {
         let lifetime = lifetime.unwrap_or(DEFAULT_LIFETIME.min(self.max_lifetime));
@@ -83,7 +84,7 @@ impl Previews {
             |time: SystemTime| Duration::from_secs(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
         let wanted = whole(SystemTime::now() + lifetime) + Duration::from_secs(1);
         let expires = UNIX_EPOCH + deadline.map_or(wanted, |deadline| wanted.min(whole(deadline)));
-        let (label, scheme) = (self.key.sign(&Ticket { sandbox, port, expires }), &self.scheme);
+        let (label, scheme) = (self.key.sign(&Ticket { sandbox, port, expires }, maker), &self.scheme);
         let by_path = format!("{scheme}://{}{PATH_PREFIX}{label}/", self.authority);
         let port = self.authority.port().map(|port| format!(":{port}")).unwrap_or_default();
         let by_host = self.domain.as_ref().map(|domain| format!("{scheme}://{label}.{domain}{port}/"));
@@ -104,13 +105,24 @@ impl Previews {
     }
 
     /// Its ticket is ours, and may have expired.
-    pub fn visit<B>(&self, request: &Request<B>) -> Result<Visit> {
+    pub fn visit<B>(&self, request: &Request<B>, makers: impl FnOnce(&str) -> Vec<Credential>) -> Result<Visit> {
         let (form, label) = self.find(request).unwrap_or((Form::Path, String::new()));
-        Ok(Visit { ticket: self.key.verify(&label)?, form, label })
+        let (ticket, maker) = self.key.verify(&label, makers)?;
+        Ok(Visit { ticket, revoked: maker.map(|maker| maker.ended).unwrap_or_default(), form, label })
     }
 }
 
 impl Ports {
+    pub fn preview_urls(
+        &self,
+        caller: &Caller,
+        sandbox: SandboxId,
+        port: Port,
+        lifetime: Option<Duration>,
+    ) -> Result<Urls> {
+        self.previews.issue(sandbox, port, lifetime, self.access.credential(caller)?.as_ref(), caller.expires)
+    }
+
     /// Whether a request is for a preview. It needs no token.
     pub fn claims<B>(&self, request: &Request<B>) -> bool {
         self.previews.find(request).is_some()
@@ -126,7 +138,7 @@ impl Ports {
     }
 
     async fn try_preview(&self, request: Request<Body>, note: &CallNote) -> Result<Response<Body>> {
-        let visit = self.previews.visit(&request)?;
+        let visit = self.previews.visit(&request, |start| self.access.credentials(start))?;
         let Ticket { sandbox, port, expires } = &visit.ticket;
         note.sandbox(sandbox.as_str());
         note.target(format!("port {port}"));
@@ -196,7 +208,7 @@ mod tests {
     }
 
     fn issue(previews: &Previews, seconds: u64, deadline: Option<SystemTime>) -> Result<Urls> {
-        previews.issue(SandboxId::random(), Port::MIN, Some(Duration::from_secs(seconds)), deadline)
+        previews.issue(SandboxId::random(), Port::MIN, Some(Duration::from_secs(seconds)), None, deadline)
     }
 
     #[test]
@@ -210,7 +222,7 @@ mod tests {
             (previews(Some("previews.example"), None, true), "https://LABEL.previews.example:7070/"),
         ] {
             let urls = issue(&previews, 60, None).unwrap();
-            let visit = |url: &str| previews.visit(&Request::get(url).body(()).unwrap()).unwrap();
+            let visit = |url: &str| previews.visit(&Request::get(url).body(()).unwrap(), |_| Vec::new()).unwrap();
             assert_eq!(urls.best.replace(&visit(&urls.best).label, "LABEL"), expected);
             assert_eq!(visit(&urls.by_path).ticket.expires, urls.expires);
         }

@@ -27,7 +27,7 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 const HEAD_LIMIT: Duration = Duration::from_secs(300);
 const UPGRADE: [(&str, &str); 2] = [("connection", "upgrade"), ("upgrade", "websocket")];
 
-/// All that it starts ends when the ticket expires.
+/// All that it starts ends when the ticket expires or is revoked.
 pub async fn relay(
     visit: &Visit,
     mut request: Request<Body>,
@@ -51,7 +51,7 @@ pub async fn relay(
     let handshake = http1::Builder::new().max_buf_size(2 * MAX_HEAD_BYTES).title_case_headers(true).handshake(pipe);
     let (mut sender, connection) = handshake.await.map_err(broken)?;
     // It also ends when the response, or the wait for it, is dropped.
-    tokio::spawn(timeout_at(expiry, connection.with_upgrades()));
+    tokio::spawn(visit.revoked.clone().run_until_cancelled_owned(timeout_at(expiry, connection.with_upgrades())));
     let late = |_| Error::new(Reason::GuestUnresponsive, "the server in the sandbox did not answer in time");
     let response = timeout_at(Instant::now() + HEAD_LIMIT, sender.send_request(request)).await.map_err(late)?;
     let mut response = response.map_err(broken)?;
@@ -65,7 +65,8 @@ pub async fn relay(
     if switches {
         let unasked = || Error::new(Reason::ConnectionLost, "the server in the sandbox switched protocols unasked");
         let visitor = visitor.filter(|_| names_websocket(response.headers())).ok_or_else(unasked)?;
-        tokio::spawn(timeout_at(expiry, splice(visitor, hyper::upgrade::on(&mut response))));
+        let spliced = timeout_at(expiry, splice(visitor, hyper::upgrade::on(&mut response)));
+        tokio::spawn(visit.revoked.clone().run_until_cancelled_owned(spliced));
     }
     let (mut head, body) = response.into_parts();
     visit.outward(&mut head.headers);

@@ -1,4 +1,7 @@
 //! The signed part of a preview URL, which is one DNS label: `PORT-SANDBOX-EXPIRY-SIGNATURE`.
+//!
+//! Where a token made the URL, the signature covers that token's id, and starts with the id's first digits. It can be
+//! checked only while the daemon has the token, so nothing needs storing for each URL.
 
 use std::{
     fs::{self, File},
@@ -14,6 +17,7 @@ use sandtree_store::SandboxId;
 use sha2::{Digest, Sha256};
 
 use crate::{
+    access::tokens::Credential,
     error::{Error, Reason, Result},
     ports::Port,
 };
@@ -24,6 +28,8 @@ const FORMAT: &str = "sandtree preview key 1\n";
 const KEY_BYTES: usize = 32;
 /// Of HMAC-SHA-256: as many as leave room for the rest in a label's 63 characters.
 const SIGNATURE_BYTES: usize = 15;
+/// How many of the signature's hex digits name its maker. That leaves 96 bits.
+const MAKER_DIGITS: usize = 6;
 const ID_PREFIX: &str = "sb-";
 
 #[derive(Debug, Clone, PartialEq)]
@@ -69,19 +75,31 @@ impl Key {
     }
 
     /// It keeps the expiry's whole seconds.
-    pub fn sign(&self, ticket: &Ticket) -> String {
+    pub fn sign(&self, ticket: &Ticket, maker: Option<&Credential>) -> String {
         let expires = ticket.expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let sandbox = ticket.sandbox.as_str().strip_prefix(ID_PREFIX).unwrap_or_default();
         let claim = format!("{}-{sandbox}-{expires:x}", ticket.port);
-        format!("{claim}-{}", hex::encode(&hmac::sign(&self.0, claim.as_bytes()).as_ref()[..SIGNATURE_BYTES]))
+        let id = maker.map_or("", |maker| &maker.id);
+        let digits = hex::encode(hmac::sign(&self.0, [&claim, id].concat().as_bytes()));
+        let signature: String = id.chars().take(MAKER_DIGITS).chain(digits.chars()).take(2 * SIGNATURE_BYTES).collect();
+        format!("{claim}-{signature}")
     }
 
-    /// The ticket may have expired.
-    pub fn verify(&self, label: &str) -> Result<Ticket> {
-        // Comparing hashes tells a caller nothing by its timing.
-        let is_ours = |ticket: &Ticket| Sha256::digest(self.sign(ticket)) == Sha256::digest(label);
-        let ticket = Ticket::unverified(label).map(|(ticket, _)| ticket).filter(is_ours);
-        ticket.ok_or_else(|| Error::new(Reason::PermissionDenied, "this is no preview URL of this daemon"))
+    /// Gives the ticket, which may have expired, and its maker. `makers` finds credentials by the start of their ids.
+    pub fn verify(
+        &self,
+        label: &str,
+        makers: impl FnOnce(&str) -> Vec<Credential>,
+    ) -> Result<(Ticket, Option<Credential>)> {
+        let verified = Ticket::unverified(label).and_then(|(ticket, signature)| {
+            let mut makers = makers(signature.get(..MAKER_DIGITS)?).into_iter().map(Some).chain([None]);
+            // Comparing hashes tells a caller nothing by its timing.
+            let maker =
+                makers.find(|maker| Sha256::digest(self.sign(&ticket, maker.as_ref())) == Sha256::digest(label))?;
+            Some((ticket, maker))
+        });
+        let message = "this is no preview URL of this daemon, or the token that made it has ended";
+        verified.ok_or_else(|| Error::new(Reason::PermissionDenied, message))
     }
 }
 
@@ -107,24 +125,41 @@ mod tests {
         Ticket { sandbox, port: Port::MAX, expires }
     }
 
+    fn maker(id: &str) -> Credential {
+        Credential { id: id.into(), ended: Default::default() }
+    }
+
+    fn verify(key: &Key, label: &str, ids: &[&str]) -> Option<Ticket> {
+        key.verify(label, |_| ids.iter().copied().map(maker).collect()).ok().map(|(ticket, _)| ticket)
+    }
+
     #[test]
     fn a_label_fits_in_a_host_name_and_no_character_of_it_can_change() {
-        let key = Key::new(b"ours");
-        let label = key.sign(&ticket());
-        assert_eq!((label.len(), key.verify(&label).unwrap()), (63, ticket()));
-        Key::new(b"theirs").verify(&label).unwrap_err();
-        for (index, character) in label.char_indices() {
-            let mut forged = label.clone();
-            forged.replace_range(index..=index, if character == '1' { "2" } else { "1" });
-            key.verify(&forged).unwrap_err();
+        let (key, ids) = (Key::new(b"ours"), ["abcdef01"]);
+        for label in [key.sign(&ticket(), None), key.sign(&ticket(), Some(&maker(ids[0])))] {
+            assert_eq!((label.len(), verify(&key, &label, &ids)), (63, Some(ticket())));
+            assert_eq!(verify(&Key::new(b"theirs"), &label, &ids), None);
+            for (index, character) in label.char_indices() {
+                let mut forged = label.clone();
+                forged.replace_range(index..=index, if character == '1' { "2" } else { "1" });
+                assert_eq!(verify(&key, &forged, &ids), None);
+            }
         }
+    }
+
+    #[test]
+    fn a_label_ends_with_its_maker_though_another_id_starts_alike() {
+        let key = Key::new(b"ours");
+        let label = key.sign(&ticket(), Some(&maker("abcdef01")));
+        assert_eq!(verify(&key, &label, &["abcdef02", "abcdef01"]), Some(ticket()));
+        assert_eq!(verify(&key, &label, &["abcdef02"]), None);
     }
 
     #[test]
     fn the_key_is_private_and_outlives_the_daemon() {
         let folder = tempfile::tempdir().unwrap();
-        let label = Key::open(folder.path()).unwrap().sign(&ticket());
-        Key::open(folder.path()).unwrap().verify(&label).unwrap();
+        let label = Key::open(folder.path()).unwrap().sign(&ticket(), None);
+        verify(&Key::open(folder.path()).unwrap(), &label, &[]).unwrap();
         let path = folder.path().join(KEY_FILE);
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         fs::write(&path, FORMAT).unwrap();
@@ -136,6 +171,6 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("preview-key"), format!("sandtree preview key 1\n{}\n", "07".repeat(32))).unwrap();
         let label = "65535-0123456789abcdef-200000000-64082bbf05df7d9cf013f91de24613";
-        assert_eq!(Key::open(folder.path()).unwrap().verify(label).unwrap(), ticket());
+        assert_eq!(verify(&Key::open(folder.path()).unwrap(), label, &[]), Some(ticket()));
     }
 }

@@ -8,7 +8,7 @@ const LABEL: &str = "8000-box-1-5ec2e75ec2e7";
 
 fn visit(form: Form) -> Visit {
     let ticket = Ticket { sandbox: SandboxId::random(), port: 8000.try_into().unwrap(), expires: UNIX_EPOCH };
-    Visit { ticket, form, label: LABEL.into() }
+    Visit { ticket, revoked: Default::default(), form, label: LABEL.into() }
 }
 
 /// Headers as lines, sorted, with `LABEL` standing for the label.
