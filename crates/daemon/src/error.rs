@@ -124,7 +124,7 @@ fn shortened(message: &str) -> String {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         if error.reason == Reason::Internal {
-            tracing::error!(cause = error.message.as_str(), "a call failed");
+            tracing::error!(cause = crate::redact::detail(&error.message).as_str(), "a call failed");
         }
         let reason = error.reason.as_str_name().trim_start_matches(ERROR_REASON_PREFIX);
         let metadata: HashMap<_, _> =

@@ -34,6 +34,7 @@ mod network;
 mod ops;
 mod ports;
 mod recipes;
+mod redact;
 mod sandbox;
 mod sandboxes;
 mod templates;

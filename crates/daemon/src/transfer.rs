@@ -13,8 +13,14 @@ use crate::{
 
 /// Blocks.
 pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
-    let meta: SnapshotMeta = model::decode(&snapshot.snapshot().meta)?;
-    Ok(snapshot.export(out, &meta.profile.image)?)
+    let meta = for_export(model::decode(&snapshot.snapshot().meta)?);
+    Ok(snapshot.export(out, model::encode(&meta)?, &meta.profile.image)?)
+}
+
+/// The guest has its own copy of each running command, so these are only ever listed.
+fn for_export(mut meta: SnapshotMeta) -> SnapshotMeta {
+    meta.running.iter_mut().for_each(|record| record.spec.redact());
+    meta
 }
 
 /// What a caller wants of an import.
@@ -68,4 +74,19 @@ fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
         && meta.running.len() <= limits::RUNNING_COMMANDS
         && meta.running.iter().all(|record| record.is_plausible_and_running());
     if sound { Ok(meta) } else { Err(Error::invalid("its description does not fit its contents")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_export_of_an_old_snapshot_describes_its_commands_without_credentials() {
+        let stored = include_str!("../fixtures/1/snapshot.json")
+            .replace(r#"["sleep", "9"]"#, r#"["curl", "-u", "me:hunter2"]"#)
+            .replace(r#"{"C": "d"}"#, r#"{"C": "hunter2"}"#);
+        assert_eq!(stored.matches("hunter2").count(), 2);
+        let exported = model::encode(&for_export(model::decode(&stored).unwrap())).unwrap();
+        assert!(!exported.contains("hunter2") && exported.contains("curl"), "{exported}");
+    }
 }

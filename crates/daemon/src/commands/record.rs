@@ -12,6 +12,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::redact;
+
 /// Also the id of the command's task in the guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CommandId(pub u64);
@@ -64,14 +66,15 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// The arguments quoted as for a shell, in about `bytes` at most.
+    /// The arguments without credentials, quoted as for a shell, in `bytes` at most.
     pub fn summary(&self, bytes: usize) -> String {
-        let is_plain =
-            |word: &str| !word.is_empty() && word.chars().all(|it| it.is_alphanumeric() || "-_./:=,+@%".contains(it));
-        let quote =
-            |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
-        let line = self.argv.iter().map(quote).collect::<Vec<_>>().join(" ");
-        if line.len() <= bytes { line } else { format!("{}...", &line[..line.floor_char_boundary(bytes)]) }
+        redact::command_line(&self.argv, bytes)
+    }
+
+    /// For a viewer or an export.
+    pub fn redact(&mut self) {
+        self.argv = redact::arguments(&self.argv);
+        redact::environment(&mut self.env);
     }
 
     pub fn text_bytes(&self) -> usize {

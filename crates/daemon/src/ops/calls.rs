@@ -27,7 +27,8 @@ use tonic::{
 use tonic_types::StatusExt;
 use tower::{BoxError, Layer, Service};
 
-use super::{Entry, Ops, text};
+use super::{Entry, Ops};
+use crate::redact;
 
 /// The methods that move the contents of files.
 pub const TRANSFERS: [&str; 8] = [
@@ -98,7 +99,7 @@ pub struct CallNote(Arc<Notes>);
 impl CallNote {
     pub fn caller(&self, tenant: &str, subject: &str) {
         let entry = &mut self.0.written.lock().1;
-        (entry.tenant, entry.subject) = (tenant.into(), text::name(subject));
+        (entry.tenant, entry.subject) = (tenant.into(), redact::name(subject));
     }
 
     pub fn peer(&self, address: impl Display) {
@@ -111,15 +112,15 @@ impl CallNote {
     }
 
     pub fn sandbox(&self, id: impl AsRef<str>) {
-        self.0.written.lock().1.sandbox_id = text::name(id.as_ref());
+        self.0.written.lock().1.sandbox_id = redact::name(id.as_ref());
     }
 
     pub fn target(&self, target: impl AsRef<str>) {
-        self.0.written.lock().1.target = text::name(target.as_ref());
+        self.0.written.lock().1.target = redact::name(target.as_ref());
     }
 
     pub fn detail(&self, detail: impl AsRef<str>) {
-        self.0.written.lock().1.detail = text::detail(detail.as_ref());
+        self.0.written.lock().1.detail = redact::detail(detail.as_ref());
     }
 }
 

@@ -1,10 +1,10 @@
-//! One entry of the audit log. All text gets into it through here, where it is bounded and scrubbed.
+//! One entry of the audit log. All text gets into it through here, where it is bounded and redacted.
 
 use std::time::Duration;
 
 use sandtree_proto::v1::{AuditEntry, AuditKind, AuditOutcome};
 
-use super::text;
+use crate::redact;
 
 #[derive(Debug, Clone, Default)]
 #[must_use]
@@ -15,7 +15,7 @@ impl Entry {
         Self(AuditEntry {
             kind: kind.into(),
             tenant: tenant.into(),
-            sandbox_id: text::name(sandbox),
+            sandbox_id: redact::name(sandbox),
             action: action.into(),
             outcome: AuditOutcome::Ok.into(),
             ..AuditEntry::default()
@@ -33,17 +33,17 @@ impl Entry {
     }
 
     pub fn by(mut self, subject: &str) -> Self {
-        self.0.subject = text::name(subject);
+        self.0.subject = redact::name(subject);
         self
     }
 
     pub fn target(mut self, target: &str) -> Self {
-        self.0.target = text::name(target);
+        self.0.target = redact::name(target);
         self
     }
 
     pub fn detail(mut self, detail: &str) -> Self {
-        self.0.detail = text::detail(detail);
+        self.0.detail = redact::detail(detail);
         self
     }
 
@@ -56,13 +56,22 @@ impl Entry {
     }
 
     pub(super) fn ended(mut self, outcome: AuditOutcome, result: &str) -> Self {
-        (self.0.outcome, self.0.result) = (outcome.into(), text::name(result));
+        (self.0.outcome, self.0.result) = (outcome.into(), redact::name(result));
         self
     }
 
     pub fn bytes(mut self, sent: u64, received: u64) -> Self {
         (self.0.sent_bytes, self.0.received_bytes) = (sent, received);
         self
+    }
+
+    /// For an entry that is read back. An earlier release hid less.
+    pub(super) fn redact_stored(entry: &mut AuditEntry) {
+        let is_command = entry.kind() == AuditKind::Command;
+        entry.detail = if is_command { redact::stored_line(&entry.detail) } else { redact::detail(&entry.detail) };
+        for text in [&mut entry.sandbox_id, &mut entry.target, &mut entry.result] {
+            *text = redact::name(text);
+        }
     }
 
     pub fn took(mut self, duration: Duration) -> Self {

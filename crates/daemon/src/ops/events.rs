@@ -11,10 +11,11 @@ use sandtree_proto::v1::{self, EventKind, WatchEventsResponse};
 use sandtree_store::Snapshot;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use super::{next_id, queue::slot, text};
+use super::{next_id, queue::slot};
 use crate::{
     error::{Error, Reason, Result},
     limits::Pairs,
+    redact,
 };
 
 /// What is kept for one tenant, and for all. Past the second, the tenant with the most loses its oldest.
@@ -43,15 +44,15 @@ impl Event {
     }
 
     pub fn target(mut self, target: &str) -> Self {
-        self.0.target = text::name(target);
+        self.0.target = redact::name(target);
         self
     }
 
     pub fn detail(self, detail: &str) -> Self {
-        self.scrubbed_detail(text::detail(detail))
+        self.redacted_detail(redact::detail(detail))
     }
 
-    pub(super) fn scrubbed_detail(mut self, detail: String) -> Self {
+    pub(super) fn redacted_detail(mut self, detail: String) -> Self {
         self.0.detail = detail;
         self
     }

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! Recording takes a lock or two, and never waits or fails. Tenants and sandboxes are plain text here, and the
-//! protocol's `AuditEntry` is also what is stored, so this module depends on no other.
+//! protocol's `AuditEntry` is also what is stored.
 
 mod calls;
 mod entry;
@@ -18,7 +18,6 @@ mod metrics;
 mod queue;
 #[cfg(test)]
 mod tests;
-mod text;
 mod writer;
 
 use std::{
@@ -44,6 +43,7 @@ use crate::{
     Config,
     error::{Error, Result, blocking},
     limits::Pairs,
+    redact,
 };
 
 const FILE: &str = "audit.db";
@@ -163,11 +163,12 @@ impl Ops {
     }
 
     pub fn command_started(&self, tenant: &str, sandbox: &str, subject: &str, command: &str, argv: &[String]) {
-        let line = text::command_line(if self.settings.arguments { argv } else { &argv[..argv.len().min(1)] });
+        let argv = if self.settings.arguments { argv } else { &argv[..argv.len().min(1)] };
+        let line = redact::command_line(argv, redact::DETAIL_BYTES);
         let mut entry = Entry::new(AuditKind::Command, tenant, sandbox, "start").by(subject).target(command);
         entry.0.detail.clone_from(&line);
         self.audit(entry);
-        self.event(Event::new(EventKind::CommandStarted, tenant, sandbox).target(command).scrubbed_detail(line));
+        self.event(Event::new(EventKind::CommandStarted, tenant, sandbox).target(command).redacted_detail(line));
     }
 
     pub fn command_ended(&self, tenant: &str, sandbox: &str, command: &str, ok: bool, result: &str, took: Duration) {
@@ -198,7 +199,10 @@ impl Ops {
         blocking(move || {
             let (_turn, mut journal) = (turn, ops.journal.lock());
             ops.flush(&mut journal);
-            journal.list(&query)
+            let mut page = journal.list(&query)?;
+            drop(journal);
+            page.entries.iter_mut().for_each(Entry::redact_stored);
+            Ok::<_, Error>(page)
         })
         .await
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, Reason, Result},
-    model,
+    model, redact,
 };
 
 /// In hex and with the undone commands, they must fit a request's result.
@@ -45,7 +45,7 @@ impl Receipt {
         let Record { kept, undone, side_effects } = model::decode(text)?;
         let side_effects = hex::decode(side_effects).ok().and_then(|bytes| SideEffects::decode(&bytes[..]).ok());
         let side_effects = side_effects.ok_or_else(|| Error::new(Reason::Damaged, "unreadable side effects"))?;
-        Ok(Self { kept, undone, side_effects })
+        Ok(Self { kept, undone: undone.iter().map(|line| redact::stored_line(line)).collect(), side_effects })
     }
 }
 

@@ -33,7 +33,7 @@ fn a_bad_page_is_never_served_and_fsck_names_all_who_have_it() {
     flip(&store.0.layout.layer(root.seq()), PAGE + 9);
     assert_fails!(heir.read_pages(1, &mut [0; PAGE_SIZE]), Error::Damaged(_));
     assert_fails!(heir.flat_file(), Error::Damaged(_));
-    assert_fails!(heir.export(Vec::new(), &[]), Error::Damaged(_));
+    assert_fails!(heir.export(Vec::new(), String::new(), &[]), Error::Damaged(_));
     heir.read_pages(2, &mut [0; PAGE_SIZE]).unwrap();
     // A VM that still has the page writes it anew, although its checksum is the parent's.
     assert_eq!(memory_of(&step(&store, Some(&heir), &[(1, 1)], &[])), Pages::from([(1, 1), (2, 2)]));

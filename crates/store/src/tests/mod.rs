@@ -170,7 +170,7 @@ pub(crate) fn collect_after(store: &Store, hours: u64) -> Collected {
 
 pub(crate) fn exported(pin: &Pin, blobs: &[Digest]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    pin.export(&mut bytes, blobs).unwrap();
+    pin.export(&mut bytes, pin.snapshot().meta.clone(), blobs).unwrap();
     bytes
 }
 

@@ -38,9 +38,9 @@ pub(super) fn write_envelope(out: impl Write, body: impl FnOnce(&mut dyn Write) 
 }
 
 impl Pin {
-    /// Writes the snapshot, whole and verified, with those of its blobs that are in `blobs`. After a failure, what was
-    /// written is no export that anyone would import.
-    pub fn export(&self, out: impl Write, blobs: &[Digest]) -> Result<()> {
+    /// Writes the snapshot, whole and verified, with `meta` in place of its own, and those of its blobs that are in
+    /// `blobs`. After a failure, what was written is no export that anyone would import.
+    pub fn export(&self, out: impl Write, meta: String, blobs: &[Digest]) -> Result<()> {
         let (store, record, snapshot) = (self.store(), self.record(), self.snapshot());
         let mut carried: Vec<CarriedBlob> = Vec::new();
         for digest in blobs {
@@ -55,7 +55,7 @@ impl Pin {
         let manifest = Manifest {
             name: snapshot.name.clone(),
             labels: snapshot.labels.clone(),
-            meta: snapshot.meta.clone(),
+            meta,
             state_bytes: state.len() as u64,
             memory_bytes: record.memory.bytes,
             disk_bytes: record.disk.bytes,

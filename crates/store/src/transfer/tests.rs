@@ -17,7 +17,7 @@ fn sample() -> (Vec<u8>, [Digest; 2]) {
     let root = step(&store, None, &[(1, 1), (2, 1)], &[(1, 1)]);
     let adjust = |new: &mut NewSnapshot, _: &_| (new.blobs, new.meta) = (blobs.to_vec(), "theirs".into());
     let (_, child, _) = try_step(&store, Some(&root), &[(2, 0), (4199, 2)], &[(129, 2)], adjust).unwrap();
-    assert_fails!(root.export(Vec::new(), &blobs), Error::Invalid(_));
+    assert_fails!(root.export(Vec::new(), String::new(), &blobs), Error::Invalid(_));
     (exported(&child, &blobs[..1]), blobs)
 }
 

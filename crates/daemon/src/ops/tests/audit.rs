@@ -235,3 +235,13 @@ async fn a_log_of_format_1_is_read_whole() {
     let (tenant, totals) = ops.totals(None).await.unwrap().remove(0);
     assert_eq!((&*tenant, totals.cpu_seconds, totals.sent_bytes, totals.received_bytes), ("acme", 4.0, 10, 20));
 }
+
+#[tokio::test]
+async fn credentials_that_an_earlier_release_recorded_are_not_listed() {
+    let ops = Ops::in_memory();
+    let mut entry = Entry::new(AuditKind::Command, "a", "", "start");
+    entry.0.detail = r#"sandtree-code run 'api_key = "hunter2"' -c 'curl -u '\''me:hunter 2'\'' x'"#.into();
+    ops.audit(entry);
+    let listed = ops.list(of("a")).await.unwrap().entries.remove(0).detail;
+    assert_eq!(listed, "sandtree-code run 'api_key = ***' -c 'curl -u *** x'");
+}
