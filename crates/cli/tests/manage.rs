@@ -246,3 +246,17 @@ fn a_shared_template_is_changed_in_its_owners_tenant() {
     assert_eq!(seen.all()[0].template, Some(Template { warm_pool: 4, ..template }));
     assert_eq!(server.header("sandtree-tenant"), [None, Some("acme".into())]);
 }
+
+#[test]
+fn rm_takes_the_ids_that_top_prints_for_all_tenants() {
+    let stats = vec![SandboxStats { tenant: "acme".into(), sandbox_id: "sb-1".into(), ..Default::default() }];
+    let reading = ListSandboxStatsResponse { stats, ..Default::default() };
+    let script = noting::<(), _>(Script::default(), "ListSandboxStats", reading).0;
+    let (script, seen) = noting::<DeleteSandboxRequest, _>(script, "DeleteSandbox", ());
+    let server = script.serve();
+    let table = run(&server, "top --all-tenants --interval 0.1s").0;
+    let id = table.lines().nth(1).unwrap().split(' ').next().unwrap();
+    run(&server, &format!("rm {id} sb-2"));
+    assert_eq!(seen.all().iter().map(|request| &request.sandbox_id).collect::<Vec<_>>(), ["sb-1", "sb-2"]);
+    assert_eq!(server.header("sandtree-tenant")[2..], [Some("acme".into()), None]);
+}

@@ -69,9 +69,11 @@ impl Client {
         Ok(self.sandbox(required(response.sandbox)?.id))
     }
 
-    /// A handle to a sandbox that exists. Makes no call.
+    /// A handle to a sandbox that exists. Makes no call. An admin can name another tenant's as `TENANT/ID`.
     pub fn sandbox(&self, id: impl Into<String>) -> Sandbox {
-        Sandbox::new(self.0.clone(), id.into())
+        let id = id.into();
+        let in_tenant = |(tenant, id): (&str, &str)| Some(Sandbox::new(self.0.with_tenant(tenant).ok()?, id.into()));
+        id.split_once('/').and_then(in_tenant).unwrap_or_else(|| Sandbox::new(self.0.clone(), id))
     }
 
     pub async fn sandboxes(&self, filter: SandboxFilter) -> Result<Vec<proto::Sandbox>> {

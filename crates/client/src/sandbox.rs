@@ -29,6 +29,11 @@ impl Sandbox {
         &self.id
     }
 
+    /// A client that acts in its tenant.
+    pub fn client(&self) -> crate::Client {
+        crate::Client(self.connection.clone())
+    }
+
     pub async fn info(&self) -> Result<proto::Sandbox> {
         let request = proto::GetSandboxRequest { sandbox_id: self.id.clone() };
         required(call!(self.connection, Harmless, sandboxes.get_sandbox(request)).await?.sandbox)

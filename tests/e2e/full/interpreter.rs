@@ -4,6 +4,7 @@ use sandtree_client::{CellEvent, CellStatus, CreateOptions, ErrorReason};
 use sandtree_tests::{TestBox, assert_fails, cli, cli_command, eventually};
 
 use super::cells::{cell, interrupted, python, run, value};
+use crate::terminal::Terminal;
 
 #[tokio::test]
 async fn a_cell_that_runs_through_a_fork_is_reseeded_and_can_be_undone() {
@@ -88,4 +89,20 @@ async fn a_file_is_run_as_a_whole_program_and_a_piped_repl_runs_its_last_cell() 
     let bash = "trap 'echo end' EXIT; if [[ ${BASH_SOURCE[0]} == $0 ]]; then exit 3; fi";
     assert_eq!(output(&["run", "--language", "bash", "-"], bash), (3, "end\n".into()));
     assert_eq!(output(&["repl"], "n = 2\nfor i in range(n):\n  print(i)\n"), (0, "0\n1\n".into()));
+}
+
+#[tokio::test]
+async fn ctrl_c_interrupts_a_cell_in_the_repl_and_keeps_its_variables() {
+    let sandbox = python().await;
+    let mut terminal = Terminal::run(&format!("repl --in {}", sandbox.id()));
+    for _ in 0..2 {
+        terminal.expect("python> ");
+        terminal.press("import time; n = 6; print(n * 7, flush=True); time.sleep(1000)\r");
+        terminal.expect("42\r\n");
+        terminal.press("\x03");
+        terminal.expect("KeyboardInterrupt");
+    }
+    terminal.expect("python> ");
+    terminal.press("n * 8\r");
+    terminal.expect("48\r\n");
 }

@@ -8,8 +8,15 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use nix::sys::termios::{self, SetArg};
-use rustyline::{Cmd, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
+use nix::{
+    libc::SIGINT,
+    sys::termios::{self, SetArg},
+};
+use rustyline::{
+    Cmd, KeyCode, KeyEvent, Modifiers,
+    error::ReadlineError,
+    history::{FileHistory, History},
+};
 use sandtree_client::{Client, ErrorReason, Sandbox, SnapshotOptions};
 
 use super::{
@@ -42,7 +49,6 @@ pub struct Args {
 }
 
 struct Session<'a> {
-    client: &'a Client,
     sandbox: &'a Sandbox,
     place: &'a Place,
     language: &'static Language,
@@ -57,7 +63,7 @@ pub async fn run(client: &Client, Args { place }: Args) -> Result<ExitCode> {
             Some(language) => language,
             None => own_language(sandbox, place.context.as_deref()).await?,
         };
-        let mut session = Session { client, sandbox, place: &place, language, past: VecDeque::new() };
+        let mut session = Session { sandbox, place: &place, language, past: VecDeque::new() };
         let ended = session.converse(stops).await;
         session.forget(0).await.and(ended)
     };
@@ -72,12 +78,26 @@ async fn own_language(sandbox: &Sandbox, context: Option<&str>) -> Result<&'stat
     languages::named(own.or(templates).as_deref().unwrap_or("python")).map_err(|why| anyhow!(why))
 }
 
+fn editor_config() -> rustyline::Result<rustyline::Config> {
+    Ok(rustyline::Config::builder().max_history_size(HISTORY_LINES)?.build())
+}
+
+/// An editor takes SIGINT for itself as long as it exists, so it must be gone before the cell runs.
+fn edit_cell(history: &mut FileHistory, syntax: Syntax) -> rustyline::Result<String> {
+    let mut editor = Editor::with_history(editor_config()?, std::mem::take(history))?;
+    editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+    editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "    ".into()));
+    let prompt = format!("{}> ", syntax.0.name);
+    editor.set_helper(Some(syntax));
+    let read = editor.readline(&prompt);
+    *history = std::mem::take(editor.history_mut());
+    read
+}
+
 /// From a pipe, the editor would drop a cell that is not whole when the input ends.
-fn read_cell(editor: &mut Editor, syntax: Syntax, is_terminal: bool) -> rustyline::Result<String> {
+fn read_cell(history: &mut FileHistory, syntax: Syntax, is_terminal: bool) -> rustyline::Result<String> {
     if is_terminal {
-        let prompt = format!("{}> ", syntax.0.name);
-        editor.set_helper(Some(syntax));
-        return editor.readline(&prompt);
+        return edit_cell(history, syntax);
     }
     let mut text = String::new();
     while io::stdin().read_line(&mut text)? > 0 {
@@ -90,13 +110,11 @@ fn read_cell(editor: &mut Editor, syntax: Syntax, is_terminal: bool) -> rustylin
 
 impl Session<'_> {
     async fn converse(&mut self, stops: &mut Stops) -> Result<ExitCode> {
-        let mut editor = Editor::with_config(rustyline::Config::builder().max_history_size(HISTORY_LINES)?.build())?;
-        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
-        editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "    ".into()));
+        let mut history = FileHistory::with_config(&editor_config()?);
         let is_terminal = io::stdin().is_terminal();
         // A session works as well with no history.
-        let history = sandtree_client::home().ok().filter(|_| is_terminal).map(|home| home.join("repl-history"));
-        let _ = history.as_ref().map(|file| editor.load_history(file));
+        let history_file = sandtree_client::home().ok().filter(|_| is_terminal).map(|home| home.join("repl-history"));
+        let _ = history_file.as_ref().map(|file| history.load(file));
         if is_terminal {
             print::note(format_args!("{}; :help lists the commands", self.sandbox.id()));
         }
@@ -104,13 +122,17 @@ impl Session<'_> {
         loop {
             let syntax = Syntax(self.language);
             let mut reading =
-                tokio::task::spawn_blocking(move || (read_cell(&mut editor, syntax, is_terminal), editor));
+                tokio::task::spawn_blocking(move || (read_cell(&mut history, syntax, is_terminal), history));
             let read;
-            (read, editor) = loop {
+            (read, history) = loop {
                 tokio::select! {
                     read = &mut reading => break read?,
                     () = tokio::time::sleep(TOUCH_EVERY), if self.place.sandbox.is_none() => drop(self.sandbox.files().stat("/").await),
                     signal = stops.next() => {
+                        // A Ctrl-C that came too late for its cell.
+                        if signal == SIGINT && is_terminal {
+                            continue;
+                        }
                         let _ = cooked.map(|cooked| termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &cooked));
                         return Ok(signals::exit_code(signal));
                     }
@@ -121,8 +143,8 @@ impl Session<'_> {
                 Err(ReadlineError::Eof) => return Ok(ExitCode::SUCCESS),
                 read => read?,
             };
-            editor.add_history_entry(text.trim_end())?;
-            let _ = history.as_ref().map(|file| editor.append_history(file));
+            history.add(text.trim_end())?;
+            let _ = history_file.as_ref().map(|file| history.append(file));
             let mut signal = None;
             let done = match text.split_whitespace().collect::<Vec<_>>()[..] {
                 [] => Ok(()),
@@ -130,7 +152,7 @@ impl Session<'_> {
                 ref words if text.starts_with(':') => self.obey(words).await,
                 _ => self.run_cell(&text, stops, &mut signal).await,
             };
-            if let Some(signal) = signal.filter(|&signal| signal != nix::libc::SIGINT || !is_terminal) {
+            if let Some(signal) = signal.filter(|&signal| signal != SIGINT || !is_terminal) {
                 return Ok(signals::exit_code(signal));
             }
             match done {
@@ -166,7 +188,7 @@ impl Session<'_> {
                 print::note(format_args!("took back {line}"));
                 sandboxes::report(&rolled_back, false)?;
                 let snapshot = self.past.pop_back().unwrap_or_default().0;
-                failure::unless_gone(self.client.delete_snapshot(&snapshot).await)?;
+                failure::unless_gone(self.sandbox.client().delete_snapshot(&snapshot).await)?;
             }
             [":language" | ":lang", name] => self.language = languages::named(name).map_err(|why| anyhow!(why))?,
             [":restart"] => {
@@ -182,7 +204,7 @@ impl Session<'_> {
     /// Removes all but the newest `kept` snapshots.
     async fn forget(&mut self, kept: usize) -> Result<()> {
         for (snapshot, _) in self.past.drain(..self.past.len().saturating_sub(kept)) {
-            failure::unless_gone(self.client.delete_snapshot(&snapshot).await)?;
+            failure::unless_gone(self.sandbox.client().delete_snapshot(&snapshot).await)?;
         }
         Ok(())
     }
