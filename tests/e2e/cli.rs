@@ -175,6 +175,20 @@ fn doctor_tries_a_snapshot_a_rollback_and_a_fork_and_cleans_up() {
 }
 
 #[test]
+fn up_and_doctor_say_that_an_edited_configuration_is_not_yet_in_force() {
+    let warns = |command| {
+        let output = cli_command(&[command]).output().unwrap();
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).contains("not yet in force")
+    };
+    let file = sandtree_tests::home().config_file();
+    let before = fs::read_to_string(&file).unwrap_or_default();
+    fs::write(&file, format!("{before}\n[gateway.execute]\nat_once = 3")).unwrap();
+    let warned = ["up", "doctor"].map(warns);
+    fs::write(&file, before).unwrap();
+    assert_eq!((warned, warns("up")), ([true, true], false));
+}
+
+#[test]
 fn doctor_warns_of_the_distributions_qemu() {
     let output = sandtree_tests::cli_command(&["doctor"]).env("PATH", "/usr/bin").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);

@@ -15,7 +15,9 @@ use sandtree_host::{
 };
 use sandtree_image::Sources;
 
-use super::{Configuration, block_on, checks, client, configuration, system, template, up, watched};
+use super::{
+    Configuration, block_on, checks, client, configuration, in_force::Fingerprint, system, template, up, watched,
+};
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(600);
 /// On a tmpfs, and on the overlay disk.
@@ -70,7 +72,11 @@ fn examine(home: &Home, vm: bool, findings: &mut Findings) -> Result<()> {
         Ok(config) => (config, Ok(format!("the defaults, as there is no {}", file.display()))),
         Err(error) => (Configuration::default(), Err(error)),
     };
-    findings.add(Check::of("configuration", text));
+    let is_comparable = text.is_ok() && home.running().is_some();
+    findings.add(match Fingerprint::of(home, &config)?.warning(home).filter(|_| is_comparable) {
+        Some(warning) => Check::warning("configuration", warning),
+        None => Check::of("configuration", text),
+    });
     let cache = super::cache(home)?;
     let sources = Sources::from_env()?;
     // `up` would start the unit, which never falls back to the emulated host.

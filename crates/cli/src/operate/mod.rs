@@ -7,6 +7,7 @@ mod checks;
 mod doctor;
 mod down;
 mod gateway;
+mod in_force;
 mod recipes;
 mod serve;
 mod service;

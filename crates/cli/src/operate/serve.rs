@@ -15,7 +15,7 @@ use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::{Configuration, checks, configuration, system, template, trusted, up};
+use super::{Configuration, checks, configuration, in_force::Fingerprint, system, template, trusted, up};
 use crate::progress::Progress;
 
 /// All that the daemon is told, in a form that can cross into the emulated host.
@@ -111,6 +111,7 @@ pub fn launched(file: &Path) -> Result<()> {
 /// As an operator or systemd starts it.
 pub fn run(home: &Home) -> Result<()> {
     let mut config = configuration(home)?;
+    let fingerprint = Fingerprint::of(home, &config)?;
     if config.host.engine == EngineChoice::Emulated {
         bail!("`serve` runs only the native engine, and config.toml asks for the emulated one; use `sandtree up`");
     }
@@ -126,6 +127,7 @@ pub fn run(home: &Home) -> Result<()> {
     let plan = Plan::make(home, &config.host, &cache, &progress)?;
     progress.note(&format!("Engine: native, because {}.", plan.reason));
     let launch = Launch::native(home, &config, &plan)?;
+    fingerprint.record(home)?;
     native::claim(home)?;
     drop((plan, progress, lock));
     let home = home.clone();

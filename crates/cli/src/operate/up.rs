@@ -11,7 +11,8 @@ use sandtree_host::{Engine, Home, Plan, emulated, native};
 use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
 
 use super::{
-    Configuration, block_on, checks, client, configuration, serve::Launch, service::Front, system, template, trusted,
+    Configuration, block_on, checks, client, configuration, in_force::Fingerprint, serve::Launch, service::Front,
+    system, template, trusted,
 };
 use crate::progress::Progress;
 
@@ -41,6 +42,7 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
         return Ok(());
     }
     let (config, cache) = (configuration(home)?, super::cache(home)?);
+    let fingerprint = Fingerprint::of(home, &config)?;
     let to_start = home.running().is_none().then(|| checks::require(home, &config, &cache)).transpose()?;
     home.create()?;
     // First, so that a bad file starts nothing.
@@ -57,7 +59,7 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     let started_here = home.running().is_none();
     let engine = match home.running() {
         Some(engine) => wait_until_ready(home, engine).map(|()| engine)?,
-        None => start(home, &config, &cache, &progress)?,
+        None => fingerprint.record(home).and_then(|()| start(home, &config, &cache, &progress))?,
     };
     if let Some((parts, settings)) = asked_for {
         let name = options.template.as_deref().unwrap_or(options.recipe.unwrap_or(Recipe::BASE).name);
@@ -79,8 +81,9 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     let url = sandtree_client::Config::from_home(home.root())?.url;
     let already = if started_here || started_unit { "" } else { "already " };
     progress.finish(&format!("Sandtree is {already}up at {url}, on the {engine} engine."));
-    // Last, where it is seen.
+    // Last, where they are seen.
     sandtree_host::advice_on_kvm(home, &config.host).inspect(|advice| progress.note(advice));
+    fingerprint.warning(home).inspect(|warning| progress.note(&format!("{warning}.")));
     Ok(())
 }
 
