@@ -40,8 +40,9 @@ async fn exports(client: &Client, face: Face) -> Result<()> {
     let url = if matches!(face, Face::Agent) { Service::AGENT } else { Service::GATEWAY }.url(&folder)?;
     let token =
         client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
+    let key = sandtree_gateway::e2b_key(&token);
     let pairs = match face {
-        Face::E2b => vec![("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &token)],
+        Face::E2b => vec![("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &key)],
         Face::Http => vec![("SANDTREE_GATEWAY_URL", &url), ("SANDTREE_GATEWAY_TOKEN", &token)],
         Face::Agent => vec![("SANDTREE_AGENT_URL", &url), ("SANDTREE_AGENT_TOKEN", &token)],
     };

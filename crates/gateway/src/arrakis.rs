@@ -23,6 +23,7 @@ use crate::{
     caller::header,
     failure::{self, Failure, Result, unless},
     limits,
+    request::refuse_query,
 };
 
 const VM: &str = "arrakis.vm";
@@ -46,7 +47,10 @@ pub fn router(client: Client, settings: ArrakisSettings) -> Router {
         .route("/v1/vms/{name}", get(describe).patch(set_state).delete(destroy))
         .route("/v1/vms/{name}/snapshots", post(snapshot))
         .route("/v1/vms/{name}/cmd", post(command))
-        .route("/v1/vms/{name}/files", get(download).post(upload))
+        .route("/v1/vms/{name}/files", post(upload))
+        .route_layer(middleware::from_fn(refuse_query))
+        .route("/v1/vms/{name}/files", get(download))
+        .layer(middleware::from_fn(crate::json::limit))
         .layer(middleware::from_fn(refuse_web_pages))
         .layer(middleware::map_response(shape))
         .with_state(Arc::new(Face { client, settings, claimed: Mutex::default() }))
@@ -135,7 +139,7 @@ async fn describe(State(face): Shared, Path(name): Path<String>) -> Reply {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Start {
     vm_name: String,
     snapshot_id: String,
@@ -200,7 +204,7 @@ async fn destroy_all(State(face): Shared) -> Reply {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct NewSnapshot {
     snapshot_id: Option<String>,
 }
@@ -217,6 +221,7 @@ async fn snapshot(State(face): Shared, Path(name): Path<String>, Json(new): Json
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Command {
     cmd: String,
     blocking: Option<bool>,
@@ -243,11 +248,13 @@ async fn command(
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Upload {
     files: Vec<File>,
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct File {
     path: String,
     content: String,
@@ -262,6 +269,7 @@ async fn upload(State(face): Shared, Path(name): Path<String>, Json(upload): Jso
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Download {
     paths: String,
 }

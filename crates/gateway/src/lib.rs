@@ -10,9 +10,10 @@ mod settings;
 
 use std::{convert::Infallible, io, path::PathBuf};
 
-use axum::{Router, extract::DefaultBodyLimit};
+use axum::{Router, extract::DefaultBodyLimit, middleware};
 use sandtree_client::Client;
-use sandtree_service::{caller, failure, new_id, server};
+pub use sandtree_service::caller::e2b_key;
+use sandtree_service::{caller, failure, json, new_id, request, server};
 pub use settings::{ArrakisSettings, Settings};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -28,7 +29,7 @@ pub async fn serve(
     let e2b = e2b::Face::open(daemon.clone(), settings.e2b, listener.local_addr()?.port(), tls.is_some(), folder)?;
     let others = Router::new()
         .nest("/api/v1", execute::router(daemon.clone(), settings.execute))
-        .merge(mcp::router(daemon, settings.mcp));
+        .merge(mcp::router(daemon, settings.mcp).route_layer(middleware::from_fn(json::limit)));
     Ok(server::serve(listener, tls, e2b::router(e2b, others).layer(DefaultBodyLimit::max(limits::BODY_BYTES))).await)
 }
 

@@ -10,6 +10,9 @@ use sandtree_client::{Client, Role, proto};
 
 use crate::failure::{Failure, Result};
 
+const TOKEN_PREFIX: &str = "sandtree_";
+const E2B_KEY_PREFIX: &str = "e2b_";
+
 /// One whom the daemon knows. Routes behind [`admit`] can extract it.
 #[derive(Debug, Clone)]
 pub struct Caller {
@@ -19,6 +22,15 @@ pub struct Caller {
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
+}
+
+/// A token in the form that E2B's clients accept: some refuse any key but `e2b_` and hex digits.
+pub fn e2b_key(token: &str) -> String {
+    change_prefix(token, TOKEN_PREFIX, E2B_KEY_PREFIX)
+}
+
+fn change_prefix(text: &str, old: &str, new: &str) -> String {
+    text.strip_prefix(old).map_or_else(|| text.into(), |rest| format!("{new}{rest}"))
 }
 
 /// A layer that refuses strangers before their bodies are read.
@@ -39,7 +51,7 @@ async fn identify(daemon: &Client, headers: &HeaderMap) -> Result<Caller> {
     let bearer = header(headers, "authorization").and_then(|value| value.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
     let token = header(headers, "x-api-key").or(bearer).map(str::trim).filter(|token| !token.is_empty());
-    let client = token.and_then(|token| daemon.with_token(token).ok());
+    let client = token.and_then(|token| daemon.with_token(&change_prefix(token, E2B_KEY_PREFIX, TOKEN_PREFIX)).ok());
     let client = client.ok_or_else(|| stranger("send a token as `Authorization: Bearer TOKEN` or as `X-API-Key`"))?;
     Ok(Caller { who: client.caller().await?, client })
 }

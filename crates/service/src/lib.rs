@@ -3,7 +3,9 @@
 
 pub mod caller;
 pub mod failure;
+pub mod json;
 mod limits;
+pub mod request;
 pub mod server;
 pub mod tools;
 

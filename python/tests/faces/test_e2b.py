@@ -6,6 +6,7 @@ import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import e2b
 import e2b_code_interpreter
@@ -41,9 +42,11 @@ def test_the_exports_of_sandtree_env_reach_the_gateway_that_up_started():
     script = (
         "from e2b import Sandbox\nwith Sandbox.create() as s: print(s.commands.run('id -un').stdout, s.get_host(1))"
     )
+    script += "\nimport os, re; assert re.fullmatch('e2b_[0-9a-f]+', os.environ['E2B_API_KEY'])"
     line = 'exports=$("$0" env e2b) && eval "$exports" && "$1" -c "$2"'
     env = {**os.environ, "E2B_API_URL": "http://127.0.0.1:9"}
     ran = subprocess.run(["sh", "-c", line, PROGRAM, sys.executable, script], env=env, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
     assert ran.stdout.startswith("user\n") and ran.stdout.endswith(".invalid\n"), ran.stderr
 
 
@@ -159,6 +162,46 @@ def test_commands_stream_fail_time_out_and_take_input(sandbox):
     assert (sleeper.kill(), sleeper.kill()) == (True, False)
     with pytest.raises(e2b.CommandExitException):
         sleeper.wait()
+
+
+def test_a_path_that_the_sandbox_or_the_command_sets_outlasts_the_login_shell():
+    with Sandbox.create(timeout=LONG, envs={"PATH": "/sandboxs:/usr/bin"}) as sandbox:
+        assert sandbox.commands.run("echo $PATH").stdout == "/sandboxs:/usr/bin\n"
+        assert sandbox.commands.run("echo $PATH", envs={"PATH": "/own:/bin"}, user="root").stdout == "/own:/bin\n"
+        terminal, screen = sandbox.pty.create(e2b.PtySize(rows=24, cols=80)), []
+        sandbox.pty.send_stdin(terminal.pid, b'echo "<$PATH>"; exit\n')
+        terminal.wait(on_pty=screen.append)
+        assert b"</sandboxs:/usr/bin>" in b"".join(screen)
+        sandbox.commands.run("sleep 1000", background=True, timeout=0).disconnect()
+        assert [each.args for each in sandbox.commands.list()] == [["-l", "-c", "sleep 1000"]]
+
+
+def test_json_with_too_many_values_is_refused_on_every_route_in_little_memory(sandbox, gateway, key):
+    def peak_mib():
+        status = Path(f"/proc/{gateway.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) >> 10
+
+    zeros = b'{"signal": [' + b"0," * (15 << 19) + b"0]}"
+    api, envd = {"X-API-Key": key}, {"X-Access-Token": sandbox._envd_access_token}
+    before = peak_mib()
+    for path, headers in [
+        ("/sandboxes", api),
+        (f"/sandboxes/{sandbox.sandbox_id}/timeout", api),
+        ("/v3/templates", api),
+        ("/api/v1/execute/run", api),
+        ("/mcp", {**api, "Accept": "application/json, text/event-stream"}),
+        ("/process.Process/SendSignal", envd),
+        ("/execute", {**envd, "E2b-Sandbox-Port": "49999"}),
+    ]:
+        headers = {**headers, "Content-Type": "application/json"}
+        answer = httpx.post(gateway.url + path, content=zeros, headers=headers, timeout=LONG)
+        assert (answer.status_code, "50000 values" in answer.text) == (413, True), path
+    assert peak_mib() < before + 100
+
+
+def test_an_unknown_filter_lists_nothing(gateway, key):
+    for path, status in [("/v2/sandboxes?team=a", 501), ("/snapshots?team=a", 400)]:
+        assert httpx.get(gateway.url + path, headers={"X-API-Key": key}).status_code == status
 
 
 def test_a_terminal_has_a_size_and_keys(sandbox):

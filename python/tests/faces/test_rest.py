@@ -68,6 +68,21 @@ def test_limits_end_an_execution_and_are_reported(http):
     assert http.post("/run", json=body(" " * (16 << 20))).status_code == 413
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "words"),
+    [
+        ("POST", "/run?wiat=true", "`wiat`"),
+        ("POST", "/interactive?session_id=sb-1", "`session_id`"),
+        ("POST", "/interactive?wait=false", "always waits"),
+        ("GET", "/status/any?wait=true", "`wait`"),
+        ("GET", "/logs/any?offset=9", "`offset`"),
+    ],
+)
+def test_a_query_field_that_would_be_ignored_is_refused(http, method, path, words):
+    answer = http.request(method, path, json=body("true"))
+    assert (answer.status_code, words in answer.json()["error"]) == (400, True)
+
+
 def test_a_session_keeps_its_state_through_a_cancelled_execution_until_it_is_ended(http, tenant):
     first = http.post("/interactive", json=body("x = 6; print(x)", "python", capture_output=False)).json()
     session = first["session_id"]
@@ -98,6 +113,10 @@ def test_the_websocket_streams_reports_and_cancels(gateway, key):
         assert ask("execute", body("echo out; sleep 1000"))[0] == "status"
         assert ask() == ("stdout", "out\n")
         assert (ask("execute", body("true"))[0], ask("status")[1]["status"]) == ("error", "running")
+        assert "takes no data" in ask("cancel", {"execution_id": "another"})[1]
+        assert "50000 values" in ask("execute", [0] * 50_001)[1]
+        socket.send(json.dumps({"type": "cancel", "execution_id": "another"}))
+        assert "unknown field" in ask()[1]
         type, execution = ask("cancel")
         assert (type, execution["status"]) == ("complete", "cancelled")
         ask("execute", body("echo err >&2"))

@@ -11,6 +11,7 @@ use axum::{
     body::Body,
     extract::Path,
     http::StatusCode,
+    middleware,
     routing::{delete, get, post},
 };
 use base64::prelude::*;
@@ -19,8 +20,8 @@ use sandtree_client::{
     Cell, CellEvent, CodeOptions, ErrorReason,
     proto::{self, table_value::Kind},
 };
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json, value::RawValue};
 
 use super::{Face, Target};
 use crate::failure::{Failure, Result};
@@ -33,6 +34,7 @@ pub fn routes() -> Router<Arc<Face>> {
         .route("/contexts", get(list).post(create))
         .route("/contexts/{name}", delete(remove))
         .route("/contexts/{name}/restart", post(restart))
+        .layer(middleware::from_fn(crate::json::limit))
 }
 
 fn own_language(language: Option<String>) -> String {
@@ -150,42 +152,55 @@ impl Attended {
 }
 
 /// Python's client splits lines wherever `str.splitlines` would.
-fn line(event: Value) -> String {
-    event.to_string().replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029") + "\n"
+fn line(event: impl Serialize) -> String {
+    // A guest's JSON can have line ends between its values.
+    let text = serde_json::to_string(&event).unwrap_or_default().replace(['\n', '\r'], " ");
+    text.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029") + "\n"
 }
 
 fn error(name: &str, value: &str, traceback: &str) -> Value {
     json!({"type": "error", "name": name, "value": value, "traceback": traceback})
 }
 
-fn result(proto::CodeResult { main, text, table, formats }: proto::CodeResult) -> Value {
+/// A result's field. A guest's JSON is passed on as text, since parsed it could take a hundred times its size.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Field {
+    Plain(Value),
+    Json(Box<RawValue>),
+    Object(BTreeMap<String, Field>),
+}
+
+fn result(proto::CodeResult { main, text, table, formats }: proto::CodeResult) -> Field {
     // E2B gives a string without its quotes.
     let bare = ['\'', '"'].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(&text);
-    let (mut shown, mut extra) = (json!({"type": "result", "is_main_result": main, "text": bare}), Map::new());
+    let known = [("type", json!("result")), ("is_main_result", json!(main)), ("text", json!(bare))];
+    let mut shown = BTreeMap::from(known.map(|(name, value)| (name.to_owned(), Field::Plain(value))));
+    let mut extra = BTreeMap::new();
     for (kind, data) in formats {
-        let text = || Value::from(String::from_utf8_lossy(&data));
-        let name = kind.rsplit('/').next().unwrap_or_default().trim_end_matches("+xml");
+        let text = || Field::Plain(String::from_utf8_lossy(&data).into());
+        let base64 = || Field::Plain(BASE64_STANDARD.encode(&data).into());
+        let json = || serde_json::from_slice(&data).map_or_else(|_| text(), Field::Json);
+        let name = kind.rsplit('/').next().unwrap_or_default().trim_end_matches("+xml").to_owned();
         match &kind[..] {
-            "image/png" | "image/jpeg" | "application/pdf" => shown[name] = BASE64_STANDARD.encode(&data).into(),
+            "image/png" | "image/jpeg" | "application/pdf" => shown.insert(name, base64()),
             "text/html" | "text/markdown" | "text/latex" | "image/svg+xml" | "application/javascript" => {
-                shown[name] = text()
+                shown.insert(name, text())
             }
-            "application/json" => shown[name] = serde_json::from_slice(&data).unwrap_or_else(|_| text()),
-            _ if str::from_utf8(&data).is_err() => drop(extra.insert(kind, BASE64_STANDARD.encode(&data).into())),
-            _ if kind.ends_with("+json") => {
-                drop(extra.insert(kind, serde_json::from_slice(&data).unwrap_or_else(|_| text())))
-            }
-            _ => drop(extra.insert(kind, text())),
-        }
+            "application/json" => shown.insert(name, json()),
+            _ if str::from_utf8(&data).is_err() => extra.insert(kind, base64()),
+            _ if kind.ends_with("+json") => extra.insert(kind, json()),
+            _ => extra.insert(kind, text()),
+        };
     }
     // It has no way to say that rows are missing.
     if let Some(table) = table.filter(|table| table.rows.len() as u64 == table.total_rows) {
         let column = |at: usize| table.rows.iter().map(|row| plain(row.values.get(at))).collect();
-        shown["data"] =
-            Value::Object(table.columns.iter().enumerate().map(|(at, name)| (name.clone(), column(at))).collect());
+        let columns = table.columns.iter().enumerate().map(|(at, name)| (name.clone(), column(at)));
+        shown.insert("data".into(), Field::Plain(Value::Object(columns.collect())));
     }
-    shown["extra"] = extra.into();
-    shown
+    shown.insert("extra".into(), Field::Object(extra));
+    Field::Object(shown)
 }
 
 fn plain(value: Option<&proto::TableValue>) -> Value {
@@ -195,5 +210,18 @@ fn plain(value: Option<&proto::TableValue>) -> Value {
         Some(Kind::Integer(integer)) => integer.into(),
         Some(Kind::Number(number)) => number.into(),
         Some(Kind::Boolean(boolean)) => boolean.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guests_json_is_passed_on_unparsed_and_on_one_line() {
+        let formats = [("application/json", "[1.50,\r\n2]"), ("a/b+json", "{cut")];
+        let formats = formats.into_iter().map(|(kind, data)| (kind.into(), data.into())).collect();
+        let sent = line(result(proto::CodeResult { formats, ..Default::default() }));
+        assert!(sent.contains(r#""json":[1.50,  2]"#) && sent.contains(r#""extra":{"a/b+json":"{cut"}"#), "{sent}");
     }
 }

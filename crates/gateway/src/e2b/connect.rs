@@ -73,7 +73,7 @@ impl Messages {
         if self.fill(BODY_BYTES + 1).await? {
             return Err(too_large());
         }
-        serde_json::from_slice(&self.unread).map_err(Failure::invalid)
+        crate::json::parse(&self.unread)
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
@@ -91,7 +91,7 @@ impl Messages {
         if !self.fill(length).await? {
             return Err(cut());
         }
-        serde_json::from_slice(&self.unread.split_to(length)).map(Some).map_err(Failure::invalid)
+        crate::json::parse(&self.unread.split_to(length)).map(Some)
     }
 
     pub async fn first<T: DeserializeOwned>(&mut self) -> Result<T> {

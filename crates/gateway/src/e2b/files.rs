@@ -6,7 +6,7 @@ use async_compression::tokio::bufread::GzipDecoder;
 use axum::{
     Extension, Json,
     body::Body,
-    extract::{DefaultBodyLimit, FromRequest, Multipart, Query, Request, State},
+    extract::{DefaultBodyLimit, Query, Request, State},
     http::header,
     middleware::Next,
     response::{IntoResponse, Response},
@@ -23,6 +23,7 @@ use super::{Face, Shared, Target};
 use crate::{
     caller::{self, stranger},
     failure::{Failure, Result},
+    request::Form,
 };
 
 #[derive(Default, Deserialize)]
@@ -103,8 +104,8 @@ async fn upload(
             files.write_from(&resolve(&path, &username), data, WriteOptions::default()).await?
         )])));
     }
-    let (mut form, mut written) = (Multipart::from_request(request, &()).await.map_err(Failure::invalid)?, Vec::new());
-    while let Some(field) = form.next_field().await.map_err(Failure::invalid)? {
+    let (mut form, mut written) = (Form::open(request).await?, Vec::new());
+    while let Some(field) = form.next_part().await? {
         if field.name() == Some("file") {
             // A URL that was signed for one path writes no other.
             let path = resolve(if path.is_empty() { field.file_name().unwrap_or_default() } else { &path }, &username);

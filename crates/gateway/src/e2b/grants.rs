@@ -48,6 +48,11 @@ fn traffic_token(secret: &str) -> String {
     hex::encode(Sha256::digest(format!("traffic:{secret}")))
 }
 
+/// The sandbox that an access token claims to be for.
+pub fn sandbox(access_token: &str) -> Option<&str> {
+    Some(access_token.split_once('.')?.0)
+}
+
 pub fn secret<'a>(access_token: &'a str, sandbox: &str) -> Result<&'a str> {
     let own = access_token.split_once('.').filter(|(id, _)| *id == sandbox);
     own.map(|(_, secret)| secret).ok_or_else(|| stranger("the access token is not this sandbox's"))

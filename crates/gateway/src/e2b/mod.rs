@@ -7,6 +7,7 @@ mod connect;
 mod files;
 mod filesystem;
 mod grants;
+mod login;
 mod network;
 mod processes;
 mod proxy;
@@ -84,9 +85,13 @@ impl Face {
             Some((id.to_owned(), port.parse().ok()?))
         };
         let by_headers = || {
-            let port =
-                header(request.headers(), "e2b-sandbox-port").map_or(Some(ENVD_PORT), |port| port.parse().ok())?;
-            Some((header(request.headers(), "e2b-sandbox-id")?.to_owned(), port))
+            let (headers, token) = (request.headers(), header(request.headers(), ACCESS_TOKEN));
+            let port = header(headers, "e2b-sandbox-port").map_or(Some(ENVD_PORT), |port| port.parse().ok())?;
+            // Some clients name the sandbox in the API's `connect`, and not in the calls to envd that follow it.
+            if port == ENVD_PORT && token.is_none() && headers.contains_key("x-api-key") {
+                return None;
+            }
+            Some((header(headers, "e2b-sandbox-id").or_else(|| grants::sandbox(token?))?.to_owned(), port))
         };
         by_name().or_else(by_headers)
     }
@@ -127,6 +132,7 @@ pub fn router(face: Arc<Face>, others: Router) -> Router {
         .route("/sandboxes/{id}/network", put(network::update))
         .fallback(unsupported)
         .method_not_allowed_fallback(unsupported)
+        .layer(middleware::from_fn(crate::json::limit))
         .layer(middleware::from_fn_with_state(face.daemon.clone(), caller::admit))
         .route("/uploads/{ticket}", put(uploads::receive))
         .layer(middleware::map_response(|response| failure::reshape(response, |failure| api_error(failure))));

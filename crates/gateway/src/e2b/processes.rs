@@ -24,6 +24,7 @@ use super::{
     connect::{self, Messages, streaming, unary},
     files::resolve,
     grants,
+    login::{self, Login},
 };
 use crate::{
     caller::header,
@@ -138,7 +139,9 @@ pub async fn call(
 fn shown(command: &proto::Command) -> Option<Value> {
     let spec = command.spec.as_ref()?;
     let (program, arguments) = spec.argv.split_first().filter(|(program, _)| !program.ends_with("sandtree-code"))?;
-    Some(json!({"pid": command.pid, "config": {"cmd": program, "args": arguments, "envs": spec.env, "cwd": spec.cwd}}))
+    let arguments: Vec<_> = arguments.iter().map(|argument| login::as_given(argument)).collect();
+    let env: BTreeMap<_, _> = spec.env.iter().filter(|(name, value)| !login::is_added(name, value)).collect();
+    Some(json!({"pid": command.pid, "config": {"cmd": program, "args": arguments, "envs": env, "cwd": spec.cwd}}))
 }
 
 async fn find(sandbox: &Sandbox, about: &About) -> Result<(Command, proto::Command)> {
@@ -170,7 +173,14 @@ async fn start(
     headers: &HeaderMap,
     start: Start,
 ) -> Result<impl Stream<Item = Result<Value>> + use<>> {
-    let (Program { cmd, args, envs, cwd }, user) = (start.process, connect::user(headers));
+    let (Program { cmd, mut args, mut envs, cwd }, user) = (start.process, connect::user(headers));
+    if let Some(login) = Login::of(&cmd, &args) {
+        let path = match envs.get("PATH") {
+            Some(own) => Some(own.clone()),
+            None => sandbox.info().await?.defaults.unwrap_or_default().env.remove("PATH"),
+        };
+        path.inspect(|path| login.keep_path(path, &mut args, &mut envs));
+    }
     // As in envd, the call's deadline is the process's.
     let timeout = header(headers, "connect-timeout-ms").map_or(Ok(0), str::parse).map_err(Failure::invalid)?;
     let options = CommandOptions::new([cmd].into_iter().chain(args)).cwd(resolve(&cwd, &user)).user(user);

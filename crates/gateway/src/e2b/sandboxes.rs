@@ -34,6 +34,7 @@ const ENVD_VERSION: &str = "0.6.4";
 const USUAL_SECONDS: u32 = 300;
 /// For a sandbox with no lifetime, since the clients need a date.
 const NEVER: &str = "9999-01-01T00:00:00Z";
+const LISTING_KEYS: [&str; 7] = ["metadata", "state", "order", "startedAfter", "template", "nextToken", "limit"];
 
 type Reply = Result<(StatusCode, Json<Value>)>;
 
@@ -197,6 +198,10 @@ async fn list(
     Query(asked): Query<Listing>,
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Response> {
+    // An ignored filter would list too much, and callers kill what they have listed.
+    if let Some((key, _)) = pairs.iter().find(|(key, _)| !LISTING_KEYS.contains(&&key[..])) {
+        return Err(Failure::unsupported(format_args!("listing sandboxes by {key}")));
+    }
     // The clients encode these once more than a form does.
     let plain = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let labels = form_urlencoded::parse(asked.metadata.as_bytes());

@@ -98,7 +98,7 @@ async fn create(
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Listing {
     #[serde(default, rename = "sandboxID")]
     sandbox: String,

@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::PathBuf};
 use axum::{
     body::Body,
     extract::{Path, State},
-    http::StatusCode,
+    http::{HeaderMap, StatusCode},
 };
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use super::Shared;
 use crate::{
     failure::{Failure, Result},
     limits::{BUILD_TIME, UPLOAD_BYTES},
+    request::content_length,
 };
 
 /// What an upload counts for at least, which bounds their number.
@@ -83,7 +84,8 @@ impl Uploads {
         self.all.lock().remove(ticket);
     }
 
-    async fn store(&self, ticket: &str, body: Body) -> Result<()> {
+    async fn store(&self, ticket: &str, expected_bytes: u64, body: Body) -> Result<()> {
+        self.grow(ticket, expected_bytes.min(UPLOAD_BYTES + 1))?;
         let (mut file, mut body, mut bytes) =
             (tokio::fs::File::from(tempfile::tempfile_in(&self.folder)?), body.into_data_stream(), 0);
         while let Some(data) = tokio::time::timeout(BUILD_TIME, body.next()).await.map_err(|_| unknown())? {
@@ -103,12 +105,12 @@ fn unknown() -> Failure {
     Failure::not_found("this upload's URL has been used, or has expired")
 }
 
-pub async fn receive(State(face): Shared, Path(ticket): Path<String>, body: Body) -> Result<()> {
+pub async fn receive(State(face): Shared, Path(ticket): Path<String>, headers: HeaderMap, body: Body) -> Result<()> {
     let was_begun = face.uploads.all.lock().get_mut(&ticket).map(|upload| std::mem::replace(&mut upload.begun, true));
     if was_begun != Some(false) {
         return Err(unknown());
     }
-    face.uploads.store(&ticket, body).await.inspect_err(|_| face.uploads.release(&ticket))
+    face.uploads.store(&ticket, content_length(&headers), body).await.inspect_err(|_| face.uploads.release(&ticket))
 }
 
 #[cfg(test)]
@@ -120,12 +122,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let uploads = Uploads::new(folder.path().into());
         let ticket = uploads.expect("a", "hash").unwrap();
-        uploads.store(&ticket, "data".into()).await.unwrap();
+        uploads.store(&ticket, 0, "data".into()).await.unwrap();
         assert!(uploads.claim("b", "hash").is_none());
         assert_eq!(uploads.claim("a", "hash").unwrap().1.metadata().unwrap().len(), 4);
         uploads.grow(&ticket, UPLOAD_BYTES).unwrap();
         assert!(uploads.expect("a", "more").is_err() && uploads.expect("b", "more").is_ok());
         uploads.release(&ticket);
-        assert!(uploads.expect("a", "more").is_ok());
+        let ticket = uploads.expect("a", "more").unwrap();
+        assert_eq!(uploads.store(&ticket, 100 << 30, "its start".into()).await.unwrap_err().status, 413);
     }
 }

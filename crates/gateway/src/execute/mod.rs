@@ -31,6 +31,7 @@ use self::{
 use crate::{
     caller::{self, Caller},
     failure::{self, Failure, Result},
+    request::refuse_query,
     settings::ExecuteSettings,
 };
 
@@ -82,12 +83,14 @@ pub fn router(daemon: Client, settings: ExecuteSettings) -> Router {
         .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let admit = || middleware::from_fn_with_state(daemon.clone(), caller::admit);
     Router::new()
-        .route("/execute/run", post(run).route_layer(admit()))
-        .route("/execute/interactive", post(interactive).route_layer(admit()))
         .route("/execute/status/{id}", get(status).route_layer(admit()))
         .route("/execute/logs/{id}", get(logs).route_layer(admit()))
         .route("/execute/cancel/{id}", delete(cancel).route_layer(admit()))
         .route("/execute/stream", get(socket::upgrade).route_layer(admit()))
+        .route_layer(middleware::from_fn(refuse_query))
+        .route("/execute/run", post(run).route_layer(admit()))
+        .route("/execute/interactive", post(interactive).route_layer(admit()))
+        .route_layer(middleware::from_fn(crate::json::limit))
         .route("/openapi.json", get(Json(document)))
         .fallback(async || Failure::not_found("there is no such route; /api/v1/openapi.json lists them"))
         .layer(middleware::map_response(|response| {
@@ -114,10 +117,10 @@ async fn submit(book: &Arc<Book>, caller: &Caller, run: Run, otherwise: Place) -
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
 struct Waiting {
     /// Answer with the result.
-    #[serde(default)]
-    wait: bool,
+    wait: Option<bool>,
 }
 
 /// Run code in a fresh sandbox with no network.
@@ -133,7 +136,7 @@ async fn run(
     Json(run): Json<Run>,
 ) -> Result<Response> {
     let entry = submit(&book, &caller, run, Place::Fresh).await?;
-    Ok(match wait {
+    Ok(match wait.unwrap_or(false) {
         true => Json(entry.ended().await).into_response(),
         false => (StatusCode::ACCEPTED, Json(Accepted { execution_id: entry.id.clone(), status: Status::Running }))
             .into_response(),
@@ -144,7 +147,15 @@ async fn run(
 ///
 /// With no `session_id` it makes a session, which ends when it is cancelled or has been unused for 15 minutes.
 #[utoipa::path(post, path = "/api/v1/execute/interactive", request_body = Run, responses((status = 200, body = Execution, description = "The result."), Refusals))]
-async fn interactive(State(book): Shared, caller: Caller, Json(run): Json<Run>) -> Result<Json<Execution>> {
+async fn interactive(
+    State(book): Shared,
+    caller: Caller,
+    Query(Waiting { wait }): Query<Waiting>,
+    Json(run): Json<Run>,
+) -> Result<Json<Execution>> {
+    if wait == Some(false) {
+        return Err(Failure::invalid("this route always waits; send the `session_id` to /run, which need not"));
+    }
     Ok(Json(submit(&book, &caller, run, Place::NewSession).await?.ended().await))
 }
 

@@ -29,6 +29,7 @@ use crate::{
 const PING_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Incoming {
     r#type: String,
     #[serde(default)]
@@ -113,7 +114,7 @@ async fn converse(mut socket: WebSocket, book: &Arc<Book>, caller: &Caller) -> O
 }
 
 async fn obey(text: &[u8], followed: &mut Option<Followed>, book: &Arc<Book>, caller: &Caller) -> Result<Vec<Value>> {
-    let Incoming { r#type, data } = serde_json::from_slice(text).map_err(Failure::invalid)?;
+    let Incoming { r#type, data } = crate::json::parse(text)?;
     let entry = match (&r#type[..], &*followed) {
         ("execute", Some(Followed { is_complete: false, .. })) => {
             return Err(Failure::invalid("an execution is running; wait for it, or cancel it"));
@@ -126,6 +127,9 @@ async fn obey(text: &[u8], followed: &mut Option<Followed>, book: &Arc<Book>, ca
             let mut changes = entry.state.subscribe();
             changes.mark_changed();
             &followed.insert(Followed { entry, changes, sent: [0; 2], is_complete: false }).entry
+        }
+        ("status" | "cancel", _) if !data.is_null() && data != json!({}) => {
+            return Err(Failure::invalid(format!("{type} takes no data: it is for this socket's last execution")));
         }
         ("status", Some(last)) => &last.entry,
         ("cancel", Some(last)) => {
