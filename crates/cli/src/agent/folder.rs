@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use sandtree_agent::ARCHIVE_BYTES;
 use sandtree_client::LocalFolder;
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::{NamedTempFile, TempDir, TempPath};
 
 use crate::{
     print,
@@ -66,7 +66,7 @@ pub fn needs_git() -> Result<()> {
 /// Git lets no patch reach outside the folder.
 pub fn apply(folder: &Path, patch: &Path) -> Result<()> {
     let refused = refused(folder, patch)?;
-    git_apply(folder, patch, refused.iter().map(|path| naming("--exclude=", path)))?;
+    git_apply(folder, patch, refused.iter().map(|path| exclude(path)))?;
     print::note(format_args!("The patch was applied to {}.", folder.display()));
     for path in refused {
         print::note(format_args!("Its change to {} was left out, as it could make git ignore less.", path.display()));
@@ -79,35 +79,39 @@ fn refused(folder: &Path, patch: &Path) -> Result<Vec<PathBuf>> {
     let paths = counts.split(|&byte| byte == 0).filter_map(|line| line.splitn(3, |&byte| byte == b'\t').nth(2));
     let paths: BTreeSet<_> = paths.map(|path| Path::new(OsStr::from_bytes(path))).collect();
     let rules = Rules::open(&folder.canonicalize()?)?;
-    let mut refused = Vec::new();
-    for &path in &paths {
-        let inner = path.parent().unwrap_or(path);
-        let allowed = !rules.depend_on(path)
-            && (!rules::is_gitignore(path)
-                || match patched(folder, patch, path)? {
-                    Some(text) => rules.descend(inner)?.allow(&text),
-                    None => rules.descend(inner)?.allow(b"") || inner != "" && holds_only(folder, inner, &paths),
-                });
-        refused.extend((!allowed).then(|| path.to_owned()));
+    let (mut refused, others): (Vec<&Path>, Vec<&Path>) = paths.iter().partition(|path| rules.depend_on(path));
+    let gitignores: Vec<_> = others.into_iter().filter(|path| rules::is_gitignore(path)).collect();
+    if !gitignores.is_empty() {
+        let trial = patched_copy(folder, patch, &paths)?;
+        for path in gitignores {
+            let (inner, mut text) = (path.parent().unwrap_or(path), Vec::new());
+            if let Ok(new) = LocalFolder::open(trial.path())?.open_file(path) {
+                new.take(MAX_RULES_BYTES + 1).read_to_end(&mut text)?;
+            }
+            let folder_goes = !trial.path().join(inner).exists() && holds_only(folder, inner, &paths);
+            if !folder_goes && !rules.descend(inner)?.allow(&text) {
+                refused.push(path);
+            }
+        }
     }
-    Ok(refused)
+    Ok(refused.into_iter().map(Path::to_owned).collect())
 }
 
-/// What the patch would make of one file, if it would leave a file.
-fn patched(folder: &Path, patch: &Path, path: &Path) -> Result<Option<Vec<u8>>> {
-    let scratch = tempfile::tempdir()?;
-    let copies = LocalFolder::open(scratch.path())?;
-    if let Ok(target) = fs::read_link(folder.join(path)) {
-        copies.symlink(&target, path)?;
-    } else if let Ok(mut old) = LocalFolder::open(folder)?.open_file(path) {
-        let copy = copies.begin_file(path)?;
-        io::copy(&mut old, &mut copy.file())?;
-        copy.land(old.metadata()?.mode())?;
+/// A temporary folder with what the patch would make of the paths that it names.
+fn patched_copy(folder: &Path, patch: &Path, paths: &BTreeSet<&Path>) -> Result<TempDir> {
+    let trial = tempfile::tempdir()?;
+    let (from, to) = (LocalFolder::open(folder)?, LocalFolder::open(trial.path())?);
+    for path in paths {
+        if let Ok(target) = fs::read_link(folder.join(path)) {
+            to.symlink(&target, path)?;
+        } else if let Ok(mut old) = from.open_file(path) {
+            let copy = to.begin_file(path)?;
+            io::copy(&mut old, &mut copy.file())?;
+            copy.land(old.metadata()?.mode())?;
+        }
     }
-    git_apply(scratch.path(), patch, [naming("--include=", path)])?;
-    let (Ok(new), mut text) = (copies.open_file(path), Vec::new()) else { return Ok(None) };
-    new.take(MAX_RULES_BYTES + 1).read_to_end(&mut text)?;
-    Ok(Some(text))
+    git_apply(trial.path(), patch, [])?;
+    Ok(trial)
 }
 
 /// Whether each file below `inner` is among `paths`, as when a patch removes a folder that holds nothing ignored.
@@ -120,10 +124,10 @@ fn holds_only(folder: &Path, inner: &Path, paths: &BTreeSet<&Path>) -> bool {
     fs::read_dir(folder.join(inner)).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(holds)))
 }
 
-/// An option of `git apply`, with a pattern that matches only this path.
-fn naming(option: &str, path: &Path) -> OsString {
+/// The option that makes `git apply` pass over this path alone.
+fn exclude(path: &Path) -> OsString {
     let escaped = path.as_os_str().as_bytes().iter().flat_map(|&byte| [b'\\', byte]);
-    OsString::from_vec(option.bytes().chain(escaped).collect())
+    OsString::from_vec("--exclude=".bytes().chain(escaped).collect())
 }
 
 fn git_apply(folder: &Path, patch: &Path, options: impl IntoIterator<Item = OsString>) -> Result<Vec<u8>> {
