@@ -2,11 +2,13 @@ import asyncio
 import errno
 import io
 import os
+import subprocess
 import tarfile
 import threading
 from pathlib import Path
 
 import pytest
+from services import PROGRAM
 
 import sandtree
 from sandtree import FileEventKind, FileKind
@@ -172,3 +174,25 @@ async def test_a_watch_sees_changes_from_the_start_of_its_block(box, abox, uniqu
             box.files.make_folder(f"{unique}/sub/new")
             expected = sandtree.FileEvent(kind=FileEventKind.CREATED, path="sub/new", is_folder=True)
             assert next(events) == await anext(async_events) == expected
+
+
+def test_an_upload_that_cannot_fit_is_refused_before_it_fills_the_disk(box, unique, tmp_path):
+    large, many = tmp_path / "large", tmp_path / "many"
+    many.mkdir()
+    for path, size in [(large, 100 << 30), *((many / str(number), 100 << 20) for number in range(1024))]:
+        path.touch()
+        os.truncate(path, size)
+    with large.open("rb") as file:
+        for upload in (
+            lambda: box.files.upload(large, unique),
+            lambda: box.files.write(unique, file),
+            lambda: box.files.upload_archive(file, "."),
+            lambda: box.files.upload_folder(many, "."),
+        ):
+            with pytest.raises(OSError, match=r"it needs 102\d\d\d MiB") as refused:
+                upload()
+            assert refused.value.errno == errno.ENOSPC
+        for source in (large, f"{many}/.", "-"):
+            ran = subprocess.run([PROGRAM, "cp", source, f"{box.id}:{unique}"], stdin=file, capture_output=True)
+            assert b"it needs 102" in ran.stderr, source
+            box.run(f"rm -df {unique}")

@@ -3,7 +3,8 @@
 use std::{
     ffi::{OsStr, OsString},
     fs::{self, DirBuilder, Permissions},
-    io,
+    io::{self, Seek},
+    os::fd::AsFd,
     os::unix::{
         ffi::OsStrExt,
         fs::{DirBuilderExt, PermissionsExt},
@@ -41,7 +42,10 @@ pub async fn run(client: &Client, Args { source, destination, user }: Args) -> R
         Direction::In(to) => {
             let files = client.sandbox(to.sandbox).files().user(user.unwrap_or_default());
             if source == "-" {
-                files.write_from(&to.path, tokio::io::stdin(), WriteOptions::default()).await?;
+                files
+                    .expecting_bytes(stdin_bytes().unwrap_or(0))
+                    .write_from(&to.path, tokio::io::stdin(), WriteOptions::default())
+                    .await?;
             } else {
                 upload(&files, Path::new(&source), Path::new(&to.path)).await?;
             }
@@ -59,6 +63,12 @@ pub async fn run(client: &Client, Args { source, destination, user }: Args) -> R
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// How much standard input has left, if it is a file.
+fn stdin_bytes() -> Option<u64> {
+    let mut file = fs::File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+    file.metadata().ok()?.len().checked_sub(file.stream_position().ok()?)
 }
 
 #[derive(Debug, PartialEq)]

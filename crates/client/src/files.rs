@@ -24,11 +24,12 @@ pub struct Files {
     /// All but the path.
     place: proto::FileRef,
     limit_bytes: Option<u64>,
+    expected_bytes: u64,
 }
 
 impl Files {
     pub(crate) fn new(connection: Connection, place: proto::FileRef) -> Self {
-        Self { connection, place, limit_bytes: None }
+        Self { connection, place, limit_bytes: None, expected_bytes: 0 }
     }
 
     /// Acts as this user. Empty is the sandbox's default.
@@ -42,6 +43,13 @@ impl Files {
     #[must_use]
     pub fn limit_bytes(self, limit: u64) -> Self {
         Self { limit_bytes: Some(limit), ..self }
+    }
+
+    /// How much [`Self::write_from`] or [`Self::upload_archive`] will send, so that what can't fit on the sandbox's disk
+    /// is refused at the start. The other uploads measure their own data.
+    #[must_use]
+    pub fn expecting_bytes(&self, expected_bytes: u64) -> Self {
+        Self { expected_bytes, ..self.clone() }
     }
 
     fn at(&self, path: &str) -> Option<proto::FileRef> {
@@ -151,7 +159,8 @@ impl Files {
 
     pub async fn write_with(&self, path: &str, data: impl Into<Bytes>, options: WriteOptions) -> Result<FileInfo> {
         let data = data.into();
-        self.connection.repeat(|| self.send_file(path, stream::iter([Ok(data.clone())]), options.mode)).await
+        let sized = self.expecting_bytes(data.len() as u64);
+        self.connection.repeat(|| sized.send_file(path, stream::iter([Ok(data.clone())]), options.mode)).await
     }
 
     /// Writes all that `reader` gives. If it fails, nothing is written. There is no retry, as it can't be read twice.
@@ -166,7 +175,7 @@ impl Files {
         mode: Option<u32>,
     ) -> Result<FileInfo> {
         use write_file_request::Part;
-        let header = proto::WriteFileHeader { file: self.at(path), mode };
+        let header = proto::WriteFileHeader { file: self.at(path), mode, expected_bytes: self.expected_bytes };
         let parts = Parts {
             first: Some(proto::WriteFileRequest { part: Some(Part::Header(header)) }),
             data: |data| proto::WriteFileRequest { part: Some(Part::Data(data)) },
@@ -183,7 +192,9 @@ impl Files {
             if !metadata.is_file() {
                 return Err(Error::Invalid(format!("{} is not a regular file", local.display())));
             }
-            self.send_file(path, transfer::file_chunks(file, local), Some(metadata.permissions().mode() & 0o777)).await
+            self.expecting_bytes(metadata.len())
+                .send_file(path, transfer::file_chunks(file, local), Some(metadata.permissions().mode() & 0o777))
+                .await
         };
         self.connection.repeat(attempt).await
     }
@@ -203,7 +214,8 @@ impl Files {
     /// Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times.
     /// Pipes, sockets and devices are left out.
     pub async fn upload_folder(&self, local: &Path, path: &str) -> Result<()> {
-        self.connection.repeat(|| self.send_archive(path, pack::folder(local.to_owned()), false)).await
+        let sized = self.expecting_bytes(pack::size(local.to_owned()).await);
+        self.connection.repeat(|| sized.send_archive(path, pack::folder(local.to_owned()), false)).await
     }
 
     /// Unpacks a tar archive into `path`. There is no retry, as it can't be read twice.
@@ -224,7 +236,11 @@ impl Files {
     ) -> Result<()> {
         use upload_folder_request::Part;
         let parts = Parts {
-            first: Some(proto::UploadFolderRequest { part: self.at(path).map(Part::Folder), keep_owners }),
+            first: Some(proto::UploadFolderRequest {
+                part: self.at(path).map(Part::Folder),
+                keep_owners,
+                expected_bytes: self.expected_bytes,
+            }),
             data: |data| proto::UploadFolderRequest { part: Some(Part::Data(data)), ..Default::default() },
             last: |total| proto::UploadFolderRequest { part: Some(Part::TotalBytes(total)), ..Default::default() },
         };

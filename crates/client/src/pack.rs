@@ -35,6 +35,24 @@ pub(crate) fn folder(root: PathBuf) -> impl Stream<Item = Result<Bytes>> {
     })
 }
 
+/// The bytes of all the folder's files. What can't be read is left out, and [`folder`] reports it.
+pub(crate) async fn size(root: PathBuf) -> u64 {
+    let measure = move || {
+        let (mut folders, mut bytes) = (vec![root], 0u64);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+                match entry.metadata() {
+                    Ok(found) if found.is_dir() => folders.push(entry.path()),
+                    Ok(found) if found.is_file() => bytes = bytes.saturating_add(found.len()),
+                    _ => {}
+                }
+            }
+        }
+        bytes
+    };
+    tokio::task::spawn_blocking(measure).await.unwrap_or(0)
+}
+
 fn append_all(builder: &mut Builder<Chunks>, root: &Path) -> Result<()> {
     let mut folders = vec![PathBuf::new()];
     while let Some(folder) = folders.pop() {

@@ -23,7 +23,7 @@ pub fn invalid(message: impl Into<String>) -> Failure {
 /// A failed system call. Running out of something is the cause whatever the step, so it overrides `reason`.
 pub fn os_failure(reason: Reason, what: impl Display, error: impl Into<io::Error>) -> Failure {
     let error = error.into();
-    let errno = error.raw_os_error().unwrap_or(0);
+    let errno = error.raw_os_error().unwrap_or(if reason == Reason::NoSpace { libc::ENOSPC } else { 0 });
     let reason = match errno {
         libc::ENOMEM | libc::EMFILE | libc::ENFILE => Reason::GuestExhausted,
         _ => reason,

@@ -20,6 +20,12 @@ def pack(root: Path) -> Iterator[bytes]:
     yield bytes(buffer) + bytes(2 * tarfile.BLOCKSIZE)
 
 
+def folder_size(root: Path) -> int:
+    """The bytes of all the files that `pack` takes."""
+    found = (os.lstat(os.path.join(folder, name)) for folder, _, names in os.walk(root) for name in names)
+    return sum(each.st_size for each in found if stat.S_ISREG(each.st_mode))
+
+
 def _pieces(root: Path) -> Iterator[bytes]:
     folders = [root]
     while folders:

@@ -6,6 +6,8 @@ import io
 import os
 import subprocess
 import sys
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import e2b
@@ -197,6 +199,25 @@ def test_json_with_too_many_values_is_refused_on_every_route_in_little_memory(sa
         answer = httpx.post(gateway.url + path, content=zeros, headers=headers, timeout=LONG)
         assert (answer.status_code, "50000 values" in answer.text) == (413, True), path
     assert peak_mib() < before + 100
+
+
+@pytest.mark.parametrize(
+    ("query", "kind"),
+    [
+        ("path=large", "application/octet-stream"),
+        ("path=large", "multipart/form-data; boundary=b"),
+        ("", "multipart/form-data; boundary=b"),
+    ],
+)
+def test_an_upload_that_cannot_fit_is_refused_at_its_start(sandbox, gateway, query, kind):
+    headers = {"X-Access-Token": sandbox._envd_access_token, "Content-Type": kind, "Content-Length": str(100 << 30)}
+    start = b'--b\r\nContent-Disposition: form-data; name="file"; filename="large"\r\n\r\n'
+    with closing(HTTPConnection(gateway.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", f"/files?{query}", start, headers)
+        with suppress(ConnectionError):
+            connection.send(bytes(16 << 20))
+        answer = connection.getresponse()
+        assert (answer.status, b"102400 MiB" in answer.read()) == (507, True)
 
 
 def test_an_unknown_filter_lists_nothing(gateway, key):

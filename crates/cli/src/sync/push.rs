@@ -169,5 +169,6 @@ async fn upload(applier: &Applier<'_>, steps: &[&Step], now: u64) -> Result<()> 
     }
     archive.into_inner()?.flush()?;
     file.rewind()?;
-    Ok(applier.pair.files.upload_archive(tokio::fs::File::from(file), &applier.pair.remote).await?)
+    let files = applier.pair.files.expecting_bytes(file.metadata()?.len());
+    Ok(files.upload_archive(tokio::fs::File::from(file), &applier.pair.remote).await?)
 }

@@ -136,7 +136,8 @@ impl FileService for Api {
         use write_file_request::Part as Sent;
         let (api, mut upload) = self.call(request)?;
         let Some(Sent::Header(header)) = next_part(&mut upload).await?.part else { return Err(out_of_order()) };
-        let mut job = api.job(header.file, Kind::Replace(work::Replace { mode: check_mode(header.mode)? })).await?;
+        let replace = work::Replace { mode: check_mode(header.mode)?, expected_bytes: header.expected_bytes };
+        let mut job = api.job(header.file, Kind::Replace(replace)).await?;
         let part = |message: v1::WriteFileRequest| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),
@@ -216,11 +217,12 @@ impl FileService for Api {
     ) -> Reply<v1::UploadFolderResponse> {
         use upload_folder_request::Part as Sent;
         let (api, mut upload) = self.call(request)?;
-        let v1::UploadFolderRequest { part: Some(Sent::Folder(folder)), keep_owners } = next_part(&mut upload).await?
+        let v1::UploadFolderRequest { part: Some(Sent::Folder(folder)), keep_owners, expected_bytes } =
+            next_part(&mut upload).await?
         else {
             return Err(out_of_order());
         };
-        let mut job = api.job(Some(folder), Kind::Unpack(work::Unpack { keep_owners })).await?;
+        let mut job = api.job(Some(folder), Kind::Unpack(work::Unpack { keep_owners, expected_bytes })).await?;
         let part = |message: v1::UploadFolderRequest| match message.part? {
             Sent::Data(data) => Some(Part::Data(data)),
             Sent::TotalBytes(total) => Some(Part::TotalBytes(total)),

@@ -7,13 +7,13 @@ use axum::{
     Extension, Json,
     body::Body,
     extract::{DefaultBodyLimit, Query, Request, State},
-    http::header,
+    http::{StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
     routing::{MethodRouter, get},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use sandtree_client::{ReadOptions, WriteOptions, proto::FileInfo};
+use sandtree_client::{ReadOptions, Sandbox, WriteOptions, proto::FileInfo};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncRead;
@@ -23,8 +23,11 @@ use super::{Face, Shared, Target};
 use crate::{
     caller::{self, stranger},
     failure::{Failure, Result},
-    request::Form,
+    request::{Form, content_length},
 };
+
+/// More than a form adds to its one file.
+const FORM_OVERHEAD_BYTES: u64 = 16 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -94,6 +97,7 @@ async fn upload(
         return Err(Failure::unsupported("metadata on files"));
     }
     let (files, headers) = (sandbox.files().user(&username), request.headers());
+    let length = content_length(headers);
     let shown = |info: FileInfo| json!({"name": base_name(&info.path), "type": "file", "path": info.path});
     if !caller::header(headers, "content-type").is_some_and(|kind| kind.starts_with("multipart/")) {
         let is_packed = caller::header(headers, "content-encoding") == Some("gzip");
@@ -101,8 +105,13 @@ async fn upload(
         let data: Pin<Box<dyn AsyncRead + Send>> =
             if is_packed { Box::pin(GzipDecoder::new(body)) } else { Box::pin(body) };
         return Ok(Json(json!([shown(
-            files.write_from(&resolve(&path, &username), data, WriteOptions::default()).await?
+            files.expecting_bytes(length).write_from(&resolve(&path, &username), data, WriteOptions::default()).await?
         )])));
+    }
+    // With a path, the form is one file.
+    let file_bytes = if path.is_empty() { 0 } else { length.saturating_sub(FORM_OVERHEAD_BYTES) };
+    if path.is_empty() {
+        refuse_larger_than(&sandbox, length).await?;
     }
     let (mut form, mut written) = (Form::open(request).await?, Vec::new());
     while let Some(field) = form.next_part().await? {
@@ -110,11 +119,22 @@ async fn upload(
             // A URL that was signed for one path writes no other.
             let path = resolve(if path.is_empty() { field.file_name().unwrap_or_default() } else { &path }, &username);
             let data = StreamReader::new(field.map_err(io::Error::other));
-            written.push(shown(files.write_from(&path, data, WriteOptions::default()).await?));
+            written
+                .push(shown(files.expecting_bytes(file_bytes).write_from(&path, data, WriteOptions::default()).await?));
         }
     }
     if written.is_empty() {
         return Err(Failure::invalid("the form has no field `file`"));
     }
     Ok(Json(written.into()))
+}
+
+/// A form doesn't give its files' sizes, and they may replace others or go to a file system in memory.
+async fn refuse_larger_than(sandbox: &Sandbox, form_bytes: u64) -> Result<()> {
+    let (size, mib) = (sandbox.info().await?.size.unwrap_or_default(), form_bytes >> 20);
+    if mib > u64::from(size.disk_mib) + u64::from(size.memory_mib) {
+        let message = format!("the upload has {mib} MiB, and the sandbox's disk has {} MiB", size.disk_mib);
+        return Err(Failure::new(StatusCode::INSUFFICIENT_STORAGE, message));
+    }
+    Ok(())
 }

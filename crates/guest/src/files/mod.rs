@@ -9,6 +9,7 @@ mod processes;
 mod read;
 mod rename;
 mod replace;
+mod room;
 mod staged;
 mod survey;
 pub mod swap;
@@ -120,7 +121,8 @@ fn perform(
     match kind {
         Kind::Read(range) => read::read(caller, path, &range).at("read", path).map(done),
         Kind::Replace(replace) => {
-            let landed = replace::replace(caller, path, mode(replace.mode)?).at("write", path)?;
+            let landed =
+                replace::replace(caller, path, mode(replace.mode)?, replace.expected_bytes).at("write", path)?;
             Ok(outcome::Kind::Info(info::describe(caller, path, &landed)))
         }
         Kind::Stat(stat) => info(path, stat.follow_links),
@@ -143,7 +145,7 @@ fn perform(
             info(path, true)
         }
         Kind::Pack(_) => pack::pack(caller, path).map(done),
-        Kind::Unpack(options) => unpack::unpack(caller, path, options.keep_owners).map(done),
+        Kind::Unpack(options) => unpack::unpack(caller, path, options.keep_owners, options.expected_bytes).map(done),
         Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
         Kind::Survey(survey) => {
             let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;

@@ -26,7 +26,7 @@ use rustix::{
 use super::{
     caller::{Caller, copy},
     error::{errno, require_regular},
-    read,
+    read, room,
     staged::{Staged, open_folder, path_of},
 };
 
@@ -44,7 +44,7 @@ const KERNEL_FILE_SYSTEMS: [libc::c_long; 7] = [
     libc::SECURITYFS_MAGIC,
 ];
 
-pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>) -> io::Result<Metadata> {
+pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>, expected_bytes: u64) -> io::Result<Metadata> {
     // The kernel's own walk comes first, since it knows which links may be followed.
     match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -60,8 +60,8 @@ pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>) -> io::Result<Me
         Ok((folder, File::from(old)))
     });
     match found {
-        Ok((folder, old)) => overwrite(caller, &folder, name, &old, mode),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => create(caller, parent, name, mode),
+        Ok((folder, old)) => overwrite(caller, &folder, name, &old, mode, expected_bytes),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => create(caller, parent, name, mode, expected_bytes),
         Err(error) => Err(error),
     }
 }
@@ -77,10 +77,17 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
     Err(errno(libc::ELOOP))
 }
 
-fn create(caller: &Caller, parent: &Path, name: &OsStr, mode: Option<u32>) -> io::Result<Metadata> {
+fn create(
+    caller: &Caller,
+    parent: &Path,
+    name: &OsStr,
+    mode: Option<u32>,
+    expected_bytes: u64,
+) -> io::Result<Metadata> {
     // The parents are made last, so that an abandoned write leaves none.
     let nearest = parent.ancestors().find(|folder| folder.exists()).unwrap_or(parent);
     let mut staged = Staged::new(caller, &open_folder(nearest)?)?;
+    room::check_file(&staged.file, expected_bytes)?;
     caller.receive(&staged.file)?;
     staged.file.set_permissions(Permissions::from_mode(mode.unwrap_or(0o644)))?;
     caller.carry_on()?;
@@ -89,7 +96,14 @@ fn create(caller: &Caller, parent: &Path, name: &OsStr, mode: Option<u32>) -> io
     staged.file.metadata()
 }
 
-fn overwrite(caller: &Caller, folder: &OwnedFd, name: &OsStr, old: &File, mode: Option<u32>) -> io::Result<Metadata> {
+fn overwrite(
+    caller: &Caller,
+    folder: &OwnedFd,
+    name: &OsStr,
+    old: &File,
+    mode: Option<u32>,
+    expected_bytes: u64,
+) -> io::Result<Metadata> {
     let old_path = PathBuf::from(path_of(old));
     let before = old.metadata()?;
     require_regular(&before)?;
@@ -107,6 +121,7 @@ fn overwrite(caller: &Caller, folder: &OwnedFd, name: &OsStr, old: &File, mode: 
 
     // As root, because the right to write a file doesn't depend on its folder.
     let mut staged = caller.as_root(|| Staged::new(caller, folder))?;
+    room::check_file(&staged.file, expected_bytes)?;
     caller.receive(&staged.file)?;
     caller.carry_on()?;
     // Its mode or owner may have changed during a long upload.

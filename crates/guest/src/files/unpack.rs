@@ -23,6 +23,7 @@ use super::{
     caller::{Caller, copy},
     change::discard_if_expected,
     error::At,
+    room,
     staged::{Staged, open_folder, path_of, temporary_name},
     swap,
 };
@@ -33,7 +34,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The kernel gives up on a `..` in a link whenever anything is renamed at the same moment.
 const RESOLVE_TRIES: usize = 64;
 
-pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool) -> Result<()> {
+pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool, expected_bytes: u64) -> Result<()> {
     let root = match open_folder(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             fs::create_dir_all(path).and_then(|()| open_folder(path))
@@ -44,6 +45,7 @@ pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool) -> Result<()> {
     let resolve = if path == Path::new("/") { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::BENEATH };
     let mut target =
         Target { caller, root: root.at("unpack into", path)?, resolve, keep_owners, folders: BTreeMap::new() };
+    room::check_folder(&target.root, expected_bytes).at("unpack into", path)?;
     let unpacked = target.unpack_all(path);
     unpacked.and(target.finish_folders(path))?;
     // The archive's padding follows its last entry, and the sender must be able to send that too.
@@ -121,6 +123,7 @@ impl Target<'_> {
         let kind = entry.header().entry_type();
         if !kind.is_symlink() && !kind.is_hard_link() {
             let mut staged = Staged::new(self.caller, folder)?;
+            room::check_file(&staged.file, entry.size())?;
             if copy(&mut *entry, &staged.file)? != entry.size() {
                 return Err(io::Error::other("the archive ends in the middle of it"));
             }
@@ -217,7 +220,8 @@ fn outside() -> io::Error {
 
 /// An error that doesn't come from the kernel is the archive's fault.
 fn malformed(error: io::Error) -> io::Error {
-    if error.raw_os_error().is_some() { error } else { io::Error::new(io::ErrorKind::InvalidData, error) }
+    let is_ours = error.raw_os_error().is_some() || error.kind() == io::ErrorKind::StorageFull;
+    if is_ours { error } else { io::Error::new(io::ErrorKind::InvalidData, error) }
 }
 
 struct Rationed<'a> {

@@ -3,7 +3,7 @@ use wire::file_work::{List, MakeFolder, Move, Read, Remove, Replace, SetAttribut
 use super::*;
 
 const READ: Kind = Kind::Read(Read { offset: 0, length: None });
-const REPLACE: Kind = Kind::Replace(Replace { mode: None });
+const REPLACE: Kind = Kind::Replace(Replace { mode: None, expected_bytes: 0 });
 
 #[test]
 fn a_file_comes_back_as_it_was_written() {
@@ -51,7 +51,7 @@ fn a_write_follows_links_and_keeps_what_the_file_had() {
     let info = guest.upload("link", REPLACE, b"1").info();
     assert_eq!((info.uid, info.gid, info.mode), (7, TEAM, 0o664));
     assert_eq!(rustix::fs::getxattr(&file, "user.note", &mut [0u8; 8]), Ok(4));
-    let with_mode = Kind::Replace(Replace { mode: Some(0o777) });
+    let with_mode = Kind::Replace(Replace { mode: Some(0o777), expected_bytes: 0 });
     assert_eq!(guest.upload("link", with_mode.clone(), b"x").reason(), Reason::FilePermission);
     assert_eq!(guest.upload("dangling", with_mode, b"2").info().mode, 0o777);
     guest.upload("one", REPLACE, b"3").info();

@@ -5,7 +5,7 @@ use wire::file_work::{Pack, Remove, Replace, Unpack, Watch};
 
 use super::*;
 
-const UNPACK: Kind = Kind::Unpack(Unpack { keep_owners: false });
+const UNPACK: Kind = Kind::Unpack(Unpack { keep_owners: false, expected_bytes: 0 });
 
 /// Entries of a kind, a name, and a link's target or a file's content.
 fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
@@ -149,7 +149,7 @@ fn a_recursive_watch_follows_new_and_moved_folders() {
     watching.until(&mut guest, Event::Created, "a/deep/file");
     guest.script("user", "mv top/a top/b");
     watching.until(&mut guest, Event::Created, "b/deep/file");
-    guest.upload("top/b/deep/file", Kind::Replace(Replace { mode: None }), b"new").info();
+    guest.upload("top/b/deep/file", Kind::Replace(Replace { mode: None, expected_bytes: 0 }), b"new").info();
     assert_eq!(watching.until(&mut guest, Event::Modified, "b/deep/file"), ["b/deep/file"]);
     guest.script("user", "rm top/b/deep/file");
     watching.until(&mut guest, Event::Removed, "b/deep/file");

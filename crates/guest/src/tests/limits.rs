@@ -7,7 +7,7 @@ use wire::file_work::{Pack, Remove, Replace, Stat, Unpack, Watch};
 
 use super::*;
 
-const REPLACE: Kind = Kind::Replace(Replace { mode: None });
+const REPLACE: Kind = Kind::Replace(Replace { mode: None, expected_bytes: 0 });
 
 fn succeeded(ended: Ended) -> bool {
     !matches!(ended.end, End::Failure(_))
@@ -46,6 +46,30 @@ fn a_transfer_past_the_limit_waits_its_turn() {
 }
 
 #[test]
+fn an_upload_that_cannot_fit_is_refused_before_its_data_comes() {
+    let (mut guest, expected_bytes) = (Guest::new(), 1 << 60);
+    guest.script("user", "echo old > old");
+    let mut header = tar::Header::new_gnu();
+    header.set_path("large").unwrap();
+    header.set_mode(0o644);
+    header.set_size(expected_bytes);
+    header.set_cksum();
+    for (path, kind, start) in [
+        ("new", Kind::Replace(Replace { mode: None, expected_bytes }), &[][..]),
+        ("old", Kind::Replace(Replace { mode: None, expected_bytes }), &[]),
+        ("", Kind::Unpack(Unpack { keep_owners: false, expected_bytes }), &[]),
+        ("", Kind::Unpack(Unpack::default()), header.as_bytes()),
+    ] {
+        let task = guest.start_file(path, kind);
+        if !start.is_empty() {
+            guest.write(task, 0, start, false);
+        }
+        let End::Failure(failure) = guest.finish(task).end else { panic!("{path:?} was written") };
+        assert!(failure.reason() == Reason::NoSpace && failure.message.contains("MiB free"), "{failure:?}");
+    }
+}
+
+#[test]
 fn a_removal_goes_only_so_deep() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
@@ -76,7 +100,11 @@ fn an_archives_entry_has_only_so_much_in_its_headers() {
         header.set_size(0);
         header.set_mode(0o644);
         archive.append_data(&mut header, "file", io::empty()).unwrap();
-        succeeded(guest.upload("", Kind::Unpack(Unpack { keep_owners: false }), &archive.into_inner().unwrap()))
+        succeeded(guest.upload(
+            "",
+            Kind::Unpack(Unpack { keep_owners: false, expected_bytes: 0 }),
+            &archive.into_inner().unwrap(),
+        ))
     });
     assert_eq!(unpacked, [true, false]);
 }

@@ -1,5 +1,6 @@
 """A sandbox's files, or a snapshot's."""
 
+import io
 import os
 import stat
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from sandtree import _proto as pb
 from sandtree._data import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, Limit, Whole, chunks
 from sandtree._local import LocalFolder
-from sandtree._pack import pack
+from sandtree._pack import folder_size, pack
 from sandtree._proto import rpc
 from sandtree._unpack import unpack
 from sandtree._wire import decode
@@ -69,9 +70,10 @@ class AsyncFiles:
 
         `data` is text, bytes, a binary file or an iterable of bytes. The last two are never sent a second time.
         """
+        size = _known_size(data)
         if isinstance(data, Whole):
-            return await self._connection.repeat(lambda: self._write(path, chunks(data), mode))
-        return await self._write(path, runtime.blocking_chunks(data), mode)
+            return await self._connection.repeat(lambda: self._write(path, chunks(data), mode, size))
+        return await self._write(path, runtime.blocking_chunks(data), mode, size)
 
     async def stat(self, path: AnyPath, *, follow_links: bool = False) -> FileInfo:
         request = pb.StatFileRequest(file=self._at(path), follow_links=follow_links)
@@ -113,10 +115,11 @@ class AsyncFiles:
 
     async def upload(self, local: AnyPath, path: AnyPath) -> FileInfo:
         """Copies a local file in, with its permission bits."""
-        mode = (await runtime.blocking(lambda: os.stat(local))).st_mode
+        found = await runtime.blocking(lambda: os.stat(local))
+        mode, size = found.st_mode, found.st_size
         if not stat.S_ISREG(mode):
             raise InvalidArgumentError(f"{os.fspath(local)} is not a regular file; for a folder, use upload_folder")
-        return await self._connection.repeat(lambda: self._write(path, file_chunks(local), mode & 0o777))
+        return await self._connection.repeat(lambda: self._write(path, file_chunks(local), mode & 0o777, size))
 
     async def download(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> FileInfo:
         """Copies a file out, with its permission bits and time, into a folder that exists.
@@ -136,11 +139,12 @@ class AsyncFiles:
     async def upload_folder(self, local: AnyPath, path: AnyPath) -> None:
         """Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times."""
         await runtime.blocking(lambda: os.scandir(local).close())
-        await self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path))
+        size = await runtime.blocking(lambda: folder_size(Path(local)))
+        await self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path, size))
 
     async def upload_archive(self, archive: runtime.Source, path: AnyPath, *, keep_owners: bool = False) -> None:
         """Unpacks an uncompressed tar archive into `path`. Root can `keep_owners`, which go by their ids."""
-        await self._upload_archive(runtime.blocking_chunks(archive), path, keep_owners)
+        await self._upload_archive(runtime.blocking_chunks(archive), path, _known_size(archive), keep_owners)
 
     async def download_folder(
         self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES, outward_links: bool = True
@@ -183,8 +187,8 @@ class AsyncFiles:
     def _at(self, path: AnyPath) -> pb.FileRef:
         return pb.FileRef(sandbox_id=self._sandbox_id, snapshot=self._snapshot, path=os.fspath(path), user=self._user)
 
-    async def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None) -> FileInfo:
-        header = pb.WriteFileHeader(file=self._at(path), mode=mode)
+    async def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None, size: int) -> FileInfo:
+        header = pb.WriteFileHeader(file=self._at(path), mode=mode, expected_bytes=size)
 
         def requests() -> Iterator[pb.WriteFileRequest]:
             yield pb.WriteFileRequest(header=header)
@@ -196,11 +200,13 @@ class AsyncFiles:
 
         return decode(FileInfo, (await self._transport.upload(rpc.WRITE_FILE, requests())).info)
 
-    async def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath, keep_owners: bool = False) -> None:
+    async def _upload_archive(
+        self, pieces: Iterable[bytes], path: AnyPath, size: int, keep_owners: bool = False
+    ) -> None:
         folder = self._at(path)
 
         def requests() -> Iterator[pb.UploadFolderRequest]:
-            yield pb.UploadFolderRequest(folder=folder, keep_owners=keep_owners)
+            yield pb.UploadFolderRequest(folder=folder, keep_owners=keep_owners, expected_bytes=size)
             total = 0
             for piece in pieces:
                 total += len(piece)
@@ -221,6 +227,19 @@ def land(target: Path, pieces: Iterable[bytes], mode: int, modified: float) -> N
 def file_chunks(path: AnyPath) -> Iterator[bytes]:
     with open(path, "rb") as file:
         yield from chunks(file)
+
+
+def _known_size(source: runtime.Source) -> int:
+    """At least this many bytes will be sent. It is zero for a stream of unknown length."""
+    if isinstance(source, Whole):
+        return len(source) if isinstance(source, str) else memoryview(source).nbytes
+    if isinstance(source, io.BytesIO):
+        return max(0, source.getbuffer().nbytes - source.tell())
+    # Other readers, such as gzip's, may give the number of a file that has another size.
+    raw = getattr(source, "raw", source)
+    if isinstance(source, io.IOBase) and isinstance(raw, io.FileIO) and raw.seekable():
+        return max(0, os.fstat(raw.fileno()).st_size - source.tell())
+    return 0
 
 
 def _limited(messages: Iterator[pb.ReadFileResponse | pb.DownloadFolderResponse], limit: int) -> Iterator[bytes]:

@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/v1/files.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"K\n\x07\x46ileRef\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08snapshot\x18\x04 \x01(\t\"\x88\x02\n\x08\x46ileInfo\x12\x0c\n\x04path\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.sandtree.v1.FileKind\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0b\n\x03uid\x18\x05 \x01(\r\x12\x0b\n\x03gid\x18\x06 \x01(\r\x12\r\n\x05owner\x18\x07 \x01(\t\x12\r\n\x05group\x18\x08 \x01(\t\x12/\n\x0bmodify_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0blink_target\x18\n \x01(\t\x12/\n\x0b\x63hange_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"e\n\x0fReadFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x13\n\x06length\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_length\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"Q\n\x0fWriteFileHeader\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\"q\n\x10WriteFileRequest\x12.\n\x06header\x18\x01 \x01(\x0b\x32\x1c.sandtree.v1.WriteFileHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x42\x06\n\x04part\"8\n\x11WriteFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"K\n\x0fStatFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x14\n\x0c\x66ollow_links\x18\x02 \x01(\x08\"7\n\x10StatFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"`\n\x11ListFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"U\n\x12ListFolderResponse\x12&\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.FileInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x11MakeFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\"9\n\x12MakeFolderResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"J\n\x0fMoveFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t\"7\n\x10MoveFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"c\n\x11RemoveFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\trecursive\x18\x02 \x01(\x08\x12\x17\n\x0f\x65xpected_sha256\x18\x03 \x01(\t\"\x14\n\x12RemoveFileResponse\"i\n\x18SetFileAttributesRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05owner\x18\x03 \x01(\tB\x07\n\x05_mode\"@\n\x19SetFileAttributesResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"=\n\x15\x44ownloadFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\"&\n\x16\x44ownloadFolderResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x81\x01\n\x13UploadFolderRequest\x12&\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRefH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x12\x13\n\x0bkeep_owners\x18\x04 \x01(\x08\x42\x06\n\x04part\"\x16\n\x14UploadFolderResponse\"M\n\x12WatchFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\trecursive\x18\x02 \x01(\x08\"V\n\tFileEvent\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.sandtree.v1.FileEventKind\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tis_folder\x18\x03 \x01(\x08\"=\n\x13WatchFolderResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.sandtree.v1.FileEvent*x\n\x08\x46ileKind\x12\x19\n\x15\x46ILE_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x46ILE_KIND_FILE\x10\x01\x12\x14\n\x10\x46ILE_KIND_FOLDER\x10\x02\x12\x12\n\x0e\x46ILE_KIND_LINK\x10\x03\x12\x13\n\x0f\x46ILE_KIND_OTHER\x10\x04*\xa6\x01\n\rFileEventKind\x12\x1f\n\x1b\x46ILE_EVENT_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x46ILE_EVENT_KIND_CREATED\x10\x01\x12\x1c\n\x18\x46ILE_EVENT_KIND_MODIFIED\x10\x02\x12\x1b\n\x17\x46ILE_EVENT_KIND_REMOVED\x10\x03\x12\x1c\n\x18\x46ILE_EVENT_KIND_OVERFLOW\x10\x04\x32\x91\x07\n\x0b\x46ileService\x12I\n\x08ReadFile\x12\x1c.sandtree.v1.ReadFileRequest\x1a\x1d.sandtree.v1.ReadFileResponse0\x01\x12L\n\tWriteFile\x12\x1d.sandtree.v1.WriteFileRequest\x1a\x1e.sandtree.v1.WriteFileResponse(\x01\x12G\n\x08StatFile\x12\x1c.sandtree.v1.StatFileRequest\x1a\x1d.sandtree.v1.StatFileResponse\x12M\n\nListFolder\x12\x1e.sandtree.v1.ListFolderRequest\x1a\x1f.sandtree.v1.ListFolderResponse\x12M\n\nMakeFolder\x12\x1e.sandtree.v1.MakeFolderRequest\x1a\x1f.sandtree.v1.MakeFolderResponse\x12G\n\x08MoveFile\x12\x1c.sandtree.v1.MoveFileRequest\x1a\x1d.sandtree.v1.MoveFileResponse\x12M\n\nRemoveFile\x12\x1e.sandtree.v1.RemoveFileRequest\x1a\x1f.sandtree.v1.RemoveFileResponse\x12\x62\n\x11SetFileAttributes\x12%.sandtree.v1.SetFileAttributesRequest\x1a&.sandtree.v1.SetFileAttributesResponse\x12[\n\x0e\x44ownloadFolder\x12\".sandtree.v1.DownloadFolderRequest\x1a#.sandtree.v1.DownloadFolderResponse0\x01\x12U\n\x0cUploadFolder\x12 .sandtree.v1.UploadFolderRequest\x1a!.sandtree.v1.UploadFolderResponse(\x01\x12R\n\x0bWatchFolder\x12\x1f.sandtree.v1.WatchFolderRequest\x1a .sandtree.v1.WatchFolderResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/v1/files.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"K\n\x07\x46ileRef\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08snapshot\x18\x04 \x01(\t\"\x88\x02\n\x08\x46ileInfo\x12\x0c\n\x04path\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.sandtree.v1.FileKind\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0b\n\x03uid\x18\x05 \x01(\r\x12\x0b\n\x03gid\x18\x06 \x01(\r\x12\r\n\x05owner\x18\x07 \x01(\t\x12\r\n\x05group\x18\x08 \x01(\t\x12/\n\x0bmodify_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0blink_target\x18\n \x01(\t\x12/\n\x0b\x63hange_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"e\n\x0fReadFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x13\n\x06length\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_length\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"i\n\x0fWriteFileHeader\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0e\x65xpected_bytes\x18\x03 \x01(\x04\x42\x07\n\x05_mode\"q\n\x10WriteFileRequest\x12.\n\x06header\x18\x01 \x01(\x0b\x32\x1c.sandtree.v1.WriteFileHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x42\x06\n\x04part\"8\n\x11WriteFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"K\n\x0fStatFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x14\n\x0c\x66ollow_links\x18\x02 \x01(\x08\"7\n\x10StatFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"`\n\x11ListFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"U\n\x12ListFolderResponse\x12&\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.FileInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x11MakeFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\"9\n\x12MakeFolderResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"J\n\x0fMoveFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t\"7\n\x10MoveFileResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"c\n\x11RemoveFileRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\trecursive\x18\x02 \x01(\x08\x12\x17\n\x0f\x65xpected_sha256\x18\x03 \x01(\t\"\x14\n\x12RemoveFileResponse\"i\n\x18SetFileAttributesRequest\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\x04mode\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05owner\x18\x03 \x01(\tB\x07\n\x05_mode\"@\n\x19SetFileAttributesResponse\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"=\n\x15\x44ownloadFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\"&\n\x16\x44ownloadFolderResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x99\x01\n\x13UploadFolderRequest\x12&\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRefH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x12\x13\n\x0bkeep_owners\x18\x04 \x01(\x08\x12\x16\n\x0e\x65xpected_bytes\x18\x05 \x01(\x04\x42\x06\n\x04part\"\x16\n\x14UploadFolderResponse\"M\n\x12WatchFolderRequest\x12$\n\x06\x66older\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.FileRef\x12\x11\n\trecursive\x18\x02 \x01(\x08\"V\n\tFileEvent\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.sandtree.v1.FileEventKind\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tis_folder\x18\x03 \x01(\x08\"=\n\x13WatchFolderResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.sandtree.v1.FileEvent*x\n\x08\x46ileKind\x12\x19\n\x15\x46ILE_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x46ILE_KIND_FILE\x10\x01\x12\x14\n\x10\x46ILE_KIND_FOLDER\x10\x02\x12\x12\n\x0e\x46ILE_KIND_LINK\x10\x03\x12\x13\n\x0f\x46ILE_KIND_OTHER\x10\x04*\xa6\x01\n\rFileEventKind\x12\x1f\n\x1b\x46ILE_EVENT_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x46ILE_EVENT_KIND_CREATED\x10\x01\x12\x1c\n\x18\x46ILE_EVENT_KIND_MODIFIED\x10\x02\x12\x1b\n\x17\x46ILE_EVENT_KIND_REMOVED\x10\x03\x12\x1c\n\x18\x46ILE_EVENT_KIND_OVERFLOW\x10\x04\x32\x91\x07\n\x0b\x46ileService\x12I\n\x08ReadFile\x12\x1c.sandtree.v1.ReadFileRequest\x1a\x1d.sandtree.v1.ReadFileResponse0\x01\x12L\n\tWriteFile\x12\x1d.sandtree.v1.WriteFileRequest\x1a\x1e.sandtree.v1.WriteFileResponse(\x01\x12G\n\x08StatFile\x12\x1c.sandtree.v1.StatFileRequest\x1a\x1d.sandtree.v1.StatFileResponse\x12M\n\nListFolder\x12\x1e.sandtree.v1.ListFolderRequest\x1a\x1f.sandtree.v1.ListFolderResponse\x12M\n\nMakeFolder\x12\x1e.sandtree.v1.MakeFolderRequest\x1a\x1f.sandtree.v1.MakeFolderResponse\x12G\n\x08MoveFile\x12\x1c.sandtree.v1.MoveFileRequest\x1a\x1d.sandtree.v1.MoveFileResponse\x12M\n\nRemoveFile\x12\x1e.sandtree.v1.RemoveFileRequest\x1a\x1f.sandtree.v1.RemoveFileResponse\x12\x62\n\x11SetFileAttributes\x12%.sandtree.v1.SetFileAttributesRequest\x1a&.sandtree.v1.SetFileAttributesResponse\x12[\n\x0e\x44ownloadFolder\x12\".sandtree.v1.DownloadFolderRequest\x1a#.sandtree.v1.DownloadFolderResponse0\x01\x12U\n\x0cUploadFolder\x12 .sandtree.v1.UploadFolderRequest\x1a!.sandtree.v1.UploadFolderResponse(\x01\x12R\n\x0bWatchFolder\x12\x1f.sandtree.v1.WatchFolderRequest\x1a .sandtree.v1.WatchFolderResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandtree._proto.files_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FILEKIND']._serialized_start=2193
-  _globals['_FILEKIND']._serialized_end=2313
-  _globals['_FILEEVENTKIND']._serialized_start=2316
-  _globals['_FILEEVENTKIND']._serialized_end=2482
+  _globals['_FILEKIND']._serialized_start=2241
+  _globals['_FILEKIND']._serialized_end=2361
+  _globals['_FILEEVENTKIND']._serialized_start=2364
+  _globals['_FILEEVENTKIND']._serialized_end=2530
   _globals['_FILEREF']._serialized_start=73
   _globals['_FILEREF']._serialized_end=148
   _globals['_FILEINFO']._serialized_start=151
@@ -45,49 +45,49 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READFILERESPONSE']._serialized_start=520
   _globals['_READFILERESPONSE']._serialized_end=552
   _globals['_WRITEFILEHEADER']._serialized_start=554
-  _globals['_WRITEFILEHEADER']._serialized_end=635
-  _globals['_WRITEFILEREQUEST']._serialized_start=637
-  _globals['_WRITEFILEREQUEST']._serialized_end=750
-  _globals['_WRITEFILERESPONSE']._serialized_start=752
-  _globals['_WRITEFILERESPONSE']._serialized_end=808
-  _globals['_STATFILEREQUEST']._serialized_start=810
-  _globals['_STATFILEREQUEST']._serialized_end=885
-  _globals['_STATFILERESPONSE']._serialized_start=887
-  _globals['_STATFILERESPONSE']._serialized_end=942
-  _globals['_LISTFOLDERREQUEST']._serialized_start=944
-  _globals['_LISTFOLDERREQUEST']._serialized_end=1040
-  _globals['_LISTFOLDERRESPONSE']._serialized_start=1042
-  _globals['_LISTFOLDERRESPONSE']._serialized_end=1127
-  _globals['_MAKEFOLDERREQUEST']._serialized_start=1129
-  _globals['_MAKEFOLDERREQUEST']._serialized_end=1214
-  _globals['_MAKEFOLDERRESPONSE']._serialized_start=1216
-  _globals['_MAKEFOLDERRESPONSE']._serialized_end=1273
-  _globals['_MOVEFILEREQUEST']._serialized_start=1275
-  _globals['_MOVEFILEREQUEST']._serialized_end=1349
-  _globals['_MOVEFILERESPONSE']._serialized_start=1351
-  _globals['_MOVEFILERESPONSE']._serialized_end=1406
-  _globals['_REMOVEFILEREQUEST']._serialized_start=1408
-  _globals['_REMOVEFILEREQUEST']._serialized_end=1507
-  _globals['_REMOVEFILERESPONSE']._serialized_start=1509
-  _globals['_REMOVEFILERESPONSE']._serialized_end=1529
-  _globals['_SETFILEATTRIBUTESREQUEST']._serialized_start=1531
-  _globals['_SETFILEATTRIBUTESREQUEST']._serialized_end=1636
-  _globals['_SETFILEATTRIBUTESRESPONSE']._serialized_start=1638
-  _globals['_SETFILEATTRIBUTESRESPONSE']._serialized_end=1702
-  _globals['_DOWNLOADFOLDERREQUEST']._serialized_start=1704
-  _globals['_DOWNLOADFOLDERREQUEST']._serialized_end=1765
-  _globals['_DOWNLOADFOLDERRESPONSE']._serialized_start=1767
-  _globals['_DOWNLOADFOLDERRESPONSE']._serialized_end=1805
-  _globals['_UPLOADFOLDERREQUEST']._serialized_start=1808
-  _globals['_UPLOADFOLDERREQUEST']._serialized_end=1937
-  _globals['_UPLOADFOLDERRESPONSE']._serialized_start=1939
-  _globals['_UPLOADFOLDERRESPONSE']._serialized_end=1961
-  _globals['_WATCHFOLDERREQUEST']._serialized_start=1963
-  _globals['_WATCHFOLDERREQUEST']._serialized_end=2040
-  _globals['_FILEEVENT']._serialized_start=2042
-  _globals['_FILEEVENT']._serialized_end=2128
-  _globals['_WATCHFOLDERRESPONSE']._serialized_start=2130
-  _globals['_WATCHFOLDERRESPONSE']._serialized_end=2191
-  _globals['_FILESERVICE']._serialized_start=2485
-  _globals['_FILESERVICE']._serialized_end=3398
+  _globals['_WRITEFILEHEADER']._serialized_end=659
+  _globals['_WRITEFILEREQUEST']._serialized_start=661
+  _globals['_WRITEFILEREQUEST']._serialized_end=774
+  _globals['_WRITEFILERESPONSE']._serialized_start=776
+  _globals['_WRITEFILERESPONSE']._serialized_end=832
+  _globals['_STATFILEREQUEST']._serialized_start=834
+  _globals['_STATFILEREQUEST']._serialized_end=909
+  _globals['_STATFILERESPONSE']._serialized_start=911
+  _globals['_STATFILERESPONSE']._serialized_end=966
+  _globals['_LISTFOLDERREQUEST']._serialized_start=968
+  _globals['_LISTFOLDERREQUEST']._serialized_end=1064
+  _globals['_LISTFOLDERRESPONSE']._serialized_start=1066
+  _globals['_LISTFOLDERRESPONSE']._serialized_end=1151
+  _globals['_MAKEFOLDERREQUEST']._serialized_start=1153
+  _globals['_MAKEFOLDERREQUEST']._serialized_end=1238
+  _globals['_MAKEFOLDERRESPONSE']._serialized_start=1240
+  _globals['_MAKEFOLDERRESPONSE']._serialized_end=1297
+  _globals['_MOVEFILEREQUEST']._serialized_start=1299
+  _globals['_MOVEFILEREQUEST']._serialized_end=1373
+  _globals['_MOVEFILERESPONSE']._serialized_start=1375
+  _globals['_MOVEFILERESPONSE']._serialized_end=1430
+  _globals['_REMOVEFILEREQUEST']._serialized_start=1432
+  _globals['_REMOVEFILEREQUEST']._serialized_end=1531
+  _globals['_REMOVEFILERESPONSE']._serialized_start=1533
+  _globals['_REMOVEFILERESPONSE']._serialized_end=1553
+  _globals['_SETFILEATTRIBUTESREQUEST']._serialized_start=1555
+  _globals['_SETFILEATTRIBUTESREQUEST']._serialized_end=1660
+  _globals['_SETFILEATTRIBUTESRESPONSE']._serialized_start=1662
+  _globals['_SETFILEATTRIBUTESRESPONSE']._serialized_end=1726
+  _globals['_DOWNLOADFOLDERREQUEST']._serialized_start=1728
+  _globals['_DOWNLOADFOLDERREQUEST']._serialized_end=1789
+  _globals['_DOWNLOADFOLDERRESPONSE']._serialized_start=1791
+  _globals['_DOWNLOADFOLDERRESPONSE']._serialized_end=1829
+  _globals['_UPLOADFOLDERREQUEST']._serialized_start=1832
+  _globals['_UPLOADFOLDERREQUEST']._serialized_end=1985
+  _globals['_UPLOADFOLDERRESPONSE']._serialized_start=1987
+  _globals['_UPLOADFOLDERRESPONSE']._serialized_end=2009
+  _globals['_WATCHFOLDERREQUEST']._serialized_start=2011
+  _globals['_WATCHFOLDERREQUEST']._serialized_end=2088
+  _globals['_FILEEVENT']._serialized_start=2090
+  _globals['_FILEEVENT']._serialized_end=2176
+  _globals['_WATCHFOLDERRESPONSE']._serialized_start=2178
+  _globals['_WATCHFOLDERRESPONSE']._serialized_end=2239
+  _globals['_FILESERVICE']._serialized_start=2533
+  _globals['_FILESERVICE']._serialized_end=3446
 # @@protoc_insertion_point(module_scope)

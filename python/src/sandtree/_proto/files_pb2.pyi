@@ -88,12 +88,14 @@ class ReadFileResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class WriteFileHeader(_message.Message):
-    __slots__ = ("file", "mode")
+    __slots__ = ("file", "mode", "expected_bytes")
     FILE_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     file: FileRef
     mode: int
-    def __init__(self, file: _Optional[_Union[FileRef, _Mapping]] = ..., mode: _Optional[int] = ...) -> None: ...
+    expected_bytes: int
+    def __init__(self, file: _Optional[_Union[FileRef, _Mapping]] = ..., mode: _Optional[int] = ..., expected_bytes: _Optional[int] = ...) -> None: ...
 
 class WriteFileRequest(_message.Message):
     __slots__ = ("header", "data", "total_bytes")
@@ -214,16 +216,18 @@ class DownloadFolderResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class UploadFolderRequest(_message.Message):
-    __slots__ = ("folder", "data", "total_bytes", "keep_owners")
+    __slots__ = ("folder", "data", "total_bytes", "keep_owners", "expected_bytes")
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEEP_OWNERS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     folder: FileRef
     data: bytes
     total_bytes: int
     keep_owners: bool
-    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ..., data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ..., keep_owners: bool = ...) -> None: ...
+    expected_bytes: int
+    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ..., data: _Optional[bytes] = ..., total_bytes: _Optional[int] = ..., keep_owners: bool = ..., expected_bytes: _Optional[int] = ...) -> None: ...
 
 class UploadFolderResponse(_message.Message):
     __slots__ = ()

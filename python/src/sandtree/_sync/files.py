@@ -1,6 +1,7 @@
 # Generated from _async/files.py by scripts/python-generate.sh. Do not edit.
 """A sandbox's files, or a snapshot's."""
 
+import io
 import os
 import stat
 from collections.abc import Generator, Iterable, Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from sandtree import _proto as pb
 from sandtree._data import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, Limit, Whole, chunks
 from sandtree._local import LocalFolder
-from sandtree._pack import pack
+from sandtree._pack import folder_size, pack
 from sandtree._proto import rpc
 from sandtree._unpack import unpack
 from sandtree._wire import decode
@@ -68,9 +69,10 @@ class Files:
 
         `data` is text, bytes, a binary file or an iterable of bytes. The last two are never sent a second time.
         """
+        size = _known_size(data)
         if isinstance(data, Whole):
-            return self._connection.repeat(lambda: self._write(path, chunks(data), mode))
-        return self._write(path, runtime.blocking_chunks(data), mode)
+            return self._connection.repeat(lambda: self._write(path, chunks(data), mode, size))
+        return self._write(path, runtime.blocking_chunks(data), mode, size)
 
     def stat(self, path: AnyPath, *, follow_links: bool = False) -> FileInfo:
         request = pb.StatFileRequest(file=self._at(path), follow_links=follow_links)
@@ -112,10 +114,11 @@ class Files:
 
     def upload(self, local: AnyPath, path: AnyPath) -> FileInfo:
         """Copies a local file in, with its permission bits."""
-        mode = (runtime.blocking(lambda: os.stat(local))).st_mode
+        found = runtime.blocking(lambda: os.stat(local))
+        mode, size = found.st_mode, found.st_size
         if not stat.S_ISREG(mode):
             raise InvalidArgumentError(f"{os.fspath(local)} is not a regular file; for a folder, use upload_folder")
-        return self._connection.repeat(lambda: self._write(path, file_chunks(local), mode & 0o777))
+        return self._connection.repeat(lambda: self._write(path, file_chunks(local), mode & 0o777, size))
 
     def download(self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES) -> FileInfo:
         """Copies a file out, with its permission bits and time, into a folder that exists.
@@ -135,11 +138,12 @@ class Files:
     def upload_folder(self, local: AnyPath, path: AnyPath) -> None:
         """Copies a local folder's contents into `path`, which is made if need be, keeping links, modes and times."""
         runtime.blocking(lambda: os.scandir(local).close())
-        self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path))
+        size = runtime.blocking(lambda: folder_size(Path(local)))
+        self._connection.repeat(lambda: self._upload_archive(chunks(pack(Path(local))), path, size))
 
     def upload_archive(self, archive: runtime.Source, path: AnyPath, *, keep_owners: bool = False) -> None:
         """Unpacks an uncompressed tar archive into `path`. Root can `keep_owners`, which go by their ids."""
-        self._upload_archive(runtime.blocking_chunks(archive), path, keep_owners)
+        self._upload_archive(runtime.blocking_chunks(archive), path, _known_size(archive), keep_owners)
 
     def download_folder(
         self, path: AnyPath, local: AnyPath, *, limit: int = MAX_DOWNLOAD_BYTES, outward_links: bool = True
@@ -182,8 +186,8 @@ class Files:
     def _at(self, path: AnyPath) -> pb.FileRef:
         return pb.FileRef(sandbox_id=self._sandbox_id, snapshot=self._snapshot, path=os.fspath(path), user=self._user)
 
-    def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None) -> FileInfo:
-        header = pb.WriteFileHeader(file=self._at(path), mode=mode)
+    def _write(self, path: AnyPath, pieces: Iterable[bytes], mode: int | None, size: int) -> FileInfo:
+        header = pb.WriteFileHeader(file=self._at(path), mode=mode, expected_bytes=size)
 
         def requests() -> Iterator[pb.WriteFileRequest]:
             yield pb.WriteFileRequest(header=header)
@@ -195,11 +199,11 @@ class Files:
 
         return decode(FileInfo, (self._transport.upload(rpc.WRITE_FILE, requests())).info)
 
-    def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath, keep_owners: bool = False) -> None:
+    def _upload_archive(self, pieces: Iterable[bytes], path: AnyPath, size: int, keep_owners: bool = False) -> None:
         folder = self._at(path)
 
         def requests() -> Iterator[pb.UploadFolderRequest]:
-            yield pb.UploadFolderRequest(folder=folder, keep_owners=keep_owners)
+            yield pb.UploadFolderRequest(folder=folder, keep_owners=keep_owners, expected_bytes=size)
             total = 0
             for piece in pieces:
                 total += len(piece)
@@ -220,6 +224,22 @@ def land(target: Path, pieces: Iterable[bytes], mode: int, modified: float) -> N
 def file_chunks(path: AnyPath) -> Iterator[bytes]:
     with open(path, "rb") as file:
         yield from chunks(file)
+
+
+def _known_size(source: runtime.Source) -> int:
+    """At least this many bytes will be sent. It is zero for a stream of unknown length."""
+    if isinstance(source, Whole):
+        return len(source) if isinstance(source, str) else memoryview(source).nbytes
+    if isinstance(source, io.BytesIO):
+        return max(0, source.getbuffer().nbytes - source.tell())
+    # Other readers, such as gzip's, may give the number of a file that has another size.
+    if (
+        isinstance(raw := getattr(source, "raw", source), io.FileIO)
+        and isinstance(source, io.IOBase)
+        and raw.seekable()
+    ):
+        return max(0, os.fstat(raw.fileno()).st_size - source.tell())
+    return 0
 
 
 def _limited(messages: Iterator[pb.ReadFileResponse | pb.DownloadFolderResponse], limit: int) -> Iterator[bytes]:
