@@ -71,9 +71,9 @@ def without_recipe_images(listings):
     for name in listings["templates"].keys() & RECIPES:
         for field in ("image_digests", "warm_script", "create_time"):
             del listings["templates"][name][field]
-    # A replaced template's own snapshot leaves the tree.
+    # A replaced template's own snapshot leaves the tree, and a parent that the caller can't see is no longer named.
     for snapshot in listings["snapshots"].values():
-        if snapshot["template"] in RECIPES and snapshot["parent_id"] not in listings["snapshots"]:
+        if snapshot["parent_id"] and snapshot["parent_id"] not in listings["snapshots"]:
             del snapshot["parent_id"]
     return listings
 

@@ -56,7 +56,8 @@ async def test_snapshots_are_read_and_compared_without_their_sandbox(labels, tmp
 def test_a_command_is_undone_and_a_rollback_keeps_what_it_leaves(client, labels, unique):
     with client.create(labels=labels, checkpoints=CheckpointPolicy(CheckpointMode.BEFORE_COMMAND, keep=2)) as box:
         box.run(["touch", "wreck"]).check()
-        assert box.undo().undone_commands == ["touch wreck"] and not box.files.exists("wreck")
+        undone = box.undo()
+        assert undone.undone_commands == undone.kept.commands == ["touch wreck"] and not box.files.exists("wreck")
         assert box.update(checkpoints=CheckpointPolicy()).checkpoints.mode is CheckpointMode.UNSPECIFIED
 
         before = box.snapshot(lifetime=3600)

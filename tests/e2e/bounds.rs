@@ -169,6 +169,8 @@ mod full {
         run().await;
         eventually(true, async || sandbox.command(first.id()).await.is_err()).await;
         assert_eq!(sandbox.commands().await.unwrap().len(), most);
+        // The history counts the dropped one too.
+        assert_eq!(sandbox.snapshot(Default::default()).await.unwrap().command_count, most as u64 + 1);
     }
 
     #[tokio::test]

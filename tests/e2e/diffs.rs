@@ -79,13 +79,14 @@ async fn a_diff_names_the_files_and_processes_that_changed_and_disturbs_nothing(
 
 #[tokio::test]
 async fn git_applies_a_patch_and_takes_it_back() {
-    let before = "seq 100 > text; echo x > 'a name'; echo x > script; echo x > kind; printf 'a\\0b' > binary";
+    let before = "seq 100 > text; echo x > 'a name'; echo x > script; echo x > kind; printf 'a\\0b' > binary
+        echo x > tracked.log";
     let after = "sed -i s/50/fifty/ text; printf end >> text; rm 'a name' kind; chmod +x script; ln -s text kind
-        printf c >> binary; mkdir sub; touch sub/empty; echo '/local' > sub/.gitignore";
+        printf c >> binary; mkdir sub; touch sub/empty sub/local; echo '/local' > sub/.gitignore; echo y > tracked.log";
     let sandbox = TestBox::new().await;
-    sandbox.sh(&format!("mkdir -p repo/.git repo/app; cd repo; echo '*.log' > .gitignore; cd app; {before}")).await;
+    sandbox.sh(&format!("mkdir -p repo/app; cd repo; git init -q; echo '*.log' > .gitignore; cd app; {before}; git add -f tracked.log")).await;
     let from = sandbox.snap().await;
-    sandbox.sh(&format!("cd repo/app; {after}; mkdir sub/.git; touch sub/.git/HEAD a.log sub/local ../outside")).await;
+    sandbox.sh(&format!("cd repo/app; {after}; mkdir sub/.git; touch sub/.git/HEAD a.log ../outside")).await;
     let large = random_bytes(1, 1 << 20);
     sandbox.files().write("repo/app/large", large.clone()).await.unwrap();
     let to = sandbox.snap().await;

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use sandtree_client::{CreateOptions, proto};
-use sandtree_tests::{TestBox, client, eventually, host_inventory, kill_newest_vm, restart_daemon, settle, vm_count};
+use sandtree_tests::{
+    TestBox, client, eventually, host_inventory, kill_newest_vm, on_host, restart_daemon, settle, vm_count,
+};
 
 #[tokio::test]
 async fn memory_that_is_read_ahead_can_be_written_and_the_writes_are_in_the_next_snapshot() {
@@ -55,6 +57,18 @@ mod full {
         }
         drop(sandboxes);
         eventually(2, async || vm_count()).await;
+
+        // A pool's machines have run on since their snapshot, so they serve no rollback to it and no read of it.
+        let sandbox = create().await;
+        let root = sandbox.info().await.unwrap().snapshot_id;
+        eventually(3, async || vm_count()).await;
+        let vms = || on_host("ls -d /var/lib/sandtree/jails/firecracker/*/root/disk");
+        let earlier = vms();
+        sandbox.rollback(&root).await.unwrap();
+        client.snapshot_files(&root).stat("/").await.unwrap();
+        eventually(3, async || vm_count()).await;
+        assert_eq!(vms().lines().filter(|vm| earlier.contains(vm)).count(), 2);
+        drop(sandbox);
         client.delete_template("pooled").await.unwrap();
         eventually(0, async || vm_count()).await;
         assert_eq!(settle().await, before);

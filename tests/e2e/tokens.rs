@@ -8,7 +8,7 @@ use sandtree_client::{
     ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated, WrongState},
     Network, Role, TokenFilter, TokenOptions,
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, client, on_host, tenant_client, token_client};
+use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, client, eventually, on_host, tenant_client, token_client};
 
 #[tokio::test]
 async fn a_user_makes_lists_and_revokes_tokens_in_its_own_tenant_alone() {
@@ -47,7 +47,12 @@ async fn a_token_for_one_sandbox_reaches_nothing_else_and_goes_with_it() {
     // That would take it back to a snapshot of the other's.
     assert_fails(sandbox.undo().await, WrongState, "nothing can be undone");
     assert!(sandbox.run(CommandOptions::new(["true"])).await.unwrap().success());
-    sandbox.rollback(&sandbox.snapshot(Default::default()).await.unwrap().id).await.unwrap();
+    let taken = sandbox.snapshot(Default::default()).await.unwrap();
+    assert_eq!(taken.parent_id, "");
+    sandbox.rollback(&taken.id).await.unwrap();
+    // The snapshot of the fork goes, and the other's command passes to this one.
+    eventually(2, async || client().snapshot(&taken.id).await.unwrap().command_count).await;
+    assert_eq!(limited.snapshot(&taken.id).await.unwrap().commands, ["true"]);
 
     let foreign = other.snap().await;
     assert_fails(limited.sandbox(other.id()).info().await, SandboxNotFound, other.id());

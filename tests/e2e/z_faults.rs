@@ -85,11 +85,18 @@ async fn a_nearly_full_disk_fails_a_snapshot_and_a_full_one_stalls_writers_and_n
     assert_eq!(events.next().await.kind(), EventKind::SandboxStalled);
     assert_eq!(sandbox.info().await.unwrap().state(), SandboxState::Stalled);
     assert_fails(sandbox.files().stat("written").await, ErrorReason::HostFull, "stalled");
+    assert_fails(sandbox.run(CommandOptions::shell("touch refused")).await, ErrorReason::HostFull, "stalled");
+    assert_fails(writer.kill().await, ErrorReason::HostFull, "stalled");
+    assert_fails(writer.wait().await, ErrorReason::HostFull, "has started, and goes on");
+    let doctor = String::from_utf8(sandtree_tests::cli_command(&["doctor"]).output().unwrap().stdout).unwrap();
+    assert!(doctor.contains("the store is full"), "{doctor}");
     drop(disk);
     assert_eq!(events.next().await.kind(), EventKind::SandboxResumed);
     assert_eq!(sandbox.info().await.unwrap().state(), SandboxState::Running);
     sandbox.files().write("stop", "").await.unwrap();
     assert_eq!(writer.wait().await.unwrap().exit_code, 0);
+    assert_eq!(sandbox.commands().await.unwrap().len(), 1);
+    assert_fails(sandbox.files().stat("refused").await, ErrorReason::FileNotFound, "refused");
 
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
     assert_eq!(note(&sandbox).await, "before the disk filled");

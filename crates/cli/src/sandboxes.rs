@@ -209,7 +209,13 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             ensure!(rolled_back.kept.is_some(), "the daemon rolled back, but kept no snapshot");
             report(&rolled_back, json)?;
         }
-        Command::Undo { id, json } => report(&client.sandbox(id).undo().await?, json)?,
+        Command::Undo { id, json } => {
+            let mut undone = client.sandbox(&id).undo().await?;
+            // Standard output has only the commands.
+            let left = undone.kept.take_if(|_| !json);
+            report(&undone, json)?;
+            left.inspect(|left| note_left(&id, &left.id));
+        }
         Command::Renew { id, lifetime } => drop(client.sandbox(id).renew(lifetime).await?),
         Command::Update(update) => update.run(client).await?,
         Command::Fork { id, n, label, max_wait } => {
@@ -244,6 +250,10 @@ pub fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
     rolled_back.undone_commands.iter().try_for_each(|command| print::line(print::escape(command)))?;
     network::report(&rolled_back.side_effects);
     Ok(())
+}
+
+pub fn note_left(sandbox: &str, snapshot: &str) {
+    print::note(format_args!("to get back what was undone, run `sandtree rollback {sandbox} {snapshot}`"));
 }
 
 fn labelled(labels: Vec<(String, String)>) -> SandboxFilter {

@@ -118,6 +118,7 @@ fn a_rollback_and_an_undo_say_what_they_could_not_take_back() {
     let undone = UndoCommandResponse {
         sandbox: sandbox.clone(),
         undone_commands: vec!["curl".into()],
+        kept: Some(sandtree_client::proto::Snapshot { id: "sn-left".into(), ..Default::default() }),
         side_effects: side_effects.clone(),
     };
     let server = noting::<(), _>(Script::default(), "UndoCommand", undone)
@@ -135,6 +136,7 @@ fn a_rollback_and_an_undo_say_what_they_could_not_take_back() {
         );
         assert_eq!(run_json(&server, &format!("{line} --json"))["side_effects"]["connections"][1]["host"], HOSTILE);
     }
+    assert!(run(&server, "undo sb-1").1.contains("sandtree rollback sb-1 sn-left"));
     assert_eq!(run(&server, "rollback sb-1 calm"), Default::default());
 }
 

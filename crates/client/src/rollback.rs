@@ -16,7 +16,7 @@ pub struct RolledBack {
     pub sandbox: proto::Sandbox,
     /// The outside connections that carried the sandbox's data since the snapshot. The guest chose the hosts.
     pub side_effects: proto::SideEffects,
-    /// From [`Sandbox::rollback_keeping`]: the state that was left.
+    /// From [`Sandbox::rollback_keeping`] and [`Sandbox::undo`]: the state that was left.
     pub kept: Option<proto::Snapshot>,
     /// From [`Sandbox::undo`], oldest first.
     pub undone_commands: Vec<String>,
@@ -61,10 +61,11 @@ impl Sandbox {
     }
 
     /// Rolls back to before the last command. That needs a checkpoint policy, or a snapshot taken just before it.
+    /// It first takes a snapshot of the state that it leaves.
     pub async fn undo(&self) -> Result<RolledBack> {
         let request = proto::UndoCommandRequest { request_id: request_id(), sandbox_id: self.id().into() };
         let response = call!(self.connection, Harmless, sandboxes.undo_command(request)).await?;
-        let undone_commands = response.undone_commands;
-        Ok(RolledBack { undone_commands, ..RolledBack::new(response.sandbox, response.side_effects)? })
+        let (undone_commands, kept) = (response.undone_commands, response.kept);
+        Ok(RolledBack { undone_commands, kept, ..RolledBack::new(response.sandbox, response.side_effects)? })
     }
 }

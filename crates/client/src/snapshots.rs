@@ -49,7 +49,17 @@ impl Client {
 
     /// A folder's changes as a patch for `git apply`, up to 64 GiB. The folder is the default one unless told.
     pub async fn patch(&self, from: &str, to: &str, path: Option<&str>) -> Result<Stream<Bytes>> {
+        self.get_patch(from, to, path, false).await
+    }
+
+    /// As [`patch`](Self::patch), but no `.gitignore` leaves out a file that `from` has, as if git tracked them all.
+    pub async fn patch_tracking_all(&self, from: &str, to: &str, path: Option<&str>) -> Result<Stream<Bytes>> {
+        self.get_patch(from, to, path, true).await
+    }
+
+    async fn get_patch(&self, from: &str, to: &str, path: Option<&str>, track_all: bool) -> Result<Stream<Bytes>> {
         let request = proto::GetPatchRequest {
+            track_all,
             from_snapshot: from.into(),
             to_snapshot: to.into(),
             path: path.unwrap_or_default().into(),

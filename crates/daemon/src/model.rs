@@ -213,6 +213,8 @@ pub enum SnapshotKind {
     Boot,
     Automatic,
     Temporary,
+    /// The state that an undo left.
+    Undone,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -314,6 +316,8 @@ pub struct SandboxMeta {
     /// The implicit snapshots that it holds, oldest first.
     pub kept_checkpoints: Vec<SnapshotId>,
     pub kept_temporaries: Vec<SnapshotId>,
+    #[serde(default)]
+    pub kept_undone: Vec<SnapshotId>,
     /// The number of the last command that is in its head's history.
     pub commands_counted: u64,
     pub network: Policy,
@@ -334,6 +338,7 @@ impl SandboxMeta {
             checkpoints: CheckpointPolicy::default(),
             kept_checkpoints: Vec::new(),
             kept_temporaries: Vec::new(),
+            kept_undone: Vec::new(),
             commands_counted: 0,
             network: Policy::default(),
             caps: Caps::default(),

@@ -65,9 +65,13 @@ impl Cgroup {
         let memory_mib = pages_mib + pages_mib / 64 + OVERHEAD_MIB;
         fs::write(self.0.join("memory.max"), (memory_mib << 20).to_string())?;
         // The vCPU count already holds a whole number of CPUs, and a quota would also throttle snapshots.
+        let file = self.0.join("cpu.max");
         if limits.cpus.fract() != 0.0 {
             let quota = limits.cpus * CPU_PERIOD_MICROS;
-            fs::write(self.0.join("cpu.max"), format!("{quota:.0} {CPU_PERIOD_MICROS:.0}"))?;
+            fs::write(file, format!("{quota:.0} {CPU_PERIOD_MICROS:.0}"))?;
+        } else if file.exists() {
+            // A machine of a warm pool has its template's quota.
+            fs::write(file, "max")?;
         }
         Ok(())
     }
@@ -99,5 +103,20 @@ impl Cgroup {
             }
             thread::sleep(Duration::from_millis(5));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_whole_number_of_cpus_lifts_an_earlier_quota() {
+        let temp = tempfile::tempdir().unwrap();
+        let quota = |cpus| {
+            Cgroup(temp.path().into()).limit(Limits { cpus, memory_mib: 128 }, 1).unwrap();
+            fs::read_to_string(temp.path().join("cpu.max")).unwrap()
+        };
+        assert_eq!([0.5, 1.0].map(quota), ["50000 100000", "max"]);
     }
 }

@@ -1,7 +1,7 @@
 //! What a tenant boots and imports is its own, and damage to its sandbox is no other's trouble.
 
-use sandtree_client::{CreateOptions, ErrorReason, ImportOptions, Network, SnapshotOptions, proto};
-use sandtree_tests::{assert_fails, client, eventually, on_host, restart_daemon};
+use sandtree_client::{CommandOptions, CreateOptions, ErrorReason, ImportOptions, Network, SnapshotOptions, proto};
+use sandtree_tests::{TestBox, assert_fails, client, eventually, on_host, restart_daemon};
 
 use crate::tenants::TestTenant;
 
@@ -29,6 +29,34 @@ async fn a_tenants_own_sizes_and_templates_are_hidden_and_win_over_the_shared_on
     assert_fails(ann.user.template("common").await, ErrorReason::TemplateNotFound, "common");
     sandbox.rollback(&root).await.unwrap();
     client().delete_template("common").await.unwrap();
+}
+
+#[tokio::test]
+async fn nothing_leads_past_a_shared_templates_root_to_the_snapshots_of_its_build() {
+    let (ann, build) = (TestTenant::new("ann").await, TestBox::new().await);
+    build.sh("echo KEY > key").await;
+    build.snap().await;
+    build.sh("rm key").await;
+    let template =
+        proto::Template { name: "built".into(), snapshot: build.snap().await, shared: true, ..Default::default() };
+    client().put_template(template).await.unwrap();
+
+    for user in [&ann.user, &client()] {
+        let sandbox = user.create(CreateOptions::template("built")).await.unwrap();
+        let root = user.snapshot(&sandbox.info().await.unwrap().snapshot_id).await.unwrap();
+        assert_eq!(root.parent_id.is_empty(), sandbox.info().await.unwrap().tenant == "ann");
+        sandbox
+            .set_checkpoints(proto::CheckpointPolicy { mode: proto::CheckpointMode::AfterSuccess.into(), keep: 0 })
+            .await
+            .unwrap();
+        // By the counts alone, the snapshot with the key now lacks just one command.
+        for _ in 0..2 {
+            sandbox.run(CommandOptions::new(["false"])).await.unwrap();
+        }
+        assert_fails(sandbox.undo().await, ErrorReason::WrongState, "nothing can be undone");
+        sandbox.delete().await.unwrap();
+    }
+    client().delete_template("built").await.unwrap();
 }
 
 #[tokio::test]

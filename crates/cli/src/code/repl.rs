@@ -184,8 +184,14 @@ impl Session<'_> {
         match words {
             [":undo"] => {
                 let Some((snapshot, line)) = self.past.back() else { bail!("there is no cell to take back") };
+                // It goes with the sandbox. One that has failed has no state to keep.
+                let left = match self.sandbox.snapshot(SnapshotOptions::default().temporary()).await {
+                    Err(error) if error.reason() == ErrorReason::SandboxFailed => None,
+                    left => Some(left?),
+                };
                 let rolled_back = self.sandbox.rollback(snapshot).await?;
                 print::note(format_args!("took back {line}"));
+                left.inspect(|left| sandboxes::note_left(self.sandbox.id(), &left.id));
                 sandboxes::report(&rolled_back, false)?;
                 let snapshot = self.past.pop_back().unwrap_or_default().0;
                 failure::unless_gone(self.sandbox.client().delete_snapshot(&snapshot).await)?;

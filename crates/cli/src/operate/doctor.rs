@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use indicatif::HumanBytes;
 use sandtree_client::{Client, CommandOptions, CreateOptions, Sandbox, SnapshotOptions};
 use sandtree_host::{
     Engine, EngineChoice, Home,
@@ -97,6 +98,10 @@ fn examine(home: &Home, vm: bool, findings: &mut Findings) -> Result<()> {
             let state = daemon(home, engine);
             let answers = state.is_ok();
             findings.add(Check::of("daemon", state));
+            if answers {
+                let daemon = block_on(async { Ok(client(home)?.daemon().await?) });
+                findings.add(Check::of("free space", daemon.and_then(|it| space(it.free_bytes, it.reserve_bytes))));
+            }
             if vm && answers {
                 block_on(trial(home, findings))?;
             }
@@ -117,6 +122,17 @@ fn daemon(home: &Home, engine: Engine) -> Result<String> {
         let (version, firecracker) = (daemon.version, daemon.firecracker_version);
         Ok(format!("{version} at {}, {engine}, with Firecracker {firecracker}", client.url()))
     })
+}
+
+/// The store's own file system, which may be a pool that is full while the disk around it is not.
+fn space(free_bytes: u64, reserve_bytes: u64) -> Result<String> {
+    let (free, reserve) = (HumanBytes(free_bytes), HumanBytes(reserve_bytes));
+    ensure!(
+        free_bytes >= reserve_bytes,
+        "the store is full: it has {free} free. Below {reserve}, snapshots and new sandboxes are refused, and below \
+         half of that, sandboxes stall. Remove snapshots, sandboxes or templates"
+    );
+    Ok(format!("{free} in the store"))
 }
 
 /// What the trial has made, and must remove however it ends.

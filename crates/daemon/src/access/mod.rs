@@ -9,6 +9,7 @@ mod lobby;
 mod local_user;
 mod rate;
 mod settings;
+mod sight;
 pub mod tls;
 pub mod tokens;
 
@@ -30,6 +31,7 @@ use rate::Rates;
 use sandtree_store::Tenant;
 pub use settings::{JwtSettings, QuotaSettings, TlsSettings};
 use sha2::{Digest, Sha256};
+pub use sight::Sight;
 use tokens::{Exists, Tokens};
 use tokio_util::sync::CancellationToken;
 

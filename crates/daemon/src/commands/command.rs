@@ -17,6 +17,7 @@ use super::record::{Cause, CommandId, Ending, Record, Spec, Terminal};
 use crate::{
     error::{Error, Reason, Result, blocking, detached},
     guest::{Link, Task},
+    history,
     log::{Log, Shape},
 };
 
@@ -121,6 +122,14 @@ impl Command {
         matches!(self.progress.borrow().phase, Phase::Starting | Phase::Running)
     }
 
+    pub(super) fn for_history(&self) -> history::Entry {
+        let succeeded = match self.progress.borrow().phase {
+            Phase::Ended(ending) => ending.cause == Cause::Exited && ending.exit_code == 0,
+            ref phase => *phase == Phase::Succeeded,
+        };
+        history::Entry { line: self.spec.summary(history::LINE_BYTES), succeeded }
+    }
+
     pub(super) fn ran(&self) -> Duration {
         let progress = self.progress.borrow();
         progress.ran_before + self.task.link.running_time().saturating_sub(progress.link_time_at_start)
@@ -175,7 +184,34 @@ impl Command {
     }
 
     pub async fn wait(&self) -> Result<()> {
-        self.task.link.attended(self.reaches(|phase| matches!(phase, Phase::Ended(_)))).await
+        self.attended(self.reaches(|phase| matches!(phase, Phase::Ended(_)))).await
+    }
+
+    /// As [`Link::attended`]. A caller who stops waiting must not take that for a refusal, and run the command again.
+    pub(super) async fn attended(&self, wait: impl Future<Output = Result<()>>) -> Result<()> {
+        self.task.link.attended(wait).await.map_err(|error| {
+            match self.is_in_guest() && self.task.link.ended().is_none() {
+                true => error.context(format!("command {} has started, and goes on when its sandbox does", self.id)),
+                false => error,
+            }
+        })
+    }
+
+    /// For a client: kills the whole process tree, or else does nothing.
+    pub async fn kill(&self) -> Result<()> {
+        if self.is_in_guest() {
+            self.task.link.check()?;
+        }
+        // Of a command that has ended, this kills what it left in the background.
+        self.stop(Cause::Killed);
+        self.wait().await
+    }
+
+    /// For a command whose caller is about to be told that it did not start.
+    pub fn call_off(&self) {
+        if self.is_in_guest() {
+            self.stop(Cause::Killed);
+        }
     }
 
     /// Starts killing the whole process tree.
@@ -206,6 +242,7 @@ impl Command {
 
     /// Returns the offset of the next write.
     pub async fn write(self: &Arc<Self>, offset: Option<u64>, data: Bytes, close: bool) -> Result<u64> {
+        self.task.link.check()?;
         let command = self.clone();
         let write = async move {
             let turn = command.input.clone().lock_owned().await;

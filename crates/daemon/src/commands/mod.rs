@@ -5,6 +5,7 @@
 //! All of it is in files that survive a restart of the daemon, but not necessarily a power cut.
 
 mod command;
+mod dropped;
 mod reader;
 mod record;
 mod spent;

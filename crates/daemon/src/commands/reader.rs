@@ -82,7 +82,7 @@ impl Reader {
                     _ = stderr.changed() => Ok(()),
                 }
             };
-            link.attended(news).await?;
+            self.command.attended(news).await?;
         }
         Ok(None)
     }

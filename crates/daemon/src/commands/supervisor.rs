@@ -47,7 +47,15 @@ impl Command {
         let starting = self.task.start(self.spec.user.clone(), wire::start::Work::Exec(exec));
         // Without waiting for the start, which saves a round trip.
         let polled = self.task.poll([0, 0], 0).boxed();
-        let pid = starting.await?;
+        let pid = tokio::select! {
+            biased;
+            pid = starting => pid?,
+            // Its caller was refused. This withdraws the request, and kills the command if the guest already has it.
+            () = self.until_stopping() => {
+                self.task.kill();
+                0
+            }
+        };
         self.progress.send_modify(|now| (now.phase, now.pid, now.stdin_bytes) = (Phase::Running, pid, stdin_bytes));
         Ok(polled)
     }

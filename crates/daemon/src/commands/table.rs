@@ -4,7 +4,10 @@ use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -14,11 +17,15 @@ use sandtree_store::{SandboxId, Tenant};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use super::{Command, CommandId, Record, Spec, command::Phase, spent::Spent, supervisor::Polled, witness::Witness};
+use super::{
+    Command, CommandId, Record, Spec, command::Phase, dropped::Dropped, spent::Spent, supervisor::Polled,
+    witness::Witness,
+};
 use crate::{
     error::{Error, Reason, Result, blocking},
     guest::{Link, wire},
-    history, limits,
+    history::Recent,
+    limits,
     log::Log,
     ops::Ops,
 };
@@ -27,6 +34,7 @@ use crate::{
 const MAX_OFFSET: u64 = 1 << 60;
 /// How much of its running commands' arguments and environment a snapshot keeps.
 const SNAPSHOT_TEXT_BYTES: usize = 64 << 10;
+const DROPPED_FILE: &str = "dropped";
 
 #[derive(Debug)]
 pub struct Commands {
@@ -40,6 +48,11 @@ pub struct Commands {
     /// Where to ask for a checkpoint after a success. Dropping the sender that is sent there says that it is taken.
     pub successes: Mutex<Option<mpsc::UnboundedSender<oneshot::Sender<()>>>>,
     spent: Spent,
+    /// Changes only under the lock of `list`.
+    dropped: Mutex<Dropped>,
+    dropping: tokio::sync::Mutex<()>,
+    /// The number of the last command that is in a snapshot's history.
+    counted: AtomicU64,
     supervisors: TaskTracker,
     witness: OnceLock<Witness>,
 }
@@ -95,6 +108,9 @@ impl Commands {
         Self {
             link,
             epoch,
+            dropped: Mutex::new(Dropped::read_from(&folder.join(DROPPED_FILE))),
+            dropping: Default::default(),
+            counted: AtomicU64::new(0),
             folder,
             list: Mutex::new(list),
             unsupervised,
@@ -213,9 +229,7 @@ impl Commands {
             }
             return prepare(earlier.clone());
         }
-        if let Some(ended) = self.link.ended() {
-            return Err(ended);
-        }
+        self.link.check()?;
         let running = || list.iter().filter(|command| !command.has_ended());
         if running().count() >= limits::RUNNING_COMMANDS {
             let message = format!("a sandbox runs at most {} commands at once", limits::RUNNING_COMMANDS);
@@ -281,6 +295,11 @@ impl Commands {
             })
         };
         command.supervise(polled, checkpoint, || self.report_end(command)).await;
+        self.drop_surplus().await;
+    }
+
+    async fn drop_surplus(self: &Arc<Self>) {
+        let _dropping = self.dropping.lock().await;
         let surplus = self.surplus();
         if surplus.is_empty() {
             return;
@@ -289,8 +308,20 @@ impl Commands {
         if let Err(error) = blocking(move || table.spent.add(ids, table.epoch)).await {
             tracing::warn!(%error, "could not save the ids of old commands");
         }
+        let counted = self.counted.load(Ordering::Relaxed);
+        let uncounted: Vec<_> = surplus.iter().filter(|command| command.number > counted).collect();
+        {
+            let (mut list, mut dropped) = (self.list.lock(), self.dropped.lock());
+            list.retain(|command| !surplus.iter().any(|old| Arc::ptr_eq(old, command)));
+            uncounted.iter().for_each(|command| dropped.add(command.number, command.for_history(), counted));
+        }
+        if !uncounted.is_empty() {
+            let (dropped, path) = (self.dropped.lock().clone(), self.folder.join(DROPPED_FILE));
+            if let Err(error) = blocking(move || dropped.write_to(&path)).await {
+                tracing::warn!(%error, "could not save the count of old commands");
+            }
+        }
         surplus.iter().for_each(|command| command.discard());
-        self.list.lock().retain(|command| !surplus.iter().any(|old| Arc::ptr_eq(old, command)));
     }
 
     /// The oldest of the ended commands, as far as they are past the limits. The last to end is never among them.
@@ -311,14 +342,16 @@ impl Commands {
         self.list.lock().clone()
     }
 
-    /// A line for each command whose number is above `number`, and the highest number.
-    pub fn started_after(&self, number: u64) -> (Vec<String>, u64) {
+    /// The commands whose numbers are above `number`, and the highest number.
+    pub fn started_after(&self, number: u64) -> (Recent, u64) {
         let list = self.list.lock();
-        let lines = list
-            .iter()
-            .filter(|command| command.number > number)
-            .map(|command| command.spec.summary(history::LINE_BYTES));
-        (lines.collect(), list.last().map_or(number, |last| last.number.max(number)))
+        let kept = list.iter().filter(|command| command.number > number).map(|it| (it.number, it.for_history()));
+        self.dropped.lock().joined_with(kept.collect(), number)
+    }
+
+    /// Says that [`Self::started_after`] won't be asked about the commands up to `number` again.
+    pub fn set_counted(&self, number: u64) {
+        self.counted.store(number, Ordering::Relaxed);
     }
 
     pub fn knows(&self, id: CommandId) -> bool {

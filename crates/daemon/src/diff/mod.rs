@@ -2,12 +2,13 @@
 //!
 //! ```text
 //! side (one agent's checked answers) ─▶ walk (both, folder by folder) ─▶ changes ─▶ patch ─▶ format
-//!                                         └─ rules (.gitignore)
+//!                                         └─ rules (.gitignore, and git's index)
 //! ```
 //!
 //! The walk enters a folder only if one of the snapshots has written below it, so it never costs the image's size.
 
 mod format;
+mod index;
 mod patch;
 mod processes;
 mod rules;
@@ -67,10 +68,19 @@ pub async fn diff(engine: &Engine, inspectors: &Arc<Inspectors>, pins: [Pin; 2],
 }
 
 /// The whole patch, in parts. So a failure never leaves a client with half of one, and a slow client holds no VM.
-pub async fn patch(engine: &Engine, inspectors: &Arc<Inspectors>, pins: [Pin; 2], folder: &str) -> Result<Vec<Bytes>> {
+pub async fn patch(
+    engine: &Engine,
+    inspectors: &Arc<Inspectors>,
+    pins: [Pin; 2],
+    folder: &str,
+    track_all: bool,
+) -> Result<Vec<Bytes>> {
     let _turn = TURNS.acquire().await;
     let pair = Pair::open(engine, inspectors, pins).await?;
-    pair.in_time(async { patch::patch(locate(pair.links(), &pair.resolve(folder)?).await?, pair.likeness).await }).await
+    pair.in_time(async {
+        patch::patch(locate(pair.links(), &pair.resolve(folder)?).await?, pair.likeness, track_all).await
+    })
+    .await
 }
 
 struct Pair {

@@ -35,7 +35,7 @@ fn bytes(change: &Change) -> u64 {
 }
 
 fn check_sizes(changes: &[Change]) -> Result<()> {
-    let advice = "name a smaller folder, or list large files in .gitignore";
+    let advice = "name a smaller folder, remove large files, or list them in .gitignore before the first snapshot";
     for change in changes {
         if let Some(size) = wanted(change, 0).max(wanted(change, 1)).filter(|&size| size > MAX_FILE_BYTES) {
             let (path, most) = (shown(&change.path[1..]), MAX_FILE_BYTES >> 20);
@@ -53,8 +53,8 @@ fn check_sizes(changes: &[Change]) -> Result<()> {
     }
 }
 
-pub async fn patch<S: Source>(mut sides: [Side<S>; 2], likeness: Likeness) -> Result<Vec<Bytes>> {
-    let changes = walk::changes(&mut sides, likeness, Purpose::Patch).await?;
+pub async fn patch<S: Source>(mut sides: [Side<S>; 2], likeness: Likeness, track_all: bool) -> Result<Vec<Bytes>> {
+    let changes = walk::changes(&mut sides, likeness, Purpose::Patch { track_all }).await?;
     check_sizes(&changes)?;
     let (mut changes, mut parts) = (changes.into_iter(), Vec::new());
     loop {

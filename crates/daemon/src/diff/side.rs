@@ -92,6 +92,11 @@ impl<S: Source> Side<S> {
         [self.root.as_deref().unwrap_or_default(), below].concat().into()
     }
 
+    /// As [`locate`], for a path that the guest gave, and which may lead nowhere.
+    pub async fn resolve(&self, folder: &[u8]) -> Option<Vec<u8>> {
+        locate(&self.source, str::from_utf8(folder).ok()?).await.ok()
+    }
+
     async fn ask(&self, paths: Vec<Bytes>, kind: survey::Kind, limit: usize) -> Result<Bytes> {
         if paths.is_empty() {
             return Ok(Bytes::new());

@@ -21,6 +21,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::{
+    index::Index,
     side::{Entry, Source},
     walk::{Likeness, Purpose},
 };
@@ -30,6 +31,7 @@ use crate::{
 };
 
 const UNRELATED: Likeness = Likeness { same_image: false, parted: None };
+const PATCH: Purpose = Purpose::Patch { track_all: false };
 
 /// Answers surveys about a folder, as if it were a root.
 struct Local {
@@ -64,7 +66,9 @@ impl Local {
 impl Source for &Local {
     async fn ask(&self, folder: &str, survey: Survey, _: usize) -> Result<Bytes> {
         if let Some(Ask::Locate(_)) = survey.kind {
-            let found = self.root.join(&folder[1..]).is_dir().then(|| Bytes::from(folder.to_owned()));
+            let found = self.root.join(&folder[1..]).canonicalize().ok().filter(|path| path.is_dir());
+            let root = self.root.canonicalize().unwrap();
+            let found = found.and_then(|path| Some(format!("/{}", path.strip_prefix(root).ok()?.display()).into()));
             return found.ok_or_else(|| Error::new(Reason::FileNotFound, "no such folder"));
         }
         let mut output = Vec::new();
@@ -86,7 +90,7 @@ impl Source for &Local {
 }
 
 async fn patch(sides: &[Local; 2], folder: &str) -> Result<Vec<u8>> {
-    Ok(super::patch::patch(super::locate(sides.each_ref(), folder).await?, UNRELATED).await?.concat())
+    Ok(super::patch::patch(super::locate(sides.each_ref(), folder).await?, UNRELATED, false).await?.concat())
 }
 
 async fn changed(sides: &[Local; 2], folder: &str, likeness: Likeness, purpose: Purpose) -> Vec<String> {
@@ -227,24 +231,97 @@ async fn a_patch_leaves_out_what_git_ignores_and_never_looks_into_it() {
         printf '*.log\r\n/app/top\nnode_modules/\n{x,y}\n[\n' > .gitignore
         mkdir -p app/node_modules/p app/sub/build app/other; cd app
         printf '!keep.log\nbuild/*\n!build/yes\n/only\n' > sub/.gitignore
+        cp -a ../../. ../../../from
         touch a.log top x '{x,y}' node_modules/p/f other/node_modules other/keep.log other/only
         cd sub; touch top keep.log b.log only build/no build/yes",
     );
-    let expected = sh(&top, "cd to/repo/app; git ls-files --others --exclude-standard");
+    let expected = sh(&top, "cd to/repo/app; git ls-files --others --exclude-standard | grep -v gitignore");
     let sides = Local::both(&top, |_| {});
-    assert_eq!(changed(&sides, "/repo/app", UNRELATED, Purpose::Patch).await, expected.lines().collect::<Vec<_>>());
-    let expected = sh(&top, "cd to/repo; git ls-files --others --exclude-standard");
-    assert_eq!(changed(&sides, "/repo", UNRELATED, Purpose::Patch).await, expected.lines().collect::<Vec<_>>());
-    assert!(!sides[1].asked.lock().iter().any(|path| path.contains("node_modules") || path.ends_with(".git")));
+    assert_eq!(changed(&sides, "/repo/app", UNRELATED, PATCH).await, expected.lines().collect::<Vec<_>>());
+    let expected = sh(&top, "cd to/repo; git ls-files --others --exclude-standard | grep -v gitignore");
+    assert_eq!(changed(&sides, "/repo", UNRELATED, PATCH).await, expected.lines().collect::<Vec<_>>());
+    assert!(!sides[1].asked.lock().iter().any(|path| path.contains("node_modules") || path.contains(".git/objects")));
+}
+
+#[tokio::test]
+async fn a_change_to_the_ignore_rules_hides_nothing() {
+    let top = made(
+        r"cd from; git init -q; printf '*.log\nout/\n' > .gitignore; mkdir out; touch edited out/gone; cp -a . ../to
+        cd ../to; printf '*.log\nedited\nadded\n' > .gitignore; echo x > edited; rm out/gone; touch added a.log out/new
+        mkdir new; echo '*' > new/.gitignore; touch new/f new/b.log",
+    );
+    let sides = Local::both(&top, |_| {});
+    let expected = [".gitignore", "added", "edited", "new/.gitignore", "new/f", "out/new"];
+    assert_eq!(changed(&sides, "/", UNRELATED, PATCH).await, expected);
+    assert_eq!(changed(&sides, "/new", UNRELATED, PATCH).await, [".gitignore", "f"]);
+}
+
+/// In a repository that `init` makes in the current folder, changes ignored files, of which some are tracked.
+fn with_ignored_changes(init: &str) -> TempDir {
+    made(&format!(
+        r"mkdir from/repo; cd from/repo; {init}; printf '*.log\ndist/\n' > .gitignore; long=$(printf %0200d 0)
+        mkdir -p dist/deep dist/other; touch a.log a.log.log gone.log dist/$long dist/deep/b dist/deep/c dist/other/d
+        git add -f a.log gone.log dist/$long dist/deep/b; git add -N .gitignore; cp -a ../. ../../to; cd ../../to/repo
+        for file in a.log a.log.log dist/deep/* dist/other/d; do echo x > $file; done; rm gone.log
+        touch forced.log new.log dist/new; git rm -qf --cached a.log; git add -f forced.log"
+    ))
+}
+
+#[tokio::test]
+async fn a_patch_has_the_ignored_files_that_git_tracks_in_either_snapshot() {
+    let inits = [
+        "git init -q",
+        "git init -q; git config index.version 4",
+        "git init -q --object-format=sha256",
+        "git init -q --separate-git-dir ../kept; echo 'gitdir: ../kept' > .git",
+    ];
+    for init in inits {
+        let top = with_ignored_changes(init);
+        let sides = Local::both(&top, |_| {});
+        let expected = ["a.log", "dist/deep/b", "forced.log", "gone.log"];
+        assert_eq!(changed(&sides, "/repo", UNRELATED, PATCH).await, expected, "{init}");
+        assert!(!sides[1].asked.lock().iter().any(|path| path.contains("dist/other")), "{init}");
+    }
+}
+
+#[tokio::test]
+async fn every_file_of_the_first_snapshot_is_tracked_if_asked_or_if_its_index_is_unreadable_or_too_large() {
+    let cases = [
+        ("rm -r .git", Purpose::Patch { track_all: true }),
+        ("git update-index --split-index", PATCH),
+        ("truncate -s 100 .git/index", PATCH),
+        ("truncate -s 67108865 .git/index", PATCH),
+        ("rm -r .git; echo 'gitdir: /missing' > .git", PATCH),
+    ];
+    for (script, purpose) in cases {
+        let top = with_ignored_changes("git init -q");
+        sh(&top, &format!("cd from/repo; {script}"));
+        let sides = Local::both(&top, |_| {});
+        let expected = ["a.log", "a.log.log", "dist/deep/b", "dist/deep/c", "dist/other/d", "forced.log", "gone.log"];
+        assert_eq!(changed(&sides, "/repo", UNRELATED, purpose).await, expected, "{script}");
+        assert!(!script.contains("67108865") || !sides[0].asked.lock().contains(&"/repo/.git/index".into()));
+    }
+}
+
+#[test]
+fn a_damaged_index_causes_no_panic_and_its_paths_are_limited() {
+    for version in [3, 4] {
+        let top = with_ignored_changes(&format!("git init -q; git config index.version {version}"));
+        let whole = fs::read(top.path().join("from/repo/.git/index")).unwrap();
+        let room = Index::parse(&whole, usize::MAX).unwrap().path_bytes();
+        assert!(Index::parse(&whole, room).is_some() && Index::parse(&whole, room - 1).is_none());
+        for at in 0..whole.len() {
+            assert!(Index::parse(&whole[..at], room).is_none());
+            let altered = [&whole[..at], &[0xff], &whole[at + 1..]].concat();
+            assert!(Index::parse(&altered, room).is_none_or(|index| index.path_bytes() <= room));
+        }
+    }
 }
 
 #[tokio::test]
 async fn a_removed_folder_keeps_its_own_ignore_rules() {
     let top = made("mkdir -p from/gone/out; echo out > from/gone/.gitignore; touch from/gone/out/f from/gone/g");
-    assert_eq!(
-        changed(&Local::both(&top, |_| {}), "/", UNRELATED, Purpose::Patch).await,
-        ["gone/.gitignore", "gone/g"]
-    );
+    assert_eq!(changed(&Local::both(&top, |_| {}), "/", UNRELATED, PATCH).await, ["gone/.gitignore", "gone/g"]);
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ pub async fn files(links: [Arc<Link>; 2]) -> Result<usize> {
 }
 
 pub async fn patch(links: [Arc<Link>; 2]) -> Result<usize> {
-    Ok(super::patch::patch(locate(links, "/").await?, LIKENESS).await?.len())
+    Ok(super::patch::patch(locate(links, "/").await?, LIKENESS, false).await?.len())
 }
 
 pub async fn processes(links: [Arc<Link>; 2]) -> Result<usize> {

@@ -22,7 +22,10 @@ pub struct Likeness {
 pub enum Purpose {
     List,
     /// Only what git would track: no folders, owners or special files, and nothing that is ignored.
-    Patch,
+    Patch {
+        /// Every file of the first snapshot counts as tracked.
+        track_all: bool,
+    },
 }
 
 pub struct Change {
@@ -37,14 +40,7 @@ pub struct Change {
 struct Folder {
     path: Vec<u8>,
     present: [bool; 2],
-    rules: Rules,
-}
-
-impl Folder {
-    /// Whose `.gitignore` counts. A folder that has been removed keeps its own.
-    fn ruling_side(&self) -> usize {
-        usize::from(self.present[1])
-    }
+    rules: [Rules; 2],
 }
 
 struct Walk {
@@ -58,26 +54,27 @@ struct Walk {
 
 /// Sorted by path.
 pub async fn changes<S: Source>(sides: &mut [Side<S>; 2], likeness: Likeness, purpose: Purpose) -> Result<Vec<Change>> {
-    let mut reader = rules::Reader::default();
+    let (mut readers, roots) = (<[rules::Reader; 2]>::default(), sides.each_ref().map(|side| side.root.clone()));
     let mut top =
-        Folder { path: Vec::new(), present: sides.each_ref().map(|side| side.root.is_some()), rules: Rules::default() };
-    if purpose == Purpose::Patch {
-        top.rules = reader.above(&mut sides[top.ruling_side()]).await?;
+        Folder { path: Vec::new(), present: roots.each_ref().map(Option::is_some), rules: Default::default() };
+    if purpose != Purpose::List {
+        for (index, side) in sides.iter_mut().enumerate() {
+            let root = roots[index].as_deref().or(roots[1 - index].as_deref()).unwrap_or_default();
+            top.rules[index] = readers[index].above(side, root).await?;
+        }
     }
     let mut walk = Walk { likeness, purpose, waiting: vec![top], changes: Vec::new(), doubtful: Vec::new() };
     while !walk.waiting.is_empty() {
         let mut folders = walk.waiting.split_off(walk.waiting.len().saturating_sub(PATHS_AT_ONCE));
         let [from, to] = sides;
         let listings: [_; 2] = tokio::try_join!(scan(from, 0, &folders), scan(to, 1, &folders))?.into();
-        if purpose == Purpose::Patch {
-            for (index, side) in sides.iter().enumerate() {
+        if purpose != Purpose::List {
+            for (index, side) in sides.iter_mut().enumerate() {
                 let mut entered = Vec::new();
                 for (folder, listing) in folders.iter_mut().zip(&listings[index]) {
-                    if folder.ruling_side() == index {
-                        entered.push((side.path(&folder.path), listing, &mut folder.rules));
-                    }
+                    entered.push((side.path(&folder.path), listing, &mut folder.rules[index]));
                 }
-                reader.enter(side, entered).await?;
+                readers[index].enter(side, entered).await?;
             }
         }
         walk = blocking(move || {
@@ -129,7 +126,7 @@ impl Purpose {
         from.link_target == to.link_target
             && match self {
                 Self::List => (from.mode, from.uid, from.gid, from.device) == (to.mode, to.uid, to.gid, to.device),
-                Self::Patch => super::patch::git_mode(from) == super::patch::git_mode(to),
+                Self::Patch { .. } => super::patch::git_mode(from) == super::patch::git_mode(to),
             }
     }
 }
@@ -150,13 +147,16 @@ impl Walk {
         }
         let path = [&folder.path[..], b"/", name].concat();
         let is_folder = |entry: &Entry| kind(entry) == Kind::Folder;
-        let for_patch = self.purpose == Purpose::Patch;
-        if for_patch {
-            entries = entries.map(|entry| entry.filter(|entry| !folder.rules.leave_out(name, is_folder(entry))));
+        let for_patch = self.purpose != Purpose::List;
+        if let Purpose::Patch { track_all } = self.purpose {
+            let stays = |entry: &&Entry| !rules::leave_out(&folder.rules, name, &entries, entry, track_all);
+            entries = entries.each_ref().map(|entry| entry.as_ref().filter(stays).cloned());
         }
         let present = entries.each_ref().map(|entry| entry.as_ref().is_some_and(is_folder));
         if present.contains(&true) {
-            self.waiting.push(Folder { path: path.clone(), present, rules: folder.rules.below(name) });
+            let rules =
+                folder.rules.each_ref().map(|rules| if for_patch { rules.below(name) } else { Rules::default() });
+            self.waiting.push(Folder { path: path.clone(), present, rules });
         }
         if for_patch {
             entries = entries.map(|entry| entry.filter(|entry| matches!(kind(entry), Kind::File | Kind::Link)));

@@ -44,7 +44,7 @@ impl Engine {
         let started = match origin {
             Origin::EmptyDisk => self.boot(guest, None).await,
             Origin::Files(snapshot) => self.boot(guest, Some(snapshot)).await,
-            Origin::Memory(snapshot) | Origin::Running(snapshot, _) => self.restore(guest, snapshot, false).await,
+            Origin::Memory(snapshot) | Origin::Running(snapshot, _) => self.restore(guest, snapshot).await,
         };
         if started.is_err() {
             self.remove_logs(&folder).await;

@@ -83,8 +83,15 @@ impl Engine {
         .await
     }
 
+    /// The guest is exactly as the snapshot has it.
+    pub async fn restore(&self, guest: Guest, snapshot: &Pin) -> Result<Started> {
+        let _turn = self.starts.take().await;
+        self.load(guest, snapshot, false).await
+    }
+
+    /// For a new sandbox only: it may take a machine of a warm pool, whose processes have run on since the snapshot.
     /// With `shared`, memory comes from a flat file: dear to build once, and then in the host's memory only once.
-    pub async fn restore(&self, guest: Guest, snapshot: &Pin, shared: bool) -> Result<Started> {
+    pub async fn restore_new(&self, guest: Guest, snapshot: &Pin, shared: bool) -> Result<Started> {
         let _turn = self.starts.take().await;
         self.check_not_draining()?;
         while let Some(mut machine) = self.take_warm(snapshot.id()) {

@@ -78,13 +78,8 @@ impl Call {
         then: impl FnOnce(&Store, Snapshot) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.note.target(snapshot);
-        let (which, tenant, only) =
-            (wire::snapshot_ref(snapshot)?, self.caller.tenant.clone(), self.caller.sandbox.clone());
-        let find = move |store: &Store| match store.find_snapshot(&tenant, &which)? {
-            found if only.is_none() || found.sandbox == only => Ok(then(store, found)),
-            _ => Err(sandtree_store::Error::NotFound { kind: "snapshot", key: which.to_string() }),
-        };
-        self.engine.with_store(find).await?
+        let (which, sight) = (wire::snapshot_ref(snapshot)?, self.caller.sight());
+        self.engine.with_store(move |store| Ok(then(store, sight.find(store, &which)?))).await?
     }
 
     pub async fn pin(&self, snapshot: &str) -> Result<Pin> {

@@ -133,7 +133,9 @@ impl Call {
         self.note.target(id.to_string());
         let spec = spec(given.unwrap_or_default(), &sandbox.view().meta.profile.defaults)?;
         let mut view = sandbox.woken().await?;
-        if view.meta.checkpoints.mode == CheckpointMode::BeforeCommand && !view.commands.knows(id) {
+        let is_new = !view.commands.knows(id);
+        if view.meta.checkpoints.mode == CheckpointMode::BeforeCommand && is_new {
+            view.commands.link.check()?;
             let checkpoint = sandbox.order(Order::Snapshot(SnapshotWish::new(SnapshotKind::Automatic))).await;
             view = checkpoint.map_err(|error| error.context("the checkpoint before the command failed"))?.view;
         }
@@ -141,8 +143,12 @@ impl Call {
         let reader = view
             .commands
             .start(&self.caller.subject, id, spec, env, stdin, |command| Reader::new(command, [0, 0], follow))?;
-        sandbox.awake(reader.command.wait_until_started()).await?;
-        Ok(reader)
+        let started = sandbox.awake(reader.command.wait_until_started()).await;
+        // Or it would run once the guest can. Clients repeat a call that a stopping daemon has refused.
+        if is_new && started.as_ref().is_err_and(|error| error.reason != Reason::ShuttingDown) {
+            reader.command.call_off();
+        }
+        started.map(|()| reader)
     }
 
     fn find(&self, named: Option<v1::CommandRef>) -> Result<(InUse, Arc<Command>)> {
@@ -262,9 +268,7 @@ impl CommandService for Api {
     async fn kill_command(&self, request: Request<v1::KillCommandRequest>) -> Reply<v1::KillCommandResponse> {
         let (api, request) = self.call(request)?;
         let (sandbox, command) = api.find_live(request.command).await?;
-        // Of a command that has ended, this kills what it left in the background.
-        command.stop(Cause::Killed);
-        sandbox.awake(command.wait()).await?;
+        sandbox.awake(command.kill()).await?;
         Ok(Response::new(v1::KillCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
     }
 

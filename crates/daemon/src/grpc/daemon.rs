@@ -1,7 +1,7 @@
 //! DaemonService.
 
 use sandtree_proto::v1::{self, daemon_service_server::DaemonService};
-use sandtree_store::FsckReport;
+use sandtree_store::{FsckReport, Store};
 use tonic::{Request, Response};
 
 use super::{Api, Reply, wire};
@@ -44,6 +44,8 @@ impl DaemonService for Api {
             version: env!("CARGO_PKG_VERSION").into(),
             emulated: self.emulated,
             firecracker_version: self.engine.runtime.vmm.release.to_string(),
+            free_bytes: self.engine.with_store(Store::free_bytes).await?,
+            reserve_bytes: self.engine.reserve_bytes(),
         }))
     }
 
@@ -65,7 +67,7 @@ impl DaemonService for Api {
         let outcome = api.using(&request.sandbox_id)?.order(Order::Snapshot(wish)).await?;
         let verification = outcome.verification.ok_or_else(|| Error::internal("the snapshot was not verified"))?;
         Ok(Response::new(v1::VerifySnapshotResponse {
-            snapshot: Some(self.describe_snapshot(outcome.head.snapshot().clone()).await?),
+            snapshot: Some(api.describe_snapshot(outcome.head.snapshot().clone()).await?),
             compared_pages: verification.compared_pages,
             zeroed_pages: outcome.zeroed_pages,
             differing_pages: verification.differing_pages,

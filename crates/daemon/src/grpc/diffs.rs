@@ -88,9 +88,9 @@ impl DiffService for Api {
     type GetPatchStream = Replies<v1::GetPatchResponse>;
 
     async fn get_patch(&self, request: Request<v1::GetPatchRequest>) -> Reply<Self::GetPatchStream> {
-        let (api, v1::GetPatchRequest { from_snapshot, to_snapshot, path }) = self.call(request)?;
+        let (api, v1::GetPatchRequest { from_snapshot, to_snapshot, path, track_all }) = self.call(request)?;
         let pins = api.pin_both(&from_snapshot, &to_snapshot, &path).await?;
-        let parts = diff::patch(&self.engine, &self.inspectors, pins, &path).await?;
+        let parts = diff::patch(&self.engine, &self.inspectors, pins, &path, track_all).await?;
         let chunks = parts.into_iter().flat_map(|mut part| {
             std::iter::from_fn(move || (!part.is_empty()).then(|| part.split_to(part.len().min(MAX_CHUNK_BYTES))))
         });

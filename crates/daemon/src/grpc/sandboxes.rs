@@ -8,6 +8,7 @@ use tonic::{Request, Response};
 
 use super::{Api, Attempt, Call, Replies, Reply, paging, policies, replies, wire};
 use crate::{
+    access::Sight,
     error::{Error, Result, blocking},
     limits::Pairs,
     model::{SandboxState, SnapshotKind},
@@ -51,22 +52,30 @@ fn describe(sandbox: &Identity, view: &View) -> v1::Sandbox {
 }
 
 /// Blocks.
-fn look_up(store: &Store, sandbox: &Identity, view: &View) -> v1::Sandbox {
+fn look_up(store: &Store, sight: &Sight, sandbox: &Identity, view: &View) -> v1::Sandbox {
     let nearest: Option<SnapshotId> = match store.snapshot(&view.head) {
         Ok(head) => Some(head.id),
-        Err(_) => store.pin(&view.head).ok().and_then(|deleted| deleted.snapshot().parent.clone()),
+        Err(_) => store.pin(&view.head).and_then(|deleted| sight.parent(store, deleted.snapshot())).ok().flatten(),
     };
     v1::Sandbox { nearest_snapshot_id: wire::text(&nearest), ..describe(sandbox, view) }
 }
 
 impl Call {
     async fn look_up(&self, sandbox: &Sandbox, view: View) -> Result<Option<v1::Sandbox>> {
-        let identity = sandbox.identity.clone();
-        self.engine.with_store(move |store| Ok(Some(look_up(store, &identity, &view)))).await
+        let (identity, sight) = (sandbox.identity.clone(), self.caller.sight());
+        self.engine.with_store(move |store| Ok(Some(look_up(store, &sight, &identity, &view)))).await
     }
 
     async fn look_up_all(&self, all: Vec<Arc<Sandbox>>) -> Result<Vec<v1::Sandbox>> {
-        self.engine.with_store(move |store| Ok(all.iter().map(|it| look_up(store, it, &it.view())).collect())).await
+        let sight = self.caller.sight();
+        self.engine
+            .with_store(move |store| Ok(all.iter().map(|it| look_up(store, &sight, it, &it.view())).collect()))
+            .await
+    }
+
+    /// It may have been deleted since, and the rollback has happened all the same.
+    async fn kept(&self, id: Option<SnapshotId>) -> Option<v1::Snapshot> {
+        self.snapshot(id?.as_str()).await.ok()
     }
 
     async fn order(&self, id: &str, order: Order) -> Result<Option<v1::Sandbox>> {
@@ -129,8 +138,9 @@ impl SandboxService for Api {
             }
         }
         found.sort_by(|one, other| one.0.cmp(&other.0));
-        let store = self.engine.store.clone();
-        let items = found.into_iter().map(move |(key, sandbox, view)| Ok((key, look_up(&store, &sandbox, &view))));
+        let (store, sight) = (self.engine.store.clone(), api.caller.sight());
+        let items =
+            found.into_iter().map(move |(key, sandbox, view)| Ok((key, look_up(&store, &sight, &sandbox, &view))));
         let (sandboxes, next_page_token) = blocking(move || paging::page(items, request.page_size)).await?;
         Ok(Response::new(v1::ListSandboxesResponse { sandboxes, next_page_token }))
     }
@@ -187,11 +197,7 @@ impl SandboxService for Api {
                     (Some(describe(&sandbox, &outcome.view)), outcome.receipt)
                 }
             };
-            let kept = match receipt.kept {
-                // It may have been deleted since, and the rollback has happened all the same.
-                Some(id) => api.snapshot(id.as_str()).await.ok(),
-                None => None,
-            };
+            let kept = api.kept(receipt.kept).await;
             api.note.target(&snapshot);
             Ok(v1::RollbackSandboxResponse { sandbox: described, kept, side_effects: Some(receipt.side_effects) })
         });
@@ -202,17 +208,18 @@ impl SandboxService for Api {
         let (api, request) = self.call(request)?;
         let sandbox = api.using(&request.sandbox_id)?;
         let undone = api.once(format!("undo/{}", sandbox.id), &request.request_id, move |api, attempt| async move {
-            let (view, Receipt { undone, side_effects, .. }) = match attempt {
+            let (view, Receipt { kept, undone, side_effects }) = match attempt {
                 Attempt::Repeat(record) => (sandbox.view(), Receipt::from_record(&record)?),
                 Attempt::First(request) => {
-                    let order = Order::Undo { request, own_only: api.caller.sandbox.is_some() };
+                    let order = Order::Undo { request, sight: api.caller.sight() };
                     let outcome = sandbox.order_within(order, &api.caller.patience).await?;
                     (outcome.view, outcome.receipt)
                 }
             };
+            let kept = api.kept(kept).await;
             api.note.target(view.head.as_str());
             let sandbox = api.look_up(&sandbox, view).await?;
-            Ok(v1::UndoCommandResponse { sandbox, undone_commands: undone, side_effects: Some(side_effects) })
+            Ok(v1::UndoCommandResponse { sandbox, kept, undone_commands: undone, side_effects: Some(side_effects) })
         });
         Ok(Response::new(undone.await?))
     }

@@ -18,7 +18,7 @@ use super::{
     wire,
 };
 use crate::{
-    access::Caller,
+    access::{Caller, Sight},
     engine::Engine,
     error::{Error, Result, blocking, detached},
     limits,
@@ -46,27 +46,27 @@ impl io::Write for Impatient {
 }
 
 /// Blocks.
-fn describe(engine: &Engine, snapshot: &Snapshot) -> Result<v1::Snapshot> {
+fn describe(engine: &Engine, sight: &Sight, snapshot: &Snapshot) -> Result<v1::Snapshot> {
     let meta: SnapshotMeta = model::decode(&snapshot.meta)?;
     // The parent may have been collected just now.
     let parent = snapshot.parent.as_ref().and_then(|parent| engine.store.snapshot(parent).ok());
-    let before = parent
-        .map(|parent| model::decode::<SnapshotMeta>(&parent.meta))
-        .transpose()?
-        .map_or(0, |parent| parent.history.total);
+    let parent = parent.map(|parent| model::decode::<SnapshotMeta>(&parent.meta)).transpose()?;
+    let before = parent.and_then(|parent| meta.history.shared_with(&parent.history)).unwrap_or(0);
+    // Another sandbox's commands pass to this snapshot when that sandbox's own snapshots go.
+    let before = if sight.is_for_one_sandbox() { before.max(meta.history.inherited) } else { before };
     let kind = match meta.kind {
         SnapshotKind::Requested => v1::SnapshotKind::Requested,
         SnapshotKind::Template => v1::SnapshotKind::Template,
         SnapshotKind::Fork => v1::SnapshotKind::Fork,
         SnapshotKind::Pause => v1::SnapshotKind::Pause,
         SnapshotKind::Boot => v1::SnapshotKind::Boot,
-        SnapshotKind::Automatic => v1::SnapshotKind::Automatic,
+        SnapshotKind::Automatic | SnapshotKind::Undone => v1::SnapshotKind::Automatic,
         SnapshotKind::Temporary => v1::SnapshotKind::Temporary,
     };
     Ok(v1::Snapshot {
         id: snapshot.id.to_string(),
         name: wire::text(&snapshot.name),
-        parent_id: wire::text(&snapshot.parent),
+        parent_id: wire::text(&sight.parent(&engine.store, snapshot)?),
         tree_id: snapshot.tree.to_string(),
         kind: kind.into(),
         sandbox_id: wire::text(&snapshot.sandbox),
@@ -111,26 +111,25 @@ fn list(engine: &Engine, caller: &Caller, request: v1::ListSnapshotsRequest) -> 
         };
         found.extend(batch.into_iter().filter(|snapshot| commit.is_empty() || has_commit(snapshot)));
     }
-    let items = found.iter().map(|snapshot| Ok((snapshot.seq, describe(engine, snapshot)?)));
+    let sight = caller.sight();
+    let items = found.iter().map(|snapshot| Ok((snapshot.seq, describe(engine, &sight, snapshot)?)));
     let (snapshots, next_page_token) = paging::page(items, request.page_size)?;
     Ok(v1::ListSnapshotsResponse { snapshots, next_page_token })
 }
 
-impl Api {
-    pub(super) async fn describe_snapshot(&self, snapshot: Snapshot) -> Result<v1::Snapshot> {
-        let engine = self.engine.clone();
-        blocking(move || describe(&engine, &snapshot)).await
-    }
-}
-
 impl Call {
+    pub(super) async fn describe_snapshot(&self, snapshot: Snapshot) -> Result<v1::Snapshot> {
+        let (engine, sight) = (self.engine.clone(), self.caller.sight());
+        blocking(move || describe(&engine, &sight, &snapshot)).await
+    }
+
     pub(super) async fn transfer_slot(&self) -> Result<Slot> {
         self.transfers.take(&self.caller.tenant, std::future::ready(())).await
     }
 
     pub(super) async fn snapshot(&self, name: &str) -> Result<v1::Snapshot> {
-        let engine = self.engine.clone();
-        self.with_snapshot(name, move |_, found| describe(&engine, &found)).await
+        let (engine, sight) = (self.engine.clone(), self.caller.sight());
+        self.with_snapshot(name, move |_, found| describe(&engine, &sight, &found)).await
     }
 
     async fn delete_snapshot(self, name: String) -> Result<()> {
@@ -282,6 +281,6 @@ impl SnapshotService for Api {
         .await?;
         api.note.target(snapshot.id.as_str());
         self.engine.ops.event(Event::new(EventKind::SnapshotCreated, tenant.as_str(), "").target(snapshot.id.as_str()));
-        Ok(Response::new(v1::ImportSnapshotResponse { snapshot: Some(self.describe_snapshot(snapshot).await?) }))
+        Ok(Response::new(v1::ImportSnapshotResponse { snapshot: Some(api.describe_snapshot(snapshot).await?) }))
     }
 }

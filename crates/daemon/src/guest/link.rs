@@ -68,6 +68,13 @@ struct Trouble {
     ended: Option<Error>,
 }
 
+impl Trouble {
+    fn error(&self) -> Option<Error> {
+        let silence = || self.silent.then(|| unresponsive("has stopped answering"));
+        self.ended.clone().or_else(|| self.stalled.clone()).or_else(silence)
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 struct Clock {
     before: Duration,
@@ -150,13 +157,18 @@ impl Link {
         self.enqueue(body, None);
     }
 
+    /// Fails where [`Self::attended`] would at once. It must come before a client's request is queued, or the guest
+    /// would carry out later what the client was told had failed.
+    pub fn check(&self) -> Result<()> {
+        self.trouble.borrow().error().map_or(Ok(()), Err)
+    }
+
     /// Runs `work` for a client, and gives up if the link ends or the guest falls silent.
     pub async fn attended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut trouble = self.trouble.subscribe();
         let troubled = async {
-            let now = trouble.wait_for(|now| now.silent || now.stalled.is_some() || now.ended.is_some()).await;
-            let known = now.ok().and_then(|now| now.ended.clone().or_else(|| now.stalled.clone()));
-            known.unwrap_or_else(|| unresponsive("has stopped answering"))
+            let now = trouble.wait_for(|now| now.error().is_some()).await;
+            now.ok().and_then(|now| now.error()).unwrap_or_else(super::unexpected)
         };
         tokio::select! {
             biased;

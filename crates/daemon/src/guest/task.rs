@@ -30,9 +30,10 @@ impl Task {
 
     /// Gives a command's process id.
     pub fn start(&self, user: String, work: wire::start::Work) -> impl Future<Output = Result<u32>> + Send + use<> {
-        let answer = self.link.call(Request::Start(wire::Start { task: self.id, user, work: Some(work) }));
+        let start = Request::Start(wire::Start { task: self.id, user, work: Some(work) });
+        let answer = self.link.check().map(|()| self.link.call(start));
         async move {
-            match answer.await? {
+            match answer?.await? {
                 Response::Started(started) => Ok(started.pid),
                 _ => Err(unexpected()),
             }
@@ -72,12 +73,71 @@ impl Task {
     }
 
     pub async fn signal(&self, signal: i32) -> Result<()> {
+        self.link.check()?;
         let request = Request::Signal(wire::Signal { task: self.id, signal, nonce: rand::random() });
         self.link.promptly(self.link.call(request)).await.map(drop)
     }
 
     pub async fn resize(&self, size: sandtree_proto::v1::TerminalSize) -> Result<()> {
+        self.link.check()?;
         let request = Request::Resize(wire::Resize { task: self.id, size: Some(size) });
         self.link.promptly(self.link.call(request)).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use prost::Message;
+    use sandtree_vm::Pace;
+
+    use super::*;
+    use crate::{
+        commands::{CommandId, Commands, Spec},
+        error::{Error, Reason},
+    };
+
+    /// What a guest that connected now would be asked.
+    fn queued(link: &Link) -> Vec<Request> {
+        let pending = std::iter::successors(link.pending_after(0), |(id, _)| link.pending_after(*id));
+        pending.filter_map(|(_, message)| wire::Request::decode(message).unwrap().body).collect()
+    }
+
+    async fn until_start_is_queued(link: &Link, wanted: bool) {
+        let wait = async {
+            while queued(link).iter().any(|request| matches!(request, Request::Start(_))) != wanted {
+                link.more_queued().await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn what_a_stalled_sandbox_refuses_never_reaches_its_guest() {
+        let (temp, link) = (tempfile::tempdir().unwrap(), Link::new(Pace::Native));
+        let commands = Commands::open(temp.path().into(), 1, link.clone(), false).await;
+        let start = |id| commands.start("", CommandId(id), Spec::default(), Default::default(), Bytes::new(), Ok);
+        let caught = start(1).unwrap();
+        until_start_is_queued(&link, true).await;
+        let before = queued(&link);
+
+        link.set_stalled(Some(Error::new(Reason::HostFull, "stalled")));
+        let refusals = [
+            start(2).map(drop),
+            Task::claim(link.clone(), 3)
+                .start(String::new(), wire::start::Work::File(Default::default()))
+                .await
+                .map(drop),
+            caught.write(None, "input".into(), false).await.map(drop),
+            caught.signal(15).await,
+            caught.kill().await,
+            caught.wait_until_started().await,
+        ];
+        assert_eq!(refusals.map(|refusal| refusal.unwrap_err().reason), [Reason::HostFull; 6]);
+        assert_eq!((queued(&link), commands.all().len()), (before, 1));
+
+        caught.call_off();
+        until_start_is_queued(&link, false).await;
     }
 }

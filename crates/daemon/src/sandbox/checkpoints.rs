@@ -1,18 +1,21 @@
-//! The implicit snapshots that a sandbox keeps, and taking back its last command.
+//! The implicit snapshots that a sandbox keeps.
 
-use sandtree_store::{Pin, SnapshotId};
+use sandtree_store::SnapshotId;
 use tokio::sync::oneshot;
 
-use super::{Driver, Outcome, Receipt, SnapshotWish};
+use super::{Driver, SnapshotWish};
 use crate::{
-    error::{Error, Reason, Result},
-    history::{self, History},
-    model::{self, CheckpointMode, SandboxMeta, SnapshotKind, SnapshotMeta},
+    error::Result,
+    model::{CheckpointMode, SandboxMeta, SnapshotKind, SnapshotMeta},
 };
+
+/// A sandbox keeps the states that this many of its last undos left.
+const KEPT_UNDONE: usize = 10;
 
 impl SandboxMeta {
     pub fn trim_checkpoints(&mut self) {
         self.kept_checkpoints.drain(..self.kept_checkpoints.len().saturating_sub(self.checkpoints.keep));
+        self.kept_undone.drain(..self.kept_undone.len().saturating_sub(KEPT_UNDONE));
     }
 
     /// With checkpoints only after commands, the first command of an epoch is undone to where the epoch began.
@@ -25,17 +28,11 @@ impl SandboxMeta {
     }
 
     pub fn kept(&self) -> Vec<SnapshotId> {
-        self.kept_checkpoints.iter().chain(&self.kept_temporaries).cloned().collect()
+        self.kept_checkpoints.iter().chain(&self.kept_temporaries).chain(&self.kept_undone).cloned().collect()
     }
 }
 
 impl Driver {
-    /// Up to now.
-    fn history(&self) -> Result<History> {
-        let (lines, _) = self.parts.commands.started_after(self.parts.meta.commands_counted);
-        Ok(model::decode::<SnapshotMeta>(&self.parts.head.snapshot().meta)?.history.then(lines))
-    }
-
     /// Takes the checkpoint that commands which have just succeeded are waiting for.
     pub(super) async fn checkpoint_for(&mut self, first: oneshot::Sender<()>) {
         let waiting: Vec<_> =
@@ -53,41 +50,24 @@ impl Driver {
         let mut meta = self.parts.meta.clone();
         meta.kept_checkpoints.retain(|kept| kept != snapshot);
         meta.kept_temporaries.retain(|kept| kept != snapshot);
+        meta.kept_undone.retain(|kept| kept != snapshot);
         self.save(meta, false).await
     }
+}
 
-    pub(super) async fn undo(&mut self, request: Option<String>, own_only: bool) -> Result<Outcome> {
-        let history = self.history()?;
-        let (to, total) = self.before_last_command(history.total, own_only).await?.ok_or_else(|| {
-            let why = match history.total {
-                0 => "it has run no command",
-                _ => "it has no snapshot from just before its last command; give it a checkpoint policy, or keep more",
-            };
-            Error::new(Reason::WrongState, format!("nothing can be undone in {}: {why}", self.parts.id))
-        })?;
-        self.roll_back(to, request, Receipt { undone: history.after(total).to_vec(), ..Receipt::default() }).await
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model;
 
-    /// The newest ancestor that lacks just the last command, or else the newest checkpoint that lacks it, with how
-    /// many commands it has.
-    async fn before_last_command(&self, commands: u64, own_only: bool) -> Result<Option<(Pin, u64)>> {
-        let after_success = self.parts.meta.checkpoints.mode == CheckpointMode::AfterSuccess;
-        let mut next = Some(self.parts.head.id().clone());
-        while let Some(id) = next {
-            let ancestor = self.engine.with_store(move |store| store.pin(&id)).await?;
-            if own_only && ancestor.snapshot().sandbox.as_ref() != Some(&self.parts.id) {
-                break;
-            }
-            let total = model::decode::<SnapshotMeta>(&ancestor.snapshot().meta)?.history.total;
-            match commands.saturating_sub(total) {
-                0 => {}
-                1 => return Ok(Some((ancestor, total))),
-                lacking if !after_success || lacking > history::KEPT as u64 => break,
-                _ if self.parts.meta.kept_checkpoints.contains(ancestor.id()) => return Ok(Some((ancestor, total))),
-                _ => {}
-            }
-            next = ancestor.snapshot().parent.clone();
-        }
-        Ok(None)
+    #[test]
+    fn only_the_last_undone_states_are_kept_and_they_push_out_no_checkpoint() {
+        let stored = include_str!("../../fixtures/1/sandboxes.json");
+        let mut meta = model::decode::<Vec<SandboxMeta>>(stored).unwrap().remove(0);
+        meta.trim_checkpoints();
+        let (before, undone) = (meta.kept(), (0..11).map(|_| SnapshotId::random()).collect::<Vec<_>>());
+        meta.kept_undone = undone.clone();
+        meta.trim_checkpoints();
+        assert_eq!(meta.kept(), [&before[..], &undone[1..]].concat());
     }
 }

@@ -233,7 +233,7 @@ impl Driver {
             Order::ForkPoint => return self.snapshot(SnapshotWish::new(SnapshotKind::Fork)).await,
             Order::Pause => return self.snapshot(SnapshotWish::new(SnapshotKind::Pause)).await,
             Order::Rollback { to, keep, request } => return self.roll_back_keeping(to, keep, request).await,
-            Order::Undo { request, own_only } => return self.undo(request, own_only).await,
+            Order::Undo { request, sight } => return self.undo(request, sight).await,
             Order::Update(update) => self.update(update).await?,
             Order::LetGo(snapshot) => self.let_go(&snapshot).await?,
             Order::Wake if self.parts.meta.lifecycle.no_wake => {
@@ -275,6 +275,7 @@ impl Driver {
     pub(super) fn publish(&self) {
         let after_success = self.parts.meta.checkpoints.mode == CheckpointMode::AfterSuccess;
         *self.parts.commands.successes.lock() = after_success.then(|| self.success_sender.clone());
+        self.parts.commands.set_counted(self.parts.meta.commands_counted);
         self.view.send_replace(self.parts.view());
     }
 

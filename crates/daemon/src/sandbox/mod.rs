@@ -22,6 +22,7 @@ mod receipt;
 mod restoring;
 mod snapshotting;
 mod stalling;
+mod undoing;
 
 use std::{
     ops::Deref,
@@ -38,6 +39,7 @@ use sandtree_store::{Name, Pin, SandboxId, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
+    access::Sight,
     admission::{Admission, Patience, Share},
     commands::Commands,
     engine::Verification,
@@ -83,10 +85,10 @@ pub enum Order {
         keep: Option<SnapshotWish>,
         request: Option<String>,
     },
-    /// Its [`Receipt`] is recorded under `request`.
+    /// Keeps the state that it leaves. Its [`Receipt`] is recorded under `request`.
     Undo {
-        /// Go back only to a snapshot that this sandbox took: its caller may see no other.
-        own_only: bool,
+        /// It goes back only to a snapshot that its caller sees.
+        sight: Sight,
         request: Option<String>,
     },
     Update(Update),

@@ -25,7 +25,7 @@ impl Driver {
         request: impl FnOnce() -> Result<Option<(String, String)>>,
     ) -> Result<Started> {
         let parts = &self.parts;
-        let started = self.engine.restore(parts.guest(&meta, link), from, false).await?;
+        let started = self.engine.restore(parts.guest(&meta, link), from).await?;
         meta.state = SandboxState::Running(started.machine.record());
         if meta.expires.is_some_and(|expires| expires <= SystemTime::now()) {
             meta.renew();

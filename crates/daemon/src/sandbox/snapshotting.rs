@@ -6,6 +6,7 @@ use super::{Condition, Driver, Outcome, SnapshotWish};
 use crate::{
     engine::{self, Capture, Past},
     error::{Error, Reason, Result, blocking},
+    history::History,
     limits,
     model::{self, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
     ops::EventKind,
@@ -20,6 +21,16 @@ fn check_temporaries(taking: SnapshotKind, kept: usize) -> Result<()> {
 }
 
 impl Driver {
+    /// What this sandbox's next commands are added to.
+    pub(super) fn history_of_head(&self) -> Result<History> {
+        let head = self.parts.head.snapshot();
+        let mut history = model::decode::<SnapshotMeta>(&head.meta)?.history;
+        if head.sandbox.as_ref() != Some(&self.parts.id) {
+            history.inherited = history.total;
+        }
+        Ok(history)
+    }
+
     pub(super) async fn snapshot(&mut self, wish: SnapshotWish) -> Result<Outcome> {
         let wish = SnapshotWish { labels: limits::merged(&self.parts.meta.labels, wish.labels), ..wish };
         limits::check_labels(&wish.labels)?;
@@ -38,13 +49,13 @@ impl Driver {
         };
         let draft = self.engine.with_store(begin).await?;
         self.parts.commands.link.stalled().map_or(Ok(()), Err)?;
-        let history = model::decode::<SnapshotMeta>(&self.parts.head.snapshot().meta)?.history;
+        let history = self.history_of_head()?;
         let Condition::Running { machine, .. } = &mut self.parts.condition else { return Err(self.refusal()) };
 
         let captured = machine.capture(draft, self.parts.commands.last_cwd(), wish.verify).await;
         // While the guest stands still, or a command could end here and live on in the snapshot.
-        let (lines, commands_counted) = self.parts.commands.started_after(self.parts.meta.commands_counted);
-        let past = Past { running: self.parts.commands.running(), history: history.then(lines) };
+        let (recent, commands_counted) = self.parts.commands.started_after(self.parts.meta.commands_counted);
+        let past = Past { running: self.parts.commands.running(), history: history.then(recent) };
         let mut capture = match captured {
             Ok(capture) => capture,
             Err(error) => return Err(self.run_on_after(error).await),
@@ -80,6 +91,7 @@ impl Driver {
         match wish.kind {
             SnapshotKind::Automatic => meta.kept_checkpoints.push(id.clone()),
             SnapshotKind::Temporary => meta.kept_temporaries.push(id.clone()),
+            SnapshotKind::Undone => meta.kept_undone.push(id.clone()),
             _ => {}
         }
         meta.trim_checkpoints();

@@ -116,7 +116,7 @@ impl Sandboxes {
         let (log, link) = (Log::new(engine.logs.join(id.as_str()).join("console"), CONSOLE), Link::new(engine.pace));
         let identity = Identity::new(engine, id, tenant.clone(), log, meta.network.clone());
         let commands = identity.open_commands(engine, 1, link.clone(), false).await;
-        let Started { machine, welcome } = match engine.restore(identity.guest(&meta, link), from, shared).await {
+        let Started { machine, welcome } = match engine.restore_new(identity.guest(&meta, link), from, shared).await {
             Ok(started) => started,
             Err(error) => {
                 engine.remove_logs(identity.id.as_str()).await;

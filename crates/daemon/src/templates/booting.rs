@@ -13,6 +13,7 @@ use crate::{
     error::{Error, Result, blocking},
     files::FileCall,
     guest::{Link, wire::file_work},
+    history::History,
     model::{self, Defaults, Profile, SnapshotKind, SnapshotMeta, Start},
 };
 
@@ -81,7 +82,7 @@ impl Templates {
             }
             let capture = scratch.machine.capture(engine.begin_snapshot().await?, None, false).await?;
             // With none of the base's history, since other tenants may come to read it.
-            let past = Past { running: scratch.commands.running(), ..Past::default() };
+            let past = Past { running: scratch.commands.running(), history: History::begin() };
             let root = Some(TemplateRoot { revision: revision.await?, key });
             let committed = scratch.machine.commit(capture, base.clone(), SnapshotKind::Template, past, move |new| {
                 (new.tenant, new.template_root, new.booted) = (owner, root, booted)

@@ -234,11 +234,24 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
         return await self._download(rpc.DIFF_SNAPSHOTS, request, collect)
 
     async def patch(
-        self, before: Snapshot | str, after: Snapshot | str, path: AnyPath = "", *, limit: int = MAX_READ_BYTES
+        self,
+        before: Snapshot | str,
+        after: Snapshot | str,
+        path: AnyPath = "",
+        *,
+        track_all: bool = False,
+        limit: int = MAX_READ_BYTES,
     ) -> bytes:
-        """The changes in a folder, or in the default one, for `git apply`. It leaves out what `.gitignore` names."""
+        """The changes in a folder, or in the default one, for `git apply`.
+
+        It leaves out the files that git ignores in both snapshots and doesn't track. With `track_all`, every file of
+        `before` counts as tracked, which suits a project that was copied without `.git`.
+        """
         request = pb.GetPatchRequest(
-            from_snapshot=snapshot_key(before), to_snapshot=snapshot_key(after), path=os.fspath(path)
+            from_snapshot=snapshot_key(before),
+            to_snapshot=snapshot_key(after),
+            path=os.fspath(path),
+            track_all=track_all,
         )
 
         def collect(messages: Iterator[pb.GetPatchResponse]) -> bytes:

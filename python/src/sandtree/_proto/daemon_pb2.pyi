@@ -11,14 +11,18 @@ class GetDaemonRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetDaemonResponse(_message.Message):
-    __slots__ = ("version", "emulated", "firecracker_version")
+    __slots__ = ("version", "emulated", "firecracker_version", "free_bytes", "reserve_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EMULATED_FIELD_NUMBER: _ClassVar[int]
     FIRECRACKER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     emulated: bool
     firecracker_version: str
-    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ...) -> None: ...
+    free_bytes: int
+    reserve_bytes: int
+    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ..., free_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ()

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from sandtree._proto import files_pb2 as sandtree_dot_v1_dot_files__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/v1/diffs.proto\x12\x0bsandtree.v1\x1a\x17sandtree/v1/files.proto\"P\n\x14\x44iffSnapshotsRequest\x12\x15\n\rfrom_snapshot\x18\x01 \x01(\t\x12\x13\n\x0bto_snapshot\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"X\n\nFileChange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.ChangeKind\x12#\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"Q\n\rProcessChange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.ChangeKind\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x03 \x03(\t\"n\n\x15\x44iffSnapshotsResponse\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.sandtree.v1.FileChange\x12-\n\tprocesses\x18\x02 \x03(\x0b\x32\x1a.sandtree.v1.ProcessChange\"K\n\x0fGetPatchRequest\x12\x15\n\rfrom_snapshot\x18\x01 \x01(\t\x12\x13\n\x0bto_snapshot\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\" \n\x10GetPatchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*r\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43HANGE_KIND_ADDED\x10\x01\x12\x17\n\x13\x43HANGE_KIND_CHANGED\x10\x02\x12\x17\n\x13\x43HANGE_KIND_REMOVED\x10\x03\x32\xb2\x01\n\x0b\x44iffService\x12X\n\rDiffSnapshots\x12!.sandtree.v1.DiffSnapshotsRequest\x1a\".sandtree.v1.DiffSnapshotsResponse0\x01\x12I\n\x08GetPatch\x12\x1c.sandtree.v1.GetPatchRequest\x1a\x1d.sandtree.v1.GetPatchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandtree/v1/diffs.proto\x12\x0bsandtree.v1\x1a\x17sandtree/v1/files.proto\"P\n\x14\x44iffSnapshotsRequest\x12\x15\n\rfrom_snapshot\x18\x01 \x01(\t\x12\x13\n\x0bto_snapshot\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"X\n\nFileChange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.ChangeKind\x12#\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x15.sandtree.v1.FileInfo\"Q\n\rProcessChange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.ChangeKind\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x03 \x03(\t\"n\n\x15\x44iffSnapshotsResponse\x12&\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x17.sandtree.v1.FileChange\x12-\n\tprocesses\x18\x02 \x03(\x0b\x32\x1a.sandtree.v1.ProcessChange\"^\n\x0fGetPatchRequest\x12\x15\n\rfrom_snapshot\x18\x01 \x01(\t\x12\x13\n\x0bto_snapshot\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x11\n\ttrack_all\x18\x04 \x01(\x08\" \n\x10GetPatchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*r\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43HANGE_KIND_ADDED\x10\x01\x12\x17\n\x13\x43HANGE_KIND_CHANGED\x10\x02\x12\x17\n\x13\x43HANGE_KIND_REMOVED\x10\x03\x32\xb2\x01\n\x0b\x44iffService\x12X\n\rDiffSnapshots\x12!.sandtree.v1.DiffSnapshotsRequest\x1a\".sandtree.v1.DiffSnapshotsResponse0\x01\x12I\n\x08GetPatch\x12\x1c.sandtree.v1.GetPatchRequest\x1a\x1d.sandtree.v1.GetPatchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandtree._proto.diffs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CHANGEKIND']._serialized_start=543
-  _globals['_CHANGEKIND']._serialized_end=657
+  _globals['_CHANGEKIND']._serialized_start=562
+  _globals['_CHANGEKIND']._serialized_end=676
   _globals['_DIFFSNAPSHOTSREQUEST']._serialized_start=65
   _globals['_DIFFSNAPSHOTSREQUEST']._serialized_end=145
   _globals['_FILECHANGE']._serialized_start=147
@@ -43,9 +43,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DIFFSNAPSHOTSRESPONSE']._serialized_start=320
   _globals['_DIFFSNAPSHOTSRESPONSE']._serialized_end=430
   _globals['_GETPATCHREQUEST']._serialized_start=432
-  _globals['_GETPATCHREQUEST']._serialized_end=507
-  _globals['_GETPATCHRESPONSE']._serialized_start=509
-  _globals['_GETPATCHRESPONSE']._serialized_end=541
-  _globals['_DIFFSERVICE']._serialized_start=660
-  _globals['_DIFFSERVICE']._serialized_end=838
+  _globals['_GETPATCHREQUEST']._serialized_end=526
+  _globals['_GETPATCHRESPONSE']._serialized_start=528
+  _globals['_GETPATCHRESPONSE']._serialized_end=560
+  _globals['_DIFFSERVICE']._serialized_start=679
+  _globals['_DIFFSERVICE']._serialized_end=857
 # @@protoc_insertion_point(module_scope)

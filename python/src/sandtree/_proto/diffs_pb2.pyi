@@ -55,14 +55,16 @@ class DiffSnapshotsResponse(_message.Message):
     def __init__(self, files: _Optional[_Iterable[_Union[FileChange, _Mapping]]] = ..., processes: _Optional[_Iterable[_Union[ProcessChange, _Mapping]]] = ...) -> None: ...
 
 class GetPatchRequest(_message.Message):
-    __slots__ = ("from_snapshot", "to_snapshot", "path")
+    __slots__ = ("from_snapshot", "to_snapshot", "path", "track_all")
     FROM_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     TO_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    TRACK_ALL_FIELD_NUMBER: _ClassVar[int]
     from_snapshot: str
     to_snapshot: str
     path: str
-    def __init__(self, from_snapshot: _Optional[str] = ..., to_snapshot: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    track_all: bool
+    def __init__(self, from_snapshot: _Optional[str] = ..., to_snapshot: _Optional[str] = ..., path: _Optional[str] = ..., track_all: bool = ...) -> None: ...
 
 class GetPatchResponse(_message.Message):
     __slots__ = ("data",)

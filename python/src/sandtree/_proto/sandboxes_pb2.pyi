@@ -273,14 +273,16 @@ class UndoCommandRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ...) -> None: ...
 
 class UndoCommandResponse(_message.Message):
-    __slots__ = ("sandbox", "undone_commands", "side_effects")
+    __slots__ = ("sandbox", "undone_commands", "side_effects", "kept")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     UNDONE_COMMANDS_FIELD_NUMBER: _ClassVar[int]
     SIDE_EFFECTS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     sandbox: Sandbox
     undone_commands: _containers.RepeatedScalarFieldContainer[str]
     side_effects: _network_pb2.SideEffects
-    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., undone_commands: _Optional[_Iterable[str]] = ..., side_effects: _Optional[_Union[_network_pb2.SideEffects, _Mapping]] = ...) -> None: ...
+    kept: _snapshots_pb2.Snapshot
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., undone_commands: _Optional[_Iterable[str]] = ..., side_effects: _Optional[_Union[_network_pb2.SideEffects, _Mapping]] = ..., kept: _Optional[_Union[_snapshots_pb2.Snapshot, _Mapping]] = ...) -> None: ...
 
 class ForkSandboxRequest(_message.Message):
     __slots__ = ("request_id", "sandbox_id", "count", "max_wait", "labels")

@@ -14,6 +14,10 @@ class DaemonInfo:
     emulated: bool
     """Whether it runs in an emulated host, which is slow and no security boundary."""
     firecracker_version: str
+    free_bytes: int
+    """The free space of the store's file system."""
+    reserve_bytes: int
+    """With less than this free, snapshots and new sandboxes are refused."""
 
 
 @dataclass(frozen=True, kw_only=True)

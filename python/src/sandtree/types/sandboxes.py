@@ -157,6 +157,8 @@ class UndoResult(SandboxInfo):
     side_effects: SideEffects
     undone_commands: list[str]
     """Oldest first."""
+    kept: Snapshot | None
+    """The state that it left, unless the sandbox had failed. A rollback to it takes the undo back."""
 
 
 @dataclass(frozen=True, kw_only=True)
