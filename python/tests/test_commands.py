@@ -67,6 +67,14 @@ def test_a_time_out_is_the_sandboxs_unless_told_and_ends_in_a_result(box, unique
     assert [command.spec.timeout for command in box.commands() if unique in command.spec.argv] == [30, 0]
 
 
+@pytest.mark.full
+def test_an_attempt_that_reaches_the_default_time_out_is_rolled_back(client):
+    with client.create() as box:
+        with pytest.raises(sandtree.CommandTimeoutError) as caught, box.attempt():
+            box.run("echo half | tee done; sleep 600")
+        assert caught.value.result.stdout == "half\n" and not box.files.exists("done")
+
+
 @pytest.mark.parametrize("size", [0, 1 << 20, (1 << 20) + 1, pytest.param(50 << 20, marks=pytest.mark.full)])
 def test_input_of_any_size_arrives_whole(box, size):
     data = os.urandom(size)
@@ -103,8 +111,8 @@ async def test_input_that_fails_ends_the_command_and_is_not_passed_off_as_whole(
 @pytest.mark.full
 def test_long_output_keeps_its_start_and_end_and_counts_the_rest(box):
     result = box.run("echo start; head -c 20M /dev/zero; echo end", timeout=0)
-    assert result.stdout.startswith("start\n") and result.stdout.endswith("end\n")
-    assert len(result.stdout_bytes) + result.stdout_dropped == (20 << 20) + 10
+    assert result.stdout_kept.startswith(b"start\n") and result.stdout_kept.endswith(b"end\n")
+    assert len(result.stdout_kept) + result.stdout_dropped == (20 << 20) + 10
     assert (result.stdout_dropped_at, result.stderr_dropped) == (8 << 20, 0)
 
 

@@ -94,6 +94,18 @@ def test_an_agent_gets_what_harbor_promises_and_its_sandbox_can_be_kept(harbor, 
             client.sandbox(left.id).destroy()
 
 
+def test_a_fault_of_the_sandbox_is_an_error_of_the_trial_and_no_reward(harbor, client, tmp_path):
+    image = f'docker_image = "{oci_layout(tmp_path / "layout")}"\n'
+    hungry = "#!/bin/sh\ntail /dev/zero\necho 0 >/logs/verifier/reward.txt\n"
+    task(tmp_path, "memory", image, {"environment/unused": "", "tests/test.sh": hungry})
+    task(tmp_path, "crash", image, {"environment/docker-compose.yaml": "services: {main: {command: sh -c 'exit 3'}}"})
+    trials = harbor("nop")
+    failures = {name: trial["exception_info"]["exception_type"] for name, trial in trials.items()}
+    assert failures == {"memory": "MemoryLimitExceededError", "crash": "HealthcheckError"}
+    assert [trial["verifier_result"] for trial in trials.values()] == [None, None]
+    assert client.sandboxes(labels={"framework": "harbor"}) == []
+
+
 def test_a_task_that_cant_run_here_fails_alone_and_says_why(harbor, client, tmp_path):
     task(tmp_path, "broken", "", {"environment/Dockerfile": "FROM scratch\nONBUILD RUN true\n"})
     task(tmp_path, "several", "", {"environment/docker-compose.yaml": "services: {main: , db: {image: a}}"})

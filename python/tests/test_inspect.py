@@ -18,15 +18,17 @@ from inspect_ai.util import (
     ComposeConfig,
     OutputLimitExceededError,
     SandboxEnvironmentSpec,
-    SandboxUnavailableError,
     sandbox,
 )
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
 from support import commands_with, eventually
 
-from sandtree import AsyncClient, InvalidArgumentError, Limits, WorkloadError
+from sandtree import AsyncClient, InvalidArgumentError, Limits, NotFoundError, WorkloadError
 from sandtree._inspect_config import container_of
 from sandtree.inspect_ai import SandtreeConfig, SandtreeEnvironment
+
+# The size at which `base` has been booted already.
+WARM = {"memory_mib": 512, "disk_mib": 2048}
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,7 @@ def evaluate(name, spec, **options):
 
 def test_an_evaluation_runs_as_the_plain_user_and_leaves_no_sandbox(client, unique):
     assert entry_points(group="inspect_ai")["sandtree"].load().SandtreeEnvironment is SandtreeEnvironment
-    config = SandtreeConfig(template="base", cpus=1, network=["a.test"], limits=Limits(processes=64))
+    config = SandtreeConfig(template="base", cpus=1, **WARM, network=["a.test"], limits=Limits(processes=64))
     assert SandtreeEnvironment.config_deserialize(config.model_dump(mode="json")) in {config}
     assert evaluate(unique, SandboxEnvironmentSpec("sandtree", config))["allow"] == ["a.test"]
     assert client.sandboxes(labels={"inspect.task": unique}) == []
@@ -164,6 +166,40 @@ async def test_a_service_that_is_never_healthy_fails_and_leaves_nothing(client, 
 
 
 @pytest.mark.full
+def test_a_task_that_names_no_size_gets_2_gib(unique):
+    assert outputs(unique, "sandtree", "true")[0][2] == 2048
+
+
+AWAIT_CRASH = "touch go; until [ -s pid ] && ! [ -e /proc/$(cat pid) ]; do sleep 1; done"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("command", "script", "cause"),
+    [
+        ("sleep 9999", "tail /dev/zero; true", "ran out of its 128 MiB"),
+        (
+            "sh -c 'echo $$$$ >pid; until [ -e go ]; do sleep 1; done; echo why; exit 3'",
+            AWAIT_CRASH,
+            "exit code 3, after 'why'",
+        ),
+        ("/nowhere", "true", "did not start"),
+    ],
+)
+def test_a_fault_of_the_sandbox_is_an_error_of_the_sample_and_no_score(
+    client, tmp_path, unique, command, script, cause
+):
+    service = f"image: '{oci_layout(tmp_path / 'layout')}', working_dir: /tmp, mem_limit: 128m, network_mode: none"
+    write(tmp_path, {"compose.yaml": f'services: {{a: {{{service}, command: "{command}"}}}}'})
+    task = inspect_ai.Task(
+        [Sample("Go.", target="a")], solver=run(script), scorer=includes(), sandbox="sandtree", name=unique
+    )
+    [log] = inspect_ai.eval(task, model=None, display="none", fail_on_error=False)
+    assert cause in log.samples[0].error.traceback and not log.samples[0].scores
+    assert client.sandboxes(labels={"inspect.task": unique}) == []
+
+
+@pytest.mark.full
 async def test_a_template_that_is_evicted_during_an_evaluation_is_built_again(client, image, unique):
     config = SandtreeConfig(image=image, memory_mib=128)
     before = {template.name for template in client.templates()}
@@ -247,5 +283,5 @@ async def test_the_workloads_failures_are_results_and_ours_are_not(environment):
         await environment.exec(["seq", "1000"])
     assert caught.value.truncated_output.endswith("999\n1000\n")
     async with AsyncClient() as client:
-        with pytest.raises(SandboxUnavailableError):
+        with pytest.raises(NotFoundError):
             await SandtreeEnvironment(client, client.sandbox("sb-0000000000000000")).exec(["true"])

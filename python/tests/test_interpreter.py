@@ -214,9 +214,27 @@ def test_a_compilation_has_its_own_time_out(code):
 
 def test_a_flood_is_cut_and_bytes_become_text(code):
     flood = code.run("head -c 20000000 /dev/zero")
-    assert (flood.status, flood.truncated) == ("OK", True)
-    assert 13 << 20 < len(flood.raw) < 15 << 20
+    assert (flood.status, flood.truncated, flood.stdout_truncated) == ("OK", True, True)
+    assert 10 << 20 < len(flood.raw) < 12 << 20
+    assert flood.stdout.lstrip("\0") == "\n[the rest of this output was dropped, since there was too much]\n"
     assert code.run(r"printf 'a\xff\xc3'; sleep 0.05; printf '\xa9\xc3'").stdout == "a\ufffdé\ufffd"
+
+
+def test_a_flood_of_one_stream_leaves_room_for_the_other(code):
+    ran = code.run("head -c 20000000 /dev/zero >&2; echo answer")
+    assert (ran.stdout, ran.truncated, ran.stdout_truncated) == ("answer\n", True, False)
+
+
+def test_a_cell_keeps_its_main_result_however_much_it_gives_before(code):
+    ran = code.run("select hex(zeroblob(1000000));" * 10 + "select hex(zeroblob(1500000))", "sql")
+    last = ran.results[-1]
+    assert (last["main"], last["table"]["rows"] == [["0" * 3_000_000]], ran.truncated) == (True, True, True)
+    assert len(ran.raw) < 16 << 20
+
+
+def test_a_value_too_large_to_read_still_gives_a_main_result(code):
+    [result] = code.run("select hex(zeroblob(40000000))", "sql").results
+    assert result == {"main": True, "text": "[this value was too large to show]"}
 
 
 def test_what_runs_in_the_background_neither_blocks_nor_holds_a_cell(code):

@@ -354,6 +354,14 @@ class TestPostgres:
         assert (done.status, done.context_lost) == (CellStatus.CRASHED, True)
         assert rows(box, "select 1") == [[1]]
 
+    def test_each_fork_draws_its_own_random_numbers_unless_they_were_seeded(self, box):
+        value(box, "select random()")
+        value(box, "select setseed(0.5)", context="seeded")
+        with ExitStack() as stack:
+            one, other = forks(box, stack)
+            assert rows(one, "select random()") != rows(other, "select random()")
+            assert rows(one, "select random()", context="seeded") == rows(other, "select random()", context="seeded")
+
     def test_data_survives_a_rollback_a_fork_and_a_cold_boot(self, client, box):
         value(box, "create table saved as select 1; create temp table passing as select 2")
         snapshot = box.snapshot(temporary=True)

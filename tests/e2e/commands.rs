@@ -232,7 +232,7 @@ async fn a_rollback_aborts_every_call_on_a_command_and_its_heir_reports_the_gap(
     heir.write_input("after").await.unwrap();
     heir.close_input().await.unwrap();
     let output = collect(&heir).await.stdout;
-    assert_eq!((&*output.text(), output.dropped_bytes, output.dropped_at), ("after", 7, Some(0)));
+    assert_eq!((&output.bytes[..], output.dropped_bytes, output.dropped_at), (&b"after"[..], 7, Some(0)));
 }
 
 #[tokio::test]
@@ -245,7 +245,7 @@ async fn a_fork_or_a_pause_disturbs_no_reader_and_each_fork_has_its_own_copy_of_
         copy.write_input(name).await.unwrap();
         copy.close_input().await.unwrap();
         let output = collect(&copy).await.stdout;
-        assert_eq!((&*output.text(), output.dropped_bytes), (name, 7));
+        assert_eq!(output.text(), format!("\n[7 bytes are missing here]\n{name}"));
     }
     parent.pause().await.unwrap();
     assert_eq!(cat.info().await.unwrap().result, None);

@@ -1,6 +1,9 @@
 //! What a snapshot records, automatic checkpoints, pausing, and sandboxes that go by themselves.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::HashSet,
+    time::{Duration, SystemTime},
+};
 
 use sandtree_client::{
     CommandOptions, CreateOptions, ErrorReason, SnapshotFilter, SnapshotOptions,
@@ -89,9 +92,10 @@ async fn checkpoints_after_success_skip_failed_commands() {
 }
 
 #[tokio::test]
-async fn each_fork_has_the_right_time_its_own_random_numbers_its_own_name_and_its_parents_labels() {
+async fn each_fork_has_the_right_time_its_own_random_numbers_its_own_name_and_id_and_its_parents_labels() {
     let parent = TestBox::with(CreateOptions::template("base").label("family", "forks")).await;
-    parent.sh("sudo date -s 2001-01-01").await;
+    let copy_id = "cp /etc/machine-id /tmp; rm /etc/machine-id; mv /tmp/machine-id /etc; cat /etc/machine-id";
+    let mut ids = HashSet::from([parent.sh(&format!("sudo sh -ec 'date -s 2001-01-01 >&2; {copy_id}'")).await]);
     let mut numbers = Vec::new();
     let forks = parent.forks(2).await;
     for fork in &forks {
@@ -105,6 +109,8 @@ async fn each_fork_has_the_right_time_its_own_random_numbers_its_own_name_and_it
             format!("{}\n", fork.id()).as_bytes()
         );
         numbers.push(fork.files().read("/proc/sys/kernel/random/uuid").await.unwrap());
+        let id = String::from_utf8(fork.files().read("/etc/machine-id").await.unwrap()).unwrap();
+        assert!(id.len() == 33 && ids.insert(id.trim().into()), "{id} {ids:?}");
     }
     assert_ne!(numbers[0], numbers[1]);
     cli(&["rm", "--label", "family=forks"]);

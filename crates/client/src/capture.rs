@@ -40,7 +40,8 @@ impl RunResult {
     }
 }
 
-/// One output stream: all of it, or its first 8 MiB and its last 8 MiB.
+/// One output stream: all of it, or its first 8 MiB and its last 8 MiB. [`Sandbox::run`](crate::Sandbox::run) gives
+/// a standard output that is not whole only if it is told to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Captured {
@@ -52,9 +53,13 @@ pub struct Captured {
 }
 
 impl Captured {
-    /// Bytes that are not UTF-8 become U+FFFD.
+    /// Bytes that are not UTF-8 become U+FFFD. Where some are missing, a line says how many.
     pub fn text(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.bytes)
+        let Some((head, tail)) = self.dropped_at.and_then(|at| self.bytes.split_at_checked(at)) else {
+            return String::from_utf8_lossy(&self.bytes);
+        };
+        let [head, tail] = [head, tail].map(String::from_utf8_lossy);
+        format!("{head}\n[{} bytes are missing here]\n{tail}", self.dropped_bytes).into()
     }
 }
 
@@ -116,6 +121,8 @@ mod tests {
         capture.push(0, b"start");
         capture.push(10, b"middle");
         capture.push(100, b"end");
-        assert_eq!(capture.finish(), Captured { bytes: b"startend".into(), dropped_bytes: 116, dropped_at: Some(5) });
+        let captured = capture.finish();
+        assert_eq!(captured, Captured { bytes: b"startend".into(), dropped_bytes: 116, dropped_at: Some(5) });
+        assert_eq!(captured.text(), "start\n[116 bytes are missing here]\nend");
     }
 }

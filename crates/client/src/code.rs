@@ -84,7 +84,7 @@ pub struct Cell {
     responses: Stream<proto::RunCodeResponse>,
 }
 
-/// All that a cell gave.
+/// All that a cell gave. A stream that was cut ends with a line that says so, and `end.truncated` is set.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Execution {
@@ -160,9 +160,13 @@ impl Cell {
 }
 
 impl Sandbox {
-    /// Runs a cell to its end. Code that fails or times out is no error.
+    /// Runs a cell to its end. Code that fails, or reaches a time-out that `options` sets, is no error.
+    /// Reaching the sandbox's default time-out is [`Error::TimedOut`].
     pub async fn run_code(&self, options: impl Into<CodeOptions>) -> Result<Execution> {
-        self.stream_code(options).await?.collect().await
+        let options = options.into();
+        let chose_timeout = options.0.timeout.is_some();
+        let ran = self.stream_code(options).await?.collect().await?;
+        if ran.end.status() == CellStatus::TimedOut && !chose_timeout { Err(Error::TimedOut) } else { Ok(ran) }
     }
 
     pub async fn stream_code(&self, options: impl Into<CodeOptions>) -> Result<Cell> {

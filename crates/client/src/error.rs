@@ -44,6 +44,16 @@ pub enum Error {
     /// The guest sent something malformed, unsafe or too large.
     #[error("refused what the sandbox sent: {0}")]
     Refused(String),
+    /// A command or a cell was given no time-out, and reached the sandbox's. It may have done part of its work.
+    #[error("it was stopped at the sandbox's default time-out; give it a time-out of its own, or 0 for none")]
+    TimedOut,
+    /// A command ran to its end, but printed more than a result holds.
+    #[error(
+        "the command ended with exit code {exit_code}, but {dropped_bytes} bytes are missing from its output; \
+         have it print less, or write to a file"
+    )]
+    #[non_exhaustive]
+    OutputCut { exit_code: i32, dropped_bytes: u64 },
     /// The daemon's answer breaks the protocol.
     #[error("the daemon broke the protocol: {0}")]
     Protocol(String),
@@ -87,6 +97,8 @@ impl Error {
             Self::NoDaemon { .. } | Self::Unreachable { .. } => Code::Unavailable,
             Self::Invalid(_) => Code::InvalidArgument,
             Self::Tls { .. } | Self::Local { .. } | Self::Refused(_) => Code::FailedPrecondition,
+            Self::TimedOut => Code::DeadlineExceeded,
+            Self::OutputCut { .. } => Code::OutOfRange,
             Self::Protocol(_) => Code::Internal,
         }
     }
@@ -94,7 +106,7 @@ impl Error {
     pub fn fault(&self) -> Fault {
         match self {
             Self::Invalid(_) | Self::Tls { .. } | Self::Local { .. } => Fault::Caller,
-            Self::Refused(_) => Fault::Workload,
+            Self::Refused(_) | Self::TimedOut | Self::OutputCut { .. } => Fault::Workload,
             Self::NoDaemon { .. } | Self::Unreachable { .. } | Self::Protocol(_) => Fault::Sandtree,
             // errors.proto numbers its reasons in these groups.
             Self::Daemon(status) => match (self.reason() as i32, status.code()) {

@@ -11,8 +11,8 @@ use std::{
 
 use futures::{StreamExt, stream};
 use sandtree_client::{
-    Bytes, Client, Code, CommandOptions, Config, CreateOptions, Error, ErrorReason, Event, Fault, ReadOptions,
-    WriteOptions, proto::*,
+    Bytes, Client, Code, CodeOptions, CommandOptions, Config, CreateOptions, Error, ErrorReason, Event, Fault,
+    ReadOptions, WriteOptions, proto::*,
 };
 use scripted::{Script, Server, command, failure, stdout, wait_until};
 use tokio::time::timeout;
@@ -117,6 +117,51 @@ async fn output_carries_on_from_its_offset_and_epoch_across_a_restart() {
     tokio::time::sleep(Duration::from_millis(100)).await;
     server.start();
     assert_eq!(rest.await.unwrap().unwrap().stdout.text(), "two");
+}
+
+/// A sandbox in which every command prints `output`, and ends for `reason`.
+fn running(output: Output, reason: EndReason) -> (Server, sandtree_client::Sandbox) {
+    let script = Script::default().stream("RunCommand", move |_: RunCommandRequest| {
+        use run_command_response::Event;
+        let ended = command(Some(CommandResult { reason: reason.into(), ..Default::default() }));
+        let events = [Event::Started(command(None)), Event::Output(output.clone()), Event::Ended(ended)];
+        stream::iter(events.map(|event| Ok(RunCommandResponse { event: Some(event) })))
+    });
+    let server = script.serve();
+    let sandbox = client(&server).sandbox("sb-1");
+    (server, sandbox)
+}
+
+#[tokio::test]
+async fn output_that_was_cut_is_an_error_unless_the_caller_allows_it() {
+    let (_server, sandbox) = running(Output { dropped_bytes: 7, ..stdout(7, "end") }, EndReason::Exited);
+    let error = sandbox.run(CommandOptions::new(["print"])).await.unwrap_err();
+    assert!(matches!(error, Error::OutputCut { exit_code: 0, dropped_bytes: 7, .. }), "{error}");
+    let ran = sandbox.run(CommandOptions::new(["print"]).allow_cut()).await.unwrap();
+    assert_eq!(ran.stdout.text(), "\n[7 bytes are missing here]\nend");
+}
+
+#[tokio::test]
+async fn a_commands_time_out_is_an_error_unless_the_caller_chose_it() {
+    let (_server, sandbox) = running(stdout(0, "half"), EndReason::TimedOut);
+    let error = sandbox.run(CommandOptions::new(["slow"])).await.unwrap_err();
+    assert!(matches!(error, Error::TimedOut) && error.fault() == Fault::Workload, "{error}");
+    assert!(sandbox.run(CommandOptions::new(["slow"]).timeout(DEADLINE)).await.unwrap().timed_out());
+}
+
+#[tokio::test]
+async fn a_cells_time_out_is_an_error_unless_the_caller_chose_it() {
+    let script = Script::default().stream("RunCode", |_: RunCodeRequest| {
+        use run_code_response::Event;
+        let end = CellEnd { status: CellStatus::TimedOut.into(), ..Default::default() };
+        let events = [Event::Started(CommandRef::default()), Event::Ended(end)];
+        stream::iter(events.map(|event| Ok(RunCodeResponse { event: Some(event), offset: 0 })))
+    });
+    let server = script.serve();
+    let sandbox = client(&server).sandbox("sb-1");
+    assert!(matches!(sandbox.run_code("slow").await, Err(Error::TimedOut)));
+    let ran = sandbox.run_code(CodeOptions::new("slow").timeout(DEADLINE)).await.unwrap();
+    assert_eq!(ran.end.status(), CellStatus::TimedOut);
 }
 
 #[tokio::test]

@@ -1,7 +1,9 @@
-//! `/etc/hosts` and `/etc/hostname`.
+//! `/etc/hosts`, `/etc/hostname` and the machine's id.
 //!
-//! Every fork has its own name. So that a restore writes nothing to the disk, both files are bind mounts of files
-//! in memory, as in a container. What the workload changes in `hosts` goes to the disk before each snapshot.
+//! Every fork has its own name. So that a restore writes nothing to the disk, the first two are bind mounts of
+//! files in memory, as in a container. What the workload changes in `hosts` goes to the disk before each snapshot.
+
+mod machine_id;
 
 use std::{
     cell::RefCell,
@@ -11,17 +13,21 @@ use std::{
     path::Path,
 };
 
+use machine_id::MachineId;
 use nix::mount::{MsFlags, mount};
 use rustix::fs::OFlags;
 
 use crate::{failure::log, sys};
 
+/// The name of a machine that has just booted, or that runs only to be read or snapshotted.
+pub const NO_SANDBOX: &str = "sandtree";
 const MARK: &[u8] = b" # set by Sandtree\n";
 const MAX_HOSTS_BYTES: u64 = 16 << 20;
 
 pub struct Names {
     hosts: Option<Covered>,
     hostname: Option<Covered>,
+    id: MachineId,
     /// The workload's own lines, as the disk has them.
     saved: RefCell<Vec<u8>>,
 }
@@ -40,10 +46,11 @@ impl Names {
         if let Some(hosts) = &hosts {
             let _ = overwrite(&hosts.memory, &saved);
         }
-        Self { hosts, hostname, saved: RefCell::new(saved) }
+        Self { hosts, hostname, id: MachineId::new("/".into()), saved: RefCell::new(saved) }
     }
 
     pub fn set(&self, name: &str) {
+        self.id.set(name);
         if let Some(hostname) = &self.hostname {
             let _ = overwrite(&hostname.memory, format!("{name}\n").as_bytes());
         }

@@ -33,7 +33,7 @@ pub fn timeout(seconds: Option<u32>) -> Duration {
 /// Models write for Bash, which not every image has.
 pub fn shell(command: &str, seconds: Option<u32>) -> CommandOptions {
     let choice = r#"command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0""#;
-    CommandOptions::new(["sh", "-c", choice, command]).timeout(timeout(seconds))
+    CommandOptions::new(["sh", "-c", choice, command]).timeout(timeout(seconds)).allow_cut()
 }
 
 pub fn describe_run(ran: &RunResult) -> String {

@@ -36,7 +36,8 @@ class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
     """What a Dockerfile's steps can reach: "open" unless told, as under Docker."""
     secrets: tuple[str, ...] = ()
     limits: Limits | None = None
-    max_wait: float | None = None
+    max_wait: float | None = 3600
+    """How long a sample waits for room on a full host."""
     lifetime: float = BLOCK_LIFETIME
     """How long a sandbox outlasts an evaluation that crashes. It is renewed while the sample runs; 0 is for ever."""
 

@@ -103,16 +103,13 @@ def _merged(command: str) -> str:
 
 
 def _response(result: RunResult, timeout: float) -> ExecuteResponse:
-    data = result.stdout_bytes
-    if (hole := result.stdout_dropped_at) is not None:
-        data = data[:hole] + f"\n[{result.stdout_dropped} bytes dropped]\n".encode() + data[hole:]
     # A syntax error in the first line is reported before the streams are merged.
-    output = data.decode(errors="replace") + result.stderr
+    output, is_cut = result.stdout_excerpt + result.stderr, result.stdout_dropped > 0
     if result.timed_out:
-        return ExecuteResponse(f"{output}\n[timed out after {timeout} s]", 124, hole is not None)
+        return ExecuteResponse(f"{output}\n[timed out after {timeout} s]", 124, is_cut)
     if result.out_of_memory:
         output += "\n[ran out of memory]"
-    return ExecuteResponse(output, result.exit_code, hole is not None)
+    return ExecuteResponse(output, result.exit_code, is_cut)
 
 
 def _absolute(path: str) -> str:

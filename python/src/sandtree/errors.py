@@ -97,6 +97,18 @@ class CodeFailedError(WorkloadError):
     execution: "Execution"
 
 
+class CommandTimeoutError(CommandFailedError):
+    """A command was given no time-out, and reached the sandbox's. It may have done part of its work."""
+
+
+class CodeTimeoutError(CodeFailedError):
+    """A cell was given no time-out, and reached the sandbox's. It may have done part of its work."""
+
+
+class OutputCutError(WorkloadError):
+    """Output was asked for as a whole, and some of it was dropped."""
+
+
 class LanguageMissingError(WorkloadError):
     """The image has no interpreter, or not this language."""
 

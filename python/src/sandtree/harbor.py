@@ -1,12 +1,14 @@
 """An environment for Harbor: `harbor run --env sandtree.harbor:SandtreeEnvironment`. It needs the extra `harbor`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harbor.constants import MAIN_SERVICE_NAME
 from harbor.environments import definition
-from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
+from harbor.environments.base import BaseEnvironment, ExecResult, HealthcheckError, SandboxBuildFailedError
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
@@ -15,9 +17,25 @@ from pydantic import Field
 from sandtree import AsyncClient, AsyncFiles, AsyncSandbox, Client, FileKind, Limits, errors
 from sandtree._async.runtime import finish
 from sandtree._containers import Container, Recipe, Rules, compose, launch
+from sandtree._containers.faults import ContainerFailedError, Monitor
 from sandtree._leases import BLOCK_LIFETIME
 
 __all__ = ["SandtreeEnvironment", "SandtreeOptions"]
+
+
+class RuntimeRequestError(RuntimeError):
+    """Sandtree's own failure. Harbor goes by this name: it gives the trial no reward."""
+
+
+@contextmanager
+def _without_reward() -> Iterator[None]:
+    """Harbor grades a trial that ends with an error whose name it does not know."""
+    try:
+        yield
+    except ContainerFailedError as error:
+        raise HealthcheckError(str(error)) from error
+    except (errors.ServiceError, errors.QuotaExceededError) as error:
+        raise RuntimeRequestError(str(error)) from error
 
 
 class SandtreeOptions(EnvironmentOptions):
@@ -39,6 +57,8 @@ class SandtreeEnvironment(BaseEnvironment):
     options: SandtreeOptions
     _client: AsyncClient | None = None
     _sandbox: AsyncSandbox | None = None
+    _monitor: Monitor | None = None
+    """Once the start has succeeded."""
     _cut_off = False
     """By its Compose file, which no policy undoes."""
 
@@ -79,6 +99,10 @@ class SandtreeEnvironment(BaseEnvironment):
         return self._sandbox
 
     async def start(self, force_build: bool) -> None:
+        with _without_reward():
+            await self._start(force_build)
+
+    async def _start(self, force_build: bool) -> None:
         self._client = AsyncClient()
         try:
             try:
@@ -101,14 +125,17 @@ class SandtreeEnvironment(BaseEnvironment):
             for folder in self._mount_targets(writable_only=True):
                 await self._files.make_folder(folder)
                 await self._files.set_attributes(folder, mode=0o777)
-            await launch.start(self.sandbox, container, built)
+            monitor = await Monitor.begin(self.sandbox)
+            await launch.start(self.sandbox, container, built, monitor)
             await self._upload_environment_dir_after_start()
+            self._monitor = monitor
         except BaseException:
             await self.stop(delete=True)
             raise
 
     async def stop(self, delete: bool) -> None:
         client, sandbox, self._client, self._sandbox = self._client, self._sandbox, None, None
+        monitor, self._monitor = self._monitor, None
         if client is None:
             return
 
@@ -122,7 +149,12 @@ class SandtreeEnvironment(BaseEnvironment):
                     await sandbox.pause()
                     self.logger.info(f"Kept {sandbox.id}, paused; to destroy it: sandtree rm {sandbox.id}")
 
-        await finish(leave)
+        try:
+            if monitor:
+                with _without_reward():
+                    await monitor.check_at_end()
+        finally:
+            await finish(leave)
 
     async def exec(
         self,
@@ -132,17 +164,20 @@ class SandtreeEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        try:
-            result = await self.sandbox.run(
-                command, cwd=cwd, env=self._merge_env(env), user=self._user(user), timeout=timeout_sec or 0
-            )
-        except (errors.BadWorkingFolderError, errors.GuestExhaustedError, errors.InvalidArgumentError) as error:
-            # An agent can cause these, so it gets to read them, and the trial goes on.
-            return ExecResult(stdout="", stderr=f"{error}\n", return_code=126)
+        with _without_reward():
+            try:
+                result = await self.sandbox.run(
+                    command, cwd=cwd, env=self._merge_env(env), user=self._user(user), timeout=timeout_sec or 0
+                )
+            except (errors.BadWorkingFolderError, errors.GuestExhaustedError, errors.InvalidArgumentError) as error:
+                # An agent can cause these, so it gets to read them, and the trial goes on.
+                return ExecResult(stdout="", stderr=f"{error}\n", return_code=126)
+            if self._monitor:
+                await self._monitor.check()
         if result.timed_out:
             # As Harbor's Docker environment does. A TimeoutError would pass for the whole phase's.
             raise RuntimeError(f"the command timed out after {timeout_sec} s")
-        return ExecResult(stdout=result.stdout, stderr=result.stderr, return_code=result.exit_code)
+        return ExecResult(stdout=result.stdout_excerpt, stderr=result.stderr, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         await self._files.upload(source_path, target_path)

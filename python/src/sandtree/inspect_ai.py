@@ -17,7 +17,6 @@ from inspect_ai.util import (
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
     SandboxTimeoutError,
-    SandboxUnavailableError,
     SandboxUserUnsupportedError,
     sandboxenv,
 )
@@ -26,6 +25,7 @@ from pydantic import BaseModel
 from sandtree import AsyncClient, AsyncSandbox, Limits, OutputStream, errors
 from sandtree._async.runtime import finish
 from sandtree._containers import Container, Recipe, launch
+from sandtree._containers.faults import Monitor
 from sandtree._data import Capture
 from sandtree._inspect_config import SandtreeConfig, container_of, settings_of, varies_by_sample
 
@@ -46,9 +46,10 @@ def _this_run() -> dict[str, str]:
 
 @sandboxenv(name="sandtree")
 class SandtreeEnvironment(SandboxEnvironment):
-    def __init__(self, client: AsyncClient, sandbox: AsyncSandbox) -> None:
+    def __init__(self, client: AsyncClient, sandbox: AsyncSandbox, monitor: Monitor | None = None) -> None:
         super().__init__()
         self._client = client
+        self._monitor = monitor or Monitor(sandbox)
         self.sandbox = sandbox
         """For solvers and scorers that snapshot, roll back or fork."""
 
@@ -90,10 +91,11 @@ class SandtreeEnvironment(SandboxEnvironment):
             client = AsyncClient()
             undo.push_async_callback(finish, client.close)
             sandbox = await undo.enter_async_context(await _create(client, settings_of(config), container, labels))
+            monitor = await Monitor.begin(sandbox)
             if container:
-                await launch.start(sandbox, container, await _build(client, container))
+                await launch.start(sandbox, container, await _build(client, container), monitor)
             undo.pop_all()
-        environment = cls(client, sandbox)
+        environment = cls(client, sandbox, monitor)
         _held.add(environment)
         return {"default": environment}
 
@@ -105,14 +107,19 @@ class SandtreeEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        all_ours = [environment.as_type(SandtreeEnvironment) for environment in environments.values()]
+
         async def destroy() -> None:
-            for environment in environments.values():
-                ours = environment.as_type(SandtreeEnvironment)
+            for ours in all_ours:
                 _held.discard(ours)
                 async with ours._client:
                     await ours.sandbox.__aexit__(None, None, None)
 
-        await finish(destroy)
+        try:
+            for ours in () if interrupted else all_ours:
+                await ours._monitor.check_at_end()
+        finally:
+            await finish(destroy)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
@@ -171,6 +178,7 @@ class SandtreeEnvironment(SandboxEnvironment):
             except (errors.BadWorkingFolderError, errors.GuestExhaustedError, errors.InvalidArgumentError) as error:
                 # A model can cause these, so it gets to read them, and the sample goes on.
                 return ExecResult(False, 126, "", f"{error}\n")
+        await self._monitor.check()
         stdout, stderr = (capture.data.decode(errors="replace") for capture in captures.values())
         if result.timed_out:
             raise SandboxTimeoutError(f"the command timed out after {timeout} s", stdout + stderr, reason="command")
@@ -189,6 +197,8 @@ class SandtreeEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        # Before the read: a scorer would take a file that is missing for the model's failure.
+        await self._monitor.check()
         with _inspect_errors(file):
             data = await self.sandbox.files.as_user(user).read(file, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
         return data.decode() if text else data
@@ -213,8 +223,12 @@ async def _create(
         client.create, secrets=settings.secrets, max_wait=settings.max_wait, lifetime=settings.lifetime, labels=labels
     )
     if container is None:
-        own = {"template", "snapshot", "cpus", "memory_mib", "disk_mib", "network"}
-        return await create(**settings.model_dump(include=own), limits=settings.limits)
+        own = settings.model_dump(include={"template", "snapshot", "cpus", "memory_mib", "disk_mib", "network"})
+        # Any other template, and a snapshot, has a size that somebody chose for it.
+        if settings.snapshot is None and settings.template in (None, "base"):
+            size = await launch.size_for(client, settings.memory_mib, settings.disk_mib)
+            own.update(memory_mib=size.memory_mib, disk_mib=size.disk_mib)
+        return await create(**own, limits=settings.limits)
     limits = settings.limits or (Limits(processes=container.processes) if container.processes else None)
     create = partial(create, env=container.env, network=container.network, limits=limits)
     try:
@@ -228,6 +242,7 @@ async def _create(
 
 @contextmanager
 def _inspect_errors(path: str) -> Iterator[None]:
+    """Sandtree's own failures stay as they are. After a SandboxUnavailableError, Inspect would score the sample."""
     try:
         yield
     except errors.GuestOSError as error:
@@ -238,5 +253,3 @@ def _inspect_errors(path: str) -> Iterator[None]:
         raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from error
     except errors.UserNotFoundError as error:
         raise SandboxUserUnsupportedError(str(error)) from error
-    except (errors.ServiceError, errors.NotFoundError) as error:
-        raise SandboxUnavailableError(str(error)) from error

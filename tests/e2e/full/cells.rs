@@ -159,6 +159,34 @@ async fn contexts_are_in_snapshots_and_each_fork_draws_its_own_random_numbers_un
 }
 
 #[tokio::test]
+async fn each_fork_has_its_own_generator_objects_and_its_own_numbers_in_bash_and_sql() {
+    let sandbox = python().await;
+    value(&sandbox, "import numpy as np; rng = np.random.default_rng(); 1").await;
+    run(&sandbox, cell("RANDOM=1").language("bash").context("seeded")).await;
+    let draw = async |sandbox: &TestBox| {
+        let bash = || cell("echo $RANDOM $RANDOM $RANDOM").language("bash");
+        [
+            value(sandbox, "rng.random()").await,
+            run(sandbox, bash()).await.stdout,
+            run(sandbox, cell("select random()").language("sql")).await.text().unwrap().into(),
+            run(sandbox, bash().context("seeded")).await.stdout,
+        ]
+    };
+    draw(&sandbox).await;
+    let fork = sandbox.forks(1).await.remove(0);
+    let (ours, theirs) = (draw(&sandbox).await, draw(&fork).await);
+    let is_same: Vec<_> = ours.iter().zip(&theirs).map(|(ours, theirs)| ours == theirs).collect();
+    assert_eq!(is_same, [false, false, false, true], "{ours:?} {theirs:?}");
+}
+
+#[tokio::test]
+async fn a_cell_that_prints_too_much_keeps_its_result_and_says_where_its_output_was_cut() {
+    let ran = run(&python().await, cell("print('x' * (20 << 20)); 6 * 7")).await;
+    assert_eq!((ran.text(), ran.end.stdout_truncated), (Some("42"), true));
+    assert!(ran.stdout.ends_with("x\n[the rest of this output was dropped, since there was too much]\n"));
+}
+
+#[tokio::test]
 async fn run_picks_the_template_by_extension_and_exits_as_the_code_did() {
     let (folder, before) = (tempfile::tempdir().unwrap(), cli(&["ls", "--json"]));
     let run = |name: &str, code: &str, flags: &[&str]| {
@@ -171,6 +199,7 @@ async fn run_picks_the_template_by_extension_and_exits_as_the_code_did() {
     assert!(fs::read(folder.path().join("plot-1.png")).unwrap().starts_with(b"\x89PNG"));
     assert_eq!(run("q.sql", "select 1 + 1 as two", &[]), (0, "two\n───\n  2\n".into()));
     assert_eq!(run("slow.sh", "sleep 1000", &["--timeout", "0.5"]), (124, String::new()));
+    assert_eq!(run("flood.sh", "head -c 3M /dev/zero", &[]).0, 125);
     assert_eq!(run("what.xyz", "", &[]).0, 125);
     assert_eq!(cli(&["ls", "--json"]), before);
 }

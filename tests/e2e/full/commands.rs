@@ -115,7 +115,7 @@ async fn the_templates_time_out_ends_foreground_commands_only() {
     ] {
         sandbox.start(options).await.unwrap();
     }
-    let result = sandbox.run(sleep("1000")).await.unwrap();
+    let result = sandbox.stream(sleep("1000")).await.unwrap().1.collect().await.unwrap();
     assert!(result.timed_out() && result.duration() >= Duration::from_secs(30), "{result:?}");
     assert_eq!(result.command.spec.unwrap().timeout.unwrap().seconds, 30);
     assert_eq!(sleepers(&sandbox).await, "1001 1002 1003 1004");

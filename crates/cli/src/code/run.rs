@@ -16,7 +16,7 @@ const STDIN: &str = "/dev/stdin";
 #[derive(clap::Args)]
 #[command(
     after_help = "Exits with the code's own exit code, 1 for an error that it raised, 124 on a time-out, or 125 \
-                        for\nSandtree's own failures."
+                        for\nSandtree's own failures and for output that was cut."
 )]
 pub struct Args {
     /// `-` is standard input
@@ -42,6 +42,8 @@ pub async fn run(client: &Client, Args { file, place, interactive }: Args) -> Re
     place
         .visit(client, language.template, async |sandbox, stops| {
             let end = screen.attend(sandbox, cell, stops, &mut None).await?;
+            // Or a file that the output was sent to would pass for whole.
+            ensure!(!(end.stdout_truncated && end.exit_code == 0), "the code succeeded, but its output is not whole");
             Ok(u8::try_from(end.exit_code).unwrap_or(u8::MAX).into())
         })
         .await

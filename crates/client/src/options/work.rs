@@ -14,12 +14,13 @@ pub struct CommandOptions {
     pub(crate) spec: proto::CommandSpec,
     pub(crate) stdin: Bytes,
     pub(crate) lossless: bool,
+    pub(crate) allow_cut: bool,
     pub(crate) request_id: String,
 }
 
 impl From<proto::CommandSpec> for CommandOptions {
     fn from(spec: proto::CommandSpec) -> Self {
-        Self { spec, stdin: Bytes::new(), lossless: false, request_id: String::new() }
+        Self { spec, stdin: Bytes::new(), lossless: false, allow_cut: false, request_id: String::new() }
     }
 }
 
@@ -88,6 +89,12 @@ impl CommandOptions {
     /// For `Sandbox::stream`: the command waits for the reader, as it would for a pipe, and nothing is dropped.
     pub fn lossless(mut self) -> Self {
         self.lossless = true;
+        self
+    }
+
+    /// For `Sandbox::run`: standard output past 16 MiB loses its middle, and that is no error.
+    pub fn allow_cut(mut self) -> Self {
+        self.allow_cut = true;
         self
     }
 

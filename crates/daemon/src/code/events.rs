@@ -59,6 +59,8 @@ struct End {
     context_lost: bool,
     context_restarted: bool,
     truncated: bool,
+    /// An older interpreter does not say what it cut.
+    stdout_truncated: Option<bool>,
     seconds: f64,
 }
 
@@ -187,6 +189,7 @@ impl From<End> for v1::CellEnd {
             context_lost: end.context_lost,
             context_restarted: end.context_restarted,
             truncated: end.truncated,
+            stdout_truncated: end.stdout_truncated.unwrap_or(end.truncated),
             duration: Duration::try_from_secs_f64(end.seconds).ok().and_then(|duration| duration.try_into().ok()),
         }
     }
@@ -232,6 +235,16 @@ mod tests {
             result(shown).formats,
             [("image/png".into(), vec![1, 2, 3].into()), ("text/html".into(), "<b>".into())].into()
         );
+    }
+
+    #[test]
+    fn output_counts_as_cut_if_an_older_interpreter_cut_anything() {
+        let is_cut = |end: Value| match event(json!({ "end": end }).to_string().as_bytes()) {
+            Ok(Some(Event::Ended(end))) => end.stdout_truncated,
+            other => panic!("{other:?}"),
+        };
+        assert!(is_cut(json!({"truncated": true})));
+        assert!(!is_cut(json!({"truncated": true, "stdout_truncated": false})));
     }
 
     #[test]

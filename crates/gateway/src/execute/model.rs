@@ -138,6 +138,8 @@ pub struct Execution {
     pub exit_code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
+    /// Some of `stdout`, `stderr` or `result` was dropped. A line in that text says so.
+    pub truncated: bool,
     /// The last expression's value, as text.
     pub result: Option<String>,
     /// Why it did not complete.

@@ -18,6 +18,7 @@ use crate::{
 
 /// Its value is "run" or "session".
 const LABEL: &str = "sandtree.execute";
+const CUT: &str = "\n[the rest of this output was dropped, since there was too much]\n";
 const REFUSALS: u32 = 100;
 const QUOTA_TRIES: u32 = 60;
 
@@ -185,9 +186,12 @@ impl Execution {
             CellEvent::Result(result) if result.main => (self.result.insert(String::new()), result.text),
             _ => return,
         };
-        let fits = text.floor_char_boundary(STREAM_BYTES.saturating_sub(kept.len()));
-        kept.push_str(&text[..fits]);
-        if fits < text.len() {
+        // Past the limit, it already ends with `CUT`.
+        let Some(room) = STREAM_BYTES.checked_sub(kept.len()) else { return };
+        kept.push_str(&text[..text.floor_char_boundary(room)]);
+        if text.len() > room {
+            kept.push_str(CUT);
+            self.truncated = true;
             self.note(EventType::OutputLimit, format!("a stream keeps its first {STREAM_BYTES} bytes"));
         }
     }
@@ -205,5 +209,23 @@ impl Execution {
         } else if end.exit_code == 128 + 9 || error.name.ends_with("MemoryError") {
             self.note(EventType::MemoryLimit, "it ran out of memory, or was killed as it would be for that".into());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_past_its_limit_ends_with_a_line_that_says_so_and_the_result_is_kept() {
+        let (mut execution, start) = (Execution::default(), "a".repeat(STREAM_BYTES - 1));
+        execution.take(CellEvent::Stderr("b".repeat(STREAM_BYTES)));
+        execution.take(CellEvent::Stdout(start.clone()));
+        assert!(!execution.truncated);
+        // The last would fit in what the one before left free.
+        ["é", "c"].into_iter().for_each(|text| execution.take(CellEvent::Stdout(text.into())));
+        execution.take(CellEvent::Result(proto::CodeResult { main: true, text: "42".into(), ..Default::default() }));
+        assert!(execution.truncated && execution.stdout == start + CUT);
+        assert_eq!((execution.stderr.len(), execution.result.as_deref()), (STREAM_BYTES, Some("42")));
     }
 }

@@ -18,7 +18,13 @@ pub use network::ADDRESS;
 use nix::{errno::Errno, kmod::ModuleInitFlags, mount::MsFlags};
 use rustix::fs::{Mode, OFlags};
 
-use crate::{cgroup::Workload, machine::Machine, names::Names, sys::Context, trust::Trust};
+use crate::{
+    cgroup::Workload,
+    machine::Machine,
+    names::{NO_SANDBOX, Names},
+    sys::Context,
+    trust::Trust,
+};
 
 const DEVICE_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -33,8 +39,8 @@ pub fn boot() -> io::Result<Machine> {
     system::set_up()?;
     network::set_up()?;
     let names = Names::mount();
-    nix::unistd::sethostname("sandtree").context("set the host name")?;
-    names.set("sandtree");
+    nix::unistd::sethostname(NO_SANDBOX).context("set the host name")?;
+    names.set(NO_SANDBOX);
     Ok(Machine {
         layers: Arc::new(layers),
         names,

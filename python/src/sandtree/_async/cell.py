@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from sandtree import _proto as pb
 from sandtree._proto import rpc
 from sandtree._wire import decode
-from sandtree.errors import EpochEndedError, ProtocolError, SandtreeError, UnreachableError
+from sandtree.errors import CodeTimeoutError, EpochEndedError, ProtocolError, SandtreeError, UnreachableError
 from sandtree.types import CodeOutput, Execution, OutputStream, Result, Table
 
 from . import runtime
@@ -43,18 +43,38 @@ class AsyncCell:
         while self._end is None:
             if event := self._keep(await self._receive()):
                 yield event
+        self._raise_for_default_timeout(self._end)
 
     async def collect(self) -> Execution:
         """Waits for the end, and returns all that the cell gave, with what `events` has given."""
         while self._end is None:
             self._keep(await self._receive())
-        printed = {stream: "".join(pieces) for stream, pieces in self._printed.items()}
-        return decode(Execution, self._end, **printed, results=list(self._results), command_id=self.command_id)
+        self._raise_for_default_timeout(self._end)
+        return self._execution(self._end)
 
     async def interrupt(self) -> None:
         """As Ctrl-C would. The context stays, unless the code won't stop. After the end it does nothing."""
         request = pb.SignalCommandRequest(command=self._ref, signal=signal.SIGINT)
         await self._connection.call(rpc.SIGNAL_COMMAND, request)
+
+    def _execution(self, end: pb.CellEnd) -> Execution:
+        stdout, stderr = ("".join(self._printed[stream]) for stream in ("stdout", "stderr"))
+        return decode(
+            Execution,
+            end,
+            stdout_excerpt=stdout,
+            stderr=stderr,
+            results=list(self._results),
+            command_id=self.command_id,
+        )
+
+    def _raise_for_default_timeout(self, end: pb.CellEnd) -> None:
+        if end.status == pb.CellStatus.CELL_STATUS_TIMED_OUT and not self._request.HasField("timeout"):
+            late = CodeTimeoutError(
+                f"the cell reached a default time-out ({end.error.message[:200]!r}); give it a `timeout`, or 0 for none"
+            )
+            late.execution = self._execution(end)
+            raise late
 
     def _keep(self, message: pb.RunCodeResponse) -> CodeOutput | Result | None:
         self._request.offset = message.offset

@@ -35,14 +35,15 @@ class CodeCalls:
         check: bool = False,
         request_id: str | None = None,
     ) -> Execution:
-        """Runs a cell to its end. Code that fails or times out is a result; with `check` it raises CodeFailedError.
+        """Runs a cell to its end. Code that fails is a result; with `check` it raises CodeFailedError.
 
         "python", "javascript", "typescript", "bash" and "sql" keep their state in a `context`, which is made if there
         is none of that name. "go", "rust", "java" and "cpp" take a whole program. Unless told, the language is the
         context's, or else the template's.
 
-        `timeout` is in seconds: None is the sandbox's default, and 0 is no limit. If it passes, or if this call is
-        interrupted or cancelled, the code is interrupted. The context stays, unless the code won't stop.
+        `timeout` is in seconds, and 0 is no limit. Reaching it is a result. With None, reaching the sandbox's default
+        raises CodeTimeoutError. At a time-out, or if this call is interrupted or cancelled, the code is interrupted.
+        The context stays, unless the code won't stop.
         """
         callbacks = {OutputStream.STDOUT: on_stdout, OutputStream.STDERR: on_stderr}
         stream = self.stream_code(

@@ -9,6 +9,7 @@ from sandtree import _proto as pb
 from sandtree._data import CHUNK_BYTES, Whole, chunks
 from sandtree._proto import rpc
 from sandtree.errors import (
+    CommandTimeoutError,
     EpochEndedError,
     InputClosedError,
     ProgramNotFoundError,
@@ -88,6 +89,13 @@ class Run:
                 raise
         if self._input_failure is not None:
             raise self._input_failure
+        if result.timed_out and not self._request.spec.HasField("timeout"):
+            late = CommandTimeoutError(
+                f"the command was killed after {result.duration:.0f} s, at the sandbox's default time-out;"
+                " give it a `timeout`, or 0 for none"
+            )
+            late.result = result
+            raise late
         return result
 
     async def _start(self) -> tuple[AsyncCommand, AsyncIterator[pb.RunCommandResponse]]:

@@ -146,10 +146,11 @@ class AsyncSandbox(CodeCalls, PortCalls):
         on_output: Callable[[Output], object] | None = None,
         request_id: str | None = None,
     ) -> RunResult:
-        """Runs a command to its end. A non-zero exit code or a time-out is a result, not an error.
+        """Runs a command to its end. A non-zero exit code is a result, not an error.
 
-        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds: None is the
-        sandbox's default, and 0 is no limit. `on_output` gets every byte as it comes, and the command waits for it.
+        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds, and 0 is no
+        limit. Reaching it is a result. With None, reaching the sandbox's default raises CommandTimeoutError.
+        `on_output` gets every byte as it comes, and the command waits for it.
         If this call is interrupted or cancelled, the command is ended.
         """
         spec = pb.CommandSpec(env=env, cwd=cwd, user=user, timeout=duration(timeout))

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Literal, TypeAlias
 
-from sandtree.errors import InvalidArgumentError, SandtreeError
+from sandtree.errors import CodeTimeoutError, CommandTimeoutError, InvalidArgumentError, SandtreeError
 from sandtree.types import SearchNode, SearchResult
 
 from . import runtime
@@ -20,6 +20,7 @@ Actions: TypeAlias = Iterable[Action]
 Strategy: TypeAlias = Literal["mcts", "best-first", "depth-first"]
 
 _EXPLORATION = 1.0
+_TIMED_OUT = (CommandTimeoutError, CodeTimeoutError)
 _WRECKED = ("SANDBOX_FAILED", "GUEST_UNRESPONSIVE")
 
 
@@ -85,7 +86,7 @@ class _Search:
             self.snapshots.add(snapshot)
             score = float(await self.score(self.box))
         except SandtreeError as error:
-            if parent is None or error.reason not in _WRECKED:
+            if parent is None or not (isinstance(error, _TIMED_OUT) or error.reason in _WRECKED):
                 raise
             result, score = error, -math.inf
         if math.isnan(score):
@@ -134,8 +135,8 @@ async def search(
 
     `expand` gives the actions that are worth trying from a state, and `score` says how good a state is. Both get the
     sandbox in that state, and what they do to it is rolled back. A score of minus infinity ends a branch, as does an
-    action that brings the machine down. The search ends at a score of `goal`, or after `max_nodes` actions.
-    After an exception the sandbox is as it was at the start. No snapshot is left behind.
+    action that brings the machine down or reaches the sandbox's default time-out. The search ends at a score of `goal`,
+    or after `max_nodes` actions. After an exception the sandbox is as it was at the start. No snapshot is left.
     """
     if strategy not in ("mcts", "best-first", "depth-first"):
         raise InvalidArgumentError(f"the strategy is mcts, best-first or depth-first, not {strategy!r}")

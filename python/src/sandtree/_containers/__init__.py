@@ -1,6 +1,6 @@
 """For the harnesses, whose tasks are written for Docker: one container, as a sandbox.
 
-`compose` reads a description from a file, and `launch` builds and starts it.
+`compose` reads a description from a file, `launch` builds and starts it, and `faults` watches it.
 """
 
 from dataclasses import dataclass, field, replace

@@ -9,14 +9,18 @@ import hashlib
 import logging
 from dataclasses import asdict, dataclass, replace
 
-from sandtree import AsyncClient, AsyncSandbox, BuildProgress, RunResult, Start, errors
+from sandtree import AsyncClient, AsyncSandbox, BuildProgress, Size, Start, errors
 
 from . import Argv, Container
+from .faults import ContainerFailedError, Monitor, ending
 
 # They only keep a container from ending, which a sandbox has no need of.
 TAIL: Argv = ("tail", "-f", "/dev/null")
 SLEEP: Argv = ("sh", "-c", "sleep infinity")
 
+# For a task that names no size, which under Docker could use all of its host.
+_LEAST_MEMORY_MIB = 2048
+_LEAST_DISK_MIB = 10_240
 _CHECK_AGAIN = 0.25
 
 
@@ -32,6 +36,15 @@ def names_a_program(container: Container) -> bool:
     return container.entrypoint is not None or container.command is not None
 
 
+async def size_for(client: AsyncClient, memory_mib: int | None, disk_mib: int | None) -> Size:
+    """Fills in what a task leaves out."""
+    usual = (await client.daemon()).default_size
+    return Size(
+        memory_mib=memory_mib or max(usual.memory_mib, _LEAST_MEMORY_MIB),
+        disk_mib=disk_mib or max(usual.disk_mib, _LEAST_DISK_MIB),
+    )
+
+
 async def build(client: AsyncClient, container: Container, log: logging.Logger) -> Built:
     def tell(news: BuildProgress) -> None:
         if news.step or news.output:
@@ -39,7 +52,8 @@ async def build(client: AsyncClient, container: Container, log: logging.Logger) 
 
     # A cached template is not booted until it is used, so this one only tells what the image would run.
     in_place_of_cmd = ["-"] if names_a_program(container) else []
-    options = asdict(container.recipe)
+    size = await size_for(client, container.recipe.memory_mib, container.recipe.disk_mib)
+    options = asdict(replace(container.recipe, memory_mib=size.memory_mib, disk_mib=size.disk_mib))
     options["args"] = dict(container.recipe.args)
     if container.recipe.dockerfile is None:
         del options["network"]
@@ -51,23 +65,22 @@ async def build(client: AsyncClient, container: Container, log: logging.Logger) 
     return Built(name, tuple(argv), tuple(whole.start.ready_argv))
 
 
-async def start(sandbox: AsyncSandbox, container: Container, built: Built) -> None:
+async def start(sandbox: AsyncSandbox, container: Container, built: Built, monitor: Monitor) -> None:
     """Answers once the container is healthy, as `docker compose up --wait` does."""
     argv = (built.argv if container.entrypoint is None else container.entrypoint) + (container.command or ())
-    program = None if argv in ((), TAIL, SLEEP) else await sandbox.start(argv)
+    if argv not in ((), TAIL, SLEEP):
+        try:
+            monitor.command_id = (await sandbox.start(argv)).id
+        except errors.WorkloadError as error:
+            raise ContainerFailedError(f"the container's command did not start: {error}") from error
     health = container.health
     check = built.check if health.argv is None else health.argv
     clock = asyncio.get_running_loop().time
     deadline = clock() + health.patience
     while check and not (checked := await sandbox.run(check, timeout=health.timeout)).ok:
-        if program and (ended := (await program.info()).result) and ended.exit_code != 0:
-            raise errors.WorkloadError(f"the container's command {_ending(await program.collect())}")
+        await monitor.check()
         if clock() >= deadline:
             late = f"the container was not healthy within {health.patience:g} s"
-            raise errors.WorkloadError(f"{late}; its last check {_ending(checked)}")
+            raise ContainerFailedError(f"{late}; its last check {ending(checked)}")
         await asyncio.sleep(_CHECK_AGAIN)
-
-
-def _ending(result: RunResult) -> str:
-    how = "timed out" if result.timed_out else f"ended with exit code {result.exit_code}"
-    return f"{how}, after {(result.stdout + result.stderr).strip()[-500:]!r}"
+    await monitor.check()

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from sandtree._proto import commands_pb2 as sandtree_dot_v1_dot_commands__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sandtree/v1/code.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1asandtree/v1/commands.proto\"\x93\x02\n\x0eRunCodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\t\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x03\x65nv\x18\x07 \x03(\x0b\x32$.sandtree.v1.RunCodeRequest.EnvEntry\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x0e\n\x06offset\x18\t \x01(\x04\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcc\x01\n\x0fRunCodeResponse\x12*\n\x07started\x18\x01 \x01(\x0b\x32\x17.sandtree.v1.CommandRefH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\tH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\tH\x00\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x17.sandtree.v1.CodeResultH\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.sandtree.v1.CellEndH\x00\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x42\x07\n\x05\x65vent\"\xb2\x01\n\nCodeResult\x12\x0c\n\x04main\x18\x01 \x01(\x08\x12\x0c\n\x04text\x18\x02 \x01(\t\x12!\n\x05table\x18\x03 \x01(\x0b\x32\x12.sandtree.v1.Table\x12\x35\n\x07\x66ormats\x18\x04 \x03(\x0b\x32$.sandtree.v1.CodeResult.FormatsEntry\x1a.\n\x0c\x46ormatsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"h\n\x05Table\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12#\n\x04rows\x18\x02 \x03(\x0b\x32\x15.sandtree.v1.TableRow\x12\x12\n\ntotal_rows\x18\x03 \x01(\x04\x12\x15\n\rtotal_columns\x18\x04 \x01(\x04\"3\n\x08TableRow\x12\'\n\x06values\x18\x01 \x03(\x0b\x32\x17.sandtree.v1.TableValue\"\\\n\nTableValue\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x10\n\x06number\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x62oolean\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"K\n\tCodeError\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\r\x12\x11\n\ttraceback\x18\x04 \x01(\t\"\x99\x02\n\x07\x43\x65llEnd\x12\'\n\x06status\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.CellStatus\x12%\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x16.sandtree.v1.CodeError\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\t\x12\x17\n\x0f\x65xecution_count\x18\x06 \x01(\r\x12\x14\n\x0c\x63ontext_lost\x18\x07 \x01(\x08\x12\x19\n\x11\x63ontext_restarted\x18\x08 \x01(\x08\x12\x11\n\ttruncated\x18\t \x01(\x08\x12+\n\x08\x64uration\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\"j\n\x07\x43ontext\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04\x62usy\x18\x04 \x01(\x08\x12\x17\n\x0f\x65xecution_count\x18\x05 \x01(\r\x12\x0b\n\x03pid\x18\x06 \x01(\r\"W\n\x14\x43reateContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\">\n\x15\x43reateContextResponse\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.Context\")\n\x13ListContextsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\">\n\x14ListContextsResponse\x12&\n\x08\x63ontexts\x18\x01 \x03(\x0b\x32\x14.sandtree.v1.Context\"9\n\x15RestartContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"?\n\x16RestartContextResponse\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.Context\"8\n\x14\x44\x65leteContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteContextResponse*\xa6\x01\n\nCellStatus\x12\x1b\n\x17\x43\x45LL_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x45LL_STATUS_OK\x10\x01\x12\x16\n\x12\x43\x45LL_STATUS_FAILED\x10\x02\x12\x19\n\x15\x43\x45LL_STATUS_TIMED_OUT\x10\x03\x12\x1b\n\x17\x43\x45LL_STATUS_INTERRUPTED\x10\x04\x12\x17\n\x13\x43\x45LL_STATUS_CRASHED\x10\x05\x32\xb5\x03\n\x0b\x43odeService\x12\x46\n\x07RunCode\x12\x1b.sandtree.v1.RunCodeRequest\x1a\x1c.sandtree.v1.RunCodeResponse0\x01\x12V\n\rCreateContext\x12!.sandtree.v1.CreateContextRequest\x1a\".sandtree.v1.CreateContextResponse\x12S\n\x0cListContexts\x12 .sandtree.v1.ListContextsRequest\x1a!.sandtree.v1.ListContextsResponse\x12Y\n\x0eRestartContext\x12\".sandtree.v1.RestartContextRequest\x1a#.sandtree.v1.RestartContextResponse\x12V\n\rDeleteContext\x12!.sandtree.v1.DeleteContextRequest\x1a\".sandtree.v1.DeleteContextResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sandtree/v1/code.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1asandtree/v1/commands.proto\"\x93\x02\n\x0eRunCodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\t\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x03\x65nv\x18\x07 \x03(\x0b\x32$.sandtree.v1.RunCodeRequest.EnvEntry\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x0e\n\x06offset\x18\t \x01(\x04\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcc\x01\n\x0fRunCodeResponse\x12*\n\x07started\x18\x01 \x01(\x0b\x32\x17.sandtree.v1.CommandRefH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\tH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\tH\x00\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x17.sandtree.v1.CodeResultH\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.sandtree.v1.CellEndH\x00\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x42\x07\n\x05\x65vent\"\xb2\x01\n\nCodeResult\x12\x0c\n\x04main\x18\x01 \x01(\x08\x12\x0c\n\x04text\x18\x02 \x01(\t\x12!\n\x05table\x18\x03 \x01(\x0b\x32\x12.sandtree.v1.Table\x12\x35\n\x07\x66ormats\x18\x04 \x03(\x0b\x32$.sandtree.v1.CodeResult.FormatsEntry\x1a.\n\x0c\x46ormatsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"h\n\x05Table\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12#\n\x04rows\x18\x02 \x03(\x0b\x32\x15.sandtree.v1.TableRow\x12\x12\n\ntotal_rows\x18\x03 \x01(\x04\x12\x15\n\rtotal_columns\x18\x04 \x01(\x04\"3\n\x08TableRow\x12\'\n\x06values\x18\x01 \x03(\x0b\x32\x17.sandtree.v1.TableValue\"\\\n\nTableValue\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x10\n\x06number\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x62oolean\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"K\n\tCodeError\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\r\x12\x11\n\ttraceback\x18\x04 \x01(\t\"\xb3\x02\n\x07\x43\x65llEnd\x12\'\n\x06status\x18\x01 \x01(\x0e\x32\x17.sandtree.v1.CellStatus\x12%\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x16.sandtree.v1.CodeError\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\t\x12\x17\n\x0f\x65xecution_count\x18\x06 \x01(\r\x12\x14\n\x0c\x63ontext_lost\x18\x07 \x01(\x08\x12\x19\n\x11\x63ontext_restarted\x18\x08 \x01(\x08\x12\x11\n\ttruncated\x18\t \x01(\x08\x12+\n\x08\x64uration\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10stdout_truncated\x18\x0b \x01(\x08\"j\n\x07\x43ontext\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04\x62usy\x18\x04 \x01(\x08\x12\x17\n\x0f\x65xecution_count\x18\x05 \x01(\r\x12\x0b\n\x03pid\x18\x06 \x01(\r\"W\n\x14\x43reateContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\">\n\x15\x43reateContextResponse\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.Context\")\n\x13ListContextsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\">\n\x14ListContextsResponse\x12&\n\x08\x63ontexts\x18\x01 \x03(\x0b\x32\x14.sandtree.v1.Context\"9\n\x15RestartContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"?\n\x16RestartContextResponse\x12%\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x14.sandtree.v1.Context\"8\n\x14\x44\x65leteContextRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteContextResponse*\xa6\x01\n\nCellStatus\x12\x1b\n\x17\x43\x45LL_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x45LL_STATUS_OK\x10\x01\x12\x16\n\x12\x43\x45LL_STATUS_FAILED\x10\x02\x12\x19\n\x15\x43\x45LL_STATUS_TIMED_OUT\x10\x03\x12\x1b\n\x17\x43\x45LL_STATUS_INTERRUPTED\x10\x04\x12\x17\n\x13\x43\x45LL_STATUS_CRASHED\x10\x05\x32\xb5\x03\n\x0b\x43odeService\x12\x46\n\x07RunCode\x12\x1b.sandtree.v1.RunCodeRequest\x1a\x1c.sandtree.v1.RunCodeResponse0\x01\x12V\n\rCreateContext\x12!.sandtree.v1.CreateContextRequest\x1a\".sandtree.v1.CreateContextResponse\x12S\n\x0cListContexts\x12 .sandtree.v1.ListContextsRequest\x1a!.sandtree.v1.ListContextsResponse\x12Y\n\x0eRestartContext\x12\".sandtree.v1.RestartContextRequest\x1a#.sandtree.v1.RestartContextResponse\x12V\n\rDeleteContext\x12!.sandtree.v1.DeleteContextRequest\x1a\".sandtree.v1.DeleteContextResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNCODEREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_CODERESULT_FORMATSENTRY']._loaded_options = None
   _globals['_CODERESULT_FORMATSENTRY']._serialized_options = b'8\001'
-  _globals['_CELLSTATUS']._serialized_start=1955
-  _globals['_CELLSTATUS']._serialized_end=2121
+  _globals['_CELLSTATUS']._serialized_start=1981
+  _globals['_CELLSTATUS']._serialized_end=2147
   _globals['_RUNCODEREQUEST']._serialized_start=100
   _globals['_RUNCODEREQUEST']._serialized_end=375
   _globals['_RUNCODEREQUEST_ENVENTRY']._serialized_start=333
@@ -58,25 +58,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CODEERROR']._serialized_start=1018
   _globals['_CODEERROR']._serialized_end=1093
   _globals['_CELLEND']._serialized_start=1096
-  _globals['_CELLEND']._serialized_end=1377
-  _globals['_CONTEXT']._serialized_start=1379
-  _globals['_CONTEXT']._serialized_end=1485
-  _globals['_CREATECONTEXTREQUEST']._serialized_start=1487
-  _globals['_CREATECONTEXTREQUEST']._serialized_end=1574
-  _globals['_CREATECONTEXTRESPONSE']._serialized_start=1576
-  _globals['_CREATECONTEXTRESPONSE']._serialized_end=1638
-  _globals['_LISTCONTEXTSREQUEST']._serialized_start=1640
-  _globals['_LISTCONTEXTSREQUEST']._serialized_end=1681
-  _globals['_LISTCONTEXTSRESPONSE']._serialized_start=1683
-  _globals['_LISTCONTEXTSRESPONSE']._serialized_end=1745
-  _globals['_RESTARTCONTEXTREQUEST']._serialized_start=1747
-  _globals['_RESTARTCONTEXTREQUEST']._serialized_end=1804
-  _globals['_RESTARTCONTEXTRESPONSE']._serialized_start=1806
-  _globals['_RESTARTCONTEXTRESPONSE']._serialized_end=1869
-  _globals['_DELETECONTEXTREQUEST']._serialized_start=1871
-  _globals['_DELETECONTEXTREQUEST']._serialized_end=1927
-  _globals['_DELETECONTEXTRESPONSE']._serialized_start=1929
-  _globals['_DELETECONTEXTRESPONSE']._serialized_end=1952
-  _globals['_CODESERVICE']._serialized_start=2124
-  _globals['_CODESERVICE']._serialized_end=2561
+  _globals['_CELLEND']._serialized_end=1403
+  _globals['_CONTEXT']._serialized_start=1405
+  _globals['_CONTEXT']._serialized_end=1511
+  _globals['_CREATECONTEXTREQUEST']._serialized_start=1513
+  _globals['_CREATECONTEXTREQUEST']._serialized_end=1600
+  _globals['_CREATECONTEXTRESPONSE']._serialized_start=1602
+  _globals['_CREATECONTEXTRESPONSE']._serialized_end=1664
+  _globals['_LISTCONTEXTSREQUEST']._serialized_start=1666
+  _globals['_LISTCONTEXTSREQUEST']._serialized_end=1707
+  _globals['_LISTCONTEXTSRESPONSE']._serialized_start=1709
+  _globals['_LISTCONTEXTSRESPONSE']._serialized_end=1771
+  _globals['_RESTARTCONTEXTREQUEST']._serialized_start=1773
+  _globals['_RESTARTCONTEXTREQUEST']._serialized_end=1830
+  _globals['_RESTARTCONTEXTRESPONSE']._serialized_start=1832
+  _globals['_RESTARTCONTEXTRESPONSE']._serialized_end=1895
+  _globals['_DELETECONTEXTREQUEST']._serialized_start=1897
+  _globals['_DELETECONTEXTREQUEST']._serialized_end=1953
+  _globals['_DELETECONTEXTRESPONSE']._serialized_start=1955
+  _globals['_DELETECONTEXTRESPONSE']._serialized_end=1978
+  _globals['_CODESERVICE']._serialized_start=2150
+  _globals['_CODESERVICE']._serialized_end=2587
 # @@protoc_insertion_point(module_scope)

@@ -130,7 +130,7 @@ class CodeError(_message.Message):
     def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ..., line: _Optional[int] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class CellEnd(_message.Message):
-    __slots__ = ("status", "error", "exit_code", "language", "context", "execution_count", "context_lost", "context_restarted", "truncated", "duration")
+    __slots__ = ("status", "error", "exit_code", "language", "context", "execution_count", "context_lost", "context_restarted", "truncated", "duration", "stdout_truncated")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,7 @@ class CellEnd(_message.Message):
     CONTEXT_RESTARTED_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     DURATION_FIELD_NUMBER: _ClassVar[int]
+    STDOUT_TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     status: CellStatus
     error: CodeError
     exit_code: int
@@ -151,7 +152,8 @@ class CellEnd(_message.Message):
     context_restarted: bool
     truncated: bool
     duration: _duration_pb2.Duration
-    def __init__(self, status: _Optional[_Union[CellStatus, str]] = ..., error: _Optional[_Union[CodeError, _Mapping]] = ..., exit_code: _Optional[int] = ..., language: _Optional[str] = ..., context: _Optional[str] = ..., execution_count: _Optional[int] = ..., context_lost: bool = ..., context_restarted: bool = ..., truncated: bool = ..., duration: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    stdout_truncated: bool
+    def __init__(self, status: _Optional[_Union[CellStatus, str]] = ..., error: _Optional[_Union[CodeError, _Mapping]] = ..., exit_code: _Optional[int] = ..., language: _Optional[str] = ..., context: _Optional[str] = ..., execution_count: _Optional[int] = ..., context_lost: bool = ..., context_restarted: bool = ..., truncated: bool = ..., duration: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., stdout_truncated: bool = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("name", "language", "cwd", "busy", "execution_count", "pid")

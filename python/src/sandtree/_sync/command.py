@@ -137,8 +137,8 @@ class Command:
                     on_output(event)
         return RunResult(
             **vars(event),
-            stdout_bytes=stdout.data,
-            stderr_bytes=stderr.data,
+            stdout_kept=stdout.data,
+            stderr_kept=stderr.data,
             stdout_dropped=stdout.dropped,
             stderr_dropped=stderr.dropped,
             stdout_dropped_at=stdout.dropped_at,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, Self
 
-from sandtree.errors import CodeFailedError
+from sandtree.errors import CodeFailedError, OutputCutError
 
 from .commands import OutputStream
 
@@ -111,7 +111,8 @@ class Execution:
     """All that a cell gave."""
 
     status: CellStatus
-    stdout: str
+    stdout_excerpt: str
+    """For showing. If it was cut, it ends with a line that says so, and so does `stderr`."""
     stderr: str
     results: list[Result]
     error: CodeError | None
@@ -126,7 +127,8 @@ class Execution:
     context_restarted: bool
     """The context had died since its last cell, so this one ran in a new process."""
     truncated: bool
-    """Some output was dropped: a cell gives at most 15 MiB, and one result has at most 3 MiB."""
+    """Some output was dropped: a cell gives at most 12 MiB besides its main result, and one result at most 3 MiB."""
+    stdout_truncated: bool
     duration: float
     command_id: str
     """The command that the cell was, as `undo` lists it."""
@@ -134,6 +136,16 @@ class Execution:
     @property
     def ok(self) -> bool:
         return self.status is CellStatus.OK
+
+    @property
+    def stdout(self) -> str:
+        """Raises `OutputCutError` if any of it is missing."""
+        if self.stdout_truncated:
+            raise OutputCutError(
+                "the cell printed too much, and the rest was dropped; for all of it, have the code write a file,"
+                " and for what is left, use `stdout_excerpt`"
+            )
+        return self.stdout_excerpt
 
     @property
     def result(self) -> Result | None:

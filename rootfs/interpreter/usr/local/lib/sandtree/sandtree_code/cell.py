@@ -35,7 +35,7 @@ class Cell:
         finally:
             with changing():
                 context.cells.remove(self)
-        return {**self._end, "truncated": request.output.truncated}
+        return {**self._end, "truncated": request.output.truncated, "stdout_truncated": "stdout" in request.output.cut}
 
     def _take_turn(self) -> None:
         request, context = self._request, self._context

@@ -3,13 +3,17 @@
 import json
 import os
 import threading
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
 LINE_BYTES = 3 << 20
-#: Leaves room for the last line below 15 MiB.
-CELL_BYTES = 14 << 20
+#: Leaves room for the main result and the last line below the daemon's 16 MiB.
+CELL_BYTES = 12 << 20
+#: For each stream, and for the results, so that a flood of one leaves room for the others.
+KIND_BYTES = 11 << 20
 PIECE = 1 << 16
+CUT = "\n[the rest of this output was dropped, since there was too much]\n"
 
 
 def encode(kind: str, value: object) -> bytes:
@@ -23,34 +27,48 @@ def clip(text: str, most: int) -> str:
 class Output:
     def __init__(self, descriptor: int) -> None:
         self.truncated = False
+        #: The streams that have ended with `CUT`.
+        self.cut: set[str] = set()
         self._descriptor: int | None = descriptor
-        self._left = CELL_BYTES
+        self._used: Counter[str] = Counter()
+        #: The last main result, once there is no room for one. It is sent before the end.
+        self._held = b""
         self._lock = threading.Lock()
 
     def text(self, stream: str, text: str) -> None:
-        for start in range(0, len(text), PIECE):
-            self._write(encode(stream, text[start : start + PIECE]))
+        with self._lock:
+            for start in range(0, len(text), PIECE):
+                if stream in self.cut:
+                    return
+                if not self._send_if_it_fits(stream, encode(stream, text[start : start + PIECE])):
+                    self.truncated = True
+                    self.cut.add(stream)
+                    self._send(encode(stream, CUT))
 
     def result(self, result: dict[str, Any]) -> None:
         while len(line := encode("result", result)) >= LINE_BYTES:
             self.truncated = True
             _shrink(result)
-        self._write(line)
+        with self._lock:
+            if not result.get("main"):
+                self.truncated |= not self._send_if_it_fits("result", line)
+            elif self._held or not self._send_if_it_fits("result", line):
+                self.truncated |= bool(self._held)
+                self._held = line
 
     def finish(self, kind: str, value: object) -> None:
         with self._lock:
-            self._send(encode(kind, value))
+            self._send(self._held + encode(kind, value))
             if self._descriptor is not None:
                 os.close(self._descriptor)
                 self._descriptor = None
 
-    def _write(self, line: bytes) -> None:
-        with self._lock:
-            self._left -= len(line)
-            if self._left < 0:
-                self.truncated = True
-            else:
-                self._send(line)
+    def _send_if_it_fits(self, kind: str, line: bytes) -> bool:
+        if len(line) > min(KIND_BYTES - self._used[kind], CELL_BYTES - self._used.total()):
+            return False
+        self._used[kind] += len(line)
+        self._send(line)
+        return True
 
     def _send(self, line: bytes) -> None:
         rest = memoryview(line)

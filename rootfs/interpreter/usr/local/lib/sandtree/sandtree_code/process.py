@@ -4,6 +4,7 @@ import codecs
 import fcntl
 import json
 import os
+import re
 import select
 import signal
 import threading
@@ -16,9 +17,10 @@ from .output import Output
 from .request import Refusal, Request
 from .waiting import changing
 
-#: A longer event is dropped unread.
+#: A longer event is not parsed.
 EVENT_BYTES = 64 << 20
 NOT_FOUND = 127
+_RESULT = re.compile(rb'{"result": ?{(?P<main>"main": ?true)?')
 
 
 def _high(descriptor: int) -> int:
@@ -172,6 +174,8 @@ class Process:
         except (ValueError, RecursionError):
             if output and line.strip():
                 output.truncated = True
+                if len(line) >= EVENT_BYTES and (found := _RESULT.match(line)):
+                    output.result({"main": bool(found["main"]), "text": "[this value was too large to show]"})
             return
         match event:
             case {"stdout": str(text)} if output:

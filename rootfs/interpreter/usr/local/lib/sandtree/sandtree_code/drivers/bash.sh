@@ -3,7 +3,7 @@
 # shellcheck disable=SC2016,SC2043,SC2317
 
 exec 61<&3 62>&4 3<&- 4>&- 5<&-
-__sandtree_running=
+__sandtree_running='' __sandtree_seeded='' __sandtree_host=''
 
 # Returns from every function and sourced file, up to the loop. The first cause gives the cell's status.
 __sandtree_unwind() {
@@ -32,6 +32,15 @@ __sandtree_read() {
     IFS= TMOUT=0 builtin read -r -d '' -u 61 __sandtree_field || builtin exit 0
 }
 
+# A fork or a new sandbox has a new host name, and a rollback keeps the old one. Bash has no way to see an assignment
+# to RANDOM, so the code's text is searched for one.
+__sandtree_reseed_in_fork() {
+    local before=$__sandtree_host
+    IFS= TMOUT=0 builtin read -r __sandtree_host </proc/sys/kernel/hostname
+    [[ $__sandtree_host == "$before" || $__sandtree_seeded ]] || RANDOM=$SRANDOM
+    [[ " $__sandtree_field" != *[![:alnum:]_]RANDOM=* ]] || __sandtree_seeded=yes
+}
+
 trap : INT
 builtin printf '{"ready": {}}\n' >&62
 while __sandtree_read; do
@@ -41,6 +50,7 @@ while __sandtree_read; do
         *) unset -v -- "$__sandtree_field" 2>/dev/null; continue ;;
     esac
     __sandtree_read
+    __sandtree_reseed_in_fork
     if [[ ${SANDTREE_SCRIPT-} ]]; then
         # A script looks at $0, sets traps and calls exec, so it gets a shell of its own.
         __sandtree_script=$(mktemp --suffix=.sh)

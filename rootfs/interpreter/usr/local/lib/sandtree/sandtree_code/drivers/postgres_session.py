@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import random
+import re
 import select
 import sys
 import time
@@ -9,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 
 import psycopg
-from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, PGconn, Ping
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, PGconn, Ping, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from . import channel, tables
+from . import channel, forks, tables
 from .postgres_script import statements
 
 #: Rows come faster in chunks than one at a time. That takes psycopg 3.2 and libpq 17, which Ubuntu 24.04 lacks.
@@ -21,6 +23,7 @@ ROWS = (ExecStatus.TUPLES_CHUNK if HAS_CHUNKS else ExecStatus.SINGLE_TUPLE, Exec
 #: The server passes over a cancel that comes before the statement has begun, so it is sent again.
 CANCEL_AGAIN_SECONDS = 0.5
 CONNECT_SECONDS = 50
+SEEDING = re.compile(r"\bsetseed\s*\(|\bset\s+(?:session\s+|local\s+)?seed\b", re.IGNORECASE)
 
 
 class SessionLostError(Exception):
@@ -90,6 +93,8 @@ class Session:
         self.connection.notice_handler = lambda notice: channel.emit("stderr", text(notice.error_message))
         self.interrupted = False
         self.next_cancel = 0.0
+        self.host = forks.HostName()
+        self.seeded = False
 
     def close(self) -> None:
         self.connection.finish()
@@ -102,6 +107,8 @@ class Session:
             if self.interrupted or channel.interrupted():
                 return {"name": "QueryCanceled", "line": code.count("\n", 0, start) + 1}
             try:
+                self.reseed_in_fork()
+                self.seeded |= bool(SEEDING.search(statement))
                 self.execute(statement, main=number == len(found))
             except StatementError as error:
                 line = code.count("\n", 0, start + error.offset) + 1
@@ -109,6 +116,16 @@ class Session:
             except psycopg.OperationalError as error:
                 raise SessionLostError(str(error).strip()) from None
         return None
+
+    def reseed_in_fork(self) -> None:
+        """A transaction that has failed takes no statement, so then it is done after that has ended."""
+        if (
+            self.connection.transaction_status != TransactionStatus.INERROR
+            and self.host.has_changed()
+            and not self.seeded
+        ):
+            # Unlike `setseed`, this does not count as a transaction's first query.
+            self.connection.exec_(f"SET seed TO {random.SystemRandom().uniform(-1, 1):.17f}".encode())
 
     def execute(self, statement: str, main: bool) -> None:
         self.connection.send_query(os.fsencode(statement))

@@ -5,7 +5,7 @@ import signal
 import sqlite3
 from collections.abc import Iterator
 
-from . import channel, tables
+from . import channel, forks, tables
 
 BLANK = re.compile(r"(?:\s+|;|--[^\n]*|/\*.*?(?:\*/|\Z))*", re.DOTALL)
 #: Quoted text and comments are passed over, so only a trigger's body has semicolons that end nothing.
@@ -48,5 +48,8 @@ def main() -> None:
     database = sqlite3.connect(":memory:", isolation_level=None)
     database.text_factory = lambda data: data.decode(errors="replace")
     database.set_progress_handler(channel.interrupted, STEPS_BETWEEN_CHECKS)
+    host = forks.HostName()
     for request in channel.requests():
+        if host.has_changed():
+            forks.reseed_sqlite()
         channel.done(run(database, request.code))
