@@ -126,6 +126,14 @@ def test_a_build_that_gives_no_template_raises(stand_in):
             Client(stand_in.url, "t").create(image=image)
 
 
+def test_a_dockerfile_brings_its_own_ignore_file_even_from_outside_the_context(stand_in, specs, context):
+    files = {"plain": "", "web.Dockerfile": "", "web.Dockerfile.dockerignore": ".env", "all": "", "all.dockerignore": ""}
+    write(context.parent, files)
+    for name in ("plain", "web.Dockerfile", "all"):
+        Client(stand_in.url, "t").build_template(dockerfile=context.parent / name, context=context)
+    assert [spec.ignore_rules if spec.HasField("ignore_rules") else None for spec in specs] == [None, b".env", b""]
+
+
 def test_a_reference_names_a_registry_or_a_path_with_a_tag(stand_in, specs, tmp_path):
     write(tmp_path, {"plain": "", "with:colon": ""})
     client = Client(stand_in.url, "t")

@@ -51,7 +51,7 @@ ADDED["Execution"] = {"stdout": "", "stderr": "", "results": [], "command_id": "
 ADDED["Screenshot"] = {"pointer": (0, 0)}
 # Set through an attribute: by `Connection.pages`, by `Run`, by a cell, and by a build.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv", "RunCodeRequest.offset"}
-SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile"}
+SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile", "BuildSpec.ignore_rules"}
 SHARED = ["_bridges.py", "_source.py", "_tunnel.py"]
 
 

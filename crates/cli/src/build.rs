@@ -186,8 +186,7 @@ impl Drop for Display {
 
 impl Steps {
     fn options(self, dockerfile: &Path) -> Result<BuildOptions> {
-        let context = self.context.unwrap_or_else(|| Path::new(".").join(dockerfile).with_file_name(""));
-        let mut options = BuildOptions::dockerfile(read(dockerfile)?, context);
+        let mut options = BuildOptions::dockerfile_at(dockerfile, self.context)?;
         options = self.target.into_iter().fold(options, BuildOptions::target);
         options = self.build_arg.into_iter().fold(options, |options, (name, value)| options.arg(name, value));
         let network = self.network.map(|network| self.secret.into_iter().fold(network, Network::secret));

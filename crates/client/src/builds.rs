@@ -1,6 +1,8 @@
 //! Making templates: from images, Dockerfiles and snapshots, and from other daemons' files.
 
 use std::{
+    fs::File,
+    io::{self, Read},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,6 +19,17 @@ use crate::{
 
 /// How long an export's sandbox stays, if this process dies.
 const LEFT_FOR: Duration = Duration::from_secs(24 * 3600);
+const DOCKERFILE_BYTES: u64 = 1 << 20;
+
+fn read_document(path: &Path) -> io::Result<Bytes> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(DOCKERFILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > DOCKERFILE_BYTES {
+        Err(io::Error::other("it is larger than 1 MiB"))
+    } else {
+        Ok(bytes.into())
+    }
+}
 
 /// For [`Client::build_template`]. Unless it is given a name, the template is a cached one, named after its content.
 #[derive(Clone, Debug)]
@@ -42,7 +55,21 @@ impl BuildOptions {
         Self::new(Source::Image(reference.into()), None)
     }
 
-    /// A Dockerfile's text, and the folder that it copies from.
+    /// A Dockerfile on this machine, and the folder that it copies from, which is its own unless told. A file
+    /// `NAME.dockerignore` beside the Dockerfile `NAME` takes the place of that folder's `.dockerignore`. It blocks.
+    pub fn dockerfile_at(path: &Path, context: Option<PathBuf>) -> Result<Self> {
+        let text = read_document(path).map_err(Error::local("read", path))?;
+        let mut options =
+            Self::dockerfile(text, context.unwrap_or_else(|| Path::new(".").join(path).with_file_name("")));
+        let rules = path.with_added_extension("dockerignore");
+        options.spec.ignore_rules = match read_document(&rules) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            read => Some(read.map_err(Error::local("read", &rules))?),
+        };
+        Ok(options)
+    }
+
+    /// A Dockerfile's text, and the folder that it copies from. For a file, use [`Self::dockerfile_at`].
     pub fn dockerfile(text: impl Into<Bytes>, context: impl Into<PathBuf>) -> Self {
         Self::new(Source::Dockerfile(text.into()), Some(context.into()))
     }
@@ -73,7 +100,7 @@ impl BuildOptions {
         self
     }
 
-    /// What RUN steps can reach. Unless told, nothing.
+    /// What RUN steps can reach. Unless told, nothing, and a step that tries to connect fails.
     pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
         self.spec.network = Some(policy.into());
         self
@@ -178,5 +205,25 @@ impl Client {
             _ => proto::Template::default(),
         };
         self.put_template(proto::Template { shared: old.shared, warm_pool: old.warm_pool, ..template }).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_dockerfile_brings_its_own_ignore_file_and_fails_if_that_can_not_be_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let [dockerfile, rules] = ["web.Dockerfile", "web.Dockerfile.dockerignore"].map(|it| folder.path().join(it));
+        fs::write(&dockerfile, "FROM scratch").unwrap();
+        let read = || BuildOptions::dockerfile_at(&dockerfile, Some("other".into())).map(|it| it.spec.ignore_rules);
+        assert_eq!(read().unwrap(), None);
+        fs::write(&rules, ".env").unwrap();
+        assert_eq!(read().unwrap(), Some(".env".into()));
+        fs::write(&rules, vec![b'#'; (1 << 20) + 1]).unwrap();
+        assert!(read().unwrap_err().to_string().contains("web.Dockerfile.dockerignore"));
     }
 }

@@ -33,6 +33,7 @@ mod command;
 mod config;
 mod connection;
 mod desktop;
+mod downloads;
 mod error;
 mod files;
 #[cfg_attr(test, path = "limits/small.rs")]
@@ -65,6 +66,7 @@ pub use command::Command;
 pub use config::{Config, SYSTEM_HOME, home};
 pub use connection::Transport;
 pub use desktop::Desktop;
+pub use downloads::guard_downloads;
 pub use error::{Error, Fault, Result};
 pub use files::Files;
 pub use local::{LocalFolder, PendingFile};

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Cache, Quiet, Report, cache, squash, tool};
+use crate::{Cache, Quiet, Report, cache, layer, squash, tool};
 
 const WARM: &str = include_str!("../../../rootfs/imported-warm.sh");
 /// The files of an image's cache entry. The last is a flag.
@@ -66,7 +66,8 @@ fn import_file(cache: &Cache, file: &Path, report: &dyn Report) -> Result<Image>
             warm_script: Some(WARM.into()),
         });
     }
-    let entry = cache.entry(&cache::key("image-imported", &[&sha256, squash::OPTIONS]), report, |into| {
+    let key = cache::key("image-imported", &[&sha256, squash::OPTIONS, &layer::VERSION.to_string()]);
+    let entry = cache.entry(&key, report, |into| {
         report.step("Packing the image");
         let input = File::open(file)?;
         match format {

@@ -19,8 +19,8 @@ use crate::{
     squash::{self, Described},
 };
 
-/// Changes whenever the same layer would become another file.
-pub const VERSION: u32 = 1;
+/// Changes whenever the same layer or tarball would become another file.
+pub const VERSION: u32 = 2;
 const MAX_ENTRIES: usize = if cfg!(test) { 20 } else { 2_000_000 };
 /// Of all names and attributes together, which are held in memory.
 const MAX_NAMES_BYTES: usize = 256 << 20;

@@ -120,6 +120,8 @@ pub(crate) struct Described {
     pub records: Vec<(String, Vec<u8>)>,
     /// Of a hard link.
     target: Option<PathBuf>,
+    /// A symbolic link's target, if the header has no room for it.
+    long_link: Option<Vec<u8>>,
 }
 
 impl Described {
@@ -129,7 +131,7 @@ impl Described {
         header.set_mtime(0);
         // These fail only for a kind of header that this is not.
         let _ = (header.set_device_major(0), header.set_device_minor(0));
-        Self { header, records: Vec::new(), target: None }
+        Self { header, records: Vec::new(), target: None, long_link: None }
     }
 
     pub fn of(entry: &tar::Entry<impl Read>, records: &Records) -> Result<Self> {
@@ -150,7 +152,7 @@ impl Described {
         header.set_gid(id("gid", old.gid())?);
         header.set_mtime(old.mtime()?.min(u32::MAX.into()));
         let link = records.get("linkpath").cloned().or(entry.link_name_bytes().map(Into::into)).unwrap_or_default();
-        let mut target = None;
+        let (mut target, mut long_link) = (None, None);
         match old.entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 header.set_entry_type(EntryType::Regular);
@@ -158,9 +160,7 @@ impl Described {
             }
             EntryType::Link => target = Some(relative(&link)?),
             // Setting a link's target as a path would tidy it, and it must keep its exact text.
-            EntryType::Symlink if header.set_link_name_literal(&link).is_err() => {
-                drop(kept.insert("linkpath".into(), link))
-            }
+            EntryType::Symlink if header.set_link_name_literal(&link).is_err() => long_link = Some(link),
             EntryType::Char | EntryType::Block => {
                 header.set_device_major(old.device_major()?.unwrap_or(0))?;
                 header.set_device_minor(old.device_minor()?.unwrap_or(0))?;
@@ -168,7 +168,7 @@ impl Described {
             EntryType::Directory | EntryType::Fifo | EntryType::Symlink => {}
             other => bail!("it is of the unknown kind {other:?}"),
         }
-        Ok(Self { header, records: kept.into_iter().collect(), target })
+        Ok(Self { header, records: kept.into_iter().collect(), target, long_link })
     }
 
     /// Fails for a hard link whose target is not yet written.
@@ -183,6 +183,12 @@ impl Described {
         out.append_pax_extensions(self.records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
         if let Some(target) = self.target {
             return Ok(out.append_link(&mut self.header, path, target)?);
+        }
+        // From a pax record, sqfstar 4.5 would take the target without its leading `/`, `./` or `../`.
+        if let Some(link) = self.long_link {
+            let mut record = header(EntryType::GNULongLink, 0o644);
+            record.set_size(link.len() as u64 + 1);
+            out.append_data(&mut record, "@LongLink", link.as_slice().chain(&[0][..]))?;
         }
         let mut data = content.take(self.header.size()?);
         out.append_data(&mut self.header, path, &mut data)?;

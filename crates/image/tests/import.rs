@@ -3,7 +3,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use sandtree_image::{Cache, Image, Quiet, import, tool};
+use sandtree_image::{Cache, Image, Quiet, import, layer, sha256, tool};
 use tar::{Builder, EntryType, Header};
 
 /// `cap_dac_override,cap_fowner=ep`. Its fifth byte is a line feed.
@@ -134,6 +134,28 @@ fn long_names_and_sparse_files_survive_each_of_tars_formats() {
             bench.shell(&format!("{unpack}; diff -r --no-dereference root out >&2; stat -c %h out/hard")),
             b"2\n"
         );
+    }
+}
+
+#[test]
+fn a_links_target_keeps_its_start_at_any_length_in_a_tarball_and_in_a_layer() {
+    let bench = Bench::new();
+    fs::create_dir(bench.path("root")).unwrap();
+    for (number, start) in ["/", "./", "../../"].into_iter().enumerate() {
+        for length in [99, 100, 101, 512, 4095] {
+            let name = format!("root/{number}-{length:0>width$}", width = length.min(200));
+            std::os::unix::fs::symlink(format!("{start:x<length$}"), bench.path(&name)).unwrap();
+        }
+    }
+    for format in ["gnu", "posix"] {
+        let imported = bench.import(&bench.shell(&format!("tar --format={format} -C root -c ."))).unwrap().path;
+        let (input, diff_id) = (fs::File::open(bench.path("input")).unwrap(), sha256(&bench.path("input")).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let layer = layer::convert(input, &format!("sha256:{diff_id}"), folder.path(), &|| Ok(())).unwrap();
+        for image in [imported, layer.file.unwrap()] {
+            let unpack = format!("rm -rf out; unsquashfs -d out '{}' >&2", image.display());
+            bench.shell(&format!("{unpack}; diff -r --no-dereference root out >&2"));
+        }
     }
 }
 

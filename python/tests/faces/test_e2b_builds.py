@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("e2b_env")
 
 
 @pytest.mark.full
-def test_a_template_is_built_from_steps_and_its_start_command_is_running(tmp_path, unique):
+def test_a_template_is_built_from_steps_and_its_start_command_is_running_with_variables_that_sandboxes_lack(tmp_path, unique, tenant):
     write(tmp_path, {"app/main.txt": "main", "app/in/deep.txt": "deep", "a.cfg": "a", "b.cfg": "b"})
     template = (
         Template(file_context_path=tmp_path)
@@ -21,9 +21,9 @@ def test_a_template_is_built_from_steps_and_its_start_command_is_running(tmp_pat
         .copy("app", ".")
         .copy("*.cfg", "/etc/own", user="root", mode=0o600)
         .copy("a.cfg", "renamed.txt")
-        .set_envs({"A": "1"})
+        .set_envs({"A": "1", "PATH": "/opt/own:$PATH"})
         .run_cmd("echo built $A $(id -un) | tee log")
-        .set_start_cmd("touch /tmp/up; sleep 1000", e2b.wait_for_file("/tmp/up"))
+        .set_start_cmd("echo $A >/tmp/up; sleep 1000", e2b.wait_for_file("/tmp/up"))
     )
     lines = []
     Template.build(template, unique, on_build_logs=lambda entry: lines.append(entry.message))
@@ -31,6 +31,9 @@ def test_a_template_is_built_from_steps_and_its_start_command_is_running(tmp_pat
     with Sandbox.create(unique) as sandbox:
         look = "pwd; cat main.txt in/deep.txt renamed.txt log; stat -c '%U %a' /etc/own/b.cfg in; pgrep -cx sleep"
         assert sandbox.commands.run(look).stdout == "/srv/app\nmaindeepabuilt 1 user\nroot 600\nuser 755\n1\n"
+        assert sandbox.commands.run("cat /tmp/up; echo ${A-unset}").stdout == "1\nunset\n"
+    kept = tenant.template(unique).defaults.env
+    assert ("A" in kept, kept["PATH"].startswith("/opt/own:")) == (False, True)
     assert Sandbox.delete_snapshot(unique)
 
 
@@ -38,6 +41,8 @@ def test_a_failed_build_says_why_and_leaves_nothing(unique, tenant, tmp_path):
     before = [sandbox.id for sandbox in tenant.sandboxes()]
     with pytest.raises(e2b.BuildException, match="exited with 7: last words"):
         Template.build(Template().from_template("base").run_cmd("echo last words; exit 7"), unique)
+    with pytest.raises(e2b.BuildException, match="a download into a pipe failed"):
+        Template.build(Template().from_template("base").run_cmd("curl -s http://127.0.0.1:9 | sh"), unique)
     with pytest.raises(e2b.BuildException, match=r"reference|name"):
         Template.build(Template().from_image(f"oci:{tmp_path}"), unique)
     assert ([sandbox.id for sandbox in tenant.sandboxes()], Template.exists(unique)) == (before, False)

@@ -58,20 +58,31 @@ async fn twenty_images_on_one_gibibyte_take_under_two_and_the_unused_are_evicted
 }
 
 #[tokio::test]
-async fn a_step_reaches_only_what_the_builds_policy_names() {
+async fn a_step_reaches_only_what_the_builds_policy_names_and_hides_no_failed_download() {
     let (registry, internet) = (Registry::start(&[]).await, Internet::start().await);
     let image = registry.push("busybox");
-    let build = async |line: &str, network: Network| {
+    let build = async |line: &str, network: Option<Network>| {
         let options = BuildOptions::dockerfile(format!("FROM {image}\n{line}"), registry.path(""));
-        registry.build(options.template(small()).network(network)).await.map(drop).map_err(|error| error.to_string())
+        let options = network.into_iter().fold(options.template(small()), BuildOptions::network);
+        registry.build(options).await.map(drop).map_err(|error| error.to_string())
     };
-    let (fetch, allowed) = ("wget -q -O /page http://www.test/", || Network::allow(["www.test"]));
-    let refusal = build(&format!("RUN {fetch}"), Network::none()).await.unwrap_err();
+    let (fetch, allowed) = ("wget -q -O /page http://www.test/", || Some(Network::allow(["www.test"])));
+    let refusal = build(&format!("RUN {fetch}"), None).await.unwrap_err();
     assert!(refusal.contains("line 2") && refusal.contains("given no network"), "{refusal}");
     assert!(build(&format!("RUN --network=none {fetch}"), allowed()).await.is_err());
     assert!(build("RUN wget -q -O /page http://other.test/", allowed()).await.is_err());
+    for network in [None, allowed()] {
+        let refusal = build("RUN wget -q -O - http://other.test/ | sh", network).await.unwrap_err();
+        assert!(refusal.contains("a download into a pipe failed"), "{refusal}");
+    }
+    let optional = format!("RUN {fetch} || true");
+    let refusal = build(&optional, None).await.unwrap_err();
+    assert!(refusal.contains("tried to reach www.test") && refusal.contains("--network=none"), "{refusal}");
+    assert_eq!(build(&format!("RUN --network=none {fetch} || true\nRUN true"), None).await, Ok(()));
+    assert_eq!(build(&optional, Some(Network::none())).await, Ok(()));
     assert_eq!(internet.seen(), "");
-    assert_eq!(build(&format!("RUN {fetch}"), allowed()).await, Ok(()));
+    // The same step, which has just been cached with another network.
+    assert_eq!(build(&optional, allowed()).await, Ok(()));
     assert!(internet.seen().contains("www.test"));
 }
 
@@ -154,4 +165,21 @@ WORKDIR /out
     ] {
         assert_eq!(sh(&sandbox, script).await.replace('\n', " "), expected);
     }
+}
+
+#[tokio::test]
+async fn a_cache_covers_its_target_lasts_from_step_to_step_and_is_in_no_template() {
+    let registry = Registry::start(&[]).await;
+    let mounts = "--mount=type=cache,target=kept --mount=type=cache,target=/new/$NAME,id=own,uid=1234";
+    let dockerfile = format!(
+        "FROM {} AS first\nARG NAME=cache\nUSER root\n\
+        RUN {mounts} test ! -e kept/old && echo one > kept/cached && echo two > /new/cache/cached\n\
+        FROM first\nRUN {mounts} echo $(cat kept/cached /new/cache/cached; stat -c %u /new/cache) > /seen\n\
+        COPY --from=first /.s* /data/kept /copied/\n",
+        registry.push("app")
+    );
+    let options = BuildOptions::dockerfile(dockerfile, registry.path("")).template(small());
+    let sandbox = sandbox_of(&registry.build(options).await.unwrap().name).await;
+    let look = "cat /seen; ls kept; ls /copied; find / -xdev -name cached -o -path /new -o -path '/.sandtree*'";
+    assert_eq!(sh(&sandbox, look).await, "one two 1234\nold\nold");
 }

@@ -48,13 +48,22 @@ fn whole(entry: &SourceEntry) -> SourceRange {
 }
 
 impl<'a> Context<'a> {
-    pub fn open(source: &'a dyn Source) -> Result<Self> {
+    /// `own_rules` are the Dockerfile's, which take the place of the context's.
+    pub fn open(source: &'a dyn Source, own_rules: Option<&[u8]>) -> Result<Self> {
         let mut context =
             Self { source, ignored: Ignored::default(), folders: BTreeMap::new(), listed: 0, names_bytes: 0 };
-        if let Some(rules) = context.find(".dockerignore")?.filter(|entry| entry.kind() == FileKind::File) {
-            context.ignored = Ignored::parse(&decode(&source.read_document(&rules.path, rules.size)?))?;
+        let rules = own_rules.map_or_else(|| context.read_rules(), |rules| Ok(rules.into()))?;
+        Ok(Self { ignored: Ignored::parse(&decode(&rules))?, ..context })
+    }
+
+    fn read_rules(&mut self) -> Result<Vec<u8>> {
+        // The second is Podman's.
+        for name in [".dockerignore", ".containerignore"] {
+            if let Some(file) = self.find(name)?.filter(|entry| entry.kind() == FileKind::File) {
+                return self.source.read_document(&file.path, file.size);
+            }
         }
-        Ok(context)
+        Ok(Vec::new())
     }
 
     fn list(&mut self, folders: &[String]) -> Result<()> {
@@ -152,7 +161,7 @@ mod tests {
 
     fn gathered(files: &Files, folder: &str) -> (Vec<String>, String) {
         let (mut context, mut payload) =
-            (Context::open(files).unwrap(), Payload::new(tempfile::tempfile().unwrap(), Box::new(|| Ok(()))));
+            (Context::open(files, None).unwrap(), Payload::new(tempfile::tempfile().unwrap(), Box::new(|| Ok(()))));
         let top = context.find(folder).unwrap().unwrap().path;
         context.add_folder(&top, &mut payload).unwrap();
         (payload.items.iter().map(|item| item.path.display().to_string()).collect(), payload.digest())
@@ -172,13 +181,24 @@ mod tests {
         assert_eq!(*source.asked.borrow(), ["", ".dockerignore", "docs", "src", "docs/keep", "src/b.md"]);
         assert_eq!([files("new", ""), files("", "new")].map(|files| gathered(&files, ".").1 == digest), [true, false]);
         assert_eq!(gathered(&source, "../src/link/").0, ["keep"]);
-        assert!(Context::open(&source).unwrap().find("a.md").unwrap().is_none());
+        assert!(Context::open(&source, None).unwrap().find("a.md").unwrap().is_none());
+    }
+
+    #[test]
+    fn the_dockerfiles_own_rules_take_the_place_of_the_contexts() {
+        let copied = |rules_name, own_rules: Option<&str>| {
+            let source = Files::of(&[(rules_name, ".*ignore\na"), ("a", ""), (".env", "")]);
+            Context::open(&source, own_rules.map(str::as_bytes)).unwrap().names("").unwrap()
+        };
+        assert_eq!([".dockerignore", ".containerignore"].map(|name| copied(name, None)), [[".env"], [".env"]]);
+        assert_eq!(copied(".dockerignore", Some(".env")), [".dockerignore", "a"]);
+        assert_eq!(copied(".dockerignore", Some("")), [".dockerignore", ".env", "a"]);
     }
 
     #[test]
     fn a_loop_of_links_and_a_context_past_its_limit_are_refused() {
         let source = Files::of(&[("a", "->b"), ("b", "->a")]);
-        assert!(Context::open(&source).unwrap().find("a").unwrap_err().to_string().contains("40 links"));
+        assert!(Context::open(&source, None).unwrap().find("a").unwrap_err().to_string().contains("40 links"));
         let fits = |listed, names_bytes| {
             let (ignored, folders) = (Ignored::default(), BTreeMap::new());
             Context { source: &source, ignored, folders, listed, names_bytes }.names("").is_ok()

@@ -12,6 +12,7 @@ use sandtree_client::{Bytes, Files, ReadOptions, Sandbox, Stream, proto::FileKin
 use sandtree_image::layer;
 
 use super::{
+    caches,
     context::{self, Context},
     ignore::{has_wildcard, wildcard},
     payload::{Item, Kind, Payload, is_archive},
@@ -107,7 +108,11 @@ fn drain(job: &Job, mut chunks: Stream<Bytes>, out: &mut dyn Write) -> Result<u6
 pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Payload) -> Result<()> {
     let names = |folder: &str| {
         let entries = job.find_file(files.list(&format!("/{folder}")))?.unwrap_or_default();
-        Ok(entries.iter().map(|entry| name_of(entry.path.as_ref())).collect())
+        Ok(entries
+            .iter()
+            .filter(|entry| entry.path != caches::FOLDER)
+            .map(|entry| name_of(entry.path.as_ref()))
+            .collect())
     };
     for relative in expand(source, names)? {
         let path = format!("/{}", relative.display());
@@ -122,9 +127,9 @@ pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Paylo
             let (path, owner) = (name_of(&relative).into(), (info.uid.into(), info.gid.into()));
             payload.push(Item { path, kind: Kind::File(size), mode: info.mode, owner, modified })?;
         } else if path == "/" {
-            // What the kernel has mounted is no part of the stage.
+            // The caches and what the kernel has mounted are no part of the stage.
             for entry in job.call(files.list("/"))? {
-                if !["/proc", "/sys", "/dev"].contains(&&*entry.path) {
+                if !["/proc", "/sys", "/dev", caches::FOLDER].contains(&&*entry.path) {
                     add_entry(job, files, entry, payload)?;
                 }
             }

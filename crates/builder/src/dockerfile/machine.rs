@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use sandtree_client::{
-    CommandOptions, CreateOptions, ErrorReason, Event, ExpiryAction, Network, Sandbox, SnapshotOptions,
+    AuditFilter, AuditKind, AuditOutcome, CommandOptions, CreateOptions, ErrorReason, Event, ExpiryAction, Sandbox,
+    SnapshotOptions,
     proto::{self, EndReason, STEP_LABEL, STEP_PREFIX},
 };
 
@@ -14,6 +15,8 @@ use crate::{
     template::{self, Built, Files, name_for},
 };
 
+/// Changes whenever the same step would give other files.
+const VERSION: u32 = 2;
 const CACHED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long a sandbox outlasts a builder that has died.
 const IDLE: Duration = Duration::from_secs(600);
@@ -74,7 +77,7 @@ impl<'a> Machine<'a> {
         inputs: &impl std::fmt::Debug,
         work: impl FnOnce(&Sandbox) -> Result<()>,
     ) -> Result<()> {
-        let (job, name) = (self.job, name_for(STEP_PREFIX, &(&self.files, self.size(), inputs)));
+        let (job, name) = (self.job, name_for(STEP_PREFIX, &(VERSION, &self.files, self.size(), inputs)));
         let _turn = job.lock(&name)?;
         let is_first = job.steps.borrow_mut().insert(name.clone());
         match job.find(job.client.snapshot(&name))? {
@@ -108,11 +111,21 @@ impl Drop for Machine<'_> {
 }
 
 /// Runs a command to its end, shows its output, and ends whatever it leaves running.
-pub fn run(job: &Job, sandbox: &Sandbox, command: CommandOptions, offline: bool) -> Result<()> {
-    let policy = job.spec.network.clone().unwrap_or_default();
-    if offline {
-        job.call(sandbox.set_network(Network::none()))?;
+///
+/// With no `network` it must not try to connect: many a script carries on after a failed download, and then its files
+/// differ from those under Docker. A network of none says that the command is meant to do without.
+pub fn run(
+    job: &Job,
+    sandbox: &Sandbox,
+    command: CommandOptions,
+    network: &Option<proto::NetworkPolicy>,
+) -> Result<()> {
+    let [policy, usual] = [network, &job.spec.network].map(|policy| policy.clone().unwrap_or_default());
+    if policy != usual {
+        job.call(sandbox.set_network(policy.clone()))?;
     }
+    let refusal = || if network.is_none() { last_refusal(job, sandbox) } else { Ok(None) };
+    let earlier = refusal()?;
     let (_, mut events) = job.call(sandbox.stream(command.timeout(Duration::ZERO).lossless()))?;
     let (mut said, mut result) = (Vec::new(), proto::CommandResult::default());
     while let Some(event) = job.call(events.next())? {
@@ -134,10 +147,22 @@ pub fn run(job: &Job, sandbox: &Sandbox, command: CommandOptions, offline: bool)
         };
         bail!("exit code {}, after {:?}{hint}", result.exit_code, String::from_utf8_lossy(&said).trim());
     }
+    if let Some(refused) = refusal()?.filter(|refused| Some(refused) != earlier.as_ref()) {
+        bail!(
+            "it tried to reach {}, and the build was given no network; give it one, or write `RUN --network=none` if \
+             the step needs none",
+            refused.target
+        );
+    }
     let end_all = CommandOptions::shell("kill -KILL -1").user("0").cwd("/");
     job.unless(&[ErrorReason::ProgramNotFound], sandbox.run(end_all))?;
-    if offline {
-        job.call(sandbox.set_network(policy))?;
+    if policy != usual {
+        job.call(sandbox.set_network(usual))?;
     }
     Ok(())
+}
+
+fn last_refusal(job: &Job, sandbox: &Sandbox) -> Result<Option<proto::AuditEntry>> {
+    let filter = AuditFilter::default().sandbox(sandbox.id()).kind(AuditKind::Connection);
+    Ok(job.call(job.client.audit(filter.outcome(AuditOutcome::Refused).newest_first().limit(1)))?.pop())
 }

@@ -1,5 +1,6 @@
 //! Builds a Dockerfile. Only the stages that the target needs are built, each once.
 
+mod caches;
 mod context;
 mod copy;
 mod ignore;
@@ -11,12 +12,13 @@ mod words;
 use std::{cell::Cell, collections::BTreeMap, io::Write};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use caches::Cache;
 use context::Context;
 use copy::Destination;
 use machine::Machine;
 use parse::{Instruction, first_word, json};
 use payload::{Item, Kind};
-use sandtree_client::{CommandOptions, Sandbox, WriteOptions};
+use sandtree_client::{CommandOptions, Network, Sandbox, WriteOptions, guard_downloads};
 use words::{Expander, Variables, split};
 
 use crate::{
@@ -73,8 +75,13 @@ pub fn build(job: &Job, text: &[u8]) -> Result<Built> {
     }
     let (count, target) = (build.stages.len(), &job.spec.target);
     let last = if target.is_empty() { Some(count - 1) } else { build.named(target, count) };
-    let built =
+    let mut built =
         build.stage(last.ok_or_else(|| failure::invalid(format!("the Dockerfile has no stage {target:?}")))?)?;
+    if build.built.keys().flat_map(|&number| build.stages[number]).any(|it| !it.mounts.is_empty()) {
+        let mut machine = Machine::new(job, built.files);
+        machine.step("Removing the caches".into(), &caches::FOLDER, |sandbox| caches::remove_all(job, sandbox))?;
+        built.files = machine.files.clone();
+    }
     Ok(Built { description: format!("a Dockerfile, from {}", built.description), ..built })
 }
 
@@ -89,6 +96,27 @@ fn title(instruction: &Instruction) -> String {
 
 fn command(instruction_text: &str, shell: &[String]) -> Vec<String> {
     json(instruction_text).unwrap_or_else(|| [shell, &[instruction_text.into()]].concat())
+}
+
+fn is_shell(program: &str) -> bool {
+    ["sh", "ash", "bash", "dash"].contains(&program.rsplit('/').next().unwrap_or_default())
+}
+
+/// If the command is a shell with a script, guards that script's downloads.
+fn guarded(mut argv: Vec<String>) -> Vec<String> {
+    if let [program, .., flag, script] = &mut argv[..]
+        && is_shell(program)
+        && flag.starts_with('-')
+        && flag.contains('c')
+    {
+        *script = guard_downloads(script);
+    }
+    argv
+}
+
+fn guarded_script(script: &str) -> String {
+    let is_for_shell = script.lines().next().unwrap_or_default().split_whitespace().any(is_shell);
+    if is_for_shell { guard_downloads(script) } else { script.into() }
 }
 
 impl<'a> Build<'a> {
@@ -199,7 +227,7 @@ impl<'a> Build<'a> {
                 config.cwd = config.resolve(&self.word(text, &variables)?);
                 let (job, Config { cwd, user, .. }) = (self.job, &*config);
                 stage.machine.step(title(instruction), &("WORKDIR", cwd, user), |sandbox| {
-                    make_folder(job, sandbox, cwd, user)
+                    make_folder(job, sandbox, cwd, user).map(drop)
                 })?;
             }
             "VOLUME" => {
@@ -207,7 +235,7 @@ impl<'a> Build<'a> {
                 let folders = words.iter().map(|word| Ok(config.resolve(&self.word(word, &variables)?)));
                 let (job, folders) = (self.job, folders.collect::<Result<Vec<_>>>()?);
                 stage.machine.step(title(instruction), &("VOLUME", &folders), |sandbox| {
-                    folders.iter().try_for_each(|folder| make_folder(job, sandbox, folder, "0"))
+                    folders.iter().try_for_each(|folder| make_folder(job, sandbox, folder, "0").map(drop))
                 })?;
             }
             "RUN" => self.run(stage, instruction, variables)?,
@@ -229,7 +257,9 @@ impl<'a> Build<'a> {
         let is_alone = text.starts_with("<<") && split(text.trim_start_matches(['<', '-']), self.escape).len() == 1;
         let (argv, script) = match &instruction.documents[..] {
             [] => (command(text, shell), None),
-            [only] if is_alone && only.body.starts_with("#!") => (vec![SCRIPT.into()], Some(only.body.clone())),
+            [only] if is_alone && only.body.starts_with("#!") => {
+                (vec![SCRIPT.into()], Some(guarded_script(&only.body)))
+            }
             [only] if is_alone => ([&shell[..], std::slice::from_ref(&only.body)].concat(), None),
             all => {
                 let whole =
@@ -237,8 +267,15 @@ impl<'a> Build<'a> {
                 ([&shell[..], &[whole]].concat(), None)
             }
         };
+        let argv = guarded(argv);
+        let cache = |mount: &String| {
+            Cache::parse(&self.word(mount, &env)?, &stage.config).map_err(|error| failure::invalid(error.to_string()))
+        };
+        let caches = instruction.mounts.iter().map(cache).collect::<Result<Vec<_>>>()?;
         let offline = instruction.flags.get("network").is_some_and(|network| network == "none");
-        stage.machine.step(title(instruction), &("RUN", &argv, &script, &env, cwd, user, offline), |sandbox| {
+        let network = if offline { Some(Network::none().into()) } else { job.spec.network.clone() };
+        let inputs = ("RUN", &argv, &script, &env, cwd, user, &network, &caches);
+        let work = |sandbox: &Sandbox| {
             make_folder(job, sandbox, cwd, "0")?;
             let files = sandbox.files().user("0");
             if let Some(script) = script.clone() {
@@ -246,9 +283,12 @@ impl<'a> Build<'a> {
             }
             let options =
                 env.iter().fold(CommandOptions::new(&argv), |options, (name, value)| options.env(name, value));
-            machine::run(job, sandbox, options.cwd(cwd).user(user), offline)?;
+            machine::run(job, sandbox, options.cwd(cwd).user(user), &network)?;
             script.iter().try_for_each(|_| job.find_file(files.remove(SCRIPT)).map(drop))
-        })
+        };
+        stage
+            .machine
+            .step(title(instruction), &inputs, |sandbox| caches::with(job, sandbox, &caches, &|| work(sandbox)))
     }
 
     fn copy(&mut self, stage: &mut Stage<'a>, instruction: &Instruction, variables: &Variables) -> Result<()> {
@@ -278,7 +318,7 @@ impl<'a> Build<'a> {
             for source in &sources {
                 let context = match &mut self.context {
                     Some(context) => context,
-                    none => none.insert(Context::open(job)?),
+                    none => none.insert(Context::open(job, job.spec.ignore_rules.as_deref())?),
                 };
                 copy::from_context(job, context, source, instruction.name == "ADD", &mut payload)?;
             }
@@ -304,8 +344,8 @@ impl<'a> Build<'a> {
     }
 }
 
-/// Each folder on the way that is missing becomes the user's.
-fn make_folder(job: &Job, sandbox: &Sandbox, path: &str, user: &str) -> Result<()> {
+/// Each folder on the way that is missing becomes the user's. Gives those, the deepest first.
+fn make_folder(job: &Job, sandbox: &Sandbox, path: &str, user: &str) -> Result<Vec<String>> {
     let (files, mut missing) = (sandbox.files().user("0"), Vec::new());
     for folder in std::path::Path::new(path).ancestors().map(|folder| folder.display().to_string()) {
         if job.find_file(files.stat_target(&folder))?.is_some() {
@@ -313,8 +353,9 @@ fn make_folder(job: &Job, sandbox: &Sandbox, path: &str, user: &str) -> Result<(
         }
         missing.push(folder);
     }
-    missing.iter().rev().try_for_each(|folder| {
+    for folder in missing.iter().rev() {
         job.call(files.make_folder(folder, None))?;
-        job.call(files.set_owner(folder, user)).map(drop)
-    })
+        job.call(files.set_owner(folder, user))?;
+    }
+    Ok(missing)
 }

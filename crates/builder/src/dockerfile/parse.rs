@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::words::split;
+use super::{caches, words::split};
 use crate::{failure, limits};
 
 /// Each instruction, with the flags that it takes.
@@ -40,6 +40,8 @@ pub struct Instruction {
     /// In capitals.
     pub name: String,
     pub flags: BTreeMap<String, String>,
+    /// The value of each `--mount`.
+    pub mounts: Vec<String>,
     /// What follows the flags, with its lines joined.
     pub text: String,
     pub documents: Vec<HereDocument>,
@@ -124,22 +126,24 @@ impl Instruction {
         let name = name.to_ascii_uppercase();
         let known = KNOWN.iter().find(|(known, _)| *known == name);
         let (_, allowed) = known.with_context(|| format!("the instruction {name} is not supported"))?;
-        let mut flags = BTreeMap::new();
+        let (mut flags, mut mounts) = (BTreeMap::new(), Vec::new());
         while let Some(rest) = text.strip_prefix("--").filter(|_| !allowed.is_empty()) {
             let flag;
             (flag, text) = first_word(rest);
             let (key, value) = flag.split_once('=').unwrap_or((flag, ""));
             let is_supported = match key {
-                // The step then finds an empty cache, which only costs time.
-                "mount" => value.split(',').any(|option| option == "type=cache") && !value.contains("from="),
+                "mount" => caches::is_supported(value),
                 "network" => ["none", "default"].contains(&value),
                 _ => true,
             };
             ensure!(allowed.contains(&key) && is_supported, "{name} --{flag} is not supported");
-            flags.insert(key.to_owned(), value.to_owned());
+            match key {
+                "mount" => mounts.push(value.to_owned()),
+                _ => drop(flags.insert(key.to_owned(), value.to_owned())),
+            }
         }
         ensure!(!text.is_empty(), "{name} needs an argument");
-        let mut instruction = Self { line, name, flags, text: text.into(), documents: Vec::new() };
+        let mut instruction = Self { line, name, flags, mounts, text: text.into(), documents: Vec::new() };
         if ["RUN", "COPY", "ADD"].contains(&&*instruction.name) && json(text).is_none() {
             instruction.read_documents(escape, lines)?;
         }
@@ -241,6 +245,8 @@ mod tests {
         for (text, words) in [
             ("\nonbuild RUN x", "line 3 of the Dockerfile: the instruction ONBUILD is not supported"),
             ("RUN --mount=type=secret,id=a x", "line 2 of the Dockerfile: RUN --mount=type=secret,id=a is not"),
+            ("RUN --mount=type=cache,target=/a --mount=target=/b x", "RUN --mount=target=/b is not"),
+            ("RUN --mount=type=cache,target=/a,from=b x", "from=b is not"),
             ("COPY --parents a b", "COPY --parents is not"),
             ("ADD https://a.test/b /", "ADD from a URL"),
             ("RUN <<EOF\nx", "no line EOF"),

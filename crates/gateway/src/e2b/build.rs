@@ -8,7 +8,7 @@ use std::{
 
 use async_compression::tokio::bufread::GzipDecoder;
 use sandtree_client::{
-    BuildOptions, CommandOptions, CreateOptions, Event, ExpiryAction, Sandbox, SnapshotOptions,
+    BuildOptions, CommandOptions, CreateOptions, Event, ExpiryAction, Sandbox, SnapshotOptions, guard_downloads,
     proto::{self, Defaults},
 };
 use serde::Deserialize;
@@ -85,6 +85,8 @@ struct Workshop<'a> {
     build: &'a Build,
     sandbox: Sandbox,
     defaults: Defaults,
+    /// As in E2B, these are for the steps and the start command, and sandboxes don't get them.
+    variables: BTreeMap<String, String>,
 }
 
 pub async fn run(face: &Face, caller: &Caller, build: &Build, plan: Plan) -> Result<()> {
@@ -104,7 +106,8 @@ async fn carry_out(face: &Face, caller: &Caller, build: &Build, plan: &Plan) -> 
     let options =
         options.cpus(build.size.cpus).memory_mib(build.size.memory_mib).network(face.settings.network.clone());
     let sandbox = caller.client.create(options.lifetime(BUILD_TIME, ExpiryAction::Delete)).await?;
-    let mut workshop = Workshop { face, caller, build, sandbox, defaults: Defaults::default() };
+    let mut workshop =
+        Workshop { face, caller, build, sandbox, defaults: Defaults::default(), variables: BTreeMap::new() };
     let built = tokio::time::timeout_at(deadline, workshop.make(plan, is_image)).await;
     // Its lifetime ends it otherwise.
     let _ = workshop.sandbox.delete().await;
@@ -150,7 +153,10 @@ impl Workshop<'_> {
                 .await?;
         }
         let argv = |command: &Option<String>| {
-            command.iter().flat_map(|command| ["sh", "-c", LOGIN_SHELL, command].map(String::from)).collect()
+            let Some(command) = command else { return Vec::new() };
+            let variables = self.variables.iter().map(|(name, value)| format!("{name}={value}"));
+            let shell = ["sh", "-c", LOGIN_SHELL, command].map(String::from);
+            ["env".into(), "--".into()].into_iter().chain(variables).chain(shell).collect()
         };
         let start = proto::Start {
             argv: argv(&plan.start_cmd),
@@ -176,7 +182,7 @@ impl Workshop<'_> {
         match (&step.r#type[..], &arguments[..]) {
             ("RUN", [command, ..]) => {
                 self.run(
-                    CommandOptions::new(["sh", "-c", LOGIN_SHELL, command])
+                    CommandOptions::new(["sh", "-c", LOGIN_SHELL, &guard_downloads(command)])
                         .user(given(1).unwrap_or(&user))
                         .cwd(&self.defaults.cwd),
                 )
@@ -200,8 +206,10 @@ impl Workshop<'_> {
             }
             ("ENV" | "ARG", pairs) if pairs.len() % 2 == 0 => {
                 for pair in pairs.chunks(2) {
-                    let value = expand(pair[1], &self.defaults.env);
-                    self.defaults.env.insert(pair[0].into(), value);
+                    let value = expand(pair[1], &self.env());
+                    // PATH is no secret, and without it a sandbox would not find what the steps installed.
+                    let set = if pair[0] == "PATH" { &mut self.defaults.env } else { &mut self.variables };
+                    set.insert(pair[0].into(), value);
                 }
             }
             (kind, _) => {
@@ -209,6 +217,10 @@ impl Workshop<'_> {
             }
         }
         Ok(())
+    }
+
+    fn env(&self) -> BTreeMap<String, String> {
+        self.defaults.env.clone().into_iter().chain(self.variables.clone()).collect()
     }
 
     fn absolute(&self, path: &str) -> String {
@@ -238,7 +250,7 @@ impl Workshop<'_> {
     }
 
     async fn run(&self, options: CommandOptions) -> Result<()> {
-        let options = self.defaults.env.iter().fold(options, |options, (name, value)| options.env(name, value));
+        let options = self.env().into_iter().fold(options, |options, (name, value)| options.env(name, value));
         let (mut events, mut last_words) =
             (self.sandbox.stream(options.timeout(Duration::ZERO)).await?.1, String::new());
         while let Some(event) = events.next().await? {

@@ -24,7 +24,7 @@ class PrepareTemplateResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ...) -> None: ...
 
 class BuildSpec(_message.Message):
-    __slots__ = ("template", "image", "local_image", "dockerfile", "target", "args", "no_cache", "network", "run_entrypoint", "logins")
+    __slots__ = ("template", "image", "local_image", "dockerfile", "target", "args", "no_cache", "network", "run_entrypoint", "logins", "ignore_rules")
     class ArgsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class BuildSpec(_message.Message):
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     RUN_ENTRYPOINT_FIELD_NUMBER: _ClassVar[int]
     LOGINS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_RULES_FIELD_NUMBER: _ClassVar[int]
     template: _templates_pb2.Template
     image: str
     local_image: str
@@ -59,7 +60,8 @@ class BuildSpec(_message.Message):
     network: _network_pb2.NetworkPolicy
     run_entrypoint: bool
     logins: _containers.MessageMap[str, RegistryLogin]
-    def __init__(self, template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ..., image: _Optional[str] = ..., local_image: _Optional[str] = ..., dockerfile: _Optional[bytes] = ..., target: _Optional[str] = ..., args: _Optional[_Mapping[str, str]] = ..., no_cache: bool = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., run_entrypoint: bool = ..., logins: _Optional[_Mapping[str, RegistryLogin]] = ...) -> None: ...
+    ignore_rules: bytes
+    def __init__(self, template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ..., image: _Optional[str] = ..., local_image: _Optional[str] = ..., dockerfile: _Optional[bytes] = ..., target: _Optional[str] = ..., args: _Optional[_Mapping[str, str]] = ..., no_cache: bool = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., run_entrypoint: bool = ..., logins: _Optional[_Mapping[str, RegistryLogin]] = ..., ignore_rules: _Optional[bytes] = ...) -> None: ...
 
 class RegistryLogin(_message.Message):
     __slots__ = ("username", "password")

@@ -196,6 +196,8 @@ def _set_source(spec: pb.BuildSpec, image: str, dockerfile: AnyPath | None, cont
     kind, colon, local = image.partition(":")
     if dockerfile is not None:
         spec.dockerfile = read_document(dockerfile)
+        with suppress(FileNotFoundError):
+            spec.ignore_rules = read_document(f"{os.fspath(dockerfile)}.dockerignore")
         root = os.fspath(context or os.path.dirname(dockerfile) or ".")
         os.scandir(root).close()
     elif colon and kind in _LOCAL_KINDS:
