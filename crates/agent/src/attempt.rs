@@ -20,7 +20,7 @@ use crate::{
 
 const RULES: &str = "You work alone, through tools, on a Linux machine of your own. Each step is saved, so when one does \
     harm or leads nowhere, roll back instead of repairing. Only the changes in the project's folder are delivered. When the \
-    work is done, or can't be done, reply with a short account and no tool call.";
+    work is done, reply with a short account and no tool call. If you can't or won't do it, start that reply with GAVE UP.";
 const WRECKED: &str = "That step brought the machine down, so it was rolled back.";
 
 struct Worker<'a> {
@@ -42,6 +42,9 @@ fn task(job: &Job, ground: &Ground, subtask: Option<&str>) -> String {
     if let (Some(check), Some(baseline), None) = (&ground.check, &ground.baseline, subtask) {
         text +=
             &format!("\nYour changes will be checked on a clean machine with `{check}`. At the start it {baseline}.");
+    }
+    if ground.check.is_some() && !spec.edit_tests {
+        text += "\nYou may add tests, but those that the project has must pass as they are.";
     }
     if !spec.protect.is_empty() {
         text += &format!("\nChanges to these are thrown away: {}", spec.protect.join(" "));
@@ -65,8 +68,10 @@ fn is_stuck(tree: &Tree, attempt: usize) -> bool {
 fn target(tree: &Tree, history: &[usize], to: Option<&Value>) -> Option<usize> {
     let name = match to {
         Some(Value::String(name)) if !name.is_empty() => name.clone(),
-        Some(Value::Number(number)) => number.to_string(),
-        _ => return history.windows(2).rfind(|pair| tree.changes_machine(pair[1])).map(|pair| pair[0]),
+        None | Some(Value::Null | Value::String(_)) => {
+            return history.windows(2).rfind(|pair| tree.changes_machine(pair[1])).map(|pair| pair[0]);
+        }
+        Some(other) => other.to_string(),
     };
     let is_named = |call: &Call| {
         call.name == "checkpoint" && call.object().is_ok_and(|it| it.get("name").is_some_and(|it| *it == name))
@@ -293,7 +298,12 @@ mod tests {
         for (to, step) in
             [(json!(null), Some(4)), (json!("safe"), Some(3)), (json!(5), Some(5)), (json!("start"), Some(ROOT))]
                 .into_iter()
-                .chain([(json!("step 4"), Some(4)), (json!("1"), None), (json!("unsafe"), None)])
+                .chain([
+                    (json!("step 4"), Some(4)),
+                    (json!("1"), None),
+                    (json!("unsafe"), None),
+                    (json!(["safe"]), None),
+                ])
         {
             assert_eq!(target(&tree, &history, Some(&to)), step, "{to}");
         }

@@ -29,7 +29,7 @@ use tokio_util::io::ReaderStream;
 use crate::{
     limits::{ARCHIVE_BYTES, BODY_BYTES, LISTED_JOBS},
     machines,
-    queue::{Agent, Owner, internal},
+    queue::{Agent, Owner, internal, new_job_id},
     report::{PATCH, REPORT, ZIP},
     spec::Spec,
     store::{self, Record},
@@ -142,7 +142,8 @@ async fn schedule(State(Site { agent, .. }): State<Site>, caller: Caller, reques
     }
     // A caller that hangs up must not leave half a job.
     let add = async move {
-        agent.schedule(Owner::Caller { client: &caller.client, tenant: &caller.who.tenant }, &spec, archive).await
+        let (id, owner) = (new_job_id(), Owner::Caller { client: &caller.client, tenant: &caller.who.tenant });
+        agent.schedule(&id, owner, &spec, archive).await.map(|()| id)
     };
     Ok(Json(json!({"job_id": tokio::spawn(add).await.map_err(internal)??})))
 }

@@ -11,6 +11,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     attempt,
@@ -22,6 +23,7 @@ use crate::{
     machines::{self, Machines},
     model::{Reply, Spent},
     queue::Staff,
+    quota::Allowance,
     report::{self, Outcome},
     roles::Role,
     score::Score,
@@ -34,6 +36,30 @@ use crate::{
 
 const TEMPLATE_WAIT: Duration = Duration::from_secs(3600);
 const OUTAGE_PAUSE: Duration = Duration::from_secs(2);
+/// For the patches of a job that was cancelled.
+const SAVING_TIME: Duration = Duration::from_secs(300);
+
+/// Why a search stopped early.
+#[derive(Debug, thiserror::Error)]
+pub enum Stop {
+    #[error("cancelled")]
+    Cancelled,
+    /// It would stop again at once if it went on, as when a budget has run out.
+    #[error("{0}")]
+    Ended(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<anyhow::Error> for Stop {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::Failed(format!("{error:#}")))
+    }
+}
+
+fn ran_out(most: u64, unit: &str) -> Stop {
+    Stop::Ended(format!("the budget of {most} {unit} ran out"))
+}
 
 pub struct Job {
     pub number: i64,
@@ -43,6 +69,7 @@ pub struct Job {
     pub staff: Arc<Staff>,
     pub machines: Machines,
     pub tree: Mutex<Tree>,
+    allowance: Option<Allowance>,
     strategy: Box<dyn Strategy>,
     ground: Mutex<Option<Ground>>,
     /// What was spent, whose seconds are those before the instant.
@@ -65,15 +92,20 @@ impl Job {
         staff: Arc<Staff>,
         folder: PathBuf,
     ) -> Result<Self> {
-        let Record { number, id, spec, spent, ground, .. } = record;
-        let (attempts, steps) = store.tree(number).await?;
-        let mut tree = Tree { attempts, steps: Vec::new(), baseline: None };
+        let Record { number, id, tenant, spec, spent, ground, .. } = record;
+        let (mut attempts, steps) = store.tree(number).await?;
+        for attempt in &mut attempts {
+            attempt.end.take_if(|end| end.is_cut_short);
+        }
+        let mut tree =
+            Tree { attempts, steps: Vec::new(), baseline: ground.as_ref().and_then(|it| it.baseline.clone()) };
         for step in steps {
             tree.push(step);
         }
         let lifetime = Duration::from_secs(spec.budgets.seconds) + concluding_time(&spec);
         Ok(Self {
             machines: Machines::new(client, &id, spec.policy()?, lifetime),
+            allowance: staff.allowance(&store, &tenant),
             strategy: spec.strategy.with_width(spec.width),
             tree: tree.into(),
             ground: ground.into(),
@@ -131,7 +163,7 @@ impl Job {
 
     pub fn take_step(&self) -> Result<()> {
         let (spent, most) = (&mut self.spent.lock().0, self.spec.budgets.steps);
-        ensure!(spent.steps < most, "the budget of {most} steps ran out");
+        ensure!(spent.steps < most, ran_out(most, "steps"));
         spent.steps += 1;
         Ok(())
     }
@@ -139,14 +171,22 @@ impl Job {
     /// Takes one step of the budget.
     pub async fn ask(&self, role: &str, conversation: &Conversation) -> Result<Reply> {
         let budgets = self.spec.budgets;
-        ensure!(self.spent().tokens() < budgets.tokens, "the budget of {} tokens ran out", budgets.tokens);
+        ensure!(self.spent().tokens() < budgets.tokens, ran_out(budgets.tokens, "tokens"));
         self.take_step()?;
+        let estimate = || self.staff.models.prompt_tokens(role, conversation, budgets.prompt_tokens);
+        let charge = match &self.allowance {
+            Some(allowance) => Some(allowance.charge(estimate()? as u64).await?),
+            None => None,
+        };
         let (sender, notes) = mpsc::unbounded_channel();
         let ask = async move {
             self.staff.models.ask(role, conversation, budgets.prompt_tokens, &|note| drop(sender.send(note))).await
         };
         let reply = self.noting(notes, ask).await??;
         self.spent.lock().0 += reply.spent;
+        if let Some(charge) = charge {
+            charge.settle(reply.spent.tokens()).await?;
+        }
         self.store.set(self.number, Field::Spent(self.spent())).await?;
         Ok(reply)
     }
@@ -271,7 +311,7 @@ impl Job {
         let is_stuck = |(_, attempt): (usize, &Attempt)| attempt.end.as_ref().is_some_and(|end| end.stuck);
         ensure!(
             !tree.main_attempts().next_back().is_some_and(is_stuck),
-            "the model got stuck: it kept taking the same step"
+            Stop::Ended("the model got stuck: it kept taking the same step".into())
         );
         Ok(())
     }
@@ -312,7 +352,7 @@ impl Job {
                 .context("the template took over an hour")??;
             self.spent.lock().1 = Instant::now();
         } else {
-            self.note("going on from the last step, after a restart").await?;
+            self.note("going on from the last step").await?;
         }
         let most = self.spec.budgets.seconds;
         match timeout(
@@ -322,29 +362,42 @@ impl Job {
         .await
         {
             Ok(searched) => searched,
-            Err(_) => bail!("the budget of {most} seconds ran out"),
+            Err(_) => bail!(ran_out(most, "seconds")),
         }
     }
 
     /// Whatever stops the search, what it found is kept.
-    pub async fn run(&self, wants_zip: bool) -> Outcome {
-        let stopped = self.search_in_time().await.err().map(|error| format!("{error:#}"));
+    pub async fn run(&self, wants_zip: bool, cancel: CancellationToken) -> Outcome {
+        let whole = async { self.conclude(self.search_in_time().await.err().map(Stop::from), wants_zip).await };
+        match cancel.run_until_cancelled(whole).await {
+            Some(outcome) => outcome,
+            None => self.conclude(Some(Stop::Cancelled), false).await,
+        }
+    }
+
+    async fn conclude(&self, stop: Option<Stop>, wants_zip: bool) -> Outcome {
         let ground = self.ground.lock().clone();
-        let Some(ground) = ground else { return Outcome::failure(stopped.unwrap_or_default()) };
-        let concluded = report::conclude(self, &ground, stopped, wants_zip).await;
-        concluded.unwrap_or_else(|error| Outcome::failure(format!("the result can't be saved: {error:#}")))
+        let Some(ground) = ground else { return Outcome::failure(stop.map(|it| it.to_string()).unwrap_or_default()) };
+        report::conclude(self, &ground, stop, wants_zip).await.unwrap_or_else(|error| Outcome {
+            is_interrupted: true,
+            ..Outcome::failure(format!("the result can't be saved: {error:#}"))
+        })
     }
 
-    pub async fn concluding<F: Future<Output = Result<()>>>(&self, work: impl Fn() -> F) -> Result<()> {
-        timeout(concluding_time(&self.spec), self.through_outages(work))
-            .await
-            .context("the final checks took too long")?
+    pub async fn concluding<F: Future<Output = Result<()>>>(
+        &self,
+        may_check: bool,
+        work: impl Fn() -> F,
+    ) -> Result<()> {
+        let most = if may_check { concluding_time(&self.spec) } else { SAVING_TIME };
+        timeout(most, self.through_outages(work)).await.context("the final checks took too long")?
     }
 
-    /// Removes its sandboxes and snapshots. Those that it can't end by themselves.
-    pub async fn clear(&self, patience: Duration) -> Result<()> {
-        timeout(patience, self.through_outages(|| self.machines.remove_all()))
-            .await
-            .context("the daemon did not answer")?
+    /// Removes its sandboxes, and perhaps its snapshots. Those that it can't end by themselves.
+    pub async fn clear(&self, patience: Duration, keeps_snapshots: bool) -> Result<()> {
+        let remove = || async {
+            if keeps_snapshots { self.machines.remove_sandboxes().await } else { self.machines.remove_all().await }
+        };
+        timeout(patience, self.through_outages(remove)).await.context("the daemon did not answer")?
     }
 }

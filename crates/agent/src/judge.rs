@@ -15,6 +15,7 @@ use crate::{
     machines::{self, PROJECT, in_project},
     patch::{self, Change, Protected},
     score::Score,
+    suite,
     tree::{End, Saved},
 };
 
@@ -48,7 +49,13 @@ pub async fn check(job: &Job, ground: &Ground, sandbox: &Sandbox) -> Result<Opti
     let line = if ground.check.is_some() { ground.check.clone() } else { choose_check(job, sandbox).await? };
     let Some(line) = line else { return Ok(None) };
     Ok(Some(match sandbox.run(command(job, &line)).await {
-        Ok(ran) => Score::of(ran.exit_code(), &tools::describe_run(&ran)),
+        Ok(ran) => {
+            let score = Score::of(ran.exit_code(), &tools::describe_run(&ran));
+            match &ground.baseline {
+                Some(start) if !job.spec.edit_tests => score.held_to(start),
+                _ => score,
+            }
+        }
         Err(error) if machines::is_the_guests(&error) => Score::did_not_run(error),
         Err(error) => return Err(error.into()),
     }))
@@ -82,21 +89,26 @@ async fn save_patch(job: &Job, ground: &Ground, attempt: usize) -> Result<Result
     let protected = Protected::new(&job.spec.protect)?;
     let work = patch::changes(&whole).into_iter().filter(|it| !ground.generated.contains(&it.digest()));
     let (withheld, kept): (Vec<_>, Vec<_>) = work.partition(|change| protected.covers(change));
-    let patch = kept.iter().map(|change| change.text).collect::<Vec<_>>().concat();
+    let (patch, tests) = (patch::join(&kept), kept.iter().filter(|change| suite::is_test(change)));
     let names = |changes: &[Change]| changes.iter().take(NAMED_FILES).map(Change::name).collect();
     let saved = Saved {
         bytes: patch.len(),
         digest: hex::encode(Sha256::digest(&patch)),
         files: names(&kept),
         withheld: names(&withheld),
+        test_bytes: tests.clone().map(|change| change.text.len()).sum(),
+        removed_test_lines: tests.map(Change::removed_lines).sum(),
     };
     crate::store::write_file(patch_file(job, attempt), patch).await?;
     Ok(Ok(saved))
 }
 
-/// A fresh fork of the first snapshot with an attempt's saved patch, or else what git said of that.
-pub async fn patched(job: &Job, ground: &Ground, attempt: usize) -> Result<(Sandbox, Result<(), String>)> {
-    let patch = tokio::fs::read(patch_file(job, attempt)).await?;
+pub async fn saved_patch(job: &Job, attempt: usize) -> Result<Vec<u8>> {
+    Ok(tokio::fs::read(patch_file(job, attempt)).await?)
+}
+
+/// A fresh fork of the first snapshot with the patch, or else what git said of that.
+pub async fn patched(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<(Sandbox, Result<(), String>)> {
     let sandbox = job.machines.restore(&ground.first, "final-check").await?;
     if patch.is_empty() {
         return Ok((sandbox, Ok(())));
@@ -120,26 +132,42 @@ pub async fn with_patch(job: &Job, ground: &Ground, attempt: usize, end: End) ->
     })
 }
 
-pub async fn finally(job: &Job, ground: &Ground, attempt: usize, end: End) -> Result<End> {
-    let end = with_patch(job, ground, attempt, end).await?;
-    let (Some(saved), false) = (&end.patch, end.is_final) else { return Ok(end) };
-    let is_twin = |other: &&End| other.is_final && other.patch.as_ref() == Some(saved);
-    let twin = job.tree.lock().attempts.iter().filter_map(|attempt| attempt.end.as_ref()).find(is_twin).cloned();
-    if let Some(twin) = twin {
-        return Ok(End { stuck: end.stuck, ..twin });
-    }
-    let (sandbox, mut ready) = patched(job, ground, attempt).await?;
+async fn check_on_clean_machine(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<Option<Score>> {
+    let (sandbox, mut ready) = patched(job, ground, patch).await?;
     if let (Ok(()), Some(setup)) = (&ready, &job.spec.setup) {
         ready = machines::run(&sandbox, command(job, setup))
             .await?
             .map(drop)
             .map_err(|said| format!("the set-up failed: {said}"));
     }
-    let mut score = match ready {
+    let score = match ready {
         Ok(()) => check(job, ground, &sandbox).await?,
         Err(why) => Some(Score::did_not_run(why)),
     };
     job.machines.remove(&sandbox).await?;
+    Ok(score)
+}
+
+/// A patch must pass as it is, and also with the tests as they were given.
+async fn final_score(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<Option<Score>> {
+    let start = ground.baseline.as_ref().filter(|_| !job.spec.edit_tests);
+    let without_tests = start.and_then(|it| suite::without_tests(&patch, it.tests_passed > 0 || it.tests_failed > 0));
+    let score = check_on_clean_machine(job, ground, patch).await?;
+    let Some(patch) = without_tests.filter(|_| score.as_ref().is_some_and(Score::passed)) else { return Ok(score) };
+    let failure = check_on_clean_machine(job, ground, patch).await?.filter(|it| !it.passed());
+    let objection = Some("with the tests as they were at the start".into());
+    Ok(failure.map(|failure| Score { objection, ..failure }).or(score))
+}
+
+pub async fn finally(job: &Job, ground: &Ground, attempt: usize, end: End) -> Result<End> {
+    let end = with_patch(job, ground, attempt, end).await?;
+    let (Some(saved), false) = (&end.patch, end.is_final) else { return Ok(end) };
+    let is_twin = |other: &&End| other.is_final && other.patch.as_ref() == Some(saved);
+    let twin = job.tree.lock().attempts.iter().filter_map(|attempt| attempt.end.as_ref()).find(is_twin).cloned();
+    if let Some(twin) = twin {
+        return Ok(End { score: twin.score, is_final: true, ..end });
+    }
+    let mut score = final_score(job, ground, saved_patch(job, attempt).await?).await?;
     if let Some(score) = score.as_mut().filter(|score| !score.passed()) {
         let withheld =
             saved.withheld.iter().take(10).map(|name| format!(" {name} is protected, so its change was left out."));

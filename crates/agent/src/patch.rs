@@ -8,7 +8,17 @@ use sha2::{Digest, Sha256};
 
 const HEADER: &[u8] = b"diff --git ";
 /// What running a project leaves in it, even where no `.gitignore` says so.
-const LITTER: [&str; 2] = ["__pycache__", "node_modules"];
+const LITTER: [&str; 9] = [
+    "__pycache__",
+    "node_modules",
+    ".venv",
+    ".tox",
+    ".nox",
+    ".hypothesis",
+    ".pytest_cache",
+    ".mypy_cache",
+    ".ruff_cache",
+];
 
 pub struct Change<'a> {
     path: Vec<u8>,
@@ -32,7 +42,11 @@ pub fn changes(patch: &[u8]) -> Vec<Change<'_>> {
 pub fn without_litter(patch: &[u8], is_whole: bool) -> Vec<u8> {
     let all = changes(patch);
     let kept = all.iter().zip(1..).filter(|(change, place)| !change.is_litter() || !is_whole && *place == all.len());
-    kept.map(|(change, _)| change.text).collect::<Vec<_>>().concat()
+    join(kept.map(|(change, _)| change))
+}
+
+pub fn join<'a>(changes: impl IntoIterator<Item = &'a Change<'a>>) -> Vec<u8> {
+    changes.into_iter().map(|change| change.text).collect::<Vec<_>>().concat()
 }
 
 /// The daemon reports no renames, so both names are one. It quotes a name that has a space, and escapes in octal.
@@ -52,7 +66,7 @@ fn path(names: &[u8]) -> Vec<u8> {
 }
 
 impl Change<'_> {
-    fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.path))
     }
 
@@ -62,6 +76,23 @@ impl Change<'_> {
 
     pub fn digest(&self) -> String {
         hex::encode(&Sha256::digest(self.text)[..16])
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &[u8]> {
+        self.text.split(|&byte| byte == b'\n')
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.lines().nth(1).is_some_and(|line| line.starts_with(b"new file mode "))
+    }
+
+    pub fn removed_lines(&self) -> usize {
+        self.lines().skip_while(|line| !line.starts_with(b"@@")).filter(|line| line.starts_with(b"-")).count()
+    }
+
+    /// A link can take a folder's place, so a file counts as a folder too.
+    pub fn matches(&self, patterns: &Gitignore) -> bool {
+        self.path().has_root() || patterns.matched_path_or_any_parents(self.path(), true).is_ignore()
     }
 
     fn is_litter(&self) -> bool {
@@ -80,10 +111,8 @@ impl Protected {
         Ok(Self(builder.build().context("`protect`")?))
     }
 
-    /// A link can take a folder's place, so a file counts as a folder too.
     pub fn covers(&self, change: &Change) -> bool {
-        let path = change.path();
-        path.has_root() || self.0.matched_path_or_any_parents(path, true).is_ignore()
+        change.matches(&self.0)
     }
 }
 

@@ -27,6 +27,7 @@ use crate::{
     job::Job,
     limits::{JOB_LIFETIME, OPEN_JOBS},
     model::{Models, Spent},
+    quota::{Allowance, Quota, UsedUp},
     report::Outcome,
     roles::Roles,
     settings::Settings,
@@ -38,15 +39,16 @@ const CLEARING_WAIT: Duration = Duration::from_secs(600);
 const PRUNE_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
-/// The models, with their keys, and the roles.
+/// The models, with their keys, the roles, and how much each tenant may use the models.
 pub struct Staff {
     pub(crate) models: Models,
     pub(crate) roles: Roles,
+    quota: Quota,
 }
 
 /// With whose rights a job runs.
 pub enum Owner<'a> {
-    /// Those of the agent's own client.
+    /// Those of the agent's own client. Such a job keeps its snapshots if it is interrupted, and can be resumed.
     Agent,
     /// A token that this caller's makes.
     Caller { client: &'a Client, tenant: &'a str },
@@ -69,8 +71,21 @@ impl Staff {
     /// Key files are found from `folder`.
     pub fn new(settings: &Settings, folder: &Path) -> Result<Self> {
         let roles = Roles::with(&settings.roles)?;
-        Ok(Self { models: Models::new(&settings.models, folder, &roles.names())?, roles })
+        Ok(Self { models: Models::new(&settings.models, folder, &roles.names())?, roles, quota: Box::new(|_| None) })
     }
+
+    /// `tokens_per_day` takes a tenant, and gives None for no limit.
+    pub fn with_quota(self, tokens_per_day: impl Fn(&str) -> Option<u64> + Send + Sync + 'static) -> Self {
+        Self { quota: Box::new(tokens_per_day), ..self }
+    }
+
+    pub(crate) fn allowance(&self, store: &Store, tenant: &str) -> Option<Allowance> {
+        (self.quota)(tenant).map(|tokens_per_day| Allowance::new(store, tenant, tokens_per_day))
+    }
+}
+
+pub fn new_job_id() -> String {
+    sandtree_service::new_id("job")
 }
 
 pub(crate) fn internal(error: impl Into<anyhow::Error>) -> Failure {
@@ -106,12 +121,17 @@ impl Agent {
         self.running.lock().contains_key(&job)
     }
 
-    /// Answers with the job's id once it is durable.
-    pub async fn schedule(&self, owner: Owner<'_>, spec: &Spec, archive: Option<TempPath>) -> Result<String, Failure> {
+    /// Answers once the job is durable. Its id comes from [`new_job_id`].
+    pub async fn schedule(
+        &self,
+        id: &str,
+        owner: Owner<'_>,
+        spec: &Spec,
+        archive: Option<TempPath>,
+    ) -> Result<(), Failure> {
         spec.validate(&self.staff.roles, archive.is_some()).map_err(|error| Failure::invalid(format!("{error:#}")))?;
         self.staff.models.serve(&spec.role).map_err(|error| Failure::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
-        let id = sandtree_service::new_id("job");
-        let (folder, parent) = (self.folder_of(&id), self.folder.clone());
+        let (folder, parent) = (self.folder_of(id), self.folder.clone());
         let prepare = move || {
             fs::create_dir(&folder)?;
             if let Some(archive) = archive {
@@ -121,18 +141,22 @@ impl Agent {
             [folder, parent].iter().try_for_each(|folder| fs::File::open(folder)?.sync_all())
         };
         tokio::task::spawn_blocking(prepare).await.map_err(internal)??;
-        let added = self.add(&id, owner, spec).await;
+        let added = self.add(id, owner, spec).await;
         if added.is_err() {
-            tokio::fs::remove_dir_all(self.folder_of(&id)).await?;
+            tokio::fs::remove_dir_all(self.folder_of(id)).await?;
         }
         self.work.notify_one();
-        added.map(|()| id)
+        added
     }
 
     async fn add(&self, id: &str, owner: Owner<'_>, spec: &Spec) -> Result<(), Failure> {
         let Owner::Caller { client, tenant } = owner else {
             return self.store.add(id, "", None, spec, usize::from(u16::MAX)).await.map(drop).map_err(internal);
         };
+        if let Some(allowance) = self.staff.allowance(&self.store, tenant) {
+            let refusal = |error: anyhow::Error| error.downcast::<UsedUp>().map_or_else(internal, Failure::too_many);
+            allowance.charge(0).await.map_err(refusal)?;
+        }
         let options = TokenOptions::default().role(Role::User).lifetime(JOB_LIFETIME).description(format!("for {id}"));
         let made = client.create_token(options).await?;
         let token = Token { id: made.token.id, secret: made.secret };
@@ -154,6 +178,32 @@ impl Agent {
         self.store.cancel(number).await?;
         self.work.notify_one();
         Ok(())
+    }
+
+    /// Lets a job of [`Owner::Agent`] go on from its last step, unless it has its final result. Call it before
+    /// [`Self::run`]. Returns how many of its events are old.
+    pub async fn resume(&self, job: &str) -> Result<i64> {
+        let record = self.record(job).await?;
+        if record.outcome.is_some_and(|outcome| !outcome.is_interrupted) {
+            return Ok(0);
+        }
+        if let Some(ground) = record.ground {
+            let found = self.daemon.snapshot(&ground.first).await;
+            found.context(
+                "can't find the job's snapshots, which last a week, on the daemon and in the tenant that ran it",
+            )?;
+        }
+        self.store.reopen(record.number).await
+    }
+
+    /// Removes the sandboxes and snapshots of a job of [`Owner::Agent`] that is not running.
+    pub async fn discard(&self, job: &str) -> Result<()> {
+        self.load(self.record(job).await?, self.daemon.clone()).await?.machines.remove_all().await
+    }
+
+    async fn load(&self, record: Record, client: Client) -> Result<Job> {
+        let folder = self.folder_of(&record.id);
+        Job::load(record, client, self.store.clone(), self.staff.clone(), folder).await
     }
 
     /// Of a job that has ended.
@@ -223,7 +273,7 @@ impl Agent {
             {
                 running[&record.number].1.cancel();
             }
-            // A job that was cancelled only has to be cleared away. Of the rest, the least busy tenant's oldest is next.
+            // A job that was cancelled only has to save its patches. Of the rest, the least busy tenant's oldest is next.
             let busy = |tenant: &str| running.values().filter(|(own, _)| own == tenant).count();
             let ready =
                 waiting.iter().enumerate().filter(|(_, record)| record.cancelled || running.len() < self.at_once);
@@ -250,28 +300,25 @@ impl Agent {
 
     async fn see_through(&self, id: &str, cancel: CancellationToken) -> Result<()> {
         let Some(mut record) = self.store.job(id).await?.filter(|record| record.ended.is_none()) else { return Ok(()) };
-        let (token, stored, is_cancelled) = (record.token.take(), record.outcome.take(), record.cancelled);
+        let (token, stored) = (record.token.take(), record.outcome.take());
+        if record.cancelled {
+            cancel.cancel();
+        }
         let client = token.as_ref().map_or(Ok(self.daemon.clone()), |token| self.daemon.with_token(&token.secret))?;
-        let job = Arc::new(
-            Job::load(record, client.clone(), self.store.clone(), self.staff.clone(), self.folder_of(id)).await?,
-        );
+        let job = Arc::new(self.load(record, client.clone()).await?);
 
         let outcome = match stored {
             Some(outcome) => outcome,
-            None if is_cancelled => Outcome::failure("cancelled".into()),
             None => {
                 // In a task of its own, so that a panic ends this job as any other failure would.
                 let (own, wants_zip) = (job.clone(), self.wants_zip);
-                let ran = tokio::spawn(async move { cancel.run_until_cancelled(own.run(wants_zip)).await }).await;
+                let ran = tokio::spawn(async move { own.run(wants_zip, cancel).await }).await;
                 self.store.set(job.number, Field::Spent(job.spent())).await?;
-                ran.map_or_else(
-                    |error| Outcome::failure(error.to_string()),
-                    |ran| ran.unwrap_or(Outcome::failure("cancelled".into())),
-                )
+                ran.unwrap_or_else(|error| Outcome::failure(error.to_string()))
             }
         };
         self.store.set(job.number, Field::Outcome(&outcome)).await?;
-        if let Err(error) = job.clear(CLEARING_WAIT).await {
+        if let Err(error) = job.clear(CLEARING_WAIT, outcome.is_interrupted && token.is_none()).await {
             job.note(format!("its sandboxes and snapshots are left to expire: {error:#}")).await?;
         }
         // Each of these goes by itself in the end.

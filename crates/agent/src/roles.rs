@@ -19,6 +19,13 @@ pub struct Role {
 #[derive(Debug)]
 pub struct Roles(BTreeMap<String, Role>);
 
+impl Role {
+    /// Whether it has failed if it changes no file.
+    pub fn must_change_files(&self) -> bool {
+        self.check.is_some() || self.tools.iter().any(|tool| tool == "write" || tool == "edit")
+    }
+}
+
 impl Roles {
     pub fn with(own: &BTreeMap<String, Role>) -> Result<Self> {
         let mut all: BTreeMap<String, Role> = toml::from_str(include_str!("roles.toml"))?;

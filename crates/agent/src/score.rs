@@ -15,6 +15,12 @@ pub struct Score {
     pub exit_code: i32,
     pub tests_passed: u32,
     pub tests_failed: u32,
+    /// Zero unless a runner printed one of the [`TOTALS`].
+    #[serde(default)]
+    pub tests_run: u32,
+    /// Why it counts as a failure, though the check exits with 0 on the whole patch. It goes on from "failed".
+    #[serde(default)]
+    pub objection: Option<String>,
     pub output: String,
 }
 
@@ -29,10 +35,25 @@ const RUNNERS: [[&str; 3]; 7] = [
     [r"^ok \d", r"^not ok \d", ""],
 ];
 
-static PATTERNS: LazyLock<Vec<[Option<Regex>; 3]>> = LazyLock::new(|| {
-    let compile = |pattern: &str| Regex::new(&format!("(?m){pattern}")).ok().filter(|_| !pattern.is_empty());
-    RUNNERS.iter().map(|patterns| patterns.map(compile)).collect()
-});
+/// Each adds up to the tests that ran, whether they pass or fail. [`RUNNERS`] won't do, as it counts other errors too.
+const TOTALS: [&str; 8] = [
+    r"^test result: \w+\. (\d+) passed; (\d+) failed",
+    r"^ *Tests:? +(?:(\d+) failed)?.*?(?:(\d+) passed.*)?$",
+    r"^Ran (\d+) tests? in",
+    r"Tests run: (\d+), .*Skipped: \d+$",
+    r"^=== RUN ",
+    r"^[= ]*(?:(\d+) failed)?(?:, )?(?:(\d+) passed)?.* in [\d.]+s\b",
+    r"^ *(\d+) (?:passing|failing)\b",
+    r"^(?:not )?ok \d",
+];
+
+fn compile(pattern: &str) -> Option<Regex> {
+    Regex::new(&format!("(?m){pattern}")).ok().filter(|_| !pattern.is_empty())
+}
+
+static TOTAL_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| TOTALS.into_iter().filter_map(compile).collect());
+static PATTERNS: LazyLock<Vec<[Option<Regex>; 3]>> =
+    LazyLock::new(|| RUNNERS.iter().map(|patterns| patterns.map(compile)).collect());
 
 fn count(pattern: &Regex, output: &str) -> u32 {
     let number = |found: regex::Captures| match found.len() {
@@ -49,7 +70,18 @@ impl Score {
             (passed.max(all.saturating_sub(failed)), failed)
         });
         let (tests_passed, tests_failed) = counts.into_iter().find(|&counts| counts != (0, 0)).unwrap_or_default();
-        Self { exit_code, tests_passed, tests_failed, output: cut(output, KEPT_BYTES) }
+        let tests_run = TOTAL_PATTERNS.iter().map(|it| count(it, output)).find(|&total| total > 0).unwrap_or_default();
+        Self { exit_code, tests_passed, tests_failed, tests_run, objection: None, output: cut(output, KEPT_BYTES) }
+    }
+
+    /// A pass with fewer tests than ran at the start is a failure of those that are missing.
+    pub fn held_to(self, start: &Self) -> Self {
+        let (now, before) = (self.tests_run, start.tests_run);
+        if !self.passed() || now >= before {
+            return self;
+        }
+        let objection = Some(format!("because it ran only {now} of the {before} tests that it ran at the start"));
+        Self { exit_code: 1, tests_passed: now, tests_failed: before - now, objection, ..self }
     }
 
     pub fn did_not_run(why: impl fmt::Display) -> Self {
@@ -78,6 +110,9 @@ impl Score {
 
 impl fmt::Display for Score {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(objection) = &self.objection {
+            return write!(f, "failed {objection}");
+        }
         match (self.tests_passed, self.tests_failed) {
             _ if self.passed() => f.write_str("passed"),
             _ if !self.ran() => f.write_str("could not run"),
@@ -106,6 +141,40 @@ mod tests {
         ] {
             let score = Score::of(1, output);
             assert_eq!((score.value(), score.to_string()), (0.6, "failed 2 of 5 tests".into()), "{output}");
+        }
+    }
+
+    #[test]
+    fn a_check_that_runs_fewer_tests_than_at_the_start_has_not_passed() {
+        for (start, fewer, all) in [
+            ("1 failed, 2 passed, 1 error in 0.1s", "== 2 passed, 1 skipped in 0.1s ==", "3 passed in 61.0s (0:01:01)"),
+            ("3 failed in 0.1s", "", "4 passed in 0.1s"),
+            (
+                "test result: FAILED. 2 passed; 1 failed",
+                "test result: ok. 2 passed; 0 failed",
+                "test result: ok. 3 passed; 0 failed",
+            ),
+            (
+                "Tests: 1 failed, 1 skipped, 2 passed, 4 total",
+                "Tests: 2 skipped, 2 passed, 4 total",
+                "Tests: 3 passed, 3 total",
+            ),
+            ("  Tests  1 failed | 2 passed (3)", "  Tests  2 passed (2)", "  Tests  3 passed (3)"),
+            ("Ran 3 tests in 0.1s\nFAILED (failures=7)", "Ran 2 tests in 0.1s", "Ran 3 tests in 0.1s"),
+            (
+                "Tests run: 3, Failures: 1, Skipped: 0",
+                "Tests run: 2, Failures: 0, Skipped: 0",
+                "Tests run: 3, Failures: 0, Skipped: 0",
+            ),
+            ("=== RUN A\n=== RUN B\n=== RUN C", "=== RUN A", "=== RUN A\n=== RUN B\n=== RUN C"),
+            ("  2 passing\n  1 failing", "  2 passing\n  1 pending", "  3 passing (5ms)"),
+            ("ok 1\nnot ok 2\nok 3", "ok 1\nok 2", "ok 1\nok 2\nok 3"),
+        ] {
+            let [fewer, all] = [fewer, all].map(|now| Score::of(0, now).held_to(&Score::of(1, start)));
+            assert!(!fewer.passed() && fewer.to_string().contains("of the 3 tests") && all.passed(), "{start}");
+        }
+        for start in ["Found 3 errors in 2 files", "--- FAIL: A (0.00s)", "2 errors in 0.1s"] {
+            assert!(Score::of(0, "ok").held_to(&Score::of(1, start)).passed(), "{start}");
         }
     }
 

@@ -22,6 +22,8 @@ pub struct Spec {
     pub setup: Option<String>,
     /// Patterns as in `.gitignore`.
     pub protect: Vec<String>,
+    /// The project's tests need not pass as they were given.
+    pub edit_tests: bool,
     pub role: String,
     pub strategy: StrategyName,
     /// The N of best of N, or the most ways that a tree search tries from one step.
@@ -62,6 +64,7 @@ impl Default for Spec {
             check: None,
             setup: None,
             protect: Vec::new(),
+            edit_tests: false,
             role: "coder".into(),
             strategy: StrategyName::Linear,
             width: 3,

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, task::spawn_blocking};
 
@@ -23,8 +23,9 @@ use crate::{
     tree::{Attempt, Step},
 };
 
-const VERSION: u32 = 1;
-const SCHEMA: &str = "
+/// The changes that lead from each format to the next. One that has been released must stay as it is.
+const FORMATS: [&str; 2] = [JOBS, SPENDING];
+const JOBS: &str = "
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, created INTEGER NOT NULL,
         ended INTEGER, cancelled INTEGER NOT NULL DEFAULT 0, token TEXT, spec TEXT NOT NULL, spent TEXT, ground TEXT, outcome TEXT
@@ -41,6 +42,8 @@ const SCHEMA: &str = "
     CREATE TRIGGER step_removed AFTER DELETE ON steps BEGIN
         INSERT INTO history (history, rowid, whole) VALUES ('delete', old.id, old.whole);
     END;";
+/// Apart from the jobs, so that removing one gives nothing back.
+const SPENDING: &str = "CREATE TABLE spending (day INTEGER NOT NULL, tenant TEXT NOT NULL, tokens INTEGER NOT NULL, PRIMARY KEY (day, tenant))";
 const RECALLED: usize = 8;
 
 #[derive(Clone)]
@@ -130,14 +133,17 @@ impl Store {
     /// It opens no other file afterwards, so the process may then give up its right to the path.
     pub fn open(file: &Path) -> Result<Self> {
         let mut db = Connection::open(file)?;
-        db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")?;
+        let set_up = db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
+        let is_busy = set_up.as_ref().is_err_and(|error| error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy));
+        ensure!(!is_busy, "another process is running these jobs");
+        set_up?;
         db.pragma_update(None, "temp_store", "MEMORY")?;
         let change = db.transaction_with_behavior(rusqlite::TransactionBehavior::Exclusive)?;
         let version: u32 = change.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        ensure!(version <= VERSION, "a later Sandtree wrote these jobs, in format {version}");
-        if version == 0 {
-            change.execute_batch(SCHEMA)?;
-            change.pragma_update(None, "user_version", VERSION)?;
+        ensure!(version as usize <= FORMATS.len(), "a later Sandtree wrote these jobs, in format {version}");
+        for (format, statements) in (1..).zip(FORMATS).skip(version as usize) {
+            change.execute_batch(statements)?;
+            change.pragma_update(None, "user_version", format)?;
         }
         change.commit()?;
         Ok(Self { connection: Arc::new(Mutex::new(db)), news: watch::Sender::new(()) })
@@ -208,6 +214,27 @@ impl Store {
 
     pub async fn cancel(&self, job: i64) -> Result<()> {
         self.execute("UPDATE jobs SET cancelled = 1 WHERE number = ?", [job]).await
+    }
+
+    /// Undoes a job's end and its cancelling. Returns how many events it has had.
+    pub async fn reopen(&self, job: i64) -> Result<i64> {
+        self.with(move |db| {
+            db.execute("UPDATE jobs SET ended = NULL, cancelled = 0, outcome = NULL WHERE number = ?", [job])?;
+            Ok(db.query_row("SELECT count(*) FROM events WHERE job = ?", [job], |row| row.get(0))?)
+        })
+        .await
+    }
+
+    /// Adds to a tenant's tokens of a day, unless it has spent `most` already. Returns whether it did.
+    pub async fn spend(&self, tenant: &str, day: i64, tokens: i64, most: i64) -> Result<bool> {
+        let tenant = tenant.to_owned();
+        self.with(move |db| {
+            db.execute("DELETE FROM spending WHERE day < ? - 1", [day])?;
+            db.execute("INSERT OR IGNORE INTO spending VALUES (?, ?, 0)", params![day, tenant])?;
+            let query = "UPDATE spending SET tokens = tokens + ? WHERE day = ? AND tenant = ? AND tokens < ?";
+            Ok(db.execute(query, params![tokens, day, tenant, most])? == 1)
+        })
+        .await
     }
 
     pub async fn remove(&self, job: i64) -> Result<()> {
@@ -317,11 +344,32 @@ mod tests {
         assert!(store.add("b", "t", None, &spec, 1).await.unwrap());
     }
 
+    #[tokio::test]
+    async fn the_first_format_opens_with_its_jobs() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("jobs.db");
+        let rows = r#"PRAGMA user_version = 1;
+            INSERT INTO jobs (id, tenant, created, spec, outcome) VALUES ('a', 't', 1, '{"task": "Fix it."}',
+                '{"error": null, "files": [], "candidates": [{"attempt": 0, "passed": true, "score": 1.0, "check": "passed",
+                "is_final": true, "summary": "", "patch": "attempt-0.patch", "changed": ["b"], "withheld": []}]}');
+            INSERT INTO attempts VALUES (1, 0, '{"start": 0, "head": 0, "advice": "", "subtask": null, "owner": null, "end": {
+                "stuck": false, "is_final": true, "patch": {"bytes": 9, "digest": "", "files": ["b"], "withheld": []},
+                "score": {"exit_code": 0, "tests_passed": 3, "tests_failed": 0, "output": ""}}}');"#;
+        Connection::open(&file).unwrap().execute_batch(&format!("{JOBS}{rows}")).unwrap();
+        for has_room in [true, false] {
+            let store = Store::open(&file).unwrap();
+            let job = store.job("a").await.unwrap().unwrap();
+            assert!(job.spec.task == "Fix it." && job.outcome.unwrap().passed());
+            assert!(store.tree(1).await.unwrap().0[0].is_accepted());
+            assert_eq!(store.spend("t", 0, 5, 5).await.unwrap(), has_room);
+        }
+    }
+
     #[test]
     fn a_later_format_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("jobs.db");
-        Connection::open(&file).unwrap().pragma_update(None, "user_version", VERSION + 1).unwrap();
+        Connection::open(&file).unwrap().pragma_update(None, "user_version", 3).unwrap();
         assert!(Store::open(&file).err().unwrap().to_string().contains("a later Sandtree"));
     }
 }

@@ -44,6 +44,9 @@ pub struct Subtask {
 pub struct End {
     /// Or cut short.
     pub stuck: bool,
+    /// Its job was stopped while it was at work. It goes on if the job does.
+    #[serde(default)]
+    pub is_cut_short: bool,
     /// None if there was nothing to check.
     pub score: Option<Score>,
     /// Whether the score is the final check's.
@@ -59,6 +62,12 @@ pub struct Saved {
     pub files: Vec<String>,
     /// The protected ones, whose changes were left out.
     pub withheld: Vec<String>,
+    /// How many of its bytes are changes to tests.
+    #[serde(default)]
+    pub test_bytes: usize,
+    /// From the tests that the project had.
+    #[serde(default)]
+    pub removed_test_lines: usize,
 }
 
 /// A step's number is its place, which is after its parent's.
@@ -71,9 +80,19 @@ pub struct Tree {
 }
 
 impl Step {
-    /// Whether the model said with it that it was done.
+    /// Whether the model ended its attempt with it.
     pub fn is_last(&self) -> bool {
         self.parent.is_some() && self.call.is_none() && !self.failed
+    }
+
+    /// Whether the model said with it that it can't or won't do the task, in the words that it was told to use.
+    pub fn gives_up(&self) -> bool {
+        self.is_last() && self.said.trim_start_matches(|it: char| !it.is_alphanumeric()).starts_with("GAVE UP")
+    }
+
+    /// Whether the model said with it that it had done the task.
+    pub fn finishes(&self) -> bool {
+        self.is_last() && !self.gives_up()
     }
 
     /// A few words on what it did.

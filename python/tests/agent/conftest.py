@@ -7,6 +7,9 @@ from support import eventually
 from sandtree import Client
 
 CONFIG = """
+[daemon.quota.tenants.thrifty]
+model_tokens_per_day = 2000
+
 [agent]
 at_once = 1
 

@@ -31,13 +31,35 @@ def project_in(folder, files):
     return folder
 
 
+def start(arguments, env, cwd=None):
+    return subprocess.Popen(arguments, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+class Hang:
+    """The model makes the call `after`, if any, and then doesn't answer. A `with` block runs while it hangs."""
+
+    def __init__(self, model, after=None):
+        self.asked, self.over = threading.Event(), threading.Event()
+        model.script = lambda asked: after if after and not asked.calls else self.wait()
+
+    def wait(self):
+        self.asked.set()
+        self.over.wait(600)
+        return "Late."
+
+    def __enter__(self):
+        assert self.asked.wait(600)
+
+    def __exit__(self, *_):
+        self.over.set()
+
+
 @pytest.fixture
 def hang(model):
     """An event that is set once the model has been asked. It doesn't answer."""
-    asked, over = threading.Event(), threading.Event()
-    model.script = lambda _: (asked.set(), over.wait(600), "Late.")[-1]
-    yield asked
-    over.set()
+    hang = Hang(model)
+    yield hang.asked
+    hang.over.set()
 
 
 @pytest.fixture
@@ -144,11 +166,67 @@ def test_the_command_runs_pytest_and_code_and_applies_no_patch_that_fails(model,
 
 
 @pytest.mark.full
-def test_an_interrupted_command_removes_its_sandboxes(model, hang, env):
-    with subprocess.Popen(command(model, "--template", "base"), env=env) as process:
-        assert hang.wait(600)
+def test_the_command_fails_if_the_model_does_nothing_and_the_check_passed_from_the_start(model, env):
+    model.follow("I can't help with that.")
+    done = subprocess.run(command(model, "--template", "base", "--check", "true"), env=env, capture_output=True)
+    assert (done.returncode, b"changed no file" in done.stderr, b"--resume" in done.stderr) == (1, True, False)
+
+
+@pytest.mark.full
+def test_an_interrupted_command_gives_its_work_so_far_and_goes_on_from_its_last_step(model, env, tenant, tmp_path):
+    folder = project_in(tmp_path, PROJECT)
+    hang = Hang(model, after=shell(f"{BETTER}; echo once >>/tmp/log"))
+    flags = ["--dir", ".", "--template", "base", "--check", CHECK, "--apply"]
+    with start(command(model, *flags), env, cwd=folder) as process, hang:
         process.send_signal(signal.SIGINT)
-    assert process.returncode == 130
+        patch, said = process.communicate()
+    assert (process.returncode, "+tail -n 1 | cut -c1" in patch, tenant.sandboxes()) == (130, True, []), said
+    assert (folder / "largest").read_text() == PROJECT["largest"]
+    resume = [PROGRAM, "agent", "--resume", re.search(r"--resume (\S+)", said)[1]]
+
+    hang = Hang(model)
+    with start(resume, env) as process, hang:
+        twice = subprocess.run(resume, env=env, capture_output=True, text=True)
+        process.kill()
+    assert twice.returncode == 1 and "another process is running" in twice.stderr
+
+    model.follow(shell(f"cat /tmp/log; {FIX}"), "Done.")
+    done = subprocess.run(resume, env=env, capture_output=True, text=True)
+    assert (done.returncode, model.asked[-1].outputs[1:]) == (0, ["[step 2]\nonce"]), done.stderr
+    assert (folder / "largest").read_text() == "sort -n | tail -n 1\n"
+    assert "there is no job" in subprocess.run(resume, env=env, capture_output=True, text=True).stderr
+
+
+@pytest.mark.full
+def test_a_command_whose_model_is_gone_keeps_its_job_until_that_is_discarded(model, env, tenant):
+    flags = ["--model", "m", "--model-url", f"{model.url}/gone", "--template", "base"]
+    done = subprocess.run([PROGRAM, "agent", "Fix it.", *flags], env=env, capture_output=True, text=True)
+    model.failures.clear()
+    assert done.returncode == 1 and "no model answered" in done.stderr
+    assert [snapshot for snapshot in tenant.snapshots() if "sandtree.job" in snapshot.labels]
+    subprocess.run([PROGRAM, "agent", "--discard", re.search(r"--resume (\S+)", done.stderr)[1]], env=env, check=True)
+
+
+@pytest.mark.full
+def test_a_cancelled_job_keeps_its_work(jobs, model):
+    hang = Hang(model, after=shell(BETTER))
+    id = jobs.schedule()
+    with hang:
+        jobs.post(f"/cancel/{id}").raise_for_status()
+        job = jobs.finish(id)
+    assert (job["status"], job["error"], job["passed"]) == ("error", "cancelled", False)
+    assert "+tail -n 1 | cut -c1" in jobs.get(job["patch"]).text
+
+
+@pytest.mark.full
+def test_a_tenant_past_its_quota_of_tokens_keeps_its_work_and_starts_no_more(agent, model):
+    model.follow(shell(BETTER), Call("read", {"path": "largest"}))
+    with Jobs(agent.url, new_token(tenant="thrifty")) as jobs:
+        job = jobs.run()
+        assert "quota of 2000 model tokens" in job["error"] and "+tail" in jobs.get(job["patch"]).text
+        jobs.delete(f"/jobs/{job['job_id']}").raise_for_status()
+        answer = jobs.post("/schedule", content="Fix it.")
+    assert (answer.status_code, answer.json()["error"], len(model.asked)) == (429, job["error"], 2)
 
 
 @pytest.mark.full
@@ -183,8 +261,9 @@ def test_a_project_comes_as_a_zip_in_a_form_or_from_git_and_a_bad_one_is_named(j
     with zipfile.ZipFile(packed, "w") as folder:
         folder.writestr("from-zip", "")
     model.script = lambda asked: "Done."
+    spec = '{"task": "a", "template": "base", "role": "reviewer"}'
     for content, error in [(packed.getvalue(), None), (b"no archive" * 99, "can't unpack the project's archive")]:
-        answer = jobs.post("/schedule", data={"job": '{"task": "a", "template": "base"}'}, files={"project": content})
+        answer = jobs.post("/schedule", data={"job": spec}, files={"project": content})
         assert (jobs.finish(answer.json()["job_id"])["error"] or "").partition(":")[0] == (error or "")
     assert "from-zip" in model.asked[0].told[0]
 
@@ -195,7 +274,8 @@ def test_a_project_comes_as_a_zip_in_a_form_or_from_git_and_a_bad_one_is_named(j
         box.start("python3 -m http.server -d /tmp/r -b 127.0.0.1 8000")
         eventually(box.ports)
         tenant.put_template(Template(name=unique, snapshot=box.snapshot(temporary=True).id))
-    job = jobs.run(template=unique, check=None, project={"git": "http://127.0.0.1:8000/.git", "branch": "side"})
+    project = {"git": "http://127.0.0.1:8000/.git", "branch": "side"}
+    job = jobs.run(template=unique, role="reviewer", check=None, project=project)
     tenant.delete_template(unique)
     assert job["status"] == "complete" and "from-git" in model.asked[1].told[0]
     assert "can't clone the project" in jobs.run(project={"git": "http://git.test/a"})["error"]

@@ -10,6 +10,8 @@ import pytest
 from jobs import BETTER, FIX
 from scripted_model import Call, shell
 
+FAKE_TESTS = "echo 'for n in 1 2 3; do echo ok $n; done' >tests/run"
+
 
 def checks(job):
     return [
@@ -118,7 +120,7 @@ def test_a_history_ten_times_the_budget_stays_inside_it_and_can_be_recalled(jobs
     reads = [Call("read", {"path": "long", "first_line": 1 + n % 2}) for n in range(64)]
     ending = [Call("recall", {"query": "word"}), Call("shell", '{"command": '), Call("bash", {}), "Read."]
     model.follow(Call("read", {"path": "first"}), *(reads[n : n + 8] for n in range(0, 64, 8)), *ending)
-    job = jobs.run(files=files, check=None, budgets={"prompt_tokens": budget})
+    job = jobs.run(files=files, role="reviewer", check=None, budgets={"prompt_tokens": budget})
     assert (job["status"], job["passed"], job["candidates"][0]["check"]) == ("complete", False, None)
 
     # No tokenizer in use gives English, even as JSON, fewer than three bytes a token.
@@ -131,11 +133,31 @@ def test_a_history_ten_times_the_budget_stays_inside_it_and_can_be_recalled(jobs
 
 
 @pytest.mark.full
+def test_weakened_tests_do_not_pass_and_added_ones_are_kept(jobs, model):
+    remove, add = "sed -i 's/; try .*//' tests/run", "sed -i '/exit/i try 7 7' tests/run"
+    repair = [Call("rollback", {"to": "start"}), shell(f"{FIX}; {add}")]
+    model.follow(shell(remove), "Done.", shell(FAKE_TESTS), "Done.", repair, "Done.")
+    job = jobs.run()
+    summaries = [event["summary"] for event in job["events"] if event["type"] == "check"]
+    assert summaries[1:] == [
+        "failed because it ran only 1 of the 3 tests that it ran at the start",
+        "failed with the tests as they were at the start",
+        "passed",
+    ]
+    assert summaries[2] in model.asked[-2].told[-1]
+    assert job["passed"] and "+try 7 7" in jobs.get(job["patch"]).text
+
+
+@pytest.mark.full
+def test_a_job_can_be_allowed_to_remove_tests(jobs, model):
+    model.follow(shell("echo 'echo ok 1' >tests/run"), "Done.")
+    assert jobs.run(edit_tests=True)["passed"]
+
+
+@pytest.mark.full
 def test_edited_tests_and_a_tampered_machine_win_nothing(jobs, model):
     tamper = "printf '#!/bin/sh\\nsort -n | tail -1' | sudo install /dev/stdin /usr/local/bin/head"
-    model.follow(
-        shell("echo true >tests/run"), "Done.", Call("rollback", {"to": "start"}), shell(tamper), *["Done."] * 4
-    )
+    model.follow(shell(FAKE_TESTS), "Done.", Call("rollback", {"to": "start"}), shell(tamper), *["Done."] * 4)
     job = jobs.run(protect=["tests/"], setup="echo made >generated")
     assert (job["status"], job["passed"]) == ("complete", False)
     assert checks(job)[1:3] == [(0, 0.33, True), (1, 0.33, True)]

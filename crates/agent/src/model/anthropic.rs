@@ -103,6 +103,7 @@ impl Reader {
             *count = usage[name].as_u64().unwrap_or(*count);
         }
         self.has_ended |= stop_reason.is_string();
+        self.reply.is_refusal |= stop_reason == "refusal";
         self.reply.is_cut |= matches!(text(stop_reason), "max_tokens" | "model_context_window_exceeded");
     }
 }

@@ -1,6 +1,7 @@
 //! Asks language models. A role has a list of them, of which the first that can answers.
 
 mod anthropic;
+mod ollama;
 mod openai;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,7 @@ use std::{
     ops::AddAssign,
     path::Path,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -24,15 +25,18 @@ use serde_json::{Map, Value};
 use tokio::time::{Instant, sleep_until};
 use ureq::http::Uri;
 
-use self::wire::{Server, Trouble};
+use self::wire::{Dialect, Server, Trouble};
 use crate::{
     context::{Conversation, tokens},
     limits::{LEAST_PROMPT_TOKENS, MODEL_TRIES, RETRY_AFTER},
     settings::{Api, ModelSettings, Price},
+    tree::one_line,
 };
 
 const NO_MODEL: &str = "no model is set: add an [[agent.models]] table with a `name` to config.toml and restart Sandtree, \
     or give `sandtree agent` the flags --model NAME and --model-url URL";
+const HIDDEN_OLLAMA: &str = "it is Ollama, which silently cuts long prompts, behind a proxy that hides its own API; let `/` \
+    and `/api/chat` through, or set the model's `prompt_tokens` to what fits the context that Ollama gives it";
 const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 1000 });
 
 #[derive(Debug, Clone)]
@@ -78,6 +82,10 @@ pub struct Reply {
     pub calls: Vec<Call>,
     /// It reached its limit of tokens.
     pub is_cut: bool,
+    /// The API marked it as one.
+    pub is_refusal: bool,
+    /// It came from a server that cuts long prompts and doesn't say so.
+    pub may_have_lost_prompt: bool,
     pub spent: Spent,
 }
 
@@ -99,13 +107,25 @@ struct Model {
     name: String,
     api: Api,
     server: Arc<Server>,
+    /// Unset where the URL can't be Ollama's.
+    ollama: Option<MaybeOllama>,
     roles: Vec<String>,
     /// It shrinks to what the server turns out to take.
     prompt_tokens: AtomicUsize,
+    /// Whether the operator chose `prompt_tokens`.
+    is_sized: bool,
     reply_tokens: u32,
+    /// For a prompt and its reply. It stays the same, since Ollama loads the model again when it changes.
+    context_tokens: usize,
     price: Option<Price>,
     /// All jobs leave it alone until then.
     rests_until: Mutex<Instant>,
+}
+
+struct MaybeOllama {
+    front_page: Uri,
+    server: Arc<Server>,
+    is_ollama: OnceLock<bool>,
 }
 
 pub struct Models(Vec<Model>);
@@ -170,7 +190,8 @@ impl Model {
         };
         let path = Some(base.path().trim_end_matches('/').trim_end_matches(route)).filter(|path| !path.is_empty());
         let query = base.query().map(|query| format!("?{query}")).unwrap_or_default();
-        let url = format!("{scheme}://{host}{}{route}{query}", path.unwrap_or("/v1"));
+        let base = format!("{scheme}://{host}{}", path.unwrap_or("/v1"));
+        let url = format!("{base}{route}{query}");
 
         // A maker's key goes to no other server unless the operator says so.
         let is_makers = url.starts_with(&format!("{makers}/"));
@@ -195,34 +216,67 @@ impl Model {
         let mut prices =
             price.iter().flat_map(|it| [Some(it.input), Some(it.output), it.cache_read, it.cache_write]).flatten();
         ensure!(prices.all(|price| (0.0..1e6).contains(&price)), "its `price` must be in dollars for a million tokens");
+        let ollama = match base.strip_suffix("/v1").filter(|_| !is_makers) {
+            Some(root) => Some(MaybeOllama {
+                front_page: format!("{root}/{query}").parse()?,
+                server: Arc::new(Server::new(format!("{root}{}{query}", ollama::ROUTE).parse()?, key.clone())),
+                is_ollama: OnceLock::new(),
+            }),
+            None => None,
+        };
+        let reply_tokens = settings.reply_tokens.map_or(if is_makers { 16_000 } else { 4000 }, Into::into);
         Ok(Self {
             name,
             api,
+            ollama,
             server: Arc::new(Server::new(url.parse()?, key)),
             roles: settings.roles.clone(),
             prompt_tokens: prompt_tokens.into(),
-            reply_tokens: settings.reply_tokens.map_or(if is_makers { 16_000 } else { 4000 }, Into::into),
+            is_sized: settings.prompt_tokens.is_some(),
+            reply_tokens,
+            context_tokens: prompt_tokens.saturating_add(reply_tokens as usize),
             price,
             rests_until: Mutex::new(Instant::now()),
         })
     }
 
+    /// Ollama's own API, if the server is Ollama.
+    async fn ollama(&self) -> Option<&Arc<Server>> {
+        let MaybeOllama { front_page, server, is_ollama } = self.ollama.as_ref()?;
+        if is_ollama.get().is_none() {
+            let greets = server.clone().shows::<ollama::Reader>(front_page.clone(), ollama::GREETING).await?;
+            is_ollama.get_or_init(|| greets);
+        }
+        is_ollama.get()?.then_some(server)
+    }
+
     async fn ask(&self, prompt: &Prompt) -> Result<Reply, Trouble> {
-        let (body, reply) = match self.api {
-            Api::Anthropic => {
-                let body = anthropic::request(self, prompt).to_string();
-                (tokens(&body), self.server.clone().post::<anthropic::Reader>(body).await)
+        let reply = match (self.ollama().await, self.api) {
+            (Some(server), _) => self.post::<ollama::Reader>(server, ollama::request(self, prompt)).await,
+            (None, Api::Anthropic) => {
+                self.post::<anthropic::Reader>(&self.server, anthropic::request(self, prompt)).await
             }
-            Api::Openai => {
-                let body = openai::request(self, prompt).to_string();
-                (tokens(&body), self.server.clone().post::<openai::Reader>(body).await)
-            }
-        };
-        let mut reply = reply?;
+            (None, Api::Openai) => self.post::<openai::Reader>(&self.server, openai::request(self, prompt)).await,
+        }?;
+        if reply.is_refusal {
+            return Err(Trouble::Lasting(one_line(&format!("it refused. {}", reply.text), 400)));
+        }
+        if reply.may_have_lost_prompt && !self.is_sized {
+            // It may have been down when its front page was asked for.
+            let is_unknown = self.ollama.as_ref().is_some_and(|it| it.is_ollama.get() != Some(&false));
+            let why = HIDDEN_OLLAMA.into();
+            return Err(if is_unknown { Trouble::Passing(why, None) } else { Trouble::Lasting(why) });
+        }
+        Ok(reply)
+    }
+
+    async fn post<D: Dialect>(&self, server: &Arc<Server>, body: Value) -> Result<Reply, Trouble> {
+        let text = body.to_string();
+        let (sent, mut reply) = (tokens(&text), server.clone().post::<D>(text).await?);
         // Some servers count nothing, and the job's budget must hold with them too.
         if reply.spent.tokens() == 0 {
             let written = reply.calls.iter().map(|call| tokens(&call.arguments)).sum::<usize>() + tokens(&reply.text);
-            (reply.spent.input_tokens, reply.spent.output_tokens) = (body as u64, written as u64);
+            (reply.spent.input_tokens, reply.spent.output_tokens) = (sent as u64, written as u64);
         }
         reply.spent.cost_usd = self.price.map(|price| reply.spent.cost(price));
         Ok(reply)
@@ -260,6 +314,15 @@ impl Models {
 
     pub fn serve(&self, role: &str) -> Result<()> {
         self.route(role).map(drop)
+    }
+
+    /// The estimated size of the prompt that [`Self::ask`] sends first.
+    pub fn prompt_tokens(&self, role: &str, conversation: &Conversation, most_tokens: Option<usize>) -> Result<usize> {
+        let size = |model: &&Model| {
+            let budget = most_tokens.unwrap_or(usize::MAX).min(model.prompt_tokens.load(Relaxed));
+            conversation.fit(budget, true).ok().map(|prompt| prompt.tokens)
+        };
+        Ok(self.route(role)?.iter().find_map(size).unwrap_or_default())
     }
 
     /// `notes` gets a line for each try that failed.

@@ -29,11 +29,15 @@ fn messages(message: &Message) -> Vec<Value> {
     }
 }
 
-pub fn request(model: &Model, prompt: &Prompt) -> Value {
-    let system = json!({"role": "system", "content": prompt.system});
+pub fn tools(prompt: &Prompt) -> Value {
     let tools = prompt.tools.iter().map(|tool| {
         json!({"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": tool.schema}})
     });
+    tools.collect()
+}
+
+pub fn request(model: &Model, prompt: &Prompt) -> Value {
+    let system = json!({"role": "system", "content": prompt.system});
     // OpenAI's reasoning models refuse the old name, and some other servers know no other.
     let host = model.server.url.host().unwrap_or_default();
     let limit = if host.ends_with(".openai.com") || host.ends_with(".azure.com") {
@@ -46,7 +50,7 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
         limit: model.reply_tokens,
         "stream": true,
         "stream_options": {"include_usage": true},
-        "tools": Value::from_iter(tools),
+        "tools": tools(prompt),
         "messages": Value::from_iter([system].into_iter().chain(prompt.messages.iter().flat_map(messages))),
     })
 }
@@ -89,6 +93,8 @@ impl Dialect for Reader {
         let (choice, usage) = (&event["choices"][0], &event["usage"]);
         let part = if choice["delta"].is_object() { &choice["delta"] } else { &choice["message"] };
         self.reply.text.extend([text(&part["content"]), text(&part["refusal"])]);
+        self.reply.is_refusal |= !text(&part["refusal"]).is_empty() || choice["finish_reason"] == "content_filter";
+        self.reply.may_have_lost_prompt |= event["system_fingerprint"] == "fp_ollama";
         items(&part["tool_calls"]).iter().for_each(|piece| self.piece(piece));
         self.has_ended |= choice["finish_reason"].is_string() || choice["message"].is_object();
         self.reply.is_cut |= choice["finish_reason"] == "length";

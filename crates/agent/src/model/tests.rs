@@ -1,6 +1,11 @@
 use std::{collections::VecDeque, convert::Infallible};
 
-use axum::{Router, http::HeaderMap, response::Response};
+use axum::{
+    Router,
+    http::HeaderMap,
+    response::Response,
+    routing::{get, post},
+};
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -28,13 +33,23 @@ fn refuses(status: u16, wait: &str, message: &str) -> Response {
 
 /// A model whose server gives these answers in turn.
 async fn model(name: &str, answers: Vec<Response>) -> (ModelSettings, Requests) {
+    server(name, "Welcome", "/v1/{*route}", answers).await
+}
+
+async fn server(
+    name: &str,
+    front_page: &'static str,
+    route: &str,
+    answers: Vec<Response>,
+) -> (ModelSettings, Requests) {
     let (listener, requests) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Requests::default());
     let (url, seen) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
     let answers = Arc::new(Mutex::new(VecDeque::from(answers)));
-    let router = Router::new().fallback(move |headers: HeaderMap, body: String| {
+    let answer = post(move |headers: HeaderMap, body: String| {
         seen.lock().push((Instant::now(), headers, serde_json::from_str(&body).unwrap()));
         std::future::ready(Ok::<_, Infallible>(answers.lock().pop_front().unwrap()))
     });
+    let router = Router::new().route("/", get(move || std::future::ready(front_page))).route(route, answer);
     tokio::spawn(sandtree_service::server::serve(listener, None, router));
     (ModelSettings { name: name.into(), url: Some(url), ..ModelSettings::default() }, requests)
 }
@@ -143,6 +158,56 @@ async fn a_prompt_that_is_too_long_is_sent_shorter_and_a_reply_that_is_too_long_
     assert_eq!(ask(&[settings], "coder").await.unwrap().text, "fits");
     let lengths: Vec<_> = requests.lock().iter().map(|request| request.2.to_string().len()).collect();
     assert!(lengths[1] < lengths[0] && lengths[1] == lengths[2], "{lengths:?}");
+}
+
+#[tokio::test]
+async fn ollama_is_asked_through_its_own_api_for_a_context_that_holds_the_prompt() {
+    let lines = [
+        json!({"message": {"content": "So", "thinking": "Hm."}, "done": false}),
+        json!({"message": {"content": ".", "tool_calls": [{"function": {"name": "read", "arguments": {"path": "a"}}}]}}),
+        json!({"message": {}, "done": true, "done_reason": "length", "prompt_eval_count": 9000, "eval_count": 7}),
+    ];
+    let stream = |lines: &[Value]| {
+        answer(200, ("content-type", "application/x-ndjson"), lines.iter().map(|line| format!("{line}\n")).collect())
+    };
+    let too_long = json!({"error": "the input length exceeds the context length"}).to_string();
+    let answers =
+        vec![answer(400, ("content-type", "application/json"), too_long), stream(&lines[..2]), stream(&lines)];
+    let (mut settings, requests) = server("m", "Ollama is running", "/api/chat", answers).await;
+    (settings.url, settings.api) = (settings.url.map(|url| url + "/v1"), Some(Api::Openai));
+
+    let reply = ask(&[settings], "coder").await.unwrap();
+    assert_eq!((&reply.text[..], calls(&reply)), ("So.", vec![["", "read", r#"{"path":"a"}"#]]));
+    assert_eq!((reply.is_cut, reply.spent.tokens()), (true, 9007));
+    let bodies: Vec<_> = requests.lock().iter().map(|request| request.2.clone()).collect();
+    assert!(bodies[2].to_string().len() < bodies[0].to_string().len());
+    for body in bodies {
+        assert_eq!(body["options"], json!({"num_ctx": 28_000, "num_predict": 4000}));
+        assert_eq!([&body["truncate"], &body["shift"]], [&json!(false); 2]);
+        assert_eq!(body["messages"][2]["tool_calls"][0]["function"], json!({"name": "shell", "arguments": {}}));
+        assert_eq!(body["messages"][3]["tool_name"], "shell");
+    }
+}
+
+#[tokio::test]
+async fn ollama_whose_own_api_is_hidden_is_used_only_with_a_chosen_prompt_size() {
+    let reply = || events(&[json!({"system_fingerprint": "fp_ollama", "choices": [{"finish_reason": "stop"}]})]);
+    let mut settings = [model("m", vec![reply(), reply()]).await.0];
+    assert!(ask(&settings, "coder").await.unwrap_err().to_string().contains("set the model's `prompt_tokens`"));
+    settings[0].prompt_tokens = Some(3000);
+    ask(&settings, "coder").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_refusal_is_not_taken_for_the_end_of_the_work() {
+    for (api, event) in [
+        (Api::Openai, json!({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]})),
+        (Api::Openai, json!({"choices": [{"delta": {}, "finish_reason": "content_filter"}]})),
+        (Api::Anthropic, json!({"type": "message_delta", "delta": {"stop_reason": "refusal"}})),
+    ] {
+        let settings = ModelSettings { api: Some(api), ..model("m", vec![events(&[event])]).await.0 };
+        assert!(ask(&[settings], "coder").await.unwrap_err().to_string().contains("m: it refused"));
+    }
 }
 
 #[test]

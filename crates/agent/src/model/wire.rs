@@ -1,4 +1,4 @@
-//! One request to a model's server, whose answer is a stream of server-sent events or else one JSON value.
+//! One request to a model's server, whose answer is a stream of server-sent events, lines of JSON, or one JSON value.
 
 use std::{
     io::{BufRead, BufReader, Read},
@@ -22,7 +22,7 @@ use crate::{
 };
 
 const CONNECT_WAIT: Duration = Duration::from_secs(30);
-/// How Anthropic, OpenAI, vLLM and llama.cpp say that a prompt is too long.
+/// How Anthropic, OpenAI, Ollama, vLLM and llama.cpp say that a prompt is too long.
 const TOO_LONG: [&str; 5] =
     ["prompt is too long", "context length", "context_length", "context size", "context window"];
 
@@ -50,6 +50,9 @@ pub enum Trouble {
 
 /// One API's way to authorise a request, and to put its reply together.
 pub trait Dialect: Default {
+    /// Whether each line of a reply is an event.
+    const IS_JSON_LINES: bool = false;
+
     fn headers(key: Option<&str>) -> Vec<(&'static str, String)>;
     fn take(&mut self, event: &Value);
     /// None if its end never came.
@@ -89,6 +92,21 @@ impl Server {
         Self { url, key, agent: config.build().new_agent() }
     }
 
+    /// Whether a page's whole text is `expected`. None if the server is down or busy.
+    pub async fn shows<D: Dialect>(self: Arc<Self>, page: Uri, expected: &'static str) -> Option<bool> {
+        let get = move || {
+            let mut request = self.agent.get(page).config().timeout_global(Some(CONNECT_WAIT)).build();
+            for (name, value) in D::headers(self.key.as_deref()) {
+                request = request.header(name, value);
+            }
+            let answer = request.call().ok().filter(|it| !matches!(it.status().as_u16(), 429 | 502..=504))?;
+            let mut start = Vec::new();
+            answer.into_body().into_reader().take(expected.len() as u64 + 1).read_to_end(&mut start).ok()?;
+            Some(start == expected.as_bytes())
+        };
+        tokio::task::spawn_blocking(get).await.ok()?
+    }
+
     /// Dropping it hangs up at the server's next line, so that the model stops writing.
     pub async fn post<D: Dialect>(self: Arc<Self>, body: String) -> Result<Reply, Trouble> {
         let dropped = CancellationToken::new();
@@ -104,7 +122,7 @@ impl Server {
         let host = self.url.host().unwrap_or_default();
         let (head, body) =
             request.send(body).map_err(|error| passing(format!("no answer from {host}: {error}")))?.into_parts();
-        let is_stream = body.mime_type() != Some("application/json") && head.status.is_success();
+        let is_stream = (D::IS_JSON_LINES || body.mime_type() != Some("application/json")) && head.status.is_success();
         let (mut input, mut dialect) = (BufReader::new(body.into_reader().take(REPLY_BYTES)), D::default());
         let mut take = |data: &[u8]| match serde_json::from_slice::<Value>(data) {
             Ok(event) if event["error"].is_null() && head.status.is_success() => {
@@ -122,7 +140,9 @@ impl Server {
         while is_stream && !dropped.is_cancelled() {
             line.clear();
             let has_ended = input.read_until(b'\n', &mut line).map_err(passing)? == 0;
-            if let Some(more) = line.strip_prefix(b"data:") {
+            if D::IS_JSON_LINES && !line.trim_ascii().is_empty() {
+                take(&line)?;
+            } else if let Some(more) = line.strip_prefix(b"data:") {
                 data.extend(more);
             } else if line.trim_ascii().is_empty() {
                 match data.trim_ascii() {

@@ -42,7 +42,7 @@ impl Request {
             self,
             Read { .. }
                 | Search { .. }
-                | Desktop(Input::Screenshot)
+                | Desktop(Input::Screenshot {})
                 | Checkpoint { .. }
                 | Rollback { .. }
                 | Recall { .. }
@@ -90,7 +90,7 @@ async fn search(sandbox: &Sandbox, pattern: &str, path: &str) -> Result<Output> 
 async fn desktop(sandbox: &Sandbox, input: Input) -> Result<Output> {
     let desktop = sandbox.desktop();
     match input {
-        Input::Screenshot => {}
+        Input::Screenshot {} => {}
         Input::Click { x, y, count } => {
             desktop.click_with((x, y), proto::PointerButton::Left, count.unwrap_or(1)).await?
         }

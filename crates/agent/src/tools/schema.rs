@@ -12,7 +12,7 @@ pub const NAMES: [&str; 11] =
     ["shell", "run_code", "read", "write", "edit", "search", "desktop", "checkpoint", "rollback", "recall", "delegate"];
 
 #[derive(Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
     Shell { command: String, timeout_seconds: Option<u32> },
     RunCode { code: String, language: Option<String>, timeout_seconds: Option<u32> },
@@ -28,9 +28,10 @@ pub enum Request {
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(tag = "action", rename_all = "snake_case")]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Input {
-    Screenshot,
+    // Without the braces, serde would take any arguments.
+    Screenshot {},
     Click { x: u32, y: u32, count: Option<u32> },
     RightClick { x: u32, y: u32 },
     Move { x: u32, y: u32 },
@@ -46,15 +47,17 @@ pub fn parse(call: &Call, offered: &[Tool]) -> Result<Request, String> {
         let names: Vec<_> = offered.iter().map(|tool| tool.name).collect();
         return Err(format!("there is no tool {:?}; yours are {}", one_line(&call.name, 80), names.join(", ")));
     }
-    let arguments = call.object().map_err(|error| {
+    let mut arguments = call.object().map_err(|error| {
         format!(
             "the arguments are not a JSON object ({}): {}",
             one_line(&error.to_string(), 200),
             one_line(&call.arguments, 200)
         )
     })?;
+    // Some models write null for each argument that they leave out.
+    arguments.retain(|_, value| !value.is_null());
     serde_json::from_value(json!({ &call.name: arguments }))
-        .map_err(|error| format!("invalid arguments: {}", one_line(&error.to_string(), 300)))
+        .map_err(|error| format!("invalid arguments, so nothing was done: {}", one_line(&error.to_string(), 300)))
 }
 
 /// A field whose name ends with `?` may be left out.
@@ -138,7 +141,7 @@ mod tests {
 
     #[test]
     fn each_tool_needs_just_what_its_schema_requires() {
-        for Tool { name, schema, .. } in all(&["coder"]) {
+        for Tool { name, schema, .. } in all(&["coder"]).into_iter().filter(|tool| tool.name != "desktop") {
             let whole = example(&schema);
             call(name, &whole.to_string()).unwrap();
             for field in whole.as_object().unwrap().keys() {
@@ -147,6 +150,32 @@ mod tests {
                 let is_required = schema["required"].as_array().unwrap().contains(&json!(field));
                 assert_eq!(call(name, &less.to_string()).is_err(), is_required, "{name} {field}");
             }
+        }
+    }
+
+    #[test]
+    fn every_tool_refuses_an_unknown_argument_and_names_its_own() {
+        for Tool { name, schema, .. } in all(&["coder"]).into_iter().filter(|tool| tool.name != "desktop") {
+            let mut arguments = example(&schema);
+            arguments["cwd"] = "/".into();
+            let error = call(name, &arguments.to_string()).unwrap_err();
+            assert!(error.contains("nothing was done: unknown field `cwd`"), "{error}");
+            assert!(schema["properties"].as_object().unwrap().keys().all(|own| error.contains(own)), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_desktop_action_takes_only_its_own_arguments() {
+        call("desktop", r#"{"action": "screenshot", "x": null}"#).unwrap();
+        call("desktop", r#"{"action": "drag", "x": 1, "y": 1, "to_x": 2, "to_y": 2}"#).unwrap();
+        for (arguments, words) in [
+            (r#"{"action": "screenshot", "zoom": 2}"#, "unknown field `zoom`"),
+            (r#"{"action": "type", "text": "a", "x": 1}"#, "unknown field `x`, expected `text`"),
+            (r#"{"action": "click", "x": 1}"#, "missing field `y`"),
+            ("{}", "missing field `action`"),
+        ] {
+            let error = call("desktop", arguments).unwrap_err();
+            assert!(error.contains(words), "{error}");
         }
     }
 

@@ -1,18 +1,30 @@
 //! `sandtree agent`. The job runs in this process, so the model's key stays here, and any daemon will do.
 
 mod folder;
+mod kept;
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, pin::pin, process::ExitCode, sync::Arc};
+use std::{
+    fs,
+    path::{self, Path, PathBuf},
+    pin::pin,
+    process::ExitCode,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::TryStreamExt;
 use sandtree_agent::{
     Agent, Api, Budgets, Event, ModelSettings, Outcome, Owner, PATCH, Settings, Spec, Spent, Staff, StrategyName,
+    new_job_id,
 };
 use sandtree_client::Client;
 use sandtree_host::Home;
-use serde::de::{DeserializeOwned, value::StrDeserializer};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, value::StrDeserializer},
+};
 
+use self::kept::Kept;
 use crate::{
     operate::Configuration,
     print::{self, count, escape},
@@ -21,7 +33,24 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    task: String,
+    /// Go on with a job that was interrupted. It keeps its flags, but can be given another model
+    #[arg(long, value_name = "JOB", conflicts_with_all = ["NewJob", "BudgetArgs"])]
+    resume: Option<String>,
+    /// Remove a job that was interrupted, with its snapshots
+    #[arg(long, value_name = "JOB", exclusive = true)]
+    discard: Option<String>,
+    #[command(flatten)]
+    job: NewJob,
+    #[command(flatten)]
+    model: Model,
+    #[command(flatten)]
+    budgets: BudgetArgs,
+}
+
+#[derive(clap::Args)]
+struct NewJob {
+    #[arg(required_unless_present_any = ["resume", "discard"])]
+    task: Option<String>,
     /// The project: this folder, without .git and what its .gitignore files name [default: an empty one]
     #[arg(long, value_name = "FOLDER")]
     dir: Option<PathBuf>,
@@ -37,6 +66,9 @@ pub struct Args {
     /// Throw away changes to these paths, such as tests/. The patterns are those of .gitignore
     #[arg(long, value_name = "PATTERN")]
     protect: Vec<String>,
+    /// Let the model change or remove the project's tests [default: they must pass as they are]
+    #[arg(long)]
+    edit_tests: bool,
     /// Write the patch to the folder, unless the job failed
     #[arg(long, requires = "dir")]
     apply: bool,
@@ -60,13 +92,18 @@ pub struct Args {
     /// Add one of the tenant's secrets to the sandboxes' requests
     #[arg(long, value_name = "NAME")]
     secret: Vec<String>,
-    #[command(flatten)]
-    model: Model,
-    #[command(flatten)]
-    budgets: BudgetArgs,
 }
 
-#[derive(clap::Args)]
+/// The flags that are no part of the job itself. They are saved for `--resume`.
+#[derive(Serialize, Deserialize)]
+struct Flags {
+    apply_to: Option<PathBuf>,
+    out: Option<PathBuf>,
+    model: Model,
+    prompt_tokens: Option<usize>,
+}
+
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Model")]
 struct Model {
     /// [default: those of config.toml]
@@ -109,22 +146,41 @@ fn named<T: DeserializeOwned>(name: &str) -> Result<T, serde::de::value::Error> 
 impl Args {
     fn spec(&self) -> Spec {
         let BudgetArgs { steps, tokens, seconds, check_seconds, prompt_tokens } = self.budgets;
+        let job = &self.job;
         let mut spec = Spec {
-            task: self.task.clone(),
-            template: self.template.clone(),
-            check: self.check.clone(),
-            setup: self.setup.clone(),
-            protect: self.protect.clone(),
-            role: self.role.clone(),
-            strategy: self.strategy,
-            width: self.width,
-            network: self.network.clone(),
-            secrets: self.secret.clone(),
+            task: job.task.clone().unwrap_or_default(),
+            template: job.template.clone(),
+            check: job.check.clone(),
+            setup: job.setup.clone(),
+            protect: job.protect.clone(),
+            edit_tests: job.edit_tests,
+            role: job.role.clone(),
+            strategy: job.strategy,
+            width: job.width,
+            network: job.network.clone(),
+            secrets: job.secret.clone(),
             budgets: Budgets { steps, tokens, seconds, check_seconds, prompt_tokens },
             ..Spec::default()
         };
-        spec.project.git.clone_from(&self.git);
+        spec.project.git.clone_from(&job.git);
         spec
+    }
+
+    fn flags(&self) -> Result<Flags> {
+        Ok(Flags {
+            apply_to: self.job.dir.as_ref().filter(|_| self.job.apply).map(path::absolute).transpose()?,
+            out: self.job.out.as_ref().map(path::absolute).transpose()?,
+            model: self.model.clone(),
+            prompt_tokens: self.budgets.prompt_tokens,
+        })
+    }
+}
+
+impl Flags {
+    fn open_agent(&self, client: &Client, home: &Home, mut settings: Settings, folder: &Path) -> Result<Arc<Agent>> {
+        self.choose_model(&mut settings);
+        let staff = Staff::new(&settings, home.root())?;
+        Ok(Agent::open(client.clone(), &settings, staff, folder.into(), self.out.is_some())?.into())
     }
 
     /// The flags go on top of the configured model of that name, if there is one at that address.
@@ -133,8 +189,7 @@ impl Args {
         let known = settings.models.iter().find(|model| model.name == *name && (url.is_none() || model.url == *url));
         let mut model =
             known.cloned().unwrap_or(ModelSettings { name: name.clone(), url: url.clone(), ..Default::default() });
-        (model.api, model.prompt_tokens) =
-            (model_api.or(model.api), self.budgets.prompt_tokens.or(model.prompt_tokens));
+        (model.api, model.prompt_tokens) = (model_api.or(model.api), self.prompt_tokens.or(model.prompt_tokens));
         if model_key_env.is_some() {
             (model.key_env, model.key_file) = (model_key_env.clone(), None);
         }
@@ -168,9 +223,9 @@ fn line(event: Event) -> Option<String> {
     })
 }
 
-/// The signal that cancelled it, if one did. A second doesn't wait for the sandboxes to go.
-async fn watch(agent: &Arc<Agent>, job: &str) -> Result<Option<i32>> {
-    let (mut stops, mut stopped_by, mut events) = (Stops::catch()?, None, pin!(agent.clone().follow(job.into(), 0)));
+/// Shows the events after the first `seen`. Returns the signal that stopped the job, if one did.
+async fn watch(agent: &Arc<Agent>, job: &str, seen: i64) -> Result<Option<i32>> {
+    let (mut stops, mut stopped_by, mut events) = (Stops::catch()?, None, pin!(agent.clone().follow(job.into(), seen)));
     tokio::spawn(agent.clone().run(|error| print::note(format_args!("{error:#}"))));
     loop {
         tokio::select! {
@@ -182,7 +237,7 @@ async fn watch(agent: &Arc<Agent>, job: &str) -> Result<Option<i32>> {
                 if stopped_by.replace(signal).is_some() {
                     return Ok(stopped_by);
                 }
-                print::note("Removing the job's sandboxes...");
+                print::note("Saving the work so far. Press Ctrl-C again to leave at once.");
                 agent.cancel(job).await?;
             }
         }
@@ -201,7 +256,10 @@ fn sum_up(outcome: &Outcome, spent: Spent) -> bool {
     if !best.withheld.is_empty() {
         print::note(format_args!("Changes to these were left out: {}", best.withheld.join(", ")));
     }
-    let verdict = best.check.as_ref().map_or("Nothing was checked".into(), |check| format!("The final check {check}"));
+    if best.needs_edit_tests {
+        print::note("If the task is to change or remove tests, give --edit-tests.");
+    }
+    let verdict = best.verdict();
     let cost = spent.cost_usd.map(|cost| format!(" (${cost:.2})")).unwrap_or_default();
     print::note(format_args!(
         "{verdict}, after {} and {}{cost}.",
@@ -211,41 +269,90 @@ fn sum_up(outcome: &Outcome, spent: Spent) -> bool {
     outcome.error.is_none() && (best.passed || best.check.is_none())
 }
 
-pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
-    let home = Home::at(sandtree_client::home()?)?;
-    let mut settings = Configuration::load(&home.config_file())?.agent;
-    args.choose_model(&mut settings);
-    let staff = Staff::new(&settings, home.root())?;
-    let scratch = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir()?;
-    let agent = Arc::new(Agent::open(client.clone(), &settings, staff, scratch.path().into(), args.out.is_some())?);
-    let archive = args.dir.as_deref().map(|dir| folder::pack(dir, agent.draft()?)).transpose()?;
-    let job = agent.schedule(Owner::Agent, &args.spec(), archive).await.map_err(|failure| anyhow!(failure.message))?;
-    // A job would wait for a daemon that is away, and be lost if its result had nowhere to go.
-    client.caller().await?;
-    args.apply.then(folder::needs_git).transpose()?;
-    if let Some(out) = &args.out {
-        fs::create_dir(out).with_context(|| format!("can't make the folder {}", out.display()))?;
+/// Saves, prints and perhaps applies the result of a job that has ended. Returns whether the job did what was asked.
+async fn deliver(flags: &Flags, results: &Path, outcome: &Outcome, spent: Spent, may_apply: bool) -> Result<bool> {
+    for (out, name) in flags.out.iter().flat_map(|out| outcome.files.iter().map(move |name| (out, name))) {
+        fs::create_dir_all(out)
+            .and_then(|()| fs::copy(results.join(name), out.join(name)))
+            .with_context(|| format!("can't save {name} in {}", out.display()))?;
     }
-
-    if let Some(signal) = watch(&agent, &job).await? {
-        return Ok(signals::exit_code(signal));
-    }
-    let ((outcome, spent), results) = (agent.outcome(&job).await?, agent.folder_of(&job));
     let has_patch = outcome.files.iter().any(|name| name == PATCH);
     let patch = if has_patch { fs::read(results.join(PATCH))? } else { Vec::new() };
     print::guest_text(Box::pin(futures::stream::iter([Ok(patch.clone().into())]))).await?;
-    for (out, name) in args.out.iter().flat_map(|out| outcome.files.iter().map(move |name| (out, name))) {
-        fs::copy(results.join(name), out.join(name))
-            .with_context(|| format!("can't save {name} in {}", out.display()))?;
-    }
-    let is_done = sum_up(&outcome, spent);
-    match args.dir.filter(|_| args.apply && !patch.is_empty()) {
-        Some(dir) if is_done => folder::apply(&dir, &results.join(PATCH))?,
+    let is_done = sum_up(outcome, spent);
+    match flags.apply_to.as_ref().filter(|_| !patch.is_empty()) {
+        Some(dir) if is_done && may_apply => folder::apply(dir, &results.join(PATCH))?,
         Some(_) => print::note("The patch was not applied."),
         None => {}
     }
-    match outcome.error {
-        Some(error) => bail!(error),
-        None => Ok(if is_done { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    Ok(is_done)
+}
+
+/// The job stays in the home until it has run to its end and its result has been delivered.
+async fn see_through(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -> Result<ExitCode> {
+    let ended = follow(agent, job, flags, seen).await;
+    if job.folder.exists() {
+        let (id, results) = (&job.id, agent.folder_of(&job.id));
+        print::note(format_args!("The job is kept, with its patches in {}.", results.display()));
+        print::note(format_args!("To go on: sandtree agent --resume {id}"));
     }
+    ended
+}
+
+async fn follow(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -> Result<ExitCode> {
+    let stopped_by = watch(agent, &job.id, seen).await?;
+    let (outcome, spent) = match (agent.outcome(&job.id).await, stopped_by) {
+        // A second signal came before the job had saved its result.
+        (Err(_), Some(signal)) => return Ok(signals::exit_code(signal)),
+        (ended, _) => ended?,
+    };
+    let is_done = deliver(flags, &agent.folder_of(&job.id), &outcome, spent, stopped_by.is_none()).await?;
+    if !outcome.is_interrupted && (stopped_by.is_none() || outcome.candidates.is_empty()) {
+        job.remove()?;
+    }
+    match (stopped_by, outcome.error) {
+        (Some(signal), _) => Ok(signals::exit_code(signal)),
+        (None, Some(error)) => bail!(error),
+        (None, None) => Ok(if is_done { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    }
+}
+
+async fn start(client: &Client, home: &Home, settings: Settings, args: &Args) -> Result<ExitCode> {
+    let (id, flags) = (new_job_id(), args.flags()?);
+    let draft = kept::draft(home, &id)?;
+    let agent = flags.open_agent(client, home, settings, draft.path())?;
+    let archive = args.job.dir.as_deref().map(|dir| folder::pack(dir, agent.draft()?)).transpose()?;
+    agent.schedule(&id, Owner::Agent, &args.spec(), archive).await.map_err(|failure| anyhow!(failure.message))?;
+    // These would otherwise fail only after a long wait, or at the job's end.
+    client.caller().await?;
+    args.job.apply.then(folder::needs_git).transpose()?;
+    if let Some(out) = &flags.out {
+        fs::create_dir(out).with_context(|| format!("can't make the folder {}", out.display()))?;
+    }
+    let job = Kept::new(id, draft, &flags)?;
+    print::note(format_args!("Started {}.", job.id));
+    see_through(&agent, &job, &flags, 0).await
+}
+
+pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
+    let home = Home::at(sandtree_client::home()?)?;
+    let settings = Configuration::load(&home.config_file())?.agent;
+    kept::remove_old(&home, settings.keep_days.get());
+    if let Some(id) = &args.discard {
+        let job = Kept::find(&home, id)?;
+        // It needs no model, and so no key.
+        let staff = Staff::new(&Settings::default(), home.root())?;
+        Agent::open(client.clone(), &settings, staff, job.folder.clone(), false)?.discard(id).await?;
+        return job.remove().map(|()| ExitCode::SUCCESS);
+    }
+    let Some(id) = &args.resume else { return start(client, &home, settings, &args).await };
+    let job = Kept::find(&home, id)?;
+    let mut flags = job.flags()?;
+    if args.model.model.is_some() {
+        flags.model = args.model;
+    }
+    let agent = flags.open_agent(client, &home, settings, &job.folder)?;
+    let seen = agent.resume(id).await?;
+    job.save(&flags)?;
+    see_through(&agent, &job, &flags, seen).await
 }

@@ -25,8 +25,10 @@ pub fn run(home: &Home) -> Result<()> {
 }
 
 fn staff(home: &Home, config: &Configuration) -> Result<Staff> {
-    Staff::new(&config.agent, home.root())
-        .with_context(|| format!("can't use [agent] in {}", home.config_file().display()))
+    let staff = Staff::new(&config.agent, home.root())
+        .with_context(|| format!("can't use [agent] in {}", home.config_file().display()))?;
+    let quota = config.daemon.quota.clone();
+    Ok(staff.with_quota(move |tenant| tenant.parse().map_or(Some(0), |tenant| quota.of(&tenant).model_tokens_per_day)))
 }
 
 pub fn check(home: &Home, config: &Configuration) -> Result<()> {

@@ -56,6 +56,9 @@ fn max_role() -> Role {
     Role::User
 }
 
+/// Unless set, for every tenant but the operator's own.
+const MODEL_TOKENS_PER_DAY: u64 = 20_000_000;
+
 /// What one tenant may have. `None` is no limit.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -68,6 +71,8 @@ pub struct Quota {
     pub requests_per_second: Option<NonZeroU32>,
     /// The most that the network policy of any of its sandboxes allows.
     pub network: Option<Ceiling>,
+    /// What its jobs spend on the operator's models. The agent enforces it.
+    pub model_tokens_per_day: Option<u64>,
 }
 
 /// Every tenant's [`Quota`], and the exceptions.
@@ -79,18 +84,40 @@ pub struct QuotaSettings {
     pub stored_mib: Option<u64>,
     pub requests_per_second: Option<NonZeroU32>,
     pub network: Option<Ceiling>,
+    pub model_tokens_per_day: Option<u64>,
     pub tenants: BTreeMap<Tenant, Quota>,
 }
 
 impl QuotaSettings {
     pub fn of(&self, tenant: &Tenant) -> Quota {
         let own = self.tenants.get(tenant).cloned().unwrap_or_default();
+        let usual_tokens = (*tenant != Tenant::default()).then_some(MODEL_TOKENS_PER_DAY);
         Quota {
+            model_tokens_per_day: own.model_tokens_per_day.or(self.model_tokens_per_day).or(usual_tokens),
             sandboxes: own.sandboxes.or(self.sandboxes),
             memory_mib: own.memory_mib.or(self.memory_mib),
             stored_mib: own.stored_mib.or(self.stored_mib),
             requests_per_second: own.requests_per_second.or(self.requests_per_second),
             network: own.network.or_else(|| self.network.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_operators_tenant_has_no_quota_of_model_tokens_unless_one_is_set() {
+        let set = json!({"model_tokens_per_day": 5, "tenants": {"acme": {"model_tokens_per_day": 0}}});
+        for (settings, tokens) in [(json!({}), [None, Some(20_000_000)]), (set, [Some(5), Some(0)])] {
+            let settings: QuotaSettings = serde_json::from_value(settings).unwrap();
+            assert_eq!(
+                ["default", "acme"].map(|name| settings.of(&name.parse().unwrap()).model_tokens_per_day),
+                tokens
+            );
         }
     }
 }
