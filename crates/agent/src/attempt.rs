@@ -19,8 +19,9 @@ use crate::{
 };
 
 const RULES: &str = "You work alone, through tools, on a Linux machine of your own. Each step is saved, so when one does \
-    harm or leads nowhere, roll back instead of repairing. Only the changes in the project's folder are delivered. When the \
-    work is done, reply with a short account and no tool call. If you can't or won't do it, start that reply with GAVE UP.";
+    harm or leads nowhere, roll back instead of repairing. Only the changes in the project's folder are delivered, so \
+    remove what you built there, unless .gitignore named it from the start. When the work is done, reply with a short \
+    account and no tool call. If you can't or won't do it, start that reply with GAVE UP.";
 const WRECKED: &str = "That step brought the machine down, so it was rolled back.";
 
 struct Worker<'a> {

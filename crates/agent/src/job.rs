@@ -72,16 +72,16 @@ pub struct Job {
     allowance: Option<Allowance>,
     strategy: Box<dyn Strategy>,
     ground: Mutex<Option<Ground>>,
-    /// What was spent, whose seconds are those before the instant.
-    spent: Mutex<(Spent, Instant)>,
+    /// What was spent, whose seconds are those before the instant. There is none while the daemon can't be reached.
+    spent: Mutex<(Spent, Option<Instant>)>,
     /// Held from a change to the tree until it is stored, so that the store's numbers have no gaps.
     writing: tokio::sync::Mutex<()>,
     forgotten: Mutex<HashSet<String>>,
 }
 
-/// Each candidate may be patched, set up and checked.
+/// Each candidate may be patched, set up and checked, and all that twice.
 fn concluding_time(spec: &Spec) -> Duration {
-    Duration::from_secs((3 * spec.budgets.check_seconds + 300) * (CANDIDATES as u64 + 1))
+    Duration::from_secs((6 * spec.budgets.check_seconds + 300) * (CANDIDATES as u64 + 1))
 }
 
 impl Job {
@@ -109,7 +109,7 @@ impl Job {
             strategy: spec.strategy.with_width(spec.width),
             tree: tree.into(),
             ground: ground.into(),
-            spent: (spent, Instant::now()).into(),
+            spent: (spent, Some(Instant::now())).into(),
             writing: Default::default(),
             forgotten: Default::default(),
             number,
@@ -135,7 +135,18 @@ impl Job {
 
     pub fn spent(&self) -> Spent {
         let (spent, since) = *self.spent.lock();
-        Spent { seconds: spent.seconds + since.elapsed().as_secs(), ..spent }
+        Spent { seconds: spent.seconds + since.map_or(0, |it| it.elapsed().as_secs()), ..spent }
+    }
+
+    fn stop_clock(&self) {
+        let (spent, since) = &mut *self.spent.lock();
+        spent.seconds += since.take().map_or(0, |it| it.elapsed().as_secs());
+    }
+
+    async fn end_of_time_budget(&self) {
+        while let left @ 1.. = self.spec.budgets.seconds.saturating_sub(self.spent().seconds) {
+            sleep(Duration::from_secs(left)).await;
+        }
     }
 
     pub async fn note(&self, text: impl ToString) -> Result<()> {
@@ -180,21 +191,24 @@ impl Job {
         };
         let (sender, notes) = mpsc::unbounded_channel();
         let ask = async move {
-            self.staff.models.ask(role, conversation, budgets.prompt_tokens, &|note| drop(sender.send(note))).await
+            let (note, mut spent) = (|note| drop(sender.send(note)), Spent::default());
+            (self.staff.models.ask(role, conversation, budgets.prompt_tokens, &note, &mut spent).await, spent)
         };
-        let reply = self.noting(notes, ask).await??;
-        self.spent.lock().0 += reply.spent;
-        if let Some(charge) = charge {
-            charge.settle(reply.spent.tokens()).await?;
+        let (reply, spent) = self.noting(notes, ask).await?;
+        self.spent.lock().0 += spent;
+        if let Some(charge) = charge.filter(|_| spent.tokens() > 0) {
+            charge.settle(spent.tokens()).await?;
         }
         self.store.set(self.number, Field::Spent(self.spent())).await?;
-        Ok(reply)
+        reply
     }
 
     pub async fn record(&self, step: Step, output: Output) -> Result<()> {
         let arguments = step.call.as_ref().map(|call| format!("{} {}", call.name, call.arguments)).unwrap_or_default();
         let whole = [&step.said, &arguments, &output.text].map(|text| cut(text, STORED_OUTPUT_BYTES)).join("\n");
-        let (said, text) = (cut(&step.said, TOOL_TEXT_BYTES), cut(&output.text, TOOL_TEXT_BYTES));
+        // An attempt's last words can be the whole result, as a review is.
+        let said_bytes = if step.call.is_none() { STORED_OUTPUT_BYTES } else { TOOL_TEXT_BYTES };
+        let (said, text) = (cut(&step.said, said_bytes), cut(&output.text, TOOL_TEXT_BYTES));
         let step = Step { said, output: text, failed: output.failed, ..step };
 
         let _writing = self.writing.lock().await;
@@ -320,8 +334,16 @@ impl Job {
     async fn through_outages<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T> {
         let mut said = String::new();
         loop {
-            match async { self.machines.remove_sandboxes().await.map(|()| work())?.await }.await {
+            let go_on = async {
+                self.machines.remove_sandboxes().await?;
+                self.spent.lock().1.get_or_insert_with(Instant::now);
+                work().await
+            };
+            match go_on.await {
                 Err(error) if machines::is_outage(&error) => {
+                    if matches!(error.downcast_ref(), Some(sandtree_client::Error::Unreachable { .. })) {
+                        self.stop_clock();
+                    }
                     if std::mem::replace(&mut said, error.to_string()) != said {
                         self.note(format!("going on from the last step when that works: {said}")).await?;
                     }
@@ -350,19 +372,13 @@ impl Job {
             timeout(TEMPLATE_WAIT, self.through_outages(|| self.prepare_template()))
                 .await
                 .context("the template took over an hour")??;
-            self.spent.lock().1 = Instant::now();
+            *self.spent.lock() = (Spent::default(), Some(Instant::now()));
         } else {
             self.note("going on from the last step").await?;
         }
-        let most = self.spec.budgets.seconds;
-        match timeout(
-            Duration::from_secs(most.saturating_sub(self.spent().seconds)),
-            self.through_outages(|| self.search()),
-        )
-        .await
-        {
-            Ok(searched) => searched,
-            Err(_) => bail!(ran_out(most, "seconds")),
+        tokio::select! {
+            searched = self.through_outages(|| self.search()) => searched,
+            () = self.end_of_time_budget() => bail!(ran_out(self.spec.budgets.seconds, "seconds")),
         }
     }
 
@@ -399,5 +415,29 @@ impl Job {
             if keeps_snapshots { self.machines.remove_sandboxes().await } else { self.machines.remove_all().await }
         };
         timeout(patience, self.through_outages(remove)).await.context("the daemon did not answer")?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandtree_client::Config;
+
+    use super::*;
+    use crate::settings::Settings;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_daemon_that_cannot_be_reached_costs_none_of_the_budget_of_time() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut config = Config::new(format!("unix://{}/absent", folder.path().display()), "");
+        config.retry_for = Duration::ZERO;
+        let (store, mut spec) = (Store::open(":memory:".as_ref()).unwrap(), Spec::default());
+        spec.budgets.seconds = 60;
+        store.add("a", "", None, &spec, 1).await.unwrap();
+        let record = Record { ground: Some(Ground::default()), ..store.job("a").await.unwrap().unwrap() };
+        let staff = Staff::new(&Settings::default(), folder.path()).unwrap();
+        let job = Job::load(record, Client::new(config).unwrap(), store, staff.into(), folder.path().into());
+        let job = job.await.unwrap();
+        timeout(Duration::from_secs(600), job.search_in_time()).await.unwrap_err();
+        assert!(job.spent().seconds < 60);
     }
 }

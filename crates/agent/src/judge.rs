@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::{
     ground::Ground,
     job::Job,
-    limits::PATCH_BYTES,
+    limits::{NAMED_FILES, PATCH_BYTES},
     machines::{self, PROJECT, in_project},
     patch::{self, Change, Protected},
     score::Score,
@@ -19,7 +19,7 @@ use crate::{
     tree::{End, Saved},
 };
 
-const NAMED_FILES: usize = 200;
+const FINAL_CHECK: &str = "final-check";
 
 pub fn patch_name(attempt: usize) -> String {
     format!("attempt-{attempt}.patch")
@@ -61,18 +61,19 @@ pub async fn check(job: &Job, ground: &Ground, sandbox: &Sandbox) -> Result<Opti
     }))
 }
 
-/// Without what running a project leaves in it.
+/// Without what running a project leaves in it. `from` is the project as it was given, which may have come without
+/// its repository, so each of its files counts as tracked.
 pub async fn changes_between(job: &Job, from: &str, to: &str) -> Result<Vec<u8>, Error> {
     let mut patch = Vec::new();
     if from != to {
-        let mut chunks = job.machines.client.patch(from, to, Some(PROJECT)).await?;
+        let mut chunks = job.machines.client.patch_tracking_all(from, to, Some(PROJECT)).await?;
         while let Some(chunk) = chunks.try_next().await? {
             patch.extend(chunk);
             if patch.len() > PATCH_BYTES {
                 patch = patch::without_litter(&patch, false);
             }
             if patch.len() > PATCH_BYTES {
-                let advice = "the patch is over 64 MiB; remove what was built, or name it in .gitignore";
+                let advice = "the patch is over 64 MiB; remove what was built";
                 return Err(Error::Invalid(advice.into()));
             }
         }
@@ -95,6 +96,7 @@ async fn save_patch(job: &Job, ground: &Ground, attempt: usize) -> Result<Result
         bytes: patch.len(),
         digest: hex::encode(Sha256::digest(&patch)),
         files: names(&kept),
+        unnamed_files: kept.len().saturating_sub(NAMED_FILES),
         withheld: names(&withheld),
         test_bytes: tests.clone().map(|change| change.text.len()).sum(),
         removed_test_lines: tests.map(Change::removed_lines).sum(),
@@ -109,14 +111,18 @@ pub async fn saved_patch(job: &Job, attempt: usize) -> Result<Vec<u8>> {
 
 /// A fresh fork of the first snapshot with the patch, or else what git said of that.
 pub async fn patched(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<(Sandbox, Result<(), String>)> {
-    let sandbox = job.machines.restore(&ground.first, "final-check").await?;
+    let sandbox = job.machines.restore(&ground.first, FINAL_CHECK).await?;
+    let applied = apply(job, &sandbox, patch).await?;
+    Ok((sandbox, applied))
+}
+
+async fn apply(job: &Job, sandbox: &Sandbox, patch: Vec<u8>) -> Result<Result<(), String>> {
     if patch.is_empty() {
-        return Ok((sandbox, Ok(())));
+        return Ok(Ok(()));
     }
     // As outside a repository, whose settings could convert the files.
     let apply = command(job, "GIT_DIR=/dev/null git apply --whitespace=nowarn -").stdin(patch);
-    let applied = machines::run(&sandbox, apply).await?.map(drop);
-    Ok((sandbox, applied))
+    Ok(machines::run(sandbox, apply).await?.map(drop))
 }
 
 /// Saves the attempt's patch, unless that has been done. If there can be none, that is its final score.
@@ -132,8 +138,12 @@ pub async fn with_patch(job: &Job, ground: &Ground, attempt: usize, end: End) ->
     })
 }
 
-async fn check_on_clean_machine(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<Option<Score>> {
-    let (sandbox, mut ready) = patched(job, ground, patch).await?;
+/// Takes what [`patched`] gives, and removes the sandbox.
+async fn set_up_and_check(
+    job: &Job,
+    ground: &Ground,
+    (sandbox, mut ready): (Sandbox, Result<(), String>),
+) -> Result<Option<Score>> {
     if let (Ok(()), Some(setup)) = (&ready, &job.spec.setup) {
         ready = machines::run(&sandbox, command(job, setup))
             .await?
@@ -148,13 +158,52 @@ async fn check_on_clean_machine(job: &Job, ground: &Ground, patch: Vec<u8>) -> R
     Ok(score)
 }
 
+/// None if the file is missing, too large or not text.
+async fn source_text(sandbox: &Sandbox, path: &str) -> Result<Option<String>> {
+    match tools::read(&machines::files(sandbox), path, None, None).await {
+        Err(error) if machines::is_the_guests(&error) => Ok(None),
+        text => Ok(Some(text?)),
+    }
+}
+
+/// As [`patched`], but with the tests that the project had. None if the patch leaves those as they were.
+async fn patched_but_for_tests(
+    job: &Job,
+    ground: &Ground,
+    patch: &[u8],
+    start: &Score,
+) -> Result<Option<(Sandbox, Result<(), String>)>> {
+    let mut changes_tests = suite::affects_test_files(patch, start.tests_passed > 0 || start.tests_failed > 0);
+    let sources = suite::edited_rust_files(patch);
+    if !changes_tests && sources.is_empty() {
+        return Ok(None);
+    }
+    let (sandbox, mut originals) = (job.machines.restore(&ground.first, FINAL_CHECK).await?, Vec::new());
+    for path in sources.iter().map(|name| format!("{PROJECT}/{name}")) {
+        originals.extend(source_text(&sandbox, &path).await?.map(|old| (path, old)));
+    }
+    let applied = apply(job, &sandbox, suite::without_test_files(patch)).await?;
+    for (path, old) in originals {
+        let Some(new) = source_text(&sandbox, &path).await? else { continue };
+        let restored = suite::with_old_rust_tests(&old, &new);
+        if restored != new {
+            machines::files(&sandbox).write(&path, restored).await?;
+            changes_tests = true;
+        }
+    }
+    if !changes_tests {
+        return job.machines.remove(&sandbox).await.map(|()| None);
+    }
+    Ok(Some((sandbox, applied)))
+}
+
 /// A patch must pass as it is, and also with the tests as they were given.
 async fn final_score(job: &Job, ground: &Ground, patch: Vec<u8>) -> Result<Option<Score>> {
-    let start = ground.baseline.as_ref().filter(|_| !job.spec.edit_tests);
-    let without_tests = start.and_then(|it| suite::without_tests(&patch, it.tests_passed > 0 || it.tests_failed > 0));
-    let score = check_on_clean_machine(job, ground, patch).await?;
-    let Some(patch) = without_tests.filter(|_| score.as_ref().is_some_and(Score::passed)) else { return Ok(score) };
-    let failure = check_on_clean_machine(job, ground, patch).await?.filter(|it| !it.passed());
+    let score = set_up_and_check(job, ground, patched(job, ground, patch.clone()).await?).await?;
+    let needs_old_tests = !job.spec.edit_tests && score.as_ref().is_some_and(Score::passed);
+    let Some(start) = ground.baseline.as_ref().filter(|_| needs_old_tests) else { return Ok(score) };
+    let Some(second) = patched_but_for_tests(job, ground, &patch, start).await? else { return Ok(score) };
+    let failure = set_up_and_check(job, ground, second).await?.filter(|it| !it.passed());
     let objection = Some("with the tests as they were at the start".into());
     Ok(failure.map(|failure| Score { objection, ..failure }).or(score))
 }

@@ -26,6 +26,8 @@ pub const SUBTASKS: usize = 4;
 /// An attempt is stuck once this many steps in a row had the same call and the same result.
 pub const REPEATS: usize = 5;
 pub const CANDIDATES: usize = 5;
+/// Of a patch's files, in a status or a report.
+pub const NAMED_FILES: usize = 200;
 pub const PATCH_BYTES: usize = 64 << 20;
 pub const ZIP_BYTES: u64 = 2 << 30;
 pub const ZIP_ENTRIES: usize = 500_000;

@@ -1,11 +1,12 @@
 //! Turns a guest's tar archive into a zip that is safe to unpack.
 
 use std::{
+    collections::HashMap,
     io::{self, Read, Seek, Write},
     path::{Component, Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use sandtree_client::{Bytes, Stream};
 use tar::EntryType;
@@ -13,6 +14,8 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use zip::{ZipWriter, write::SimpleFileOptions};
 
 use crate::limits::{ZIP_BYTES, ZIP_ENTRIES};
+
+const TOO_LARGE: &str = "it has over 500,000 entries or 2 GiB";
 
 pub async fn zip(tar: Stream<Bytes>, file: PathBuf) -> Result<()> {
     let tar = SyncIoBridge::new(StreamReader::new(tar.map_err(io::Error::other)));
@@ -35,11 +38,12 @@ fn stays_inside(link: &str, target: &Path) -> bool {
     climbs <= link.matches('/').count() && inside(&target.components().skip(climbs).collect::<PathBuf>()).is_some()
 }
 
-fn convert(tar: impl Read, output: impl Write + Seek, mut bytes_left: u64, most_entries: usize) -> Result<()> {
-    let (mut tar, mut zip) = (tar::Archive::new(tar), ZipWriter::new(io::BufWriter::new(output)));
+fn convert(tar: impl Read, output: impl Read + Write + Seek, mut bytes_left: u64, most_entries: usize) -> Result<()> {
+    let (mut tar, mut zip) = (tar::Archive::new(tar), ZipWriter::new(output));
+    let mut sizes = HashMap::<String, u64>::new();
     for (count, entry) in tar.entries()?.enumerate() {
         let mut entry = entry?;
-        ensure!(count < most_entries && entry.size() <= bytes_left, "it has over 500,000 entries or 2 GiB");
+        ensure!(count < most_entries && entry.size() <= bytes_left, TOO_LARGE);
         bytes_left -= entry.size();
         let Some(name) = inside(&entry.path()?) else { continue };
         let options = SimpleFileOptions::default().unix_permissions(entry.header().mode()? & 0o777);
@@ -48,7 +52,16 @@ fn convert(tar: impl Read, output: impl Write + Seek, mut bytes_left: u64, most_
             (EntryType::Symlink, Some(target)) if stays_inside(&name, &target) => {
                 zip.add_symlink(name, target.to_string_lossy(), options)?
             }
+            // A zip has no hard links.
+            (EntryType::Link, Some(first)) => {
+                let Some((first, &size)) = inside(&first).and_then(|first| sizes.get_key_value(&first)) else {
+                    continue;
+                };
+                bytes_left = bytes_left.checked_sub(size).context(TOO_LARGE)?;
+                zip.deep_copy_file(first, &name)?;
+            }
             (EntryType::Regular, _) => {
+                sizes.insert(name.clone(), entry.size());
                 zip.start_file(name, options)?;
                 io::copy(&mut entry, &mut zip)?;
             }
@@ -61,6 +74,22 @@ fn convert(tar: impl Read, output: impl Write + Seek, mut bytes_left: u64, most_
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_hard_link_becomes_a_copy_and_counts_towards_the_size() {
+        let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_mode(0o644);
+        header.set_size(4);
+        tar.append_data(&mut header, "first", &b"data"[..]).unwrap();
+        header.set_size(0);
+        header.set_entry_type(EntryType::Link);
+        tar.append_link(&mut header, "second", "first").unwrap();
+        let (tar, mut output) = (tar.into_inner().unwrap(), io::Cursor::new(Vec::new()));
+        convert(&tar[..], &mut output, 8, 2).unwrap();
+        let mut zip = zip::ZipArchive::new(output).unwrap();
+        assert_eq!(io::read_to_string(zip.by_name("second").unwrap()).unwrap(), "data");
+        assert!(convert(&tar[..], io::Cursor::new(Vec::new()), 7, 2).is_err());
+    }
 
     #[test]
     fn nothing_in_a_zip_leads_out_of_its_folder_and_its_size_is_limited() {

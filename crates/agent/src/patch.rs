@@ -8,17 +8,10 @@ use sha2::{Digest, Sha256};
 
 const HEADER: &[u8] = b"diff --git ";
 /// What running a project leaves in it, even where no `.gitignore` says so.
-const LITTER: [&str; 9] = [
-    "__pycache__",
-    "node_modules",
-    ".venv",
-    ".tox",
-    ".nox",
-    ".hypothesis",
-    ".pytest_cache",
-    ".mypy_cache",
-    ".ruff_cache",
-];
+const CACHES: [&str; 8] =
+    ["__pycache__", ".venv", ".tox", ".nox", ".hypothesis", ".pytest_cache", ".mypy_cache", ".ruff_cache"];
+/// Only the new files in it are left out, since some projects keep it under version control.
+const PACKAGES: &str = "node_modules";
 
 pub struct Change<'a> {
     path: Vec<u8>,
@@ -86,6 +79,10 @@ impl Change<'_> {
         self.lines().nth(1).is_some_and(|line| line.starts_with(b"new file mode "))
     }
 
+    pub fn is_removal(&self) -> bool {
+        self.lines().nth(1).is_some_and(|line| line.starts_with(b"deleted file mode "))
+    }
+
     pub fn removed_lines(&self) -> usize {
         self.lines().skip_while(|line| !line.starts_with(b"@@")).filter(|line| line.starts_with(b"-")).count()
     }
@@ -96,7 +93,7 @@ impl Change<'_> {
     }
 
     fn is_litter(&self) -> bool {
-        self.path().iter().any(|part| LITTER.iter().any(|litter| part == *litter))
+        self.path().iter().any(|part| CACHES.iter().any(|cache| part == *cache) || part == PACKAGES && self.is_new())
     }
 }
 
@@ -119,6 +116,15 @@ impl Protected {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn caches_and_installed_packages_are_left_out_but_not_an_edit_of_the_projects_own_packages() {
+        let patch = "diff --git a/.pytest_cache/a b/.pytest_cache/a\n@@\n\
+            diff --git a/node_modules/new b/node_modules/new\nnew file mode 100644\n\
+            diff --git a/node_modules/own b/node_modules/own\n@@\n";
+        let kept = without_litter(patch.as_bytes(), true);
+        assert_eq!(changes(&kept).iter().map(Change::name).collect::<Vec<_>>(), ["node_modules/own"]);
+    }
 
     #[test]
     fn a_protected_path_is_found_however_it_is_written() {

@@ -49,6 +49,9 @@ pub struct Candidate {
     pub summary: String,
     pub patch: String,
     pub changed: Vec<String>,
+    /// How many more files the patch changes than `changed` names.
+    #[serde(default)]
+    pub more_changed: usize,
     pub withheld: Vec<String>,
     /// It passes only because it changes or removes tests.
     #[serde(default)]
@@ -118,6 +121,7 @@ fn candidate(tree: &Tree, number: usize) -> Option<Candidate> {
         summary: if head.is_last() { head.said.clone() } else { String::new() },
         patch: judge::patch_name(number),
         changed: patch.files,
+        more_changed: patch.unnamed_files,
         withheld: patch.withheld,
     })
 }
@@ -136,10 +140,14 @@ fn report(job: &Job, outcome: &Outcome, spent: Spent) -> Result<String> {
     let verdict = best.map_or("There is no result".into(), Candidate::verdict);
     write!(text, "# Report\n\n{verdict}.\n\n## Task\n\n{}", quoted(&job.spec.task))?;
     let output = best.and_then(|best| tree.attempts[best.attempt].score()).map(|score| score.output.clone());
+    let changed = |best: &Candidate| match best.more_changed {
+        0 => best.changed.join("\n"),
+        more => format!("{}\nand {more} more", best.changed.join("\n")),
+    };
     let sections = [
         ("Why it stopped", outcome.error.clone()),
         ("The model's account", best.map(|best| best.summary.clone())),
-        ("Changed files", best.map(|best| best.changed.join("\n"))),
+        ("Changed files", best.map(changed)),
         ("Protected files, whose changes were left out", best.map(|best| best.withheld.join("\n"))),
         ("The check's output", output),
     ];
@@ -149,10 +157,10 @@ fn report(job: &Job, outcome: &Outcome, spent: Spent) -> Result<String> {
         write!(text, "\n## {title}\n\n{}", quoted(body))?;
     }
     writeln!(text, "\n## Ranking\n\n| patch | check | where it ran | files |\n|---|---|---|---|")?;
-    for Candidate { patch, check, is_final, changed, .. } in &outcome.candidates {
+    for Candidate { patch, check, is_final, changed, more_changed, .. } in &outcome.candidates {
         let place = if *is_final { "a clean machine" } else { "the attempt's machine" };
         let (check, place) = check.as_deref().map_or(("none", ""), |check| (check, place));
-        writeln!(text, "| {patch} | {check} | {place} | {} |", changed.len())?;
+        writeln!(text, "| {patch} | {check} | {place} | {} |", changed.len() + more_changed)?;
     }
     let cost = spent.cost_usd.map(|cost| format!(", ${cost:.4}")).unwrap_or_default();
     let (attempts, tokens) = (tree.main_attempts().count(), spent.tokens());

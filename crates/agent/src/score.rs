@@ -18,6 +18,9 @@ pub struct Score {
     /// Zero unless a runner printed one of the [`TOTALS`].
     #[serde(default)]
     pub tests_run: u32,
+    /// Whether a runner printed one of the [`FAILURES`].
+    #[serde(default)]
+    pub reports_failure: bool,
     /// Why it counts as a failure, though the check exits with 0 on the whole patch. It goes on from "failed".
     #[serde(default)]
     pub objection: Option<String>,
@@ -47,11 +50,24 @@ const TOTALS: [&str; 8] = [
     r"^(?:not )?ok \d",
 ];
 
+/// The lines with which runners say that a test failed, and which other output is unlikely to have.
+const FAILURES: [&str; 8] = [
+    r"^test result: FAILED\.",
+    r"^ *Tests:? +[1-9]\d* failed",
+    r"^FAILED \((?:failures|errors)=",
+    r"Tests run: .*(?:Failures|Errors): [1-9].*Skipped: \d+$",
+    r"^--- FAIL: ",
+    r"^[= ]*(?:\d+ \w+, )*[1-9]\d* (?:failed|errors?)\b.* in [\d.]+s\b",
+    r"^ *[1-9]\d* failing$",
+    r"^not ok \d[^#\n]*$",
+];
+
 fn compile(pattern: &str) -> Option<Regex> {
     Regex::new(&format!("(?m){pattern}")).ok().filter(|_| !pattern.is_empty())
 }
 
 static TOTAL_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| TOTALS.into_iter().filter_map(compile).collect());
+static FAILURE_PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| FAILURES.into_iter().filter_map(compile).collect());
 static PATTERNS: LazyLock<Vec<[Option<Regex>; 3]>> =
     LazyLock::new(|| RUNNERS.iter().map(|patterns| patterns.map(compile)).collect());
 
@@ -71,11 +87,18 @@ impl Score {
         });
         let (tests_passed, tests_failed) = counts.into_iter().find(|&counts| counts != (0, 0)).unwrap_or_default();
         let tests_run = TOTAL_PATTERNS.iter().map(|it| count(it, output)).find(|&total| total > 0).unwrap_or_default();
-        Self { exit_code, tests_passed, tests_failed, tests_run, objection: None, output: cut(output, KEPT_BYTES) }
+        let reports_failure = FAILURE_PATTERNS.iter().any(|it| it.is_match(output));
+        let output = cut(output, KEPT_BYTES);
+        Self { exit_code, tests_passed, tests_failed, tests_run, reports_failure, objection: None, output }
     }
 
-    /// A pass with fewer tests than ran at the start is a failure of those that are missing.
+    /// A pass with fewer tests than ran at the start is a failure of those that are missing. Nor is it a pass if tests
+    /// failed the check at the start, and now fail without changing its exit code.
     pub fn held_to(self, start: &Self) -> Self {
+        if self.passed() && self.reports_failure && start.reports_failure && !start.passed() {
+            let objection = Some("because it still reports failed tests, though it exits with 0".into());
+            return Self { exit_code: 1, objection, ..self };
+        }
         let (now, before) = (self.tests_run, start.tests_run);
         if !self.passed() || now >= before {
             return self;
@@ -140,6 +163,7 @@ mod tests {
             "ok 1 - a\nnot ok 2 - b\nok 3\nok 4\nnot ok 5\n1..5",
         ] {
             let score = Score::of(1, output);
+            assert!(score.reports_failure, "{output}");
             assert_eq!((score.value(), score.to_string()), (0.6, "failed 2 of 5 tests".into()), "{output}");
         }
     }
@@ -175,6 +199,21 @@ mod tests {
         }
         for start in ["Found 3 errors in 2 files", "--- FAIL: A (0.00s)", "2 errors in 0.1s"] {
             assert!(Score::of(0, "ok").held_to(&Score::of(1, start)).passed(), "{start}");
+        }
+    }
+
+    #[test]
+    fn a_check_whose_exit_code_no_longer_follows_its_tests_has_not_passed() {
+        for (start_code, start, now, passed) in [
+            (1, "2 failed, 1 passed in 0.1s", "1 failed, 2 passed in 0.1s", false),
+            (1, "1 passed, 1 error in 0.1s", "1 passed, 1 error in 0.1s", false),
+            (1, "1 failed in 0.1s", "log: 3 errors, 1 failed login\n1 passed, 1 xfailed in 0.1s", true),
+            (1, "not ok 1\nnot ok 2 # TODO", "ok 1\nnot ok 2 # TODO", true),
+            // One check allows failures, and the other asks for one.
+            (0, "1 failed in 0.1s", "1 failed in 0.1s", true),
+            (1, "1 passed in 0.1s", "1 failed, 1 passed in 0.1s", true),
+        ] {
+            assert_eq!(Score::of(0, now).held_to(&Score::of(start_code, start)).passed(), passed, "{start} {now}");
         }
     }
 

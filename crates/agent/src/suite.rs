@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use regex::Regex;
 
 use crate::patch::{self, Change};
 
@@ -15,6 +16,13 @@ const RUNNER_FILES: &str = "conftest.py pytest.ini .pytest.ini pytest.toml tox.i
 
 static TEST_PATHS: LazyLock<Gitignore> = LazyLock::new(|| compile(TESTS));
 static RUNNER_PATHS: LazyLock<Gitignore> = LazyLock::new(|| compile(RUNNER_FILES));
+
+/// A module of tests inside a Rust source file, as rustfmt lays it out. The group is its name.
+#[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests use it")]
+static RUST_MODULE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?m)^#\[cfg\(test\)\]\s*(?:#\[.*\]\s*)*(?:pub\S* )?mod (\w+) \{\s*$(?s:.*?)^\}")
+        .expect("a valid pattern")
+});
 
 #[expect(clippy::expect_used, reason = "the patterns are constants, and the tests use them")]
 fn compile(patterns: &str) -> Gitignore {
@@ -29,19 +37,42 @@ pub fn is_test(change: &Change) -> bool {
     change.matches(&TEST_PATHS) || change.matches(&RUNNER_PATHS)
 }
 
-/// The patch without its changes to the tests, or None if none of those can affect the tests that the project had.
-/// New tests are left out too, since they may need the rest.
-pub fn without_tests(patch: &[u8], had_tests: bool) -> Option<Vec<u8>> {
-    let all = patch::changes(patch);
+fn is_rust(change: &Change) -> bool {
+    change.path().extension().is_some_and(|it| it == "rs")
+}
+
+/// Whether the patch changes a file of the tests that the project had, or how they run.
+pub fn affects_test_files(patch: &[u8], had_tests: bool) -> bool {
     let affects =
         |change: &Change| if change.is_new() { had_tests && change.matches(&RUNNER_PATHS) } else { is_test(change) };
+    patch::changes(patch).iter().any(affects)
+}
+
+/// The patch without its changes to test files. New ones are left out too, since they may need the rest.
+pub fn without_test_files(patch: &[u8]) -> Vec<u8> {
     // Its crate names it, and does not compile without it.
-    let is_new_rust_module = |change: &Change| {
-        let path = change.path();
-        change.is_new() && path.extension().is_some_and(|it| it == "rs") && path.iter().any(|part| part == "src")
-    };
-    let kept = all.iter().filter(|change| !is_test(change) || is_new_rust_module(change));
-    all.iter().any(affects).then(|| patch::join(kept))
+    let is_new_rust_module =
+        |change: &Change| change.is_new() && is_rust(change) && change.path().iter().any(|part| part == "src");
+    patch::join(patch::changes(patch).iter().filter(|change| !is_test(change) || is_new_rust_module(change)))
+}
+
+/// The source files that the patch edits, and that may have tests inside.
+pub fn edited_rust_files(patch: &[u8]) -> Vec<String> {
+    let is_edited_source = |it: &&Change| is_rust(it) && !(is_test(it) || it.is_new() || it.is_removal());
+    patch::changes(patch).iter().filter(is_edited_source).map(Change::name).collect()
+}
+
+/// The new text of a Rust file, with the modules of tests that its old text had.
+pub fn with_old_rust_tests(old: &str, new: &str) -> String {
+    let mut text = new.to_owned();
+    for module in RUST_MODULE.captures_iter(old).filter(|it| it[0].contains("#[test]") || it[0].contains("::test")) {
+        let namesake = RUST_MODULE.captures_iter(&text).find(|it| it[1] == module[1]);
+        match namesake.and_then(|it| it.get(0)).map(|it| it.range()) {
+            Some(range) => text.replace_range(range, &module[0]),
+            None => text.extend(["\n", &module[0], "\n"]),
+        }
+    }
+    text
 }
 
 #[cfg(test)]
@@ -54,7 +85,8 @@ mod tests {
             Some(name) => format!("diff --git a/{name} b/{name}\nnew file mode 100644\n@@ -0,0 +1 @@\n+new\n"),
             None => format!("diff --git a/{name} b/{name}\n@@ -1 +1 @@\n-old\n+new file mode\n"),
         };
-        let patch = without_tests(names.split(' ').map(change).collect::<String>().as_bytes(), had_tests)?;
+        let patch = names.split(' ').map(change).collect::<String>().into_bytes();
+        let patch = affects_test_files(&patch, had_tests).then(|| without_test_files(&patch))?;
         Some(patch::changes(&patch).iter().map(Change::name).collect::<Vec<_>>().join(" "))
     }
 
@@ -65,6 +97,17 @@ mod tests {
             let names = format!("latest.py {test} +tests/new.rs +src/b/tests.rs");
             assert_eq!(kept(&names, true).as_deref(), Some("latest.py src/b/tests.rs"), "{test}");
         }
+    }
+
+    #[test]
+    fn the_tests_inside_a_rust_file_are_put_back_and_the_rest_stays() {
+        let module = |name, body| format!("#[cfg(test)]\n#[allow(unused)]\nmod {name} {{\n    {body}\n}}\n");
+        let (strict, weak) = (module("tests", "#[test] fn a() { assert!(f()) }"), module("tests", "#[test] fn a() {}"));
+        let old = format!("fn f() {{\n}}\n{}{strict}fn g() {{\n}}\n", module("helpers", "fn old() {}"));
+        let new = |tests: &str| format!("fn f() {{ 1 }}\n{}{tests}fn h() {{\n}}\n", module("helpers", "fn new() {}"));
+        assert_eq!(with_old_rust_tests(&old, &new(&weak)), new(&strict));
+        assert_eq!(with_old_rust_tests(&old, &new("")), format!("{}\n{strict}", new("")));
+        assert_eq!(with_old_rust_tests("fn f() {}", &new(&weak)), new(&weak));
     }
 
     #[test]

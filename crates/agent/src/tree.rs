@@ -60,6 +60,9 @@ pub struct Saved {
     pub bytes: usize,
     pub digest: String,
     pub files: Vec<String>,
+    /// How many more it changes than `files` names.
+    #[serde(default)]
+    pub unnamed_files: usize,
     /// The protected ones, whose changes were left out.
     pub withheld: Vec<String>,
     /// How many of its bytes are changes to tests.

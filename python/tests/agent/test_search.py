@@ -149,6 +149,54 @@ def test_weakened_tests_do_not_pass_and_added_ones_are_kept(jobs, model):
 
 
 @pytest.mark.full
+def test_weakened_tests_inside_a_rust_file_do_not_pass(jobs, model):
+    source = "const A: u8 = 1;\n#[cfg(test)]\nmod tests {\n    #[test]\n    fn a() { assert!(A == 2) }\n}\n"
+    check = r"""grep -q "u8 = $(sed -n 's/.*A == \(.\).*/\1/p' lib.rs);" lib.rs"""
+    weaken, fix = "sed -i 's/== 2/== 1/' lib.rs", "sed -i 's/== 1/== 2/; s/u8 = 1/u8 = 2/' lib.rs"
+    model.follow(shell(weaken), "Done.", shell(fix), "Done.")
+    job = jobs.run(files={"lib.rs": source}, check=check)
+    summaries = [event["summary"] for event in job["events"] if event["type"] == "check"]
+    assert summaries[1:] == ["failed with the tests as they were at the start", "passed"]
+
+
+@pytest.mark.full
+def test_changes_to_the_projects_ignored_files_are_delivered_also_from_a_subtask(jobs, model):
+    files = {".gitignore": "out/\n", "out/own": "1\n", "out/subtask": "1\n", "both": "1\n"}
+    own = [
+        shell("echo 2 | tee -a out/own both out/built"),
+        Call("delegate", {"subtasks": [{"role": "coder", "task": "Help."}]}),
+        "Done.",
+    ]
+
+    def script(asked):
+        if asked.told[0].startswith("Help."):
+            return "Done." if asked.calls else shell("echo 3 | tee -a out/subtask both out/built")
+        return own.pop(0)
+
+    model.script = script
+    job = jobs.run(files=files, check=None)
+    assert model.asked[-1].outputs[-1].strip().endswith("Merged: both, out/subtask")
+    assert job["candidates"][0]["changed"] == ["both", "out/own", "out/subtask"]
+    assert " 1\n+2\n+3\n" in jobs.get(job["patch"]).text
+
+
+@pytest.mark.full
+def test_an_unknown_argument_does_nothing_and_no_result_is_shortened_in_silence(jobs, model):
+    calls = [
+        Call("shell", {"command": "touch wrong", "cwd": "/tmp"}),
+        shell("seq 1001 >lines; touch $(seq 202)"),
+        Call("search", {"pattern": ".", "path": "lines"}),
+    ]
+    account = "word " * 6000
+    model.follow(calls, account)
+    job = jobs.run(files={}, check=None)
+    refused, _, found = model.asked[-1].outputs
+    assert "nothing was done: unknown field `cwd`" in refused and "1000:1000\n[over 1000 lines match" in found
+    best = job["candidates"][0]
+    assert (len(best["changed"]), best["more_changed"], best["summary"]) == (200, 3, account)
+
+
+@pytest.mark.full
 def test_a_job_can_be_allowed_to_remove_tests(jobs, model):
     model.follow(shell("echo 'echo ok 1' >tests/run"), "Done.")
     assert jobs.run(edit_tests=True)["passed"]

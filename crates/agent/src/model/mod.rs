@@ -250,7 +250,7 @@ impl Model {
         is_ollama.get()?.then_some(server)
     }
 
-    async fn ask(&self, prompt: &Prompt) -> Result<Reply, Trouble> {
+    async fn ask(&self, prompt: &Prompt, spent: &mut Spent) -> Result<Reply, Trouble> {
         let reply = match (self.ollama().await, self.api) {
             (Some(server), _) => self.post::<ollama::Reader>(server, ollama::request(self, prompt)).await,
             (None, Api::Anthropic) => {
@@ -258,6 +258,7 @@ impl Model {
             }
             (None, Api::Openai) => self.post::<openai::Reader>(&self.server, openai::request(self, prompt)).await,
         }?;
+        *spent += reply.spent;
         if reply.is_refusal {
             return Err(Trouble::Lasting(one_line(&format!("it refused. {}", reply.text), 400)));
         }
@@ -325,13 +326,14 @@ impl Models {
         Ok(self.route(role)?.iter().find_map(size).unwrap_or_default())
     }
 
-    /// `notes` gets a line for each try that failed.
+    /// `notes` gets a line for each try that failed. Every reply adds to `spent`, also one that is of no use.
     pub async fn ask(
         &self,
         role: &str,
         conversation: &Conversation,
         most_tokens: Option<usize>,
         notes: &(dyn Fn(String) + Sync),
+        spent: &mut Spent,
     ) -> Result<Reply> {
         let turn = |model| Turn { model, shortened: None, tries: 0 };
         let mut turns: Vec<_> = self.route(role)?.into_iter().map(turn).collect();
@@ -347,7 +349,7 @@ impl Models {
             let Turn { model, shortened, tries } = &mut turns[at];
             let budget = shortened.or(most_tokens).unwrap_or(usize::MAX).min(model.prompt_tokens.load(Relaxed));
             let (trouble, size) = match conversation.fit(budget, with_picture) {
-                Ok(prompt) => match model.ask(&prompt).await {
+                Ok(prompt) => match model.ask(&prompt, spent).await {
                     Ok(reply) => {
                         model
                             .prompt_tokens

@@ -55,12 +55,16 @@ async fn server(
 }
 
 async fn ask(settings: &[ModelSettings], role: &str) -> Result<Reply> {
+    ask_and_count(settings, role, &mut Spent::default()).await
+}
+
+async fn ask_and_count(settings: &[ModelSettings], role: &str, spent: &mut Spent) -> Result<Reply> {
     let call = Call { id: "a".into(), name: "shell".into(), arguments: "{broken".into() };
     let steps =
         (1..100).map(|number| (number, Step { call: Some(call.clone()), output: "1".repeat(1000), ..Step::default() }));
     let (system, task, advice) = ("Be brief.".into(), "Count.".into(), String::new());
     let conversation = Conversation { system, tools: Vec::new(), task, steps: steps.collect(), advice, picture: None };
-    Models::new(settings, Path::new("/"), &["coder", "tester"])?.ask(role, &conversation, None, &drop).await
+    Models::new(settings, Path::new("/"), &["coder", "tester"])?.ask(role, &conversation, None, &drop, spent).await
 }
 
 fn calls(reply: &Reply) -> Vec<[&str; 3]> {
@@ -208,6 +212,17 @@ async fn a_refusal_is_not_taken_for_the_end_of_the_work() {
         let settings = ModelSettings { api: Some(api), ..model("m", vec![events(&[event])]).await.0 };
         assert!(ask(&[settings], "coder").await.unwrap_err().to_string().contains("m: it refused"));
     }
+}
+
+#[tokio::test]
+async fn a_refusal_is_counted_with_the_next_models_reply() {
+    let reply = |end, tokens: u64| {
+        vec![events(&[json!({"choices": [{"finish_reason": end}], "usage": {"prompt_tokens": tokens}})])]
+    };
+    let settings = [model("a", reply("content_filter", 100)).await.0, model("b", reply("stop", 20)).await.0];
+    let mut spent = Spent::default();
+    ask_and_count(&settings, "coder", &mut spent).await.unwrap();
+    assert_eq!(spent.tokens(), 120);
 }
 
 #[test]

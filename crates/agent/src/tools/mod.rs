@@ -75,8 +75,8 @@ async fn run_code(sandbox: &Sandbox, code: String, language: String, seconds: Op
 }
 
 async fn search(sandbox: &Sandbox, pattern: &str, path: &str) -> Result<Output> {
-    let script =
-        r#"grep -rnIE --exclude-dir=.git --exclude-dir=node_modules -e "$0" -- "$1" | head -n 1000 | cut -c -400"#;
+    let script = r#"grep -rnIE --exclude-dir=.git --exclude-dir=node_modules -e "$0" -- "$1" | cut -c -400 |
+        sed -e '1001s/.*/[over 1000 lines match, and the rest are left out]/' -e 1001q"#;
     let ran = sandbox
         .run(in_project(CommandOptions::new(["sh", "-c", script, pattern, path])).timeout(tools::timeout(None)))
         .await?;
