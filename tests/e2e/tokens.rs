@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use sandtree_client::{
-    CommandOptions, CreateOptions,
+    AuditFilter, CommandOptions, CreateOptions,
     ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated, WrongState},
     Network, Role, TokenFilter, TokenOptions,
 };
@@ -81,4 +81,45 @@ async fn an_open_stream_ends_when_its_token_is_revoked_or_expires() {
     let brief = token_client(TokenOptions::default().lifetime(Duration::from_secs(1))).await;
     let follow = async { brief.sandbox(sandbox.id()).follow_logs().await?.try_collect::<Vec<_>>().await };
     assert_fails(tokio::time::timeout(PATIENCE, follow).await.unwrap(), Unauthenticated, "expired");
+}
+
+#[tokio::test]
+async fn the_token_from_env_lasts_a_week_unless_another_lifetime_is_given() {
+    for (flags, hours) in [(&[][..], 7 * 24), (&["--lifetime", "2h"], 2)] {
+        let exports = cli(&[&["env", "http"], flags].concat());
+        let theirs = client().with_token(exports.rsplit('\'').nth(1).unwrap()).unwrap();
+        let id = theirs.caller().await.unwrap().subject;
+        let tokens = client().tokens(TokenFilter::default()).await.unwrap();
+        let token = tokens.iter().find(|token| token.id == id).unwrap();
+        let seconds = token.expire_time.unwrap().seconds - token.create_time.unwrap().seconds;
+        assert_eq!((seconds + 1800) / 3600, hours);
+        client().revoke_token(&id).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn nothing_that_describes_a_command_gives_its_credentials_to_a_viewer() {
+    let sandbox = TestBox::with(CreateOptions::template("base").env("OF_SANDBOX", "hunter2")).await;
+    let before = sandbox.snap().await;
+    let ended = sandbox.start(CommandOptions::new(["sh", "-c", "TOKEN=hunter2 true"]).env("OF_COMMAND", "hunter2"));
+    let ended = ended.await.unwrap();
+    ended.wait().await.unwrap();
+    sandbox.background("while TOKEN=hunter2 sleep 1000; do :; done").await;
+    let after = sandbox.snap().await;
+
+    let viewer = token_client(TokenOptions::default().role(Role::Viewer)).await;
+    let theirs = viewer.sandbox(sandbox.id());
+    for (shown, expected) in [
+        (format!("{:?}", theirs.info().await), r#""OF_SANDBOX": "***""#),
+        (format!("{:?}", viewer.sandboxes(Default::default()).await), r#""OF_SANDBOX": "***""#),
+        (format!("{:?}", theirs.commands().await), r#""OF_COMMAND": "***""#),
+        (format!("{:?}", theirs.command(ended.id()).await.unwrap().info().await), "TOKEN=*** true"),
+        (format!("{:?}", viewer.snapshot(&after).await), "TOKEN=*** true"),
+        (format!("{:?}", viewer.diff(&before, &after, Some("/home")).await), "TOKEN=*** sleep"),
+        (format!("{:?}", viewer.audit(AuditFilter::default().sandbox(sandbox.id())).await), "TOKEN=*** true"),
+        (format!("{:?}", viewer.template("base").await), r#""PATH": "***""#),
+    ] {
+        assert!(shown.contains(expected) && !shown.contains("hunter2"), "{shown}");
+    }
+    assert_eq!(ended.info().await.unwrap().spec.unwrap().env["OF_COMMAND"], "hunter2");
 }

@@ -11,8 +11,8 @@ use futures::future::join_all;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use sandtree_client::{
     Client, CommandOptions, Config, CreateOptions,
-    ErrorReason::{HostFull, QuotaExceeded, RateLimited, Unauthenticated},
-    ForkOptions, Role, TokenOptions,
+    ErrorReason::{HostFull, PermissionDenied, QuotaExceeded, RateLimited, Unauthenticated},
+    ForkOptions, Network, Role, TokenOptions, UpdateOptions,
 };
 use sandtree_tests::{
     PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, on_host, tenant_client, with_settings,
@@ -184,6 +184,27 @@ mod full {
         for snapshot in [small, large] {
             user.delete_snapshot(&snapshot).await.unwrap();
         }
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_shows_what_its_tenants_ceiling_leaves_of_its_network() {
+        let user = tenant_client("capped", Role::User).await;
+        let older = user.create(base().network(Network::open())).await.unwrap();
+        let shown = async |sandbox: &sandtree_client::Sandbox| sandbox.info().await.unwrap().network.unwrap();
+        let settings = with_settings(json!({"quota": {"tenants": {"capped": {"network": "*.a.test:443"}}}})).await;
+        let (newer, ceiling) =
+            (user.create(base().network(Network::open())).await.unwrap(), Network::allow(["*.a.test:443"]));
+        assert_eq!([shown(&older).await, shown(&newer).await], [ceiling.clone().into(), ceiling.into()]);
+        assert_fails(newer.set_network(Network::allow(["b.test"])).await, PermissionDenied, "*.a.test:443");
+        let changed = newer.set_network(Network::allow(["www.a.test"])).await.unwrap();
+        assert_eq!(changed.network, Some(Network::allow(["www.a.test:443"]).into()));
+        newer.delete().await.unwrap();
+
+        // A change of secrets must not store the narrowed policy.
+        older.update(UpdateOptions::default().secrets([""; 0])).await.unwrap();
+        drop(settings);
+        assert_eq!(shown(&older).await, Network::open().into());
+        older.delete().await.unwrap();
     }
 
     #[tokio::test]

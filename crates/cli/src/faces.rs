@@ -1,17 +1,22 @@
 //! `sandtree env`.
 
-use std::{path::Path, process::ExitCode};
+use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
 use sandtree_client::{Client, Config, Role, TokenOptions, proto::SYSTEM_SOCKET};
 use sandtree_host::{Home, Service};
 
-use crate::print;
+use crate::{args, print};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the shell exports that point a client at this home's gateway or agent, with a new token
-    Env { client: Face },
+    Env {
+        client: Face,
+        /// How long the token works, such as 2h or 90d; 0 is as long as yours
+        #[arg(long, value_name = "D", default_value = "7d", value_parser = args::duration)]
+        lifetime: Duration,
+    },
 }
 
 #[derive(Clone, clap::ValueEnum)]
@@ -24,11 +29,11 @@ pub enum Face {
     Agent,
 }
 
-pub async fn run(client: &Client, Command::Env { client: face }: Command) -> Result<ExitCode> {
-    exports(client, face).await.map(|()| ExitCode::SUCCESS)
+pub async fn run(client: &Client, Command::Env { client: face, lifetime }: Command) -> Result<ExitCode> {
+    exports(client, face, lifetime).await.map(|()| ExitCode::SUCCESS)
 }
 
-async fn exports(client: &Client, face: Face) -> Result<()> {
+async fn exports(client: &Client, face: Face, lifetime: Duration) -> Result<()> {
     let home = Home::at(sandtree_client::home()?)?;
     let folder = if Config::from_home(home.root()).is_ok_and(|own| own.url == client.url()) {
         home.run_dir()
@@ -38,8 +43,8 @@ async fn exports(client: &Client, face: Face) -> Result<()> {
         bail!("only the daemon's own machine knows that address; run this there");
     };
     let url = if matches!(face, Face::Agent) { Service::AGENT } else { Service::GATEWAY }.url(&folder)?;
-    let token =
-        client.create_token(TokenOptions::default().role(Role::User).description("from `sandtree env`")).await?.secret;
+    let options = TokenOptions::default().role(Role::User).lifetime(lifetime).description("from `sandtree env`");
+    let token = client.create_token(options).await?.secret;
     let key = sandtree_gateway::e2b_key(&token);
     let pairs = match face {
         Face::E2b => vec![("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &key)],

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use sandtree_client::{
-    Client, Network,
+    Client, Network, UpdateOptions,
     proto::{NetworkMode, NetworkPolicy, SideEffects},
 };
 
@@ -28,15 +28,14 @@ pub struct Args {
 
 pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
     let sandbox = client.sandbox(args.id);
-    let now = sandbox.info().await?.network.unwrap_or_default();
     let secrets = (args.no_secrets || !args.secret.is_empty()).then_some(args.secret);
     if args.policy.is_none() && secrets.is_none() {
+        let now = sandbox.info().await?.network.unwrap_or_default();
         if args.json { print::json(&json::network(&now)) } else { print::line(describe(&now)) }?;
         return Ok(ExitCode::SUCCESS);
     }
-    // The daemon replaces a policy whole, so what the arguments don't name is carried over.
-    let secrets = secrets.unwrap_or_else(|| now.secrets.clone());
-    let changed = sandbox.set_network(NetworkPolicy { secrets, ..args.policy.map_or(now, Into::into) }).await?;
+    let options = args.policy.into_iter().fold(UpdateOptions::default(), UpdateOptions::network_rules);
+    let changed = sandbox.update(secrets.into_iter().fold(options, UpdateOptions::secrets)).await?;
     if args.json {
         print::json(&json::network(&changed.network.unwrap_or_default()))?;
     }

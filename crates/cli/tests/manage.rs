@@ -92,21 +92,22 @@ fn network_changes_only_what_it_is_told() {
             let network = Some(Network::allow(["a.test", "b.test:1"]).secret("kept").into());
             Ok(GetSandboxResponse { sandbox: Some(Sandbox { network, ..Default::default() }) })
         })
-        .unary("UpdateSandbox", move |UpdateSandboxRequest { network, .. }| {
-            noted.add(network.clone().unwrap());
-            Ok(UpdateSandboxResponse { sandbox: Some(Sandbox { network, ..Default::default() }) })
-        })
+        .unary(
+            "UpdateSandbox",
+            move |UpdateSandboxRequest { network, keep_network_rules, keep_network_secrets, .. }| {
+                noted.add((network.clone().unwrap(), keep_network_rules, keep_network_secrets));
+                Ok(UpdateSandboxResponse { sandbox: Some(Sandbox { network, ..Default::default() }) })
+            },
+        )
         .serve();
     assert_eq!(run(&server, "network sb-1").0, "a.test,b.test:1\nsecrets: kept\n");
-    assert_eq!(
-        run_json(&server, "network sb-1 none --json"),
-        json!({"mode": "none", "allow": [], "secrets": ["kept"]})
-    );
+    assert_eq!(run_json(&server, "network sb-1 none --json"), json!({"mode": "none", "allow": [], "secrets": []}));
     run(&server, "network sb-1 --secret new");
     run(&server, "network sb-1 open --no-secrets");
+    let only_secrets = NetworkPolicy { secrets: vec!["new".into()], ..Default::default() };
     let expected =
-        [Network::none().secret("kept"), Network::allow(["a.test", "b.test:1"]).secret("new"), Network::open()];
-    assert_eq!(seen.all(), expected.map(NetworkPolicy::from));
+        [(Network::none().into(), false, true), (only_secrets, true, false), (Network::open().into(), false, false)];
+    assert_eq!(seen.all(), expected);
 }
 
 #[test]

@@ -169,6 +169,24 @@ impl UpdateOptions {
 
     pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
         self.0.network = Some(policy.into());
+        (self.0.keep_network_rules, self.0.keep_network_secrets) = (false, false);
+        self
+    }
+
+    /// Takes only the mode and the rules of `policy`, and leaves the secrets alone.
+    pub fn network_rules(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
+        self.0.keep_network_secrets |= self.0.network.is_none();
+        self.0.keep_network_rules = false;
+        let secrets = self.0.network.take().unwrap_or_default().secrets;
+        self.0.network = Some(proto::NetworkPolicy { secrets, ..policy.into() });
+        self
+    }
+
+    /// Replaces the secrets of the network policy, and leaves its mode and rules alone.
+    pub fn secrets(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.keep_network_rules |= self.0.network.is_none();
+        self.0.keep_network_secrets = false;
+        self.0.network.get_or_insert_default().secrets = names.into_iter().map(Into::into).collect();
         self
     }
 }

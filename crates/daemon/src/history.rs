@@ -3,9 +3,16 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::redact;
+
 /// One for each bit of [`History::successes`].
 pub const KEPT: usize = 64;
 pub const LINE_BYTES: usize = 200;
+
+/// For lines that are read back, since an earlier release stored them with their credentials.
+pub fn redacted(lines: &[String]) -> Vec<String> {
+    lines.iter().map(|line| redact::stored_line(line, LINE_BYTES)).collect()
+}
 
 /// One command.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -62,15 +69,20 @@ impl History {
     }
 
     /// The commands after the first `total`, as far as they are kept.
-    pub fn after(&self, total: u64) -> &[String] {
+    pub fn after(&self, total: u64) -> Vec<String> {
         let count = usize::try_from(self.total.saturating_sub(total)).unwrap_or(usize::MAX);
-        &self.latest[self.latest.len().saturating_sub(count)..]
+        redacted(&self.latest[self.latest.len().saturating_sub(count)..])
+    }
+
+    /// For an export.
+    pub fn redact(&mut self) {
+        self.latest = redacted(&self.latest);
     }
 
     /// Of the commands after the first `total`, the newest that succeeded, not counting the last one.
-    pub fn earlier_success(&self, total: u64) -> Option<&str> {
-        let mut newest_first = self.after(total).iter().rev().zip(0..KEPT).skip(1);
-        newest_first.find(|(_, bit)| self.successes >> bit & 1 == 1).map(|(line, _)| line.as_str())
+    pub fn earlier_success(&self, total: u64) -> Option<String> {
+        let mut newest_first = self.after(total).into_iter().rev().zip(0..KEPT).skip(1);
+        newest_first.find(|(_, bit)| self.successes >> bit & 1 == 1).map(|(line, _)| line)
     }
 }
 
@@ -97,7 +109,16 @@ mod tests {
     #[test]
     fn a_success_before_the_last_command_is_found_across_snapshots() {
         let history = History::default().then(ran(0..65)).then(ran(65..71));
-        assert_eq!([70, 61, 60, 0].map(|total| history.earlier_success(total)), [None, None, Some("60"), Some("60")]);
+        assert_eq!(
+            [70, 61, 60, 0].map(|total| history.earlier_success(total).unwrap_or_default()),
+            ["", "", "60", "60"]
+        );
+    }
+
+    #[test]
+    fn credentials_that_an_earlier_release_stored_are_not_shown() {
+        let history: History = serde_json::from_str(r#"{"total": 1, "latest": ["sh -c 'TOKEN=a make'"]}"#).unwrap();
+        assert_eq!(history.after(0), ["sh -c 'TOKEN=*** make'"]);
     }
 
     #[test]

@@ -20,6 +20,7 @@ pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
 /// The guest has its own copy of each running command, so these are only ever listed.
 fn for_export(mut meta: SnapshotMeta) -> SnapshotMeta {
     meta.running.iter_mut().for_each(|record| record.spec.redact());
+    meta.history.redact();
     meta
 }
 
@@ -84,8 +85,9 @@ mod tests {
     fn an_export_of_an_old_snapshot_describes_its_commands_without_credentials() {
         let stored = include_str!("../fixtures/1/snapshot.json")
             .replace(r#"["sleep", "9"]"#, r#"["curl", "-u", "me:hunter2"]"#)
+            .replace("sleep 9", "env TOKEN=hunter2 make")
             .replace(r#"{"C": "d"}"#, r#"{"C": "hunter2"}"#);
-        assert_eq!(stored.matches("hunter2").count(), 2);
+        assert_eq!(stored.matches("hunter2").count(), 3);
         let exported = model::encode(&for_export(model::decode(&stored).unwrap())).unwrap();
         assert!(!exported.contains("hunter2") && exported.contains("curl"), "{exported}");
     }

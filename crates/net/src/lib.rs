@@ -48,7 +48,7 @@ pub use forbidden::Ranges;
 pub use ledger::{SideEffect, SideEffects};
 pub use namespace::Namespace;
 pub use outside::Outside;
-pub use policy::{Mode, Policy};
+pub use policy::{Mode, Policy, PolicyChange};
 pub use rule::Rule;
 pub use secret::Secret;
 pub use share::Share;

@@ -83,6 +83,22 @@ impl Policy {
     }
 }
 
+/// Replaces a policy, or a part of it.
+#[derive(Debug)]
+pub struct PolicyChange {
+    pub to: Policy,
+    /// The mode and the rules stay as they are.
+    pub keep_rules: bool,
+    pub keep_secrets: bool,
+}
+
+impl PolicyChange {
+    pub fn applied_to(&self, now: &Policy) -> Policy {
+        let [rules, secrets] = [self.keep_rules, self.keep_secrets].map(|keep| if keep { now } else { &self.to });
+        Policy { secrets: secrets.secrets.clone(), ..rules.clone() }
+    }
+}
+
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.mode {

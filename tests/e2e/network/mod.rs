@@ -3,7 +3,7 @@
 pub mod internet;
 
 use internet::{Internet, TestSecret, assert_audited, reached, sandbox_with};
-use sandtree_client::{ErrorReason, Network, proto::SideEffects};
+use sandtree_client::{CreateOptions, ErrorReason, Network, UpdateOptions, proto::SideEffects};
 use sandtree_host::emulated::LISTEN;
 use sandtree_tests::{TestBox, assert_fails, client, restart_daemon, sha256, with_settings};
 use serde_json::json;
@@ -122,6 +122,21 @@ async fn a_secret_reaches_its_host_and_never_the_guest() {
     assert!(!format!("{listed:?} {audit:?} {}", String::from_utf8_lossy(&log)).contains("7b1d0c-kept"));
     client().delete_secret("key").await.unwrap();
     assert_eq!(sandbox.sh("curl -sS --cacert authority.pem https://api.test/key").await, without);
+}
+
+#[tokio::test]
+async fn a_policys_rules_and_its_secrets_change_apart() {
+    let _secret = TestSecret::put(&["api.test"], "Bearer a").await;
+    let sandbox = TestBox::with(CreateOptions::template("base").network(Network::allow(["api.test"]))).await;
+    let change = UpdateOptions::default;
+    for (options, expected) in [
+        (change().secrets(["key"]), Network::allow(["api.test"]).secret("key")),
+        (change().network_rules(Network::none()), Network::none().secret("key")),
+        (change().secrets([""; 0]), Network::none()),
+        (change().secrets(["key"]).network_rules(Network::allow(["b.test"])), Network::allow(["b.test"]).secret("key")),
+    ] {
+        assert_eq!(sandbox.update(options).await.unwrap().network, Some(expected.into()));
+    }
 }
 
 mod full {

@@ -62,8 +62,11 @@ pub(super) fn reference(sandbox: &SandboxId, command: &Command) -> v1::CommandRe
     v1::CommandRef { sandbox_id: sandbox.to_string(), epoch: command.epoch, command_id: command.id.to_string() }
 }
 
-fn describe(sandbox: &SandboxId, command: &Command) -> v1::Command {
-    let (progress, spec) = (command.progress(), command.spec.clone());
+fn describe(role: Role, sandbox: &SandboxId, command: &Command) -> v1::Command {
+    let (progress, mut spec) = (command.progress(), command.spec.clone());
+    if role == Role::Viewer {
+        spec.redact();
+    }
     let result = progress.ending().map(|ending| v1::CommandResult {
         reason: match ending.cause {
             Cause::Exited => v1::EndReason::Exited,
@@ -101,14 +104,14 @@ fn describe(sandbox: &SandboxId, command: &Command) -> v1::Command {
     }
 }
 
-fn output(sandbox: InUse, reader: Reader) -> Replies<read_output_response::Event> {
-    replies((sandbox, reader), |(sandbox, mut reader)| async move {
+fn output(role: Role, sandbox: InUse, reader: Reader) -> Replies<read_output_response::Event> {
+    replies((sandbox, reader), move |(sandbox, mut reader)| async move {
         let event = reader.next().await?.map(|event| match event {
             Event::Output { is_stderr, offset, data, dropped_bytes } => {
                 let stream = if is_stderr { v1::OutputStream::Stderr } else { v1::OutputStream::Stdout };
                 read_output_response::Event::Output(v1::Output { stream: stream.into(), offset, data, dropped_bytes })
             }
-            Event::Ended => read_output_response::Event::Ended(describe(&sandbox.id, &reader.command)),
+            Event::Ended => read_output_response::Event::Ended(describe(role, &sandbox.id, &reader.command)),
         });
         Ok(event.map(|event| (event, (sandbox, reader))))
     })
@@ -189,8 +192,8 @@ impl CommandService for Api {
         let sandbox = api.using(&request.sandbox_id)?;
         let reader =
             api.start(&sandbox, &request.request_id, request.spec, request.stdin, follow(request.lossless)).await?;
-        let started = run_command_response::Event::Started(describe(&sandbox.id, &reader.command));
-        let rest = output(sandbox, reader).map_ok(|event| match event {
+        let started = run_command_response::Event::Started(describe(api.caller.role, &sandbox.id, &reader.command));
+        let rest = output(api.caller.role, sandbox, reader).map_ok(|event| match event {
             read_output_response::Event::Output(output) => run_command_response::Event::Output(output),
             read_output_response::Event::Ended(command) => run_command_response::Event::Ended(command),
         });
@@ -202,7 +205,9 @@ impl CommandService for Api {
         let (api, request) = self.call(request)?;
         let sandbox = api.using(&request.sandbox_id)?;
         let reader = api.start(&sandbox, &request.request_id, request.spec, request.stdin, Follow::No).await?;
-        Ok(Response::new(v1::StartCommandResponse { command: Some(describe(&sandbox.id, &reader.command)) }))
+        Ok(Response::new(v1::StartCommandResponse {
+            command: Some(describe(api.caller.role, &sandbox.id, &reader.command)),
+        }))
     }
 
     async fn get_command(&self, request: Request<v1::GetCommandRequest>) -> Reply<v1::GetCommandResponse> {
@@ -212,7 +217,7 @@ impl CommandService for Api {
         if (command.spec.open_stdin || command.spec.terminal.is_some()) && !sandbox.is_paused() {
             sandbox.awake(command.wait_until_started()).await?;
         }
-        Ok(Response::new(v1::GetCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
+        Ok(Response::new(v1::GetCommandResponse { command: Some(describe(api.caller.role, &sandbox.id, &command)) }))
     }
 
     async fn list_commands(&self, request: Request<v1::ListCommandsRequest>) -> Reply<v1::ListCommandsResponse> {
@@ -222,7 +227,7 @@ impl CommandService for Api {
         let all = sandbox.view().commands.all();
         let wanted =
             all.iter().filter(|command| command.number > after && !(request.running_only && command.has_ended()));
-        let items = wanted.map(|command| Ok((command.number, describe(&sandbox.id, command))));
+        let items = wanted.map(|command| Ok((command.number, describe(api.caller.role, &sandbox.id, command))));
         let (commands, next_page_token) = paging::page(items, request.page_size)?;
         Ok(Response::new(v1::ListCommandsResponse { commands, next_page_token }))
     }
@@ -231,7 +236,7 @@ impl CommandService for Api {
         let (api, request) = self.call(request)?;
         let (sandbox, command) = api.find_live(request.command).await?;
         command.wait().await?;
-        Ok(Response::new(v1::WaitCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
+        Ok(Response::new(v1::WaitCommandResponse { command: Some(describe(api.caller.role, &sandbox.id, &command)) }))
     }
 
     type ReadOutputStream = Replies<v1::ReadOutputResponse>;
@@ -242,7 +247,11 @@ impl CommandService for Api {
             if request.no_wait { api.find(request.command)? } else { api.find_live(request.command).await? };
         let lossless = request.lossless && api.caller.role != Role::Viewer;
         let follow = if request.no_wait { Follow::No } else { follow(lossless) };
-        let events = output(sandbox, Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?);
+        let events = output(
+            api.caller.role,
+            sandbox,
+            Reader::new(command, [request.stdout_offset, request.stderr_offset], follow)?,
+        );
         Ok(Response::new(events.map_ok(|event| v1::ReadOutputResponse { event: Some(event) }).boxed()))
     }
 
@@ -269,7 +278,7 @@ impl CommandService for Api {
         let (api, request) = self.call(request)?;
         let (sandbox, command) = api.find_live(request.command).await?;
         sandbox.awake(command.kill()).await?;
-        Ok(Response::new(v1::KillCommandResponse { command: Some(describe(&sandbox.id, &command)) }))
+        Ok(Response::new(v1::KillCommandResponse { command: Some(describe(api.caller.role, &sandbox.id, &command)) }))
     }
 
     async fn resize_terminal(&self, request: Request<v1::ResizeTerminalRequest>) -> Reply<v1::ResizeTerminalResponse> {

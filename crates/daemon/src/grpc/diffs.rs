@@ -8,9 +8,10 @@ use tonic::{Request, Response};
 
 use super::{Api, Call, Replies, Reply};
 use crate::{
+    access::Role,
     diff::{self, Change, ProcessChange},
     error::Result,
-    limits,
+    limits, redact,
 };
 
 const PAGE_BYTES: usize = 256 << 10;
@@ -49,9 +50,10 @@ fn file_change(folder: &[u8], change: Change) -> v1::FileChange {
     v1::FileChange { kind: kind.into(), file }
 }
 
-fn process_change(change: ProcessChange) -> v1::ProcessChange {
+fn process_change(role: Role, change: ProcessChange) -> v1::ProcessChange {
     let kind = if change.started { ChangeKind::Added } else { ChangeKind::Removed };
-    let argv = change.command_line.split(|&byte| byte == 0).map(text).collect();
+    let argv: Vec<_> = change.command_line.split(|&byte| byte == 0).map(text).collect();
+    let argv = if role == Role::Viewer { redact::arguments(&argv) } else { argv };
     v1::ProcessChange { kind: kind.into(), pid: change.pid, argv }
 }
 
@@ -80,7 +82,8 @@ impl DiffService for Api {
         let diff::Diff { folder, files, processes } = diff::diff(&self.engine, &self.inspectors, pins, folder).await?;
         let files = pages(files.into_iter().map(move |change| file_change(&folder, change)))
             .map(|files| v1::DiffSnapshotsResponse { files, processes: Vec::new() });
-        let processes = pages(processes.into_iter().map(process_change))
+        let role = api.caller.role;
+        let processes = pages(processes.into_iter().map(move |change| process_change(role, change)))
             .map(|processes| v1::DiffSnapshotsResponse { files: Vec::new(), processes });
         Ok(Response::new(futures::stream::iter(files.chain(processes).map(Ok)).boxed()))
     }

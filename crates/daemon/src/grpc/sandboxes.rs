@@ -8,11 +8,12 @@ use tonic::{Request, Response};
 
 use super::{Api, Attempt, Call, Replies, Reply, paging, policies, replies, wire};
 use crate::{
-    access::Sight,
+    access::{Role, Sight},
     error::{Error, Result, blocking},
     limits::Pairs,
     model::{SandboxState, SnapshotKind},
-    network::{self, Policy},
+    network::{self, Policy, PolicyChange},
+    redact,
     sandbox::{Identity, Order, Receipt, Sandbox, SnapshotWish, Update, View},
 };
 
@@ -39,7 +40,7 @@ fn describe(sandbox: &Identity, view: &View) -> v1::Sandbox {
         limits: Some(meta.caps.into()),
         defaults: Some(meta.profile.defaults.clone().into()),
         labels: meta.labels.clone(),
-        network: Some(network::policy_to_wire(&meta.network)),
+        network: Some(network::policy_to_wire(&sandbox.egress.policy())),
         epoch: meta.epoch,
         snapshot_id: view.head.to_string(),
         create_time: Some(meta.created.into()),
@@ -58,6 +59,14 @@ fn look_up(store: &Store, sight: &Sight, sandbox: &Identity, view: &View) -> v1:
         Err(_) => store.pin(&view.head).and_then(|deleted| sight.parent(store, deleted.snapshot())).ok().flatten(),
     };
     v1::Sandbox { nearest_snapshot_id: wire::text(&nearest), ..describe(sandbox, view) }
+}
+
+/// A viewer gets only the names in the environment.
+fn shown_to(role: Role, mut sandbox: v1::Sandbox) -> v1::Sandbox {
+    if role == Role::Viewer {
+        sandbox.defaults.iter_mut().for_each(|defaults| redact::environment(&mut defaults.env));
+    }
+    sandbox
 }
 
 impl Call {
@@ -81,6 +90,21 @@ impl Call {
     async fn order(&self, id: &str, order: Order) -> Result<Option<v1::Sandbox>> {
         let sandbox = self.using(id)?;
         self.look_up(&sandbox, sandbox.order_within(order, &self.caller.patience).await?.view).await
+    }
+
+    /// Only the parts that change are checked.
+    fn network_change(&self, request: &v1::UpdateSandboxRequest, now: &Policy) -> Result<Option<PolicyChange>> {
+        let Some(mut given) = request.network.clone() else { return Ok(None) };
+        let (keep_rules, keep_secrets) = (request.keep_network_rules, request.keep_network_secrets);
+        if keep_rules {
+            given = v1::NetworkPolicy { secrets: given.secrets, ..Default::default() };
+        }
+        if keep_secrets {
+            given.secrets.clear();
+        }
+        let change = PolicyChange { to: self.network_policy(given, now)?, keep_rules, keep_secrets };
+        self.note.detail(format!("network {}", change.applied_to(now)));
+        Ok(Some(change))
     }
 
     /// A secret that `now` names may have been deleted, and that must not keep a caller from closing the network.
@@ -120,7 +144,8 @@ impl SandboxService for Api {
     async fn get_sandbox(&self, request: Request<v1::GetSandboxRequest>) -> Reply<v1::GetSandboxResponse> {
         let (api, request) = self.call(request)?;
         let sandbox = api.sandbox(&request.sandbox_id)?;
-        Ok(Response::new(v1::GetSandboxResponse { sandbox: api.look_up(&sandbox, sandbox.view()).await? }))
+        let sandbox = api.look_up(&sandbox, sandbox.view()).await?.map(|found| shown_to(api.caller.role, found));
+        Ok(Response::new(v1::GetSandboxResponse { sandbox }))
     }
 
     async fn list_sandboxes(&self, request: Request<v1::ListSandboxesRequest>) -> Reply<v1::ListSandboxesResponse> {
@@ -138,9 +163,10 @@ impl SandboxService for Api {
             }
         }
         found.sort_by(|one, other| one.0.cmp(&other.0));
-        let (store, sight) = (self.engine.store.clone(), api.caller.sight());
-        let items =
-            found.into_iter().map(move |(key, sandbox, view)| Ok((key, look_up(&store, &sight, &sandbox, &view))));
+        let (store, sight, role) = (self.engine.store.clone(), api.caller.sight(), api.caller.role);
+        let items = found
+            .into_iter()
+            .map(move |(key, sandbox, view)| Ok((key, shown_to(role, look_up(&store, &sight, &sandbox, &view)))));
         let (sandboxes, next_page_token) = blocking(move || paging::page(items, request.page_size)).await?;
         Ok(Response::new(v1::ListSandboxesResponse { sandboxes, next_page_token }))
     }
@@ -151,7 +177,7 @@ impl SandboxService for Api {
         let update = Update {
             lifecycle: request.lifecycle.map(policies::lifecycle).transpose()?,
             checkpoints: request.checkpoints.map(policies::checkpoints).transpose()?,
-            network: request.network.map(|policy| api.network_policy(policy, &now.network)).transpose()?,
+            network: api.network_change(&request, &now.network)?,
             renew: None,
         };
         let sandbox = api.order(&request.sandbox_id, Order::Update(update)).await?;

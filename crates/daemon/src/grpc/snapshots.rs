@@ -76,7 +76,7 @@ fn describe(engine: &Engine, sight: &Sight, snapshot: &Snapshot) -> Result<v1::S
         create_time: Some(snapshot.created.into()),
         expire_time: snapshot.expires.map(Into::into),
         cold_only_reason: wire::text(&engine.runtime.to_restore(&meta).err()),
-        commands: meta.history.after(before).to_vec(),
+        commands: meta.history.after(before),
         command_count: meta.history.total.saturating_sub(before),
         git_commit: meta.git_commit,
         size: Some(meta.profile.size.into()),

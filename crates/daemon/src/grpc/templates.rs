@@ -6,9 +6,11 @@ use tonic::{Request, Response, Streaming};
 
 use super::{Api, Call, Reply, paging, upload::next_part, wire};
 use crate::{
+    access::Role,
     error::{Error, Reason, Result, detached},
     limits,
     model::{self, Defaults, Profile, SnapshotMeta, Start, TemplateMeta, TemplateOptions},
+    redact,
 };
 
 /// Text that is no valid name is the name of no template.
@@ -38,6 +40,17 @@ fn describe(template: &Template) -> Result<v1::Template> {
         }),
         cached,
     })
+}
+
+/// A viewer gets no credentials.
+fn shown_to(role: Role, mut template: v1::Template) -> v1::Template {
+    if role == Role::Viewer {
+        template.defaults.iter_mut().for_each(|defaults| redact::environment(&mut defaults.env));
+        if let Some(start) = &mut template.start {
+            (start.argv, start.ready_argv) = (redact::arguments(&start.argv), redact::arguments(&start.ready_argv));
+        }
+    }
+    template
 }
 
 fn check_image_size(bytes: u64) -> Result<()> {
@@ -201,15 +214,17 @@ impl TemplateService for Api {
 
     async fn get_template(&self, request: Request<v1::GetTemplateRequest>) -> Reply<v1::GetTemplateResponse> {
         let (api, request) = self.call(request)?;
-        Ok(Response::new(v1::GetTemplateResponse { template: Some(api.template(&request.name).await?) }))
+        let template = shown_to(api.caller.role, api.template(&request.name).await?);
+        Ok(Response::new(v1::GetTemplateResponse { template: Some(template) }))
     }
 
     async fn list_templates(&self, request: Request<v1::ListTemplatesRequest>) -> Reply<v1::ListTemplatesResponse> {
         let (api, request) = self.call(request)?;
         let (after, rows) = (paging::after::<Name>(&request.page_token)?, paging::rows(request.page_size));
+        let role = api.caller.role;
         let found =
             self.engine.with_store(move |store| store.templates(&api.caller.tenant, after.as_ref(), rows)).await?;
-        let items = found.iter().map(|template| Ok((&template.name, describe(template)?)));
+        let items = found.iter().map(|template| Ok((&template.name, shown_to(role, describe(template)?))));
         let (templates, next_page_token) = paging::page(items, request.page_size)?;
         Ok(Response::new(v1::ListTemplatesResponse { templates, next_page_token }))
     }

@@ -10,7 +10,7 @@ use std::{collections::HashMap, path::Path, sync::Arc};
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use sandtree_net::{Action, Authority, Ceiling, Outcome, Outside, Owner, Ranges, Secret, Share, UpstreamProxy};
-pub use sandtree_net::{Attachment, Egress, Policy};
+pub use sandtree_net::{Attachment, Egress, Policy, PolicyChange};
 use sandtree_store::Tenant;
 use serde::{Deserialize, Serialize};
 pub use vault::{Kept, Vault};

@@ -68,7 +68,11 @@ impl Entry {
     /// For an entry that is read back. An earlier release hid less.
     pub(super) fn redact_stored(entry: &mut AuditEntry) {
         let is_command = entry.kind() == AuditKind::Command;
-        entry.detail = if is_command { redact::stored_line(&entry.detail) } else { redact::detail(&entry.detail) };
+        entry.detail = if is_command {
+            redact::stored_line(&entry.detail, redact::DETAIL_BYTES)
+        } else {
+            redact::detail(&entry.detail)
+        };
         for text in [&mut entry.sandbox_id, &mut entry.target, &mut entry.result] {
             *text = redact::name(text);
         }

@@ -103,8 +103,8 @@ pub fn command_line(argv: &[String], limit: usize) -> String {
 }
 
 /// For a command line that this release or an earlier one stored. One with nothing to hide stays as it is.
-pub fn stored_line(line: &str) -> String {
+pub fn stored_line(line: &str, limit: usize) -> String {
     let argv = unquoted(line);
     let clean = arguments(&argv);
-    if clean == argv { line.into() } else { cut(quoted(&clean), DETAIL_BYTES) }
+    if clean == argv { line.into() } else { cut(quoted(&clean), limit) }
 }

@@ -6,6 +6,10 @@ fn line(argv: &[&str]) -> String {
     command_line(&argv.iter().map(ToString::to_string).collect::<Vec<_>>(), DETAIL_BYTES)
 }
 
+fn stored(line: &str) -> String {
+    stored_line(line, DETAIL_BYTES)
+}
+
 /// Each text, and what is recorded of it.
 const CREDENTIALS: [(&str, &str); 31] = [
     ("echo sandtree_a1a1a1a1a1a1a1a1a1a1; ls", "echo ***; ls"),
@@ -53,10 +57,10 @@ fn what_looks_like_a_credential_is_hidden() {
 fn a_stored_line_loses_what_a_new_one_would_and_no_more() {
     for (given, recorded) in CREDENTIALS {
         let [old, new] = [given, recorded].map(|script| quoted(&["sh", "-c", script].map(String::from)));
-        assert_eq!([line(&["sh", "-c", given]), stored_line(&old), stored_line(&new)], [&*new; 3]);
+        assert_eq!([line(&["sh", "-c", given]), stored(&old), stored(&new)], [&*new; 3]);
     }
-    assert_eq!(stored_line("sh -c 'echo cut..."), "sh -c 'echo cut...");
-    assert_eq!(stored_line(r"sh -c 'A='\''cut in th..."), "sh -c A=***");
+    assert_eq!(stored("sh -c 'echo cut..."), "sh -c 'echo cut...");
+    assert_eq!(stored(r"sh -c 'A='\''cut in th..."), "sh -c A=***");
 }
 
 #[test]

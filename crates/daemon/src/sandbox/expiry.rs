@@ -12,7 +12,7 @@ use super::{Driver, Order, Sandbox, View};
 use crate::{
     error::{Error, Reason, Result},
     model::{CheckpointPolicy, Expiry, Lifecycle, SandboxMeta, SandboxState},
-    network::Policy,
+    network::PolicyChange,
     ops::EventKind,
 };
 
@@ -108,7 +108,7 @@ impl Drop for InUse {
 pub struct Update {
     pub lifecycle: Option<Lifecycle>,
     pub checkpoints: Option<CheckpointPolicy>,
-    pub network: Option<Policy>,
+    pub network: Option<PolicyChange>,
     /// Starts the lifetime again, and may replace it.
     pub renew: Option<Option<Duration>>,
 }
@@ -153,14 +153,15 @@ impl Driver {
             meta.renew();
         }
         meta.checkpoints = update.checkpoints.unwrap_or(meta.checkpoints);
-        meta.network = update.network.clone().unwrap_or(meta.network);
+        let network = update.network.as_ref().map(|change| change.applied_to(&meta.network));
+        meta.network = network.clone().unwrap_or(meta.network);
         // A power cut can lose a plain renewal, which the grace makes up for.
         self.save(meta, update.renew != Some(None)).await?;
 
         let changed = |policy| self.parts.event(EventKind::PolicyChanged).target(policy);
-        if let Some(policy) = update.network {
-            let text = policy.to_string();
+        if let Some(policy) = network {
             self.parts.egress.set_policy(policy);
+            let text = self.parts.egress.policy().to_string();
             self.parts.note(format!("its network policy is now {text}"));
             self.engine.ops.event(changed("network").detail(&text));
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, Reason, Result},
-    model, redact,
+    history, model,
 };
 
 /// In hex and with the undone commands, they must fit a request's result.
@@ -45,7 +45,7 @@ impl Receipt {
         let Record { kept, undone, side_effects } = model::decode(text)?;
         let side_effects = hex::decode(side_effects).ok().and_then(|bytes| SideEffects::decode(&bytes[..]).ok());
         let side_effects = side_effects.ok_or_else(|| Error::new(Reason::Damaged, "unreadable side effects"))?;
-        Ok(Self { kept, undone: undone.iter().map(|line| redact::stored_line(line)).collect(), side_effects })
+        Ok(Self { kept, undone: history::redacted(&undone), side_effects })
     }
 }
 
@@ -54,7 +54,6 @@ mod tests {
     use sandtree_proto::v1::SideEffect;
 
     use super::*;
-    use crate::history;
 
     #[test]
     fn a_record_fits_the_store_and_says_when_it_is_incomplete() {

@@ -35,7 +35,7 @@ impl Driver {
                 to.id()
             ))
         })?;
-        self.roll_back(to, request, Receipt { kept, undone: history.after(total).to_vec(), ..Receipt::default() }).await
+        self.roll_back(to, request, Receipt { kept, undone: history.after(total), ..Receipt::default() }).await
     }
 
     /// A failed sandbox has no state to take a snapshot of.

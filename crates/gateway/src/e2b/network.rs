@@ -74,8 +74,7 @@ pub async fn update(
     Json(rules): Json<Rules>,
 ) -> Result<StatusCode> {
     let (policy, sandbox) = (rules.policy(&face.settings.network)?, caller.client.sandbox(id));
-    let secrets = sandbox.info().await?.network.unwrap_or_default().secrets;
-    sandbox.update(UpdateOptions::default().network(NetworkPolicy { secrets, ..policy })).await?;
+    sandbox.update(UpdateOptions::default().network_rules(policy)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
