@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 from images import busybox, oci_layout, write
+from stand_in import refuse
 from support import REPOSITORY
+
+from sandtree._proto import rpc
 
 pytestmark = pytest.mark.full
 
@@ -104,6 +107,30 @@ def test_a_fault_of_the_sandbox_is_an_error_of_the_trial_and_no_reward(harbor, c
     assert failures == {"memory": "MemoryLimitExceededError", "crash": "HealthcheckError"}
     assert [trial["verifier_result"] for trial in trials.values()] == [None, None]
     assert client.sandboxes(labels={"framework": "harbor"}) == []
+
+
+FILE_CALLS = """
+import asyncio, sys
+from sandtree import AsyncClient
+from sandtree.harbor import SandtreeEnvironment
+
+async def main():
+    environment = object.__new__(SandtreeEnvironment)
+    async with AsyncClient(sys.argv[1], "t") as client:
+        environment._sandbox = client.sandbox("box")
+        calls = environment.is_file("/a", "0"), environment.download_file("/a", "a")
+        print(*(type(error).__name__ for error in await asyncio.gather(*calls, return_exceptions=True)))
+
+asyncio.run(main())
+"""
+
+
+def test_a_machine_that_fails_under_a_file_call_gives_the_error_that_harbor_does_not_grade(python, stand_in, tmp_path):
+    for call, shape in ((rpc.STAT_FILE, "unary_unary"), (rpc.READ_FILE, "unary_stream")):
+        stand_in.serve(call, lambda _, context: refuse(context, "SANDBOX_FAILED", "FAILED_PRECONDITION"), shape)
+    env = os.environ | {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(tmp_path)}
+    printed = subprocess.check_output([python, "-c", FILE_CALLS, stand_in.url], cwd=tmp_path, env=env, text=True)
+    assert printed.split() == ["RuntimeRequestError"] * 2
 
 
 def test_a_task_that_cant_run_here_fails_alone_and_says_why(harbor, client, tmp_path):

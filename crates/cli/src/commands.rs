@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sandtree_client::{Client, OutputOptions, proto};
 
 use crate::{
@@ -79,7 +79,9 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Output { target, follow, stdout_offset, stderr_offset } => {
             let options = OutputOptions::default().offsets(stdout_offset, stderr_offset);
             let options = if follow { options } else { options.no_wait() };
-            exec::print_output(target.find(client).await?.output(options)).await?;
+            let printed = exec::print_output(target.find(client).await?.output(options)).await?;
+            // Or a file that the output was sent to would pass for whole.
+            ensure!(!printed.stdout_lost_middle, "bytes are missing from the middle of the command's output");
         }
         Command::Attach(target) => return attach(target.find(client).await?).await,
         Command::Signal { target, signal } => target.find(client).await?.signal(signal).await?,

@@ -118,6 +118,24 @@ fn each_ending_has_its_exit_code_and_its_words() {
 }
 
 #[test]
+fn reading_output_that_lost_its_middle_fails_after_printing_the_rest() {
+    let after_gap = |offset| proto::Output { dropped_bytes: 7, ..stdout(offset, "z") };
+    for (outputs, code, text) in [(vec![stdout(0, "a"), after_gap(8)], 125, "az"), (vec![after_gap(7)], 0, "z")] {
+        let server = Script::default()
+            .unary("GetCommand", |_: GetCommandRequest| Ok(GetCommandResponse { command: Some(command(None)) }))
+            .stream("ReadOutput", move |_: ReadOutputRequest| {
+                let events = outputs.clone().into_iter().map(read_output_response::Event::Output);
+                stream::iter(events.map(|event| Ok(ReadOutputResponse { event: Some(event) })))
+            })
+            .serve();
+        let mut read = Command::new(env!("CARGO_BIN_EXE_sandtree"));
+        read.env("SANDTREE_URL", server.url()).env("SANDTREE_TOKEN", "token");
+        let ran = read.args(["commands", "output", "sb-1", "c1"]).output().unwrap();
+        assert_eq!((ran.status.code(), &ran.stdout[..]), (Some(code), text.as_bytes()), "{ran:?}");
+    }
+}
+
+#[test]
 fn a_usage_error_and_a_missing_daemon_are_our_failures() {
     let (mut server, _) = serve(stream::pending);
     assert_eq!(finish(exec(&server, &["--timeout", "soon"]).spawn().unwrap()).0, 125);

@@ -234,7 +234,7 @@ async fn command(
 ) -> Reply {
     let vm = face.vm(&name).await?;
     // One stream, and no time-out, as Arrakis has it.
-    let options = CommandOptions::new(["sh", "-c", r#"exec bash -c "$0" 2>&1"#, &cmd]).background();
+    let options = CommandOptions::new(["sh", "-c", r#"exec bash -c "$0" 2>&1"#, &cmd]).background().allow_cut();
     if blocking == Some(false) {
         return Ok(Json(json!({"output": format!("started in the background as {}", vm.start(options).await?.id())})));
     }

@@ -180,18 +180,22 @@ class SandtreeEnvironment(BaseEnvironment):
         return ExecResult(stdout=result.stdout_excerpt, stderr=result.stderr, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._files.upload(source_path, target_path)
+        with _without_reward():
+            await self._files.upload(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._files.upload_folder(source_dir, target_dir)
+        with _without_reward():
+            await self._files.upload_folder(source_dir, target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         Path(target_path).parent.mkdir(parents=True, exist_ok=True)
-        await self._files.download(source_path, target_path)
+        with _without_reward():
+            await self._files.download(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         # Harbor reads and writes in these folders, and would follow an agent's link to any file of this machine.
-        await self._files.download_folder(source_dir, target_dir, outward_links=False)
+        with _without_reward():
+            await self._files.download_folder(source_dir, target_dir, outward_links=False)
 
     async def is_dir(self, path: str, user: str | int | None = None) -> bool:
         return await self._kind(path, user) == FileKind.FOLDER
@@ -200,7 +204,8 @@ class SandtreeEnvironment(BaseEnvironment):
         return await self._kind(path, user) == FileKind.FILE
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        await self.sandbox.update(network=self._rules(network_policy))
+        with _without_reward():
+            await self.sandbox.update(network=self._rules(network_policy))
 
     def _validate_definition(self) -> None:
         definition.require_agent_environment_definition(
@@ -247,6 +252,7 @@ class SandtreeEnvironment(BaseEnvironment):
 
     async def _kind(self, path: str, user: str | int | None) -> FileKind | None:
         try:
-            return (await self.sandbox.files.as_user(self._user(user)).stat(path, follow_links=True)).kind
+            with _without_reward():
+                return (await self.sandbox.files.as_user(self._user(user)).stat(path, follow_links=True)).kind
         except errors.GuestOSError:
             return None

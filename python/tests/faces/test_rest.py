@@ -61,7 +61,8 @@ def test_limits_end_an_execution_and_are_reported(http):
     late = run(http, "sleep 1000", limits={**WARM, "timeout_seconds": 0.5})
     assert (late["status"], kinds(late)) == ("timeout", ["time_limit"])
     flood = run(http, "seq 100000")
-    assert (flood["status"], len(flood["stdout"]), kinds(flood)) == ("completed", 256 << 10, ["output_limit"])
+    assert (flood["status"], flood["truncated"], kinds(flood)) == ("completed", True, ["output_limit"])
+    assert flood["stdout"][256 << 10 :] == "\n[the rest of this output was dropped, since there was too much]\n"
     for wrong in (body("a" * 1_000_001), body("", "cobol"), body("", limits={"cpu_cores": 33}), body("", extra=1)):
         answer = http.post("/run", json=wrong)
         assert (answer.status_code, bool(answer.json()["error"])) == (400, True)

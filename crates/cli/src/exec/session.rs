@@ -72,7 +72,9 @@ impl Session {
         let signal = tokio::select! {
             biased;
             signal = stops.next() => signal,
-            result = &mut output => return Ok(Outcome::Ended(result?.context("the output stopped with no end")?)),
+            printed = &mut output => {
+                return Ok(Outcome::Ended(printed?.result.context("the output stopped with no end")?));
+            }
             escaped = input => return escaped.map(|()| Outcome::Escaped),
             failed = resizes => match failed? {},
         };
@@ -102,8 +104,17 @@ pub async fn end_command(end: impl Future<Output = sandtree_client::Result<()>>,
     print::note(format_args!("the command may still be running: {why}\n`sandtree commands ls ID` shows it."));
 }
 
-/// Copies a command's output to ours, and gives its result if the events include its end.
-pub async fn print_output(mut events: Events) -> Result<Option<CommandResult>> {
+#[derive(Default)]
+pub struct Printed {
+    /// If the events included the command's end.
+    pub result: Option<CommandResult>,
+    /// A missing start does not count: a command that came with a snapshot never has its earlier output.
+    pub stdout_lost_middle: bool,
+}
+
+/// Copies a command's output to ours.
+pub async fn print_output(mut events: Events) -> Result<Printed> {
+    let (mut printed, mut has_begun) = (Printed::default(), false);
     let mind_the_gap = |dropped: u64, stream: &str| {
         if dropped > 0 {
             print::note(format_args!("{dropped} bytes of {stream} were dropped here"));
@@ -113,17 +124,19 @@ pub async fn print_output(mut events: Events) -> Result<Option<CommandResult>> {
         match event {
             Event::Stdout(output) => {
                 mind_the_gap(output.dropped_bytes, "standard output");
+                printed.stdout_lost_middle |= has_begun && output.dropped_bytes > 0;
+                has_begun |= !output.data.is_empty();
                 print::stdout(output.data).await?;
             }
             Event::Stderr(output) => {
                 mind_the_gap(output.dropped_bytes, "standard error");
                 print::stderr(output.data).await?;
             }
-            Event::Ended(command) => return Ok(command.result),
+            Event::Ended(command) => printed.result = command.result,
             _ => {}
         }
     }
-    Ok(None)
+    Ok(printed)
 }
 
 pub fn explain(error: sandtree_client::Error) -> anyhow::Error {

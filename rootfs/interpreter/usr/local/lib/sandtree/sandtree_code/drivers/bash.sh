@@ -35,9 +35,13 @@ __sandtree_read() {
 # A fork or a new sandbox has a new host name, and a rollback keeps the old one. Bash has no way to see an assignment
 # to RANDOM, so the code's text is searched for one.
 __sandtree_reseed_in_fork() {
-    local before=$__sandtree_host
+    local before=$__sandtree_host noise
     IFS= TMOUT=0 builtin read -r __sandtree_host </proc/sys/kernel/hostname
-    [[ $__sandtree_host == "$before" || $__sandtree_seeded ]] || RANDOM=$SRANDOM
+    if [[ $__sandtree_host != "$before" && ! $__sandtree_seeded ]]; then
+        # Bash has SRANDOM only since 5.1.
+        IFS= TMOUT=0 builtin read -r noise </proc/sys/kernel/random/uuid
+        RANDOM=$((16#${noise:0:8}))
+    fi
     [[ " $__sandtree_field" != *[![:alnum:]_]RANDOM=* ]] || __sandtree_seeded=yes
 }
 
