@@ -44,8 +44,22 @@ impl Sandbox {
         Files::new(self.connection.clone(), proto::FileRef { sandbox_id: self.id.clone(), ..Default::default() })
     }
 
-    /// Runs a command to its end and collects its output. A non-zero exit code or a time-out is no error.
-    pub async fn run(&self, mut options: CommandOptions) -> Result<RunResult> {
+    /// Runs a command to its end and collects its output. A non-zero exit code, or a time-out that `options` sets,
+    /// is no error. Reaching the sandbox's default time-out is [`Error::TimedOut`], and standard output that is not
+    /// whole is [`Error::OutputCut`].
+    pub async fn run(&self, options: CommandOptions) -> Result<RunResult> {
+        let (chose_timeout, allow_cut) = (options.spec.timeout.is_some(), options.allow_cut);
+        let ran = self.feed_and_collect(options).await?;
+        if ran.timed_out() && !chose_timeout {
+            Err(Error::TimedOut)
+        } else if ran.stdout.dropped_bytes > 0 && !allow_cut {
+            Err(Error::OutputCut { exit_code: ran.exit_code(), dropped_bytes: ran.stdout.dropped_bytes })
+        } else {
+            Ok(ran)
+        }
+    }
+
+    async fn feed_and_collect(&self, mut options: CommandOptions) -> Result<RunResult> {
         let rest = options.stdin.split_off(options.stdin.len().min(MAX_CHUNK_BYTES));
         // The caller gets no handle to close the input with.
         options.spec.open_stdin = !rest.is_empty();
