@@ -88,6 +88,27 @@ async fn ignored_files_stay_on_their_side_and_a_rollback_undoes_only_the_sandbox
 }
 
 #[tokio::test]
+async fn a_rollback_keeps_the_users_later_edit_of_a_file_that_the_sandbox_changed_last() {
+    let pair = Pair::new().await;
+    pair.here("echo 0 | tee early late");
+    pair.sync();
+    pair.here("echo mine > early");
+    pair.sync();
+    // Sync never sees this version.
+    pair.there("echo good >> early").await;
+    let snapshot = pair.sandbox.snap().await;
+    pair.there("echo bad >> early").await;
+    pair.here("echo mine > late");
+    pair.sync();
+    pair.there("echo theirs >> late").await;
+    pair.sync();
+
+    pair.sandbox.rollback(&snapshot).await.unwrap();
+    assert!(pair.sync().contains("conflict late: "));
+    pair.both_have("early:good early:mine late.conflict-1:0 late:mine late:theirs").await;
+}
+
+#[tokio::test]
 async fn no_write_in_the_sandbox_is_lost_to_an_open_file_or_an_unchanged_time() {
     let pair = Pair::new().await;
     pair.here("echo 0 | tee replaced removed disguised");

@@ -67,7 +67,7 @@ impl Applier<'_> {
             // A conflict copy is new on both sides. It counts as the user's, so that no rollback removes it.
             let (received, sent) = (step.changes_content(Side::Local), step.changes_content(Side::Remote));
             if received || sent || step.want.is_none() {
-                self.state.origins.record(step, received && !sent);
+                self.state.origins.record(step, received && !sent, self.scan);
             }
             match &step.want {
                 Some(want) => self.state.base.insert(step.path.clone(), want.clone()),

@@ -262,7 +262,7 @@ impl Syncer {
         if !base.is_empty() {
             print::note("the sandbox was rolled back, so its changes are undone here too, and yours are sent again");
         }
-        origins.spare_local_work(base, &scan.local.tree, &scan.remote.tree);
+        origins.spare_local_work(base, scan);
         self.trash.forget_received();
         self.state.epoch = epoch;
         self.store.save(&self.state)
