@@ -4,6 +4,7 @@ import { test } from "node:test";
 
 import { Sandbox as Notebook } from "@e2b/code-interpreter";
 import { CommandExitError, FileNotFoundError, Sandbox, SandboxNotFoundError, Template, TimeoutError } from "e2b";
+import { Sandbox as OldestSandbox } from "e2b-oldest";
 
 for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL"]) assert.match(process.env[name] ?? "", /^http:\/\/127\.0\.0\.1:/);
 const timeoutMs = 3_600_000;
@@ -49,6 +50,22 @@ test("a sandbox's life", async () => {
   assert.equal(await Sandbox.deleteSnapshot(snapshotId), true);
   await assert.rejects(Sandbox.connect(sandbox.sandboxId), SandboxNotFoundError);
 });
+
+for (const [age, Client] of [["oldest", OldestSandbox], ["newest", Sandbox]]) {
+  test(`the common calls of the ${age} client in the documented range`, async () => {
+    const metadata = { age };
+    const made = await Client.create({ timeoutMs, metadata, envs: { PATH: "/own:/usr/bin" } });
+    await made.files.write("note", "kept");
+    await made.betaPause();
+    const sandbox = await Client.connect(made.sandboxId, { timeoutMs });
+    assert.equal((await sandbox.commands.run("cat note; echo $PATH")).stdout, "kept/own:/usr/bin\n");
+    assert.equal(await sandbox.files.read("note"), "kept");
+    await sandbox.setTimeout(timeoutMs);
+    const listed = await Client.list({ query: { metadata } }).nextItems();
+    assert.deepEqual(listed.map((it) => it.sandboxId), [made.sandboxId]);
+    await sandbox.kill();
+  });
+}
 
 test("a template's build", async (t) => {
   await Template.build(Template().fromBaseImage().copy("package.json", "/srv/").runCmd("cp /srv/package.json own"), "from-npm");

@@ -31,9 +31,10 @@ def use_a_sandbox() -> None:
 def build_a_template() -> None:
     name = f"t{uuid.uuid4().hex}"
     template = e2b.Template().from_template("base").set_envs({"PATH": "/built:/usr/bin"}).run_cmd("echo $PATH >seen")
-    e2b.Template.build(template, alias=name)
+    start = template.set_start_cmd("echo $PATH >started; sleep 1000", "test -s started")
+    e2b.Template.build(start, alias=name)
     with e2b.Sandbox.create(name) as sandbox:
-        assert sandbox.commands.run("cat seen; echo $PATH").stdout == "/built:/usr/bin\n" * 2
+        assert sandbox.commands.run("cat seen started; echo $PATH").stdout == "/built:/usr/bin\n" * 3
 
 
 def run_code() -> None:

@@ -14,7 +14,7 @@ use sandtree_client::{
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncSeekExt, BufReader};
 
-use super::{Face, Rest, snapshots, templates::Build};
+use super::{Face, Rest, login, snapshots, templates::Build};
 use crate::{
     caller::Caller,
     failure::{Failure, Result},
@@ -154,8 +154,8 @@ impl Workshop<'_> {
         }
         let argv = |command: &Option<String>| {
             let Some(command) = command else { return Vec::new() };
-            let variables = self.variables.iter().map(|(name, value)| format!("{name}={value}"));
-            let shell = ["sh", "-c", LOGIN_SHELL, command].map(String::from);
+            let (shell, added) = self.login_shell(command);
+            let variables = self.variables.iter().chain(&added).map(|(name, value)| format!("{name}={value}"));
             ["env".into(), "--".into()].into_iter().chain(variables).chain(shell).collect()
         };
         let start = proto::Start {
@@ -181,12 +181,9 @@ impl Workshop<'_> {
         let user = self.defaults.user.clone();
         match (&step.r#type[..], &arguments[..]) {
             ("RUN", [command, ..]) => {
-                self.run(
-                    CommandOptions::new(["sh", "-c", LOGIN_SHELL, &guard_downloads(command)])
-                        .user(given(1).unwrap_or(&user))
-                        .cwd(&self.defaults.cwd),
-                )
-                .await?
+                let (shell, added) = self.login_shell(&guard_downloads(command));
+                let options = CommandOptions::new(shell).user(given(1).unwrap_or(&user)).cwd(&self.defaults.cwd);
+                self.run(added.into_iter().fold(options, |options, (name, value)| options.env(name, value))).await?;
             }
             ("COPY", [source, target, ..]) => {
                 let staged = self.stage(&step.files_hash).await?;
@@ -219,6 +216,15 @@ impl Workshop<'_> {
         Ok(())
     }
 
+    /// The arguments that run a command in a login shell, and the variables that keep the template's `PATH` there.
+    fn login_shell(&self, command: &str) -> ([String; 4], BTreeMap<String, String>) {
+        let (mut shell, mut added) = (["sh", "-c", LOGIN_SHELL, command].map(String::from), BTreeMap::new());
+        if let Some(path) = self.defaults.env.get("PATH") {
+            login::Login::Command.keep_path(path, &mut shell, &mut added);
+        }
+        (shell, added)
+    }
+
     fn env(&self) -> BTreeMap<String, String> {
         self.defaults.env.clone().into_iter().chain(self.variables.clone()).collect()
     }
@@ -233,6 +239,7 @@ impl Workshop<'_> {
         let (ticket, file) = claimed.ok_or_else(|| Failure::invalid("the step's files were not uploaded"))?;
         let (folder, files) = (format!("/{}", crate::new_id(".copy")), self.sandbox.files().user("root"));
         let unpack = async {
+            let files = files.expecting_bytes(file.metadata()?.len());
             let mut archive = BufReader::with_capacity(1 << 16, tokio::fs::File::from(file));
             archive.seek(SeekFrom::Start(0)).await?;
             Ok::<_, io::Error>(match archive.fill_buf().await?.starts_with(b"\x1f\x8b") {
