@@ -23,12 +23,14 @@ use crate::{
     sync::rules::{self, MAX_RULES_BYTES, Rules},
 };
 
-/// All but what git ignores.
-pub fn pack(folder: &Path, file: NamedTempFile) -> Result<TempPath> {
+/// All but what git ignores and Sandtree's home, which holds the token.
+pub fn pack(folder: &Path, home: &Path, file: NamedTempFile) -> Result<TempPath> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     let (mut tar, mut bytes) = (tar::Builder::new(BufWriter::new(file.as_file())), 0);
     tar.follow_symlinks(false);
-    let rules = Rules::open(&folder.canonicalize()?)?;
+    let (root, home) = (folder.canonicalize()?, home.canonicalize()?);
+    ensure!(root != home, "{} holds Sandtree's own state", folder.display());
+    let rules = Rules::open(&root)?;
     rules.note_if_all_is_ignored();
     let mut waiting = vec![(PathBuf::new(), rules)];
     while let Some((inner, rules)) = waiting.pop() {
@@ -36,7 +38,7 @@ pub fn pack(folder: &Path, file: NamedTempFile) -> Result<TempPath> {
         for entry in fs::read_dir(&at).with_context(|| format!("can't list {}", at.display()))? {
             let entry = entry?;
             let (name, metadata) = (entry.file_name(), entry.metadata()?);
-            if rules.ignore(&name, metadata.is_dir()) {
+            if rules.ignore(&name, metadata.is_dir()) || root.join(&inner).join(&name) == home {
                 continue;
             }
             bytes += metadata.len() + 512;
@@ -154,9 +156,10 @@ mod tests {
     fn what_git_ignores_is_not_sent_and_what_it_tracks_is() {
         let top = tempfile::tempdir().unwrap();
         let script = r"git init -q; mkdir -p app/out; printf '.env\nout/\n' > .gitignore; echo key > .git/info/exclude
-            cd app; touch .env key main out/built out/tracked; git add -f out/tracked";
+            cd app; mkdir home; touch home/token .env key main out/built out/tracked; git add -f out/tracked";
         sh(top.path(), script);
-        let archive = pack(&top.path().join("app"), NamedTempFile::new().unwrap()).unwrap();
+        let archive =
+            pack(&top.path().join("app"), &top.path().join("app/home"), NamedTempFile::new().unwrap()).unwrap();
         assert_eq!(sh(top.path(), &format!("tar tf {} | sort | xargs", archive.display())), "main out out/tracked");
     }
 

@@ -321,7 +321,7 @@ async fn start(client: &Client, home: &Home, settings: Settings, args: &Args) ->
     let (id, flags) = (new_job_id(), args.flags()?);
     let draft = kept::draft(home, &id)?;
     let agent = flags.open_agent(client, home, settings, draft.path())?;
-    let archive = args.job.dir.as_deref().map(|dir| folder::pack(dir, agent.draft()?)).transpose()?;
+    let archive = args.job.dir.as_deref().map(|dir| folder::pack(dir, home.root(), agent.draft()?)).transpose()?;
     agent.schedule(&id, Owner::Agent, &args.spec(), archive).await.map_err(|failure| anyhow!(failure.message))?;
     // These would otherwise fail only after a long wait, or at the job's end.
     client.caller().await?;
