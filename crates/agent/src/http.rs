@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc};
 use axum::{
     Json, Router,
     body::Body,
-    extract::{DefaultBodyLimit, FromRequest, Multipart, Path, Query, Request, State},
+    extract::{DefaultBodyLimit, Path, Query, Request, State},
     http::{HeaderMap, StatusCode, Uri, header},
     middleware,
     response::{IntoResponse, Response, Sse, sse},
@@ -17,6 +17,7 @@ use sandtree_client::{PreviewOptions, Role};
 use sandtree_service::{
     caller::{self, Caller},
     failure::{self, Failure, Result},
+    request::Form,
     server,
 };
 use serde::Deserialize;
@@ -78,6 +79,7 @@ fn too_large(what: &str) -> Failure {
 fn spec(body: &[u8], is_json: bool) -> Result<Spec> {
     let text = str::from_utf8(body).map_err(|_| Failure::invalid("the job is not UTF-8 text"))?;
     if is_json || text.trim_start().starts_with('{') {
+        sandtree_service::json::check(body)?;
         return serde_json::from_str(text)
             .map_err(|error| Failure::invalid(format!("the job's JSON: {}", one_line(&error.to_string(), 500))));
     }
@@ -86,9 +88,9 @@ fn spec(body: &[u8], is_json: bool) -> Result<Spec> {
 
 async fn form(agent: &Agent, request: Request) -> Result<(Spec, Option<TempPath>)> {
     let malformed = |error: axum::extract::multipart::MultipartError| Failure::new(error.status(), error.body_text());
-    let mut parts = Multipart::from_request(request, &()).await.map_err(|error| Failure::invalid(error.body_text()))?;
+    let mut parts = Form::open(request).await?;
     let (mut job, mut archive) = (Vec::new(), None);
-    while let Some(mut part) = parts.next_field().await.map_err(malformed)? {
+    while let Some(mut part) = parts.next_part().await? {
         match part.name() {
             Some("job") if job.is_empty() => {
                 while let Some(chunk) = part.chunk().await.map_err(malformed)? {

@@ -120,6 +120,8 @@ def test_jobs_queue_are_their_tenants_own_and_can_be_cancelled_and_removed(agent
         ({"json": {"task": "a", "project": {"archive": "", "git": "http://git.test"}}}, 400, "not both"),
         ({"files": {"other": b""}}, 400, "one part `job`"),
         ({"content": b" " * (16 << 20) + b"a"}, 413, "16 MiB"),
+        ({"json": {"task": "a", "protect": [""] * 50_001}}, 413, "50000 values"),
+        ({"content": bytes(16 << 20), "headers": {"Content-Type": "multipart/form-data; boundary=b"}}, 413, "no part"),
     ],
 )
 def test_a_bad_job_is_refused_with_its_cause(agent, jobs, request_, status, words):
