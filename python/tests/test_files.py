@@ -188,6 +188,7 @@ def test_an_upload_that_cannot_fit_is_refused_before_it_fills_the_disk(box, uniq
             lambda: box.files.write(unique, file),
             lambda: box.files.upload_archive(file, "."),
             lambda: box.files.upload_folder(many, "."),
+            lambda: box.files.upload_folder(many, f"{unique}/inner"),
         ):
             with pytest.raises(OSError, match=r"it needs 102\d\d\d MiB") as refused:
                 upload()
@@ -195,4 +196,4 @@ def test_an_upload_that_cannot_fit_is_refused_before_it_fills_the_disk(box, uniq
         for source in (large, f"{many}/.", "-"):
             ran = subprocess.run([PROGRAM, "cp", source, f"{box.id}:{unique}"], stdin=file, capture_output=True)
             assert b"it needs 102" in ran.stderr, source
-            box.run(f"rm -df {unique}")
+    assert not box.files.exists(unique)

@@ -75,6 +75,7 @@ async fn bring_project(job: &Job, sandbox: &Sandbox, archive: &Path) -> Result<(
         must(sandbox, "clone the project", in_time(CommandOptions::new(argv).env("GIT_TERMINAL_PROMPT", "0"))).await?;
     } else if tokio::fs::try_exists(archive).await? {
         machines::files(sandbox)
+            .expecting_bytes(tokio::fs::metadata(archive).await?.len())
             .write_from(UPLOADED, tokio::fs::File::open(archive).await?, WriteOptions::default())
             .await?;
         must(sandbox, "unpack the project's archive", in_time(CommandOptions::new(["sh", "-c", UNPACK, UPLOADED])))

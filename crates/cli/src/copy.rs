@@ -4,10 +4,12 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{self, DirBuilder, Permissions},
     io::{self, Seek},
-    os::fd::AsFd,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{DirBuilderExt, PermissionsExt},
+    os::{
+        fd::AsFd,
+        unix::{
+            ffi::OsStrExt,
+            fs::{DirBuilderExt, PermissionsExt},
+        },
     },
     path::{Path, PathBuf},
     process::ExitCode,
@@ -132,7 +134,11 @@ async fn upload(files: &Files, source: &Path, destination: &Path) -> Result<()> 
     // It must take files first, and be no more open meanwhile than it will be.
     let mode = metadata.permissions().mode() & 0o777;
     let made = files.make_folder(target, Some(mode | 0o700)).await?;
-    files.upload_folder(source, target).await?;
+    if let Err(error) = files.upload_folder(source, target).await {
+        // It goes only if nothing has landed in it.
+        let _ = files.remove(target).await;
+        return Err(error.into());
+    }
     if made.mode & 0o777 != mode {
         files.set_mode(target, mode).await?;
     }

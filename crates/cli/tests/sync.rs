@@ -22,6 +22,9 @@ use scripted::{Script, Server, failure, wait_until};
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
+/// The sandbox refuses an upload that says it is larger.
+const FREE_BYTES: u64 = 8 << 20;
+
 /// What a test can do to the sandbox, and learn from it.
 #[derive(Default)]
 struct Guest {
@@ -107,7 +110,11 @@ fn serve(guest: &Arc<Guest>) -> Server {
             stream::once(async {
                 let (mut folder, mut archive) = (String::new(), Vec::new());
                 for part in parts.collect::<Vec<_>>().await {
-                    match part?.part.unwrap() {
+                    let part = part?;
+                    if part.expected_bytes > FREE_BYTES {
+                        return Err(failure(Code::ResourceExhausted, "NO_SPACE"));
+                    }
+                    match part.part.unwrap() {
                         Part::Folder(at) => folder = at.path,
                         Part::Data(data) => archive.extend(data),
                         Part::TotalBytes(total) => assert_eq!(total, archive.len() as u64),
@@ -366,6 +373,18 @@ fn a_change_that_keeps_the_size_and_the_time_is_seen() {
         scene.sync();
         scene.both_have(&format!("a={text}"));
     }
+}
+
+#[test]
+fn new_files_that_cannot_all_fit_are_not_sent_and_edits_still_are() {
+    let scene = Scene::new(&[("edited", "1")]);
+    scene.sh(&format!("cd here; printf 2 > edited; mkdir d; truncate -s {} a b d/c", FREE_BYTES / 2));
+    let output = scene.command().output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("can't send the new files"), "{output:?}");
+    assert_eq!(
+        (output.status.code(), scene.sent(), scene.sh("cat there/edited")),
+        (Some(1), "edited".into(), "2".into())
+    );
 }
 
 #[test]

@@ -19,6 +19,7 @@ use super::{
     state::now_seconds,
     tree::{self, Entry, Side},
 };
+use crate::failure;
 
 pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
     let pair = applier.pair;
@@ -50,13 +51,25 @@ pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
         Ok(()) => {}
         Err(error) if is_fatal(&error) => return Err(error),
         // One bad path must not hold up the others for ever, so find out which it is.
-        Err(_) => {
+        Err(error) => {
+            if failure::reason(&error) == ErrorReason::NoSpace {
+                hold_new_files(applier, &new, &error);
+            }
             for level in by_depth(new.iter().copied()).into_values() {
                 each(applier, &level, async |applier, step| upload(applier, &[step], now).await).await?;
             }
         }
     }
     review(applier, &applier.due(steps, Side::Remote), now).await
+}
+
+/// Sent one by one, they would fill the sandbox's disk. The edits of files that it has are still sent.
+fn hold_new_files(applier: &mut Applier, steps: &[&Step], error: &anyhow::Error) {
+    let new: Vec<_> = steps.iter().filter(|step| step.remote.is_none()).map(|step| step.path.clone()).collect();
+    if !new.is_empty() {
+        applier.problems.push(format!("can't send the new files: {}", failure::causes(error)));
+        applier.held.extend(new);
+    }
 }
 
 /// Lists the folders that have changed, for the new files' stamps and for the versions that the sandbox kept.
