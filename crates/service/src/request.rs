@@ -89,9 +89,10 @@ mod tests {
         };
         let router = Router::new().route("/", post(read)).layer(DefaultBodyLimit::disable());
         for (start, status) in [("--b\r\nname: value\r\n\r\n", 200), ("--b\r\nname: ", 413), ("before", 413)] {
-            let pieces = [start.into(), "a".repeat(FORM_GAP_BYTES), "\r\n--b--\r\n".into()];
-            // One at a time, as from a socket.
-            let pieces = stream::iter(pieces).then(async |piece: String| {
+            let text = format!("{start}{}\r\n--b--\r\n", "a".repeat(FORM_GAP_BYTES));
+            // Small and one at a time, as from a socket: the parser reads a few pieces ahead.
+            let pieces: Vec<_> = text.as_bytes().chunks(1 << 18).map(Vec::from).collect();
+            let pieces = stream::iter(pieces).then(async |piece: Vec<u8>| {
                 tokio::task::yield_now().await;
                 Ok::<_, BoxError>(piece)
             });
