@@ -134,6 +134,7 @@ async fn a_guest_that_panics_is_reported_and_a_rollback_revives_it() {
     let info = sandbox.info().await.unwrap();
     assert_eq!(info.state(), proto::SandboxState::Failed);
     assert!(info.failure.contains("sysrq triggered crash"), "{info:?}");
+    assert_eq!(info.crash.map(|crash| (crash.cause(), crash.files_kept)), Some((proto::CrashCause::Guest, true)));
     assert!(sandtree_tests::cli(&["logs", sandbox.id()]).contains("Kernel panic"));
     assert_fails(sandbox.files().read("note").await, ErrorReason::SandboxFailed, "roll it back");
     assert_fails(sandbox.fork(1).await, ErrorReason::SandboxFailed, "roll it back");

@@ -58,16 +58,16 @@ async fn a_failed_rollback_leaves_the_sandbox_and_its_commands_as_they_were() {
 }
 
 #[tokio::test]
-async fn a_killed_firecracker_is_reported_and_the_sandbox_resumes_from_its_last_snapshot() {
+async fn a_killed_firecracker_is_the_hosts_fault_and_the_sandbox_resumes_on_its_files() {
     let sandbox = TestBox::new().await;
-    write_note(&sandbox, "saved").await;
-    sandbox.snap().await;
-    write_note(&sandbox, "not saved").await;
+    sandbox.sh("echo in no snapshot > note; sync").await;
     let sleeper = sandbox.background("sleep 1000").await;
     kill_newest_vm();
-    assert_fails(sleeper.wait().await, ErrorReason::SandboxFailed, "SIGKILL");
+    let error = sleeper.wait().await.unwrap_err();
+    assert_eq!(error.metadata("cause").as_deref(), Some("host"));
+    assert_fails(Err::<(), _>(error), ErrorReason::SandboxFailed, "SIGKILL");
     assert_eq!(sandbox.resume().await.unwrap().epoch, 2);
-    assert_eq!(note(&sandbox).await, "saved");
+    assert_eq!(sandbox.sh("pgrep sleep || cat note").await, "in no snapshot");
 }
 
 #[tokio::test]
@@ -134,13 +134,15 @@ async fn racing_calls_and_clients_that_hang_up_end_in_a_valid_state() {
 }
 
 #[tokio::test]
-async fn z_after_a_power_cut_every_acknowledged_snapshot_restores_and_running_sandboxes_say_they_were_lost() {
+async fn z_after_a_power_cut_every_acknowledged_snapshot_restores_and_running_sandboxes_have_the_files_that_they_synced()
+ {
     let sandbox = TestBox::new().await;
     let mut taken = Vec::new();
     for word in ["one", "two"] {
         sandbox.sh(&format!("echo {word} | tee /dev/shm/note > note")).await;
         taken.push((sandbox.snap().await, format!("{word}\n{word}")));
     }
+    sandbox.sh("echo three > note; sync note").await;
     power_cut();
 
     let again = TestBox(client().sandbox(sandbox.id()));
@@ -148,7 +150,9 @@ async fn z_after_a_power_cut_every_acknowledged_snapshot_restores_and_running_sa
     assert!(info.state() == SandboxState::Failed && info.failure.contains("lost"), "{info:?}");
     let look = "cat /dev/shm/note; dd if=note iflag=direct status=none";
     again.resume().await.unwrap();
-    assert_eq!(again.sh(look).await, taken[1].1);
-    again.rollback(&taken[0].0).await.unwrap();
-    assert_eq!(again.sh(look).await, taken[0].1);
+    assert_eq!(again.sh("cat note").await, "three");
+    for (snapshot, notes) in &taken {
+        again.rollback(snapshot).await.unwrap();
+        assert_eq!(&again.sh(look).await, notes);
+    }
 }

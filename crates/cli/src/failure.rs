@@ -85,7 +85,8 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
         ErrorReason::NoSpace => "Remove files in the sandbox, or create one with a larger `--disk`.",
         ErrorReason::GuestExhausted => "End some commands with `sandtree commands kill`, or roll the sandbox back.",
         ErrorReason::SandboxFailed | ErrorReason::GuestUnresponsive => {
-            "`sandtree logs ID` shows its console, and `sandtree rollback ID SNAPSHOT` revives it."
+            "`sandtree logs ID` shows its console, `sandtree resume ID` boots it on its files, and \
+             `sandtree rollback ID SNAPSHOT` goes back to a snapshot."
         }
         ErrorReason::HostFull => {
             "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.\n\

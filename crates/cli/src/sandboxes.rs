@@ -77,7 +77,7 @@ pub enum Command {
     },
     /// Save a sandbox and free its memory
     Pause { id: String },
-    /// Bring back a sandbox that is paused or has failed
+    /// Wake a paused sandbox, or boot a failed or unresponsive one on its files
     Resume { id: String },
     /// End sandboxes; their snapshots stay
     Rm {
@@ -224,7 +224,11 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             client.sandbox(id).fork_with(n, options).await?.iter().try_for_each(|child| print::line(child.id()))?;
         }
         Command::Pause { id } => drop(client.sandbox(id).pause().await?),
-        Command::Resume { id } => drop(client.sandbox(id).resume().await?),
+        Command::Resume { id } => {
+            if let Some(crash) = client.sandbox(&id).resume().await?.crash {
+                print::note(format_args!("{id} {}", sandtree_client::describe_recovery(&crash)));
+            }
+        }
         Command::Rm { label, .. } if !label.is_empty() => {
             let ids: Vec<_> = client.sandboxes(labelled(label)).await?.into_iter().map(|found| found.id).collect();
             let remove = async |id: &String| {

@@ -79,7 +79,7 @@ impl Error {
             .unwrap_or_default()
     }
 
-    /// A value from the error's details, such as `errno`.
+    /// A value from the error's details, such as `errno`, or a failed sandbox's `cause`.
     pub fn metadata(&self, key: &str) -> Option<String> {
         self.info()?.metadata.remove(key)
     }
@@ -112,6 +112,7 @@ impl Error {
             Self::Daemon(status) => match (self.reason() as i32, status.code()) {
                 (1..20, _) => Fault::Caller,
                 (20..60, _) => Fault::Workload,
+                _ if self.metadata("cause").is_some_and(|cause| cause == "guest") => Fault::Workload,
                 (0, Code::InvalidArgument | Code::NotFound | Code::AlreadyExists | Code::OutOfRange) => Fault::Caller,
                 (0, Code::Unauthenticated | Code::PermissionDenied | Code::FailedPrecondition) => Fault::Caller,
                 _ => Fault::Sandtree,

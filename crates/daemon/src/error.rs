@@ -18,12 +18,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     pub reason: Reason,
     pub message: String,
-    pub errno: Option<i32>,
+    /// A key and a value for programs, such as `errno`.
+    pub metadata: Option<(&'static str, String)>,
 }
 
 impl Error {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into(), errno: None }
+        Self { reason, message: message.into(), metadata: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -127,8 +128,7 @@ impl From<Error> for Status {
             tracing::error!(cause = crate::redact::detail(&error.message).as_str(), "a call failed");
         }
         let reason = error.reason.as_str_name().trim_start_matches(ERROR_REASON_PREFIX);
-        let metadata: HashMap<_, _> =
-            error.errno.map(|errno| ("errno".into(), errno.to_string())).into_iter().collect();
+        let metadata: HashMap<_, _> = error.metadata.map(|(key, value)| (key.into(), value)).into_iter().collect();
         let details = ErrorDetails::with_error_info(reason, ERROR_DOMAIN, metadata);
         Self::with_error_details(code(error.reason), shortened(&error.message), details)
     }

@@ -84,7 +84,8 @@ async fn run(config: Config) -> anyhow::Result<()> {
     // Dropping it writes the last of the audit log, so it lives until all else has stopped.
     let mut recording = std::pin::pin!(engine.ops.run());
     let stopped = tokio::select! {
-        result = grpc::serve(&config, engine.clone(), sandboxes) => result,
+        result = grpc::serve(&config, engine.clone(), sandboxes.clone()) => result,
+        () = sandboxes.watch_memory() => Ok(()),
         () = engine.collect_garbage() => Ok(()),
         () = engine.watch_space() => Ok(()),
         () = engine.prepare_clones() => Ok(()),

@@ -233,6 +233,9 @@ pub struct SnapshotMeta {
     pub captured: SystemTime,
     /// Its VM's state has rate limiters in it.
     pub rate_limited: bool,
+    /// Its guest did not sync, so its latest files are in its memory and not on its disk.
+    #[serde(default)]
+    pub unsynced: bool,
 }
 
 impl SnapshotMeta {
@@ -249,6 +252,7 @@ impl SnapshotMeta {
             git_commit,
             captured: SystemTime::now(),
             rate_limited: false,
+            unsynced: false,
         }
     }
 }
@@ -267,6 +271,24 @@ pub enum SandboxState {
     Running(VmRecord),
     Paused,
     Failed(String),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CrashCause {
+    /// What ran in the sandbox.
+    Guest,
+    /// The host or Sandtree, or it can't be told.
+    #[default]
+    Host,
+}
+
+/// What a failed sandbox's VM left.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Crash {
+    pub cause: CrashCause,
+    /// The VM whose disk has the sandbox's files. Without one, only its last snapshot has any.
+    pub disk: Option<VmId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -310,6 +332,12 @@ pub struct SandboxMeta {
     pub epoch: u64,
     pub created: SystemTime,
     pub state: SandboxState,
+    /// It has a meaning only while the sandbox has failed.
+    #[serde(default)]
+    pub crash: Crash,
+    /// The host paused it, and not its owner.
+    #[serde(default)]
+    pub paused_for_memory: bool,
     pub lifecycle: Lifecycle,
     pub expires: Option<SystemTime>,
     pub checkpoints: CheckpointPolicy,
@@ -333,6 +361,8 @@ impl SandboxMeta {
             epoch: 1,
             created: SystemTime::now(),
             state: SandboxState::Paused,
+            crash: Crash::default(),
+            paused_for_memory: false,
             lifecycle: Lifecycle::default(),
             expires: None,
             checkpoints: CheckpointPolicy::default(),

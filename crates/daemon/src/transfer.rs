@@ -12,8 +12,9 @@ use crate::{
 };
 
 /// Blocks.
-pub fn export(snapshot: &Pin, out: impl Write) -> Result<()> {
+pub fn export(engine: &Engine, snapshot: &Pin, out: impl Write) -> Result<()> {
     let meta = for_export(model::decode(&snapshot.snapshot().meta)?);
+    engine.runtime.check_disk_is_whole(&meta)?;
     Ok(snapshot.export(out, model::encode(&meta)?, &meta.profile.image)?)
 }
 

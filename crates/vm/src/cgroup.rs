@@ -76,9 +76,17 @@ impl Cgroup {
         Ok(())
     }
 
+    fn statistic(&self, file: &str, name: &str) -> Option<u64> {
+        let all = fs::read_to_string(self.0.join(file)).ok()?;
+        all.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+    }
+
     pub fn cpu_time(&self) -> Option<Duration> {
-        let stat = fs::read_to_string(self.0.join("cpu.stat")).ok()?;
-        stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok()).map(Duration::from_micros)
+        self.statistic("cpu.stat", "usage_usec").map(Duration::from_micros)
+    }
+
+    pub fn anonymous_bytes(&self) -> Option<u64> {
+        self.statistic("memory.stat", "anon")
     }
 
     pub fn memory_bytes(&self) -> Option<u64> {

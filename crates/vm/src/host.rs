@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     ffi::CString,
-    fs::{self, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::{self, Write},
     os::{
         fd::OwnedFd,
@@ -34,6 +34,7 @@ use crate::{
     Pace, PageSource, Release, Result, Step, Vm, VmId, api, blocking,
     cgroup::{self, Cgroup},
     ignore_missing, jail,
+    vm::{DISK, MEMORY},
 };
 
 /// The jailer names a folder after the binary, and requires this word in its name.
@@ -138,9 +139,19 @@ impl Host {
         self.cgroup(id).cpu_time()
     }
 
+    /// The memory that is the VM's alone, which the host can't take back while it runs. 0 once it is gone. Blocks.
+    pub fn private_memory_bytes(&self, id: VmId) -> u64 {
+        self.cgroup(id).anonymous_bytes().unwrap_or(0)
+    }
+
+    /// The overlay disk of a VM that runs, or that has left its disk.
+    pub fn open_disk(&self, id: VmId) -> Result<File> {
+        jail::open_regular(&self.chroot(id).join(DISK)).step("open the overlay disk")
+    }
+
     /// Asks no Firecracker and no guest. Blocks.
     pub fn usage(&self, id: VmId) -> Usage {
-        let (cgroup, disk) = (self.cgroup(id), fs::symlink_metadata(self.chroot(id).join(crate::vm::DISK)));
+        let (cgroup, disk) = (self.cgroup(id), fs::symlink_metadata(self.chroot(id).join(DISK)));
         Usage {
             cpu: cgroup.cpu_time().unwrap_or_default(),
             memory_bytes: cgroup.memory_bytes().unwrap_or(0),
@@ -181,23 +192,33 @@ impl Host {
         Ok(Some(vm))
     }
 
-    /// Removes every jail but the given ones, with its process. Blocks.
-    pub fn sweep(&self, keep: &HashSet<VmId>) {
+    /// Ends every VM but those of `running`, and removes all that they had but the disks of `crashed`. Blocks.
+    pub fn sweep(&self, running: &HashSet<VmId>, crashed: &HashSet<VmId>) {
         let folders = [self.jails.join(PROGRAM), self.run.clone(), self.cgroup.lock().clone()];
         let names = folders.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.file_name());
         let found: HashSet<_> = names.filter_map(|name| VmId::parse(name.to_str()?)).collect();
-        for &id in found.difference(keep) {
-            self.remove(id);
+        for &id in found.difference(running) {
+            if crashed.contains(&id) { self.remove_all_but_disk(id) } else { self.remove(id) }
         }
     }
 
     /// Blocks. What can't be removed now is logged, and swept at the next start.
-    pub(crate) fn remove(&self, id: VmId) {
+    pub fn remove(&self, id: VmId) {
+        self.end_and(id, || fs::remove_dir_all(self.jail_folder(id)));
+    }
+
+    /// The disk stays where it is, since a full file system can refuse to move it. Of the jail's other files, only the
+    /// link to a flat memory file would hold much space. Blocks.
+    pub(crate) fn remove_all_but_disk(&self, id: VmId) {
+        self.end_and(id, || fs::remove_file(self.chroot(id).join(MEMORY)));
+    }
+
+    fn end_and(&self, id: VmId, remove_files: impl FnOnce() -> io::Result<()>) {
         let removed = self.cgroup(id).remove(self.pace.scale(Duration::from_secs(30))).and_then(|()| {
             // This fails, as it should, while another VM is in it.
             let _ = fs::remove_dir(&*self.cgroup.lock());
             ignore_missing(fs::remove_dir_all(self.run_folder(id)))?;
-            ignore_missing(fs::remove_dir_all(self.jail_folder(id)))
+            ignore_missing(remove_files())
         });
         if let Err(error) = removed {
             tracing::error!(vm = %id, %error, "could not remove a jail");

@@ -30,6 +30,7 @@ pub use cgroup::Limits;
 pub use host::{Host, Launch, Usage};
 pub use jail::VmId;
 pub use pager::PageSource;
+pub use process::Ending;
 pub use readahead::WorkingSet;
 pub use release::Release;
 pub use snapshot::SnapshotFiles;

@@ -13,11 +13,24 @@ use nix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
+/// How a Firecracker process ended.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Ending {
+    #[error("the guest panicked or rebooted")]
+    GuestReset,
+    /// Firecracker failed, or was killed.
+    #[error("{0}")]
+    Host(String),
+    /// An adopted process is not our child, so its exit status went elsewhere.
+    #[error("the guest panicked or rebooted, or Firecracker was killed")]
+    Unknown,
+}
+
 #[derive(Debug)]
 pub struct Process {
     pub pid: Pid,
     fd: AsyncFd<OwnedFd>,
-    ending: OnceLock<String>,
+    ending: OnceLock<Ending>,
 }
 
 /// Takes ownership of the descriptor that a system call returned.
@@ -49,7 +62,7 @@ impl Process {
 
     /// Kills the process. `why` is what [`Self::ended`] says, unless it had ended before.
     pub fn kill(&self, why: String) {
-        self.ending.get_or_init(|| why);
+        self.ending.get_or_init(|| Ending::Host(why));
         // SAFETY: a null `siginfo` is allowed. The call fails only for a process that has ended already.
         unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.fd.as_raw_fd(), libc::SIGKILL, 0usize, 0) };
     }
@@ -59,17 +72,16 @@ impl Process {
     }
 
     /// Waits for the end, and says how it came.
-    pub async fn ended(&self) -> String {
+    pub async fn ended(&self) -> Ending {
         // This fails only when the runtime is shutting down, and the process is then no longer ours to watch.
         if self.fd.readable().await.is_err() {
             std::future::pending::<()>().await;
         }
         let how = match self.reap() {
-            Ok(WaitStatus::Exited(_, 0)) => "the guest panicked or rebooted".into(),
-            Ok(WaitStatus::Exited(_, code)) => format!("Firecracker exited with status {code}"),
-            Ok(WaitStatus::Signaled(_, signal, _)) => format!("Firecracker was killed by {signal}"),
-            // An adopted process is not our child, so its status went elsewhere.
-            _ => "the guest panicked or rebooted, or Firecracker was killed".into(),
+            Ok(WaitStatus::Exited(_, 0)) => Ending::GuestReset,
+            Ok(WaitStatus::Exited(_, code)) => Ending::Host(format!("Firecracker exited with status {code}")),
+            Ok(WaitStatus::Signaled(_, signal, _)) => Ending::Host(format!("Firecracker was killed by {signal}")),
+            _ => Ending::Unknown,
         };
         self.ending.get_or_init(|| how).clone()
     }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
 use crate::{
-    Error, Host, Limits, PageSource, Release, Result, Step, VmId, Vsock, WorkingSet,
+    Ending, Error, Host, Limits, PageSource, Release, Result, Step, VmId, Vsock, WorkingSet,
     api::{self, Api, models},
     blocking,
     jail::{self, IoFolder},
@@ -28,6 +28,7 @@ use crate::{
 // A snapshot reopens its drives at their saved paths, so these never change.
 const IMAGE: &str = "image";
 pub(crate) const DISK: &str = "disk";
+pub(crate) const MEMORY: &str = "memory";
 const STATE: &str = "restored.state";
 /// The pages that a guest touches this soon after a restore are its working set.
 const EARLY: Duration = Duration::from_millis(150);
@@ -61,6 +62,7 @@ pub struct Vm {
     pub(crate) api: Api,
     process: Arc<Process>,
     pager: Mutex<Option<JoinHandle<()>>>,
+    keeps_disk: bool,
     destroyed: bool,
 }
 
@@ -69,7 +71,8 @@ impl Vm {
         let process = Arc::new(Process::open(pid).step("watch the Firecracker process")?);
         let io = Arc::new(IoFolder::open(&host.run_folder(id).join("io"), uid).step("open the jail's folder")?);
         let api = Api { io, pace: host.pace };
-        Ok(Self { host: host.clone(), id, uid, release, api, process, pager: Mutex::default(), destroyed: false })
+        let (host, pager) = (host.clone(), Mutex::default());
+        Ok(Self { host, id, uid, release, api, process, pager, keeps_disk: false, destroyed: false })
     }
 
     pub(crate) async fn wait_for_api(&self) -> Result<()> {
@@ -134,7 +137,7 @@ impl Vm {
     }
 
     pub fn open_disk(&self) -> Result<File> {
-        jail::open_regular(&self.disk_path()).step("open the overlay disk")
+        self.host.open_disk(self.id)
     }
 
     /// Links the image in, hands the disk to Firecracker's user, and applies the limits.
@@ -182,17 +185,14 @@ impl Vm {
         self.api.put("/boot-source", &source).await?;
         // In this order they are vda and vdb.
         for name in [IMAGE, DISK] {
-            let drive = models::Drive {
-                drive_id: name.into(),
-                path_on_host: Path::new("/").join(name),
-                is_read_only: name == IMAGE,
-                is_root_device: false,
-                partuuid: None,
-                cache_type: None,
-                rate_limiter: None,
-                io_engine: None,
-                socket: None,
-            };
+            // With the default cache type a guest's fsync does nothing. The SDK's model misspells the other one.
+            let drive = serde_json::json!({
+                "drive_id": name,
+                "path_on_host": Path::new("/").join(name),
+                "is_read_only": name == IMAGE,
+                "is_root_device": false,
+                "cache_type": if name == DISK { "Writeback" } else { "Unsafe" },
+            });
             self.api.put(&format!("/drives/{name}"), &drive).await?;
         }
         let card = models::NetworkInterface {
@@ -216,7 +216,7 @@ impl Vm {
         let backend = match memory {
             Memory::Flat(path) => models::MemoryBackend {
                 backend_type: models::BackendType::File,
-                backend_path: self.link(path, "memory").await?,
+                backend_path: self.link(path, MEMORY).await?,
             },
             Memory::Paged(pages, working_set) => {
                 let ahead = ReadAhead::new(working_set, self.host.pace.scale(EARLY));
@@ -246,8 +246,13 @@ impl Vm {
     }
 
     /// Waits until the process ends, and says why it did.
-    pub async fn ended(&self) -> String {
+    pub async fn ended(&self) -> Ending {
         self.process.ended().await
+    }
+
+    /// Makes [`Self::destroy`] leave the overlay disk, for [`Host::open_disk`].
+    pub fn keep_disk(&mut self) {
+        self.keeps_disk = true;
     }
 
     /// Ends the process, and removes all that the VM had on the host.
@@ -260,6 +265,7 @@ impl Vm {
         self.process.kill("it was destroyed".into());
         let (host, id, process, pager) =
             (self.host.clone(), self.id, self.process.clone(), self.pager.get_mut().take());
+        let remove = if self.keeps_disk { Host::remove_all_but_disk } else { Host::remove };
         async move {
             let ended = tokio::time::timeout(host.pace.scale(Duration::from_secs(30)), process.ended()).await.is_ok();
             let removed = tokio::task::spawn_blocking(move || {
@@ -267,7 +273,7 @@ impl Vm {
                 if ended && pager.is_some_and(|thread| thread.join().is_err()) {
                     tracing::error!(vm = %id, "the pager panicked");
                 }
-                host.remove(id);
+                remove(&host, id);
             });
             if let Err(error) = removed.await {
                 tracing::error!(vm = %id, %error, "could not remove a jail");

@@ -93,6 +93,8 @@ def from_rpc(error: grpc.RpcError, url: str) -> errors.SandtreeError:
     message = error.details() or code
     if (info := _detail(error, pb.ErrorInfo)) and info.domain == "sandtree":
         kind = BY_REASON.get(info.reason) or _BY_CODE.get(code, errors.ServiceError)
+        if kind is errors.SandboxFailedError and info.metadata.get("cause") == "guest":
+            kind = errors.GuestCrashedError
         made = kind(message, info.reason, code, info.metadata)
         if isinstance(made, errors.RateLimitedError) and (retry := _detail(error, pb.RetryInfo)):
             made.retry_after = retry.retry_delay.ToNanoseconds() / 1e9

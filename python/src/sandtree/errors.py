@@ -223,7 +223,11 @@ class UnreachableError(ServiceError, ConnectionError):
 
 
 class SandboxFailedError(ServiceError):
-    """The VM ended. A rollback revives the sandbox."""
+    """The VM ended. `resume` boots the sandbox on its files, and a rollback works too."""
+
+
+class GuestCrashedError(SandboxFailedError, WorkloadError):
+    """What ran in the sandbox ended its VM, by a kernel panic or a reboot."""
 
 
 class GuestUnresponsiveError(ServiceError):

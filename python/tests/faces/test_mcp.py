@@ -69,6 +69,16 @@ async def test_the_tools_work_on_standard_input(key, tenant, tmp_path):
         tenant.sandbox(await call(client, "run_command", command="hostname")).destroy()
 
 
+@pytest.mark.full
+async def test_a_sandbox_that_crashes_is_booted_on_its_files_and_the_model_is_told(key, tenant, tmp_path):
+    async with stdio(key, tmp_path) as client:
+        crash = "echo kept >note; sync; echo c | sudo tee /proc/sysrq-trigger"
+        result = await client.call_tool("run_command", {"command": crash})
+        assert result.is_error and "processes are gone" in result.content[-1].text
+        assert await call(client, "run_command", command="cat note") == "kept"
+        tenant.sandbox(await call(client, "run_command", command="hostname")).destroy()
+
+
 async def test_a_client_that_restarts_finds_its_work_and_another_at_the_same_time_does_not(key, tenant, tmp_path):
     async with stdio(key, tmp_path, "--template", "base") as client:
         main = await call(client, "run_command", command="echo main >who; hostname")

@@ -26,8 +26,6 @@ type Content = [Vec<u8>; 2];
 struct Modelled {
     id: String,
     now: Content,
-    /// What its last snapshot holds.
-    saved: Content,
 }
 
 struct Chaos {
@@ -83,13 +81,8 @@ impl Chaos {
         dd(&self.handle(at), &arguments, data).await;
     }
 
-    fn mark_saved(&mut self, at: usize) {
-        self.sandboxes[at].saved = self.sandboxes[at].now.clone();
-    }
-
     async fn snapshot(&mut self, at: usize, options: SnapshotOptions) {
         let id = self.handle(at).snapshot(options).await.unwrap().id;
-        self.mark_saved(at);
         self.snapshots.push((id, self.sandboxes[at].now.clone()));
     }
 
@@ -97,12 +90,11 @@ impl Chaos {
         let (id, content) = self.snapshots[to].clone();
         self.handle(at).rollback(&id).await.unwrap();
         self.sandboxes[at].now = content;
-        self.mark_saved(at);
         self.check(at).await;
     }
 
     async fn add(&mut self, sandbox: Sandbox, content: Content) {
-        self.sandboxes.push(Modelled { id: sandbox.id().into(), now: content.clone(), saved: content });
+        self.sandboxes.push(Modelled { id: sandbox.id().into(), now: content });
         self.check(self.sandboxes.len() - 1).await;
     }
 
@@ -121,7 +113,6 @@ impl Chaos {
             }
             33..36 if room => {
                 let fork = self.handle(at).fork(1).await.unwrap().remove(0);
-                self.mark_saved(at);
                 self.add(fork, self.sandboxes[at].now.clone()).await;
                 "fork"
             }
@@ -132,7 +123,6 @@ impl Chaos {
             }
             38..40 => {
                 self.handle(at).pause().await.unwrap();
-                self.mark_saved(at);
                 self.check(at).await;
                 "pause and wake"
             }
@@ -152,12 +142,19 @@ impl Chaos {
         self.count(name);
     }
 
-    /// Resumes each sandbox that has failed, and checks that it has its last snapshot's content.
+    /// What a guest has synced must outlast a crash.
+    async fn sync_all(&self) {
+        for at in 0..self.sandboxes.len() {
+            assert!(self.handle(at).run(CommandOptions::new(["sync"]).timeout(PATIENCE)).await.unwrap().success());
+        }
+    }
+
+    /// Resumes each sandbox that has failed, and checks its disk. Its memory is gone, and is written again.
     async fn resume_failed(&mut self) {
         for at in 0..self.sandboxes.len() {
             if self.handle(at).info().await.unwrap().state() == SandboxState::Failed {
                 self.handle(at).resume().await.unwrap();
-                self.sandboxes[at].now = self.sandboxes[at].saved.clone();
+                self.handle(at).files().write(FILES[0], self.sandboxes[at].now[0].clone()).await.unwrap();
                 self.check(at).await;
             }
         }
@@ -171,6 +168,8 @@ impl Chaos {
         let name = match number % 17 {
             2 => {
                 self.snapshot(at, SnapshotOptions::default()).await;
+                self.write(at).await;
+                self.sync_all().await;
                 power_cut();
                 self.client = client();
                 self.resume_failed().await;
@@ -185,6 +184,7 @@ impl Chaos {
                 "fault: daemon ended in mid-call"
             }
             1 | 5 | 9 | 12 | 15 => {
+                self.sync_all().await;
                 kill_newest_vm();
                 let all = async || self.client.sandboxes(Default::default()).await.unwrap();
                 eventually(true, async || all().await.iter().any(|sandbox| sandbox.state() == SandboxState::Failed))

@@ -1,7 +1,7 @@
 //! The faults that take long to stage or to notice.
 
-use sandtree_client::{CommandOptions, ErrorReason, SnapshotFilter, SnapshotOptions, proto::SandboxState};
-use sandtree_tests::{TestBox, assert_fails, client, eventually, on_host, restart_daemon};
+use sandtree_client::{SnapshotFilter, SnapshotOptions};
+use sandtree_tests::{TestBox, client, eventually, on_host, restart_daemon};
 
 #[tokio::test]
 async fn a_daemon_killed_in_the_middle_of_a_snapshot_loses_no_page_and_the_retry_takes_it_once() {
@@ -52,16 +52,4 @@ async fn a_rollback_keeps_the_commands_that_it_restored_though_the_daemon_dies_b
     restart_daemon("KILL", format!("rm {record} 2>/dev/null")).await;
     eventually(1, async || sandbox.running_commands().await.unwrap().len()).await;
     assert_eq!(sandbox.sh("pgrep -c sleep").await, "1");
-}
-
-#[tokio::test]
-async fn a_hung_guest_is_noticed_and_can_be_rolled_back() {
-    let sandbox = TestBox::new().await;
-    let snapshot = sandbox.snap().await;
-    let hang =
-        CommandOptions::shell("echo 0 > /proc/sys/kernel/panic; echo o > /proc/sysrq-trigger; sleep 1000").user("root");
-    assert_fails(sandbox.run(hang).await, ErrorReason::GuestUnresponsive, "roll the sandbox back");
-    assert_eq!(sandbox.info().await.unwrap().state(), SandboxState::Unresponsive);
-    assert_eq!(sandbox.rollback(&snapshot).await.unwrap().state(), SandboxState::Running);
-    assert_eq!(sandbox.sh("echo fine").await, "fine");
 }

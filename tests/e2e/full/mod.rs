@@ -5,6 +5,7 @@ mod builds;
 mod cells;
 mod chaos;
 mod commands;
+mod crashes;
 mod diffs;
 mod faults;
 mod files;

@@ -112,8 +112,13 @@ impl Bare {
             api.put("/machine-config", machine)?;
             api.put("/boot-source", source)?;
             for (name, shared) in [("image", true), ("disk", false)] {
-                let drive =
-                    json!({ "drive_id": name, "path_on_host": name, "is_read_only": shared, "is_root_device": false });
+                let drive = json!({
+                    "drive_id": name,
+                    "path_on_host": name,
+                    "is_read_only": shared,
+                    "is_root_device": false,
+                    "cache_type": if shared { "Unsafe" } else { "Writeback" },
+                });
                 api.put(&format!("/drives/{name}"), drive)?;
             }
             api.put("/vsock", json!({ "guest_cid": 3, "uds_path": "vsock" }))?;

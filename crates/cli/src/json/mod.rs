@@ -73,6 +73,12 @@ pub fn sandbox(sandbox: &proto::Sandbox) -> Value {
         "id": sandbox.id,
         "state": state(sandbox),
         "failure": sandbox.failure,
+        "crash": sandbox.crash.as_ref().map(|crash| json!({
+            "cause": word(crash.cause().as_str_name(), "CRASH_CAUSE_"),
+            "detail": crash.detail,
+            "files_kept": crash.files_kept,
+        })),
+        "paused_for_memory": sandbox.paused_for_memory,
         "template": sandbox.template,
         "size": size(sandbox.size),
         "defaults": defaults(&sandbox.defaults),

@@ -9,12 +9,11 @@ mod tests;
 
 use std::{
     collections::BTreeMap,
-    fs,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use futures::FutureExt;
 pub use ledger::Held;
 use ledger::{Ledger, Limits, Ticket};
@@ -26,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Config,
+    engine::meminfo_mib,
     error::{Error, Reason, Result},
     limits,
 };
@@ -122,10 +122,10 @@ impl Admission {
         let settings = &config.settings.admission;
         let ratio = settings.overcommit.unwrap_or(if config.emulated { EMULATED_OVERCOMMIT } else { OVERCOMMIT });
         settings.check()?;
-        let (total, reserved) = (meminfo("MemTotal:").context("can't read /proc/meminfo")?, settings.reserved_mib);
-        ensure!(total > reserved.into(), "`reserved_mib` is {reserved}, and the host has only {total} MiB");
+        let (total, reserved) = (meminfo_mib("MemTotal")?, settings.reserved_mib);
+        ensure!(total > reserved, "`reserved_mib` is {reserved}, and the host has only {total} MiB");
         #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "positive, and far below 2^53")]
-        let capacity_mib = ((total - u64::from(reserved)) as f64 * ratio) as u64;
+        let capacity_mib = (f64::from(total - reserved) * ratio) as u64;
         tracing::info!(capacity_mib, overcommit = ratio, "memory for sandboxes");
         let limits = Limits {
             capacity_mib,
@@ -217,7 +217,7 @@ impl Admission {
         let mut looked = self.looked.lock();
         if looked.is_none_or(|looked| looked.elapsed() >= LOOK_EVERY) {
             *looked = Some(Instant::now());
-            let short = meminfo("MemAvailable:").is_some_and(|free| free < self.least_free_mib);
+            let short = meminfo_mib("MemAvailable").is_ok_and(|free| u64::from(free) < self.least_free_mib);
             self.change(|ledger| ledger.set_short(short));
         }
     }
@@ -277,11 +277,4 @@ impl Drop for Share {
     fn drop(&mut self) {
         self.give_back(self.memory_mib);
     }
-}
-
-/// In MiB. The kernel makes this file from counters, so reading it doesn't block.
-fn meminfo(key: &str) -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = text.lines().find_map(|line| line.strip_prefix(key))?.trim().strip_suffix(" kB")?;
-    Some(kib.parse::<u64>().ok()? >> 10)
 }

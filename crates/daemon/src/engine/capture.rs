@@ -18,7 +18,8 @@ use crate::{
 pub struct Capture {
     pub draft: Draft,
     files: SnapshotFiles,
-    git_commit: String,
+    /// An error if the guest did not sync its files, so that some are in its memory only.
+    git_commit: Result<String>,
     captured: SystemTime,
     laps: Laps,
     /// For a verification.
@@ -65,7 +66,8 @@ impl Machine {
         Ok(Capture { draft, files, git_commit, captured, laps, all_memory })
     }
 
-    /// Makes a capture durable. `describe` adds what the caller knows.
+    /// Makes a capture durable. `describe` adds what the caller knows. Only a pause may have unsynced files: otherwise
+    /// a guest that hangs would keep its host from stopping.
     pub async fn commit(
         &self,
         capture: Capture,
@@ -75,6 +77,11 @@ impl Machine {
         describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
     ) -> Result<(Pin, PackStats)> {
         let Capture { draft, files, git_commit, captured, mut laps, .. } = capture;
+        let (git_commit, unsynced) = match git_commit {
+            Ok(git_commit) => (git_commit, false),
+            Err(_) if kind == SnapshotKind::Pause => (String::new(), true),
+            Err(error) => return Err(error.context("no snapshot was taken, since it would lack files")),
+        };
         self.let_workload_thaw().await;
         laps.lap("resume");
         let profile = self.guest.profile.clone();
@@ -85,6 +92,7 @@ impl Machine {
             history,
             git_commit,
             captured,
+            unsynced,
             rate_limited: self.guest.caps.has_rates(),
             ..SnapshotMeta::new(kind, profile, Some(self.vmm.clone()))
         };

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use sandtree_net::Namespace;
 use sandtree_store::Pin;
-use sandtree_vm::{Pace, Vm};
+use sandtree_vm::{Ending, Pace, Vm};
 use tokio::sync::mpsc;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -15,7 +15,7 @@ use crate::{
         Connection, Dialer, Greeting, Link,
         wire::{Identity, Welcome},
     },
-    model::{VmRecord, Vmm},
+    model::{CrashCause, VmRecord, Vmm},
     network::Attachment,
     ops::{Meter, Ops},
 };
@@ -138,20 +138,25 @@ impl Machine {
     }
 
     /// Waits until the VM ends by itself. Safe to cancel.
-    pub async fn ended(&self) -> String {
+    pub async fn ended(&self) -> Ending {
         self.vm.ended().await
     }
 
     /// For after a call to the VM has failed: if that is because it has ended, says how.
-    pub async fn ended_soon(&mut self) -> Option<String> {
+    pub async fn ended_soon(&mut self) -> Option<(CrashCause, String)> {
         let how = tokio::time::timeout(ENDING_LIMIT, self.ended()).await.ok()?;
-        Some(self.explain(how).await)
+        Some(self.diagnose(how).await)
     }
 
-    /// Adds the guest's last words to what [`Self::ended`] said.
-    pub async fn explain(&mut self, how: String) -> String {
+    /// Adds what the console says to what [`Self::ended`] said.
+    pub async fn diagnose(&mut self, how: Ending) -> (CrashCause, String) {
         finish(&mut self.console).await;
-        how + &console::last_words(&self.guest.console).await
+        console::diagnose(&how, &self.guest.console.last_text(16 << 10).await)
+    }
+
+    /// The message of [`Self::diagnose`].
+    pub async fn explain(&mut self, how: Ending) -> String {
+        self.diagnose(how).await.1
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -192,6 +197,11 @@ impl Machine {
         self.vm.set_frozen(true)?;
         self.disconnect().await;
         Ok(())
+    }
+
+    /// Makes [`Self::destroy`] leave the disk, for [`super::Origin::KeptDisk`].
+    pub fn keep_disk(&mut self) {
+        self.vm.keep_disk();
     }
 
     /// As [`Self::destroy`], in the background, for a VM that is frozen or that nobody has used.

@@ -79,7 +79,8 @@ pub struct Engine {
     leaving: TaskTracker,
 }
 
-fn meminfo_mib(field: &str) -> Result<u32> {
+/// The kernel makes that file from counters, so reading it doesn't block.
+pub fn meminfo_mib(field: &str) -> Result<u32> {
     let info = std::fs::read_to_string("/proc/meminfo")?;
     let kib = info.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
     kib.and_then(|kib| u32::try_from(kib >> 10).ok())
@@ -148,6 +149,18 @@ impl Engine {
     /// Blocks.
     pub fn usage(&self, vm: VmId) -> Usage {
         self.host.usage(vm)
+    }
+
+    /// Gives `vm` if it has left a disk of this size. After a power cut, one that was never flushed may be missing.
+    pub fn disk_left_by(&self, vm: VmId, size: Size) -> Option<VmId> {
+        let bytes = self.host.open_disk(vm).ok()?.metadata().ok()?.len();
+        (bytes == size.disk_bytes()).then_some(vm)
+    }
+
+    pub async fn remove_kept_disk(&self, vm: VmId) {
+        let host = self.host.clone();
+        // It logs its own failure.
+        let _ = tokio::task::spawn_blocking(move || host.remove(vm)).await;
     }
 
     pub fn default_size(&self) -> Result<Size> {

@@ -50,6 +50,16 @@ impl Runtime {
         Err(Error::new(Reason::Incompatible, why))
     }
 
+    /// Fails if a snapshot's disk lacks files that restoring its memory would bring back.
+    pub fn check_disk_is_whole(&self, snapshot: &SnapshotMeta) -> Result<()> {
+        if snapshot.unsynced && self.to_restore(snapshot).is_ok() {
+            let message = "the snapshot's guest was paused before it had written all its files to its disk; \
+                resume the sandbox, and take another snapshot";
+            return Err(Error::new(Reason::WrongState, message));
+        }
+        Ok(())
+    }
+
     /// Changes whenever a template would boot differently.
     pub fn fingerprint(&self) -> String {
         let Self { vmm, kernel, initramfs, boot_args, .. } = self;

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use sandtree_store::Pin;
+use sandtree_vm::VmId;
 
-use super::{CONSOLE, Engine, Guest, Machine, Started};
+use super::{CONSOLE, Engine, Guest, Machine, Started, start::Disk};
 use crate::{
     commands::{Commands, Record},
     error::{Error, Result},
@@ -18,6 +19,8 @@ use crate::{
 pub enum Origin<'a> {
     EmptyDisk,
     Files(&'a Pin),
+    /// The disk that this VM left when it crashed.
+    KeptDisk(VmId),
     /// To be read, and not changed.
     Memory(&'a Pin),
     /// To run on, with the commands that the snapshot caught.
@@ -42,8 +45,9 @@ impl Engine {
         let guest = Guest { inspected: matches!(origin, Origin::Memory(_)), ..guest };
         let commands = Commands::open(logs, 1, link, false).await;
         let started = match origin {
-            Origin::EmptyDisk => self.boot(guest, None).await,
-            Origin::Files(snapshot) => self.boot(guest, Some(snapshot)).await,
+            Origin::EmptyDisk => self.boot(guest, Disk::Empty).await,
+            Origin::Files(snapshot) => self.boot(guest, Disk::Snapshot(snapshot)).await,
+            Origin::KeptDisk(vm) => self.boot(guest, Disk::Kept(vm)).await,
             Origin::Memory(snapshot) | Origin::Running(snapshot, _) => self.restore(guest, snapshot).await,
         };
         if started.is_err() {

@@ -10,7 +10,7 @@ use std::{
 
 use sandtree_net::Namespace;
 use sandtree_store::Pin;
-use sandtree_vm::{Boot, Memory, PageSource};
+use sandtree_vm::{Boot, Memory, PageSource, VmId};
 use tokio::{process::Command, time::timeout};
 
 use super::{Engine, Guest, Machine, jail::Jail, laps::Laps};
@@ -30,6 +30,15 @@ const FORMAT_LIMIT: Duration = Duration::from_secs(60);
 pub struct Started {
     pub machine: Machine,
     pub welcome: Welcome,
+}
+
+/// What a new guest's disk holds.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Disk<'a> {
+    Empty,
+    Snapshot(&'a Pin),
+    /// A copy of the disk that this VM left when it crashed.
+    Kept(VmId),
 }
 
 struct Pages {
@@ -57,16 +66,25 @@ impl PageSource for Pages {
 }
 
 impl Engine {
-    /// Boots the image on a snapshot's disk, or on an empty one.
-    pub async fn boot(&self, guest: Guest, files: Option<&Pin>) -> Result<Started> {
+    pub(super) async fn boot(&self, guest: Guest, disk: Disk<'_>) -> Result<Started> {
         let (size, runtime) = (guest.profile.size, &self.runtime);
+        if let Disk::Snapshot(files) = disk {
+            runtime.check_disk_is_whole(&model::decode(&files.snapshot().meta)?)?;
+        }
         let _turn = self.starts.take().await;
         self.start(guest, runtime.vmm.clone(), Step::Boot, BOOT_LIMIT, async |machine, drive, _| {
             let (path, bytes) = (machine.vm.disk_path(), u64::from(size.disk_mib) << 20);
-            match files.cloned() {
-                // The agent grows the file system into the new space.
-                Some(files) => blocking(move || Ok::<_, Error>(files.clone_disk_to(&path)?.set_len(bytes)?)).await?,
-                None => self.format_disk(&path, bytes).await?,
+            match disk {
+                Disk::Empty => self.format_disk(&path, bytes).await?,
+                Disk::Snapshot(files) => {
+                    let files = files.clone();
+                    // The agent grows the file system into the new space.
+                    blocking(move || Ok::<_, Error>(files.clone_disk_to(&path)?.set_len(bytes)?)).await?;
+                }
+                Disk::Kept(vm) => {
+                    let kept = self.host.open_disk(vm)?;
+                    blocking(move || sandtree_store::clone_disk(&kept, &path)).await?;
+                }
             }
             machine.add_drives(drive).await?;
             let boot = Boot {

@@ -11,7 +11,7 @@ use crate::{
     access::{Role, Sight},
     error::{Error, Result, blocking},
     limits::Pairs,
-    model::{SandboxState, SnapshotKind},
+    model::{Crash, CrashCause, SandboxState, SnapshotKind},
     network::{self, Policy, PolicyChange},
     redact,
     sandbox::{Identity, Order, Receipt, Sandbox, SnapshotWish, Update, View},
@@ -27,14 +27,25 @@ pub(super) fn state(view: &View) -> v1::SandboxState {
     }
 }
 
+fn describe_crash(why: &str, crash: Crash) -> v1::Crash {
+    let cause = match crash.cause {
+        CrashCause::Guest => v1::CrashCause::Guest,
+        CrashCause::Host => v1::CrashCause::Host,
+    };
+    v1::Crash { cause: cause.into(), detail: why.into(), files_kept: crash.disk.is_some() }
+}
+
 /// For a sandbox whose head is known not to be deleted.
 fn describe(sandbox: &Identity, view: &View) -> v1::Sandbox {
     let meta = &*view.meta;
+    let failure = if let SandboxState::Failed(why) = &meta.state { Some(why) } else { None };
     v1::Sandbox {
         id: sandbox.id.to_string(),
         tenant: sandbox.tenant.to_string(),
         state: state(view).into(),
-        failure: if let SandboxState::Failed(why) = &meta.state { why.clone() } else { String::new() },
+        failure: failure.cloned().unwrap_or_default(),
+        crash: failure.map(|why| describe_crash(why, meta.crash)),
+        paused_for_memory: meta.paused_for_memory,
         template: meta.profile.template.clone(),
         size: Some(meta.profile.size.into()),
         limits: Some(meta.caps.into()),
@@ -268,7 +279,11 @@ impl SandboxService for Api {
 
     async fn resume_sandbox(&self, request: Request<v1::ResumeSandboxRequest>) -> Reply<v1::ResumeSandboxResponse> {
         let (api, request) = self.call(request)?;
-        Ok(Response::new(v1::ResumeSandboxResponse { sandbox: api.order(&request.sandbox_id, Order::Resume).await? }))
+        let sandbox = api.using(&request.sandbox_id)?;
+        let outcome = sandbox.order_within(Order::Resume, &api.caller.patience).await?;
+        let crash = outcome.recovered_from.map(|failure| describe_crash(&failure.why, failure.crash));
+        let sandbox = api.look_up(&sandbox, outcome.view).await?.map(|sandbox| v1::Sandbox { crash, ..sandbox });
+        Ok(Response::new(v1::ResumeSandboxResponse { sandbox }))
     }
 
     type ReadSandboxLogStream = Replies<v1::ReadSandboxLogResponse>;

@@ -219,7 +219,9 @@ impl SnapshotService for Api {
         let (slot, (writer, reader)) = (api.transfer_slot().await?, tokio::io::duplex(PIPE_BYTES));
         let out = BufWriter::with_capacity(PIPE_BYTES, Impatient(writer));
         // When the client goes, so does the reader, and the next write fails.
-        let export = tokio::task::spawn_blocking(move || transfer::export(&snapshot, out).inspect(|()| drop(slot)));
+        let engine = self.engine.clone();
+        let export =
+            tokio::task::spawn_blocking(move || transfer::export(&engine, &snapshot, out).inspect(|()| drop(slot)));
         Ok(Response::new(replies(
             (ReaderStream::with_capacity(reader, PIPE_BYTES), export),
             |(mut reader, export)| async move {

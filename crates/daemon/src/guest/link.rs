@@ -20,9 +20,9 @@ use crate::error::{Error, Reason, Result};
 
 /// For a request that a healthy agent answers at once.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
-/// A guest that won't sync and freeze delays its snapshot by these two.
+/// A snapshot lets the workload run on for this long while its files are written, and then freezes it for the rest.
 const SYNC_LIMIT: Duration = Duration::from_secs(1);
-const FREEZE_LIMIT: Duration = Duration::from_secs(5);
+const FREEZE_LIMIT: Duration = Duration::from_secs(60);
 /// How often a quiet guest is pinged while a client waits on it, and otherwise.
 const PING_AWAITED: Duration = Duration::from_secs(5);
 const PING_IDLE: Duration = Duration::from_secs(60);
@@ -97,7 +97,10 @@ impl Drop for Withdraw {
 }
 
 fn unresponsive(what: &str) -> Error {
-    Error::new(Reason::GuestUnresponsive, format!("the guest {what}; if it doesn't recover, roll the sandbox back"))
+    Error::new(
+        Reason::GuestUnresponsive,
+        format!("the guest {what}; if it doesn't recover, resume or roll the sandbox back"),
+    )
 }
 
 impl Link {
@@ -234,22 +237,18 @@ impl Link {
         self.call(request::Body::Release(wire::Release { task: 0 }))
     }
 
-    /// Freezes the workload and syncs its files, if the guest will. The next connection thaws it.
+    /// Freezes the workload and syncs its files. The next connection thaws it.
     /// Gives the commit of the first of `working_folders` that is in a git repository, or nothing.
-    pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> String {
+    pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> Result<String> {
         self.set_running(false);
+        let limit = self.pace.scale(FREEZE_LIMIT);
         let frozen = self.attended(self.call(request::Body::Freeze(wire::Freeze { working_folders })));
-        match timeout(self.pace.scale(FREEZE_LIMIT), frozen).await {
-            Ok(Ok(response::Body::Frozen(wire::Frozen { git_commit })))
-                if [40, 64].contains(&git_commit.len())
-                    && git_commit.bytes().all(|digit| digit.is_ascii_hexdigit()) =>
-            {
-                return git_commit.to_ascii_lowercase();
-            }
-            Ok(Ok(_)) => {}
-            _ => tracing::warn!("a guest did not freeze and sync; its snapshot has unsynced files in memory only"),
-        }
-        String::new()
+        let late = |_| unresponsive(&format!("did not write its files to its disk within {} s", limit.as_secs()));
+        let response::Body::Frozen(wire::Frozen { git_commit }) = timeout(limit, frozen).await.map_err(late)?? else {
+            return Err(super::unexpected());
+        };
+        let is_hash = [40, 64].contains(&git_commit.len()) && git_commit.bytes().all(|digit| digit.is_ascii_hexdigit());
+        Ok(if is_hash { git_commit.to_ascii_lowercase() } else { String::new() })
     }
 
     /// While it is set, those who wait on the guest fail with it.

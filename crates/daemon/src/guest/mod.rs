@@ -23,12 +23,12 @@ use crate::error::{Error, Reason};
 pub fn failure(mut failure: wire::Failure) -> Error {
     use Reason::*;
     failure.message = failure.message[..failure.message.floor_char_boundary(16 << 10)].into();
-    let errno = Some(failure.errno).filter(|&errno| errno != 0);
+    let metadata = (failure.errno != 0).then(|| ("errno", failure.errno.to_string()));
     match failure.reason() {
         reason @ (InvalidArgument | LimitReached | CommandNotFound | ProgramNotFound | ProgramNotExecutable
         | UserNotFound | BadWorkingFolder | GuestExhausted | InputClosed | FileNotFound | FileExists
         | IsAFolder | NotAFolder | FolderNotEmpty | FilePermission | NoSpace | NotARegularFile
-        | FileError | PortClosed | PortTaken | ConnectionLost) => Error { reason, message: failure.message, errno },
+        | FileError | PortClosed | PortTaken | ConnectionLost) => Error { reason, message: failure.message, metadata },
         _ => Error::internal(failure.message).context("the guest agent failed"),
     }
 }

@@ -2,11 +2,11 @@
 
 use std::{future::pending, ops::Deref, sync::Arc, time::Instant};
 
-use sandtree_store::{Durability, Pin, Request, SandboxChange, SandboxId, SnapshotId};
+use sandtree_store::{Durability, Pin, Request, SandboxChange, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Envelope, Holdings, Identity, Order, Outcome, Receipt, Sandbox, SnapshotWish, View, deleted,
+    Envelope, Failure, Holdings, Identity, Order, Outcome, Receipt, Sandbox, SnapshotWish, View, deleted,
     expiry::{self, Activity},
     lifecycle::{self, Action, State, Verdict},
 };
@@ -15,7 +15,7 @@ use crate::{
     commands::Commands,
     engine::{Engine, Machine, Space},
     error::{Error, Reason, Result},
-    model::{self, CheckpointMode, SandboxMeta, SandboxState, SnapshotKind},
+    model::{self, CheckpointMode, Crash, CrashCause, SandboxMeta, SandboxState, SnapshotKind},
     ops::EventKind,
 };
 
@@ -30,7 +30,7 @@ pub enum Condition {
         base: SnapshotId,
     },
     Paused,
-    Failed(String),
+    Failed(Failure),
 }
 
 /// A sandbox as the catalog has it.
@@ -65,11 +65,6 @@ pub struct Driver {
     pub(super) activity: Arc<Activity>,
     pub(super) expiry_retry: Instant,
     pub(super) space: watch::Receiver<Space>,
-}
-
-pub(super) fn failed(id: &SandboxId, why: &str) -> Error {
-    let advice = "roll it back, or resume it from its last snapshot";
-    Error::new(Reason::SandboxFailed, format!("sandbox {id} has failed: {why}; {advice}"))
 }
 
 impl Parts {
@@ -207,6 +202,11 @@ impl Driver {
     }
 
     pub(super) async fn obey(&mut self, order: Order) -> Result<Outcome> {
+        match order {
+            Order::Resume => self.fail_if_hung().await,
+            Order::Pause if self.parts.meta.paused_for_memory => self.stay_paused().await?,
+            _ => {}
+        }
         let state = match self.parts.condition {
             Condition::Running { .. } => State::Running,
             Condition::Paused => State::Paused,
@@ -216,10 +216,10 @@ impl Driver {
             Order::Snapshot(_) => Action::Snapshot,
             Order::ForkPoint => Action::ForkPoint,
             Order::Rollback { .. } | Order::Undo { .. } => Action::Rollback,
-            Order::Update(_) | Order::LetGo(_) => Action::Update,
-            Order::Pause => Action::Pause,
+            Order::Update(_) | Order::LetGo(_) | Order::HoldStill(_) => Action::Update,
+            Order::Pause | Order::PauseForMemory => Action::Pause,
             Order::Resume => Action::Resume,
-            Order::Wake => Action::Wake,
+            Order::Wake | Order::WakeAfterShortage => Action::Wake,
             Order::Delete => Action::Delete,
         };
         match lifecycle::admit(state, action) {
@@ -232,20 +232,25 @@ impl Driver {
             Order::Snapshot(wish) => return self.snapshot(wish).await,
             Order::ForkPoint => return self.snapshot(SnapshotWish::new(SnapshotKind::Fork)).await,
             Order::Pause => return self.snapshot(SnapshotWish::new(SnapshotKind::Pause)).await,
+            Order::PauseForMemory => {
+                return self
+                    .snapshot(SnapshotWish { for_memory: true, ..SnapshotWish::new(SnapshotKind::Pause) })
+                    .await;
+            }
+            Order::HoldStill(released) => self.hold_still(released).await,
+            Order::WakeAfterShortage if !self.parts.meta.paused_for_memory => {}
             Order::Rollback { to, keep, request } => return self.roll_back_keeping(to, keep, request).await,
             Order::Undo { request, sight } => return self.undo(request, sight).await,
             Order::Update(update) => self.update(update).await?,
             Order::LetGo(snapshot) => self.let_go(&snapshot).await?,
-            Order::Wake if self.parts.meta.lifecycle.no_wake => {
+            Order::Wake if !self.parts.meta.wakes_on_use() => {
                 return Err(Error::new(
                     Reason::WrongState,
                     format!("sandbox {} is paused; resume it first", self.parts.id),
                 ));
             }
-            Order::Resume if state == State::Failed => {
-                drop(self.roll_back(self.parts.head.clone(), None, Receipt::default()).await?)
-            }
-            Order::Resume | Order::Wake => self.wake().await?,
+            Order::Resume if state == State::Failed => return self.revive().await,
+            Order::Resume | Order::Wake | Order::WakeAfterShortage => self.wake().await?,
             Order::Delete => self.delete().await?,
         }
         Ok(self.outcome())
@@ -257,7 +262,7 @@ impl Driver {
 
     pub(super) fn refusal(&self) -> Error {
         match &self.parts.condition {
-            Condition::Failed(why) => failed(&self.parts.id, why),
+            Condition::Failed(failure) => failure.error(&self.parts.id),
             _ => Error::new(Reason::WrongState, format!("sandbox {} is not running", self.parts.id)),
         }
     }
@@ -269,6 +274,7 @@ impl Driver {
             zeroed_pages: 0,
             verification: None,
             receipt: Receipt::default(),
+            recovered_from: None,
         }
     }
 
@@ -306,34 +312,16 @@ impl Driver {
         Ok(())
     }
 
-    /// Destroys the VM that the sandbox had.
+    /// Destroys the VM that the sandbox had, or the disk that was kept after a crash.
     pub(super) async fn enter(&mut self, condition: Condition) {
-        if let Condition::Running { machine, .. } = std::mem::replace(&mut self.parts.condition, condition) {
-            machine.destroy().await;
+        match std::mem::replace(&mut self.parts.condition, condition) {
+            Condition::Running { machine, .. } => machine.destroy().await,
+            Condition::Failed(Failure { crash: Crash { disk: Some(vm), .. }, .. }) => {
+                self.engine.remove_kept_disk(vm).await
+            }
+            Condition::Failed(_) | Condition::Paused => {}
         }
         self.settle_holdings();
-    }
-
-    async fn vm_ended(&mut self, how: String) {
-        if let Condition::Running { machine, .. } = &mut self.parts.condition {
-            let why = machine.explain(how).await;
-            self.fail(why).await;
-        }
-    }
-
-    pub async fn fail(&mut self, why: String) {
-        self.enter(Condition::Failed(why.clone())).await;
-        self.parts.commands.link.set_stalled(None);
-        self.parts.meta.state = SandboxState::Failed(why.clone());
-        // If this fails, the next daemon finds the VM gone and comes to the same state.
-        if let Err(error) = self.save(self.parts.meta.clone(), true).await {
-            tracing::error!(sandbox = %self.parts.id, %error, "could not record a failure");
-        }
-        self.parts.note(format!("failed: {why}"));
-        // First, so that a caller who gets the error finds the state that goes with it.
-        self.publish();
-        self.engine.ops.event(self.parts.event(EventKind::SandboxFailed).detail(&why));
-        self.parts.commands.end(failed(&self.parts.id, &why)).await;
     }
 
     /// Gets the sandbox going again under a new daemon.
@@ -346,16 +334,15 @@ impl Driver {
                     let meta = base.and_then(|base| model::decode::<model::SnapshotMeta>(&base.snapshot().meta));
                     self.parts.commands.reconcile_later(meta.map(|meta| meta.running).unwrap_or_default());
                 }
-                Err(error) => self.fail(format!("the new daemon could not take over its VM: {error}")).await,
+                Err(error) => {
+                    self.fail(CrashCause::Host, format!("the new daemon could not take over its VM: {error}")).await;
+                }
             },
             Condition::Paused => {}
-            Condition::Failed(why) if matches!(self.parts.meta.state, SandboxState::Failed(_)) => {
-                self.parts.commands.end(failed(&self.parts.identity.id, why)).await;
+            Condition::Failed(_) if matches!(self.parts.meta.state, SandboxState::Failed(_)) => {
+                self.parts.commands.end(self.refusal()).await;
             }
-            Condition::Failed(why) => {
-                let why = why.clone();
-                self.fail(why).await;
-            }
+            Condition::Failed(_) => self.report_failure().await,
         }
     }
 

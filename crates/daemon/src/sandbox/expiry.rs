@@ -32,11 +32,21 @@ impl Default for Activity {
 }
 
 impl Activity {
+    fn is_in_use(&self) -> bool {
+        self.0.lock().0 > 0
+    }
+
     fn idle_for(&self) -> Duration {
         match *self.0.lock() {
             (0, since) => since.elapsed(),
             _ => Duration::ZERO,
         }
+    }
+}
+
+impl Sandbox {
+    pub fn is_in_use(&self) -> bool {
+        self.activity.is_in_use()
     }
 }
 
@@ -135,7 +145,7 @@ impl Driver {
             .lifecycle
             .idle_time
             .map(|(limit, action)| (limit.saturating_sub(self.activity.idle_for()), action, "it is idle"));
-        let running = self.is_running();
+        let running = self.is_running() || meta.paused_for_memory;
         let due = lifetime.into_iter().chain(idle).filter(|(_, action, _)| running || *action == Expiry::Delete);
         let (left, action, why) = due.min_by_key(|(left, ..)| *left)?;
         let order = if action == Expiry::Delete { Order::Delete } else { Order::Pause };

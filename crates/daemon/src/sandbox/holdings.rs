@@ -44,7 +44,7 @@ impl Sandbox {
             (SandboxState::Running(_), _) => false,
             (_, Order::Resume | Order::Undo { .. }) => true,
             (_, Order::Rollback { to, .. }) => return u32::try_from(to.memory_len() >> 20).ok().filter(|&mib| mib > 0),
-            (SandboxState::Paused, Order::Wake | Order::Snapshot(_)) => !meta.lifecycle.no_wake,
+            (SandboxState::Paused, Order::Wake | Order::WakeAfterShortage | Order::Snapshot(_)) => meta.wakes_on_use(),
             _ => false,
         };
         starts.then_some(meta.profile.size.memory_mib)

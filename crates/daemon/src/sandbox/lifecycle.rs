@@ -12,7 +12,7 @@ pub enum Action {
     Snapshot,
     ForkPoint,
     Rollback,
-    /// Changes only the sandbox's row.
+    /// Leaves the sandbox in its state.
     Update,
     Pause,
     Resume,

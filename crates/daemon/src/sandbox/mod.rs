@@ -5,7 +5,7 @@
 //!              pause                         VM ends, or is gone after a restart
 //!   Paused ◀────────── Running ─────────────────────────────────────────────▶ Failed
 //!      └─────────────▶ ▲  │  ▲ ◀──────────────────────────────────────────────────┘
-//!   resume, any call,  └──┘  rollback, or resume: back to its last snapshot
+//!   resume, any call,  └──┘  rollback, or resume: a boot on its files
 //!   or rollback        snapshot, rollback
 //! ```
 //!
@@ -13,11 +13,13 @@
 //! leaves the sandbox as it was, and after a crash each VM either is named by a row or is swept away.
 
 mod checkpoints;
+mod crashes;
 mod driver;
 mod expiry;
 mod holdings;
 mod identity;
 mod lifecycle;
+mod pressure;
 mod receipt;
 mod restoring;
 mod snapshotting;
@@ -30,6 +32,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use crashes::Failure;
 pub use driver::{Condition, Driver, Parts};
 pub use expiry::{InUse, Update};
 pub use holdings::Holdings;
@@ -37,6 +40,7 @@ pub use identity::Identity;
 pub use receipt::Receipt;
 use sandtree_store::{Name, Pin, SandboxId, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     access::Sight,
@@ -66,11 +70,13 @@ pub struct SnapshotWish {
     /// The key under which the snapshot's id is recorded.
     pub request: Option<String>,
     pub verify: bool,
+    /// A pause that the host needs, and that the owner did not ask for.
+    pub for_memory: bool,
 }
 
 impl SnapshotWish {
     pub fn new(kind: SnapshotKind) -> Self {
-        Self { kind, name: None, labels: Pairs::new(), expires: None, request: None, verify: false }
+        Self { kind, name: None, labels: Pairs::new(), expires: None, request: None, verify: false, for_memory: false }
     }
 }
 
@@ -95,9 +101,15 @@ pub enum Order {
     /// Stop holding a snapshot that has been deleted.
     LetGo(SnapshotId),
     Pause,
+    /// The host is short of memory.
+    PauseForMemory,
+    /// Keeps the VM from running until this is cancelled.
+    HoldStill(CancellationToken),
     Resume,
-    /// Resumes a paused sandbox, but not a failed one: that would lose work without being asked to.
+    /// Resumes a paused sandbox, but not a failed one: its caller would not learn that the processes are gone.
     Wake,
+    /// Undoes [`Order::PauseForMemory`], unless the owner has asked for a pause since.
+    WakeAfterShortage,
     Delete,
 }
 
@@ -109,6 +121,8 @@ pub struct Outcome {
     pub zeroed_pages: u64,
     pub verification: Option<Verification>,
     pub receipt: Receipt,
+    /// Set by a resume of a failed sandbox.
+    pub recovered_from: Option<Failure>,
 }
 
 /// With the memory that the order needs, if it needs any.

@@ -27,6 +27,7 @@ impl Driver {
         let parts = &self.parts;
         let started = self.engine.restore(parts.guest(&meta, link), from).await?;
         meta.state = SandboxState::Running(started.machine.record());
+        meta.paused_for_memory = false;
         if meta.expires.is_some_and(|expires| expires <= SystemTime::now()) {
             meta.renew();
         }
@@ -100,12 +101,20 @@ impl Driver {
     }
 
     /// Adds the side effects to `receipt`, and records that under `request`.
-    pub(super) async fn roll_back(
+    pub(super) async fn roll_back(&mut self, to: Pin, request: Option<String>, receipt: Receipt) -> Result<Outcome> {
+        let receipt = self.begin_epoch(&to, request, receipt).await?;
+        self.parts.note(format!("rolled back to {}, starting epoch {}", to.id(), self.parts.meta.epoch));
+        self.engine.ops.event(self.parts.event(EventKind::SandboxRolledBack).target(to.id().as_str()));
+        Ok(Outcome { receipt, ..self.outcome() })
+    }
+
+    /// Ends the present epoch, and starts one from `to`.
+    pub(super) async fn begin_epoch(
         &mut self,
-        to: Pin,
+        to: &Pin,
         request: Option<String>,
         mut receipt: Receipt,
-    ) -> Result<Outcome> {
+    ) -> Result<Receipt> {
         let id = self.parts.id.clone();
         let snapshot: SnapshotMeta = model::decode(&to.snapshot().meta)?;
         let (epoch, link) = (self.parts.meta.epoch + 1, Link::new(self.engine.pace));
@@ -129,7 +138,7 @@ impl Driver {
             receipt.side_effects = network::side_effects(&egress, snapshot.captured);
             request.map(|key| Ok((key, receipt.record()?))).transpose()
         };
-        let Started { machine, welcome } = match self.replace_vm(&to, meta, link.clone(), record).await {
+        let Started { machine, welcome } = match self.replace_vm(to, meta, link.clone(), record).await {
             Ok(started) => started,
             Err(error) => return Err(self.run_on_after(error).await),
         };
@@ -140,11 +149,11 @@ impl Driver {
         self.parts.commands.reconcile(&snapshot.running, &welcome);
         self.publish();
         let running = Condition::Running { machine, base: to.id().clone() };
-        if let Condition::Running { machine, .. } = std::mem::replace(&mut self.parts.condition, running) {
+        if !self.is_running() {
+            self.enter(running).await;
+        } else if let Condition::Running { machine, .. } = std::mem::replace(&mut self.parts.condition, running) {
             machine.destroy_later();
         }
-        self.parts.note(format!("rolled back to {}, starting epoch {epoch}", to.id()));
-        self.engine.ops.event(self.parts.event(EventKind::SandboxRolledBack).target(to.id().as_str()));
-        Ok(Outcome { receipt, ..self.outcome() })
+        Ok(receipt)
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Reason, Result, blocking},
     history::History,
     limits,
-    model::{self, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
+    model::{self, CrashCause, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
     ops::EventKind,
 };
 
@@ -87,7 +87,8 @@ impl Driver {
         let Condition::Running { machine, base } = &self.parts.condition else { return Err(self.refusal()) };
         let (id, pausing) = (capture.draft.id().clone(), wish.kind == SnapshotKind::Pause);
         let state = if pausing { SandboxState::Paused } else { self.parts.meta.state.clone() };
-        let mut meta = SandboxMeta { state, commands_counted, ..self.parts.meta.clone() };
+        let mut meta =
+            SandboxMeta { state, commands_counted, paused_for_memory: wish.for_memory, ..self.parts.meta.clone() };
         match wish.kind {
             SnapshotKind::Automatic => meta.kept_checkpoints.push(id.clone()),
             SnapshotKind::Temporary => meta.kept_temporaries.push(id.clone()),
@@ -109,11 +110,16 @@ impl Driver {
             self.enter(Condition::Paused).await;
         }
         self.publish();
-        self.parts.note(if pausing { format!("paused as {id}") } else { format!("took snapshot {id}") });
+        let why = if self.parts.meta.paused_for_memory { "the host is short of memory" } else { "" };
+        self.parts.note(match (pausing, why) {
+            (false, _) => format!("took snapshot {id}"),
+            (true, "") => format!("paused as {id}"),
+            (true, why) => format!("paused as {id}: {why}"),
+        });
         let taken = self.parts.event(EventKind::SnapshotCreated).target(id.as_str());
         self.engine.ops.event(taken.detail(name.as_ref().map_or("", |name| name.as_str())));
         if pausing {
-            self.engine.ops.event(self.parts.event(EventKind::SandboxPaused).target(id.as_str()));
+            self.engine.ops.event(self.parts.event(EventKind::SandboxPaused).target(id.as_str()).detail(why));
         }
         Ok(Outcome { zeroed_pages: stats.zeroed_pages, ..self.outcome() })
     }
@@ -125,8 +131,9 @@ impl Driver {
         self.parts.commands.link.set_stalled(None);
         self.space.mark_changed();
         let Err(worse) = machine.recover().await else { return error };
-        let why = machine.ended_soon().await.unwrap_or_else(|| format!("{error}; then {worse}"));
-        self.fail(why).await;
+        let ended = machine.ended_soon().await;
+        let (cause, why) = ended.unwrap_or_else(|| (CrashCause::Host, format!("{error}; then {worse}")));
+        self.fail(cause, why).await;
         self.refusal()
     }
 }

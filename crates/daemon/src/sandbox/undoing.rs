@@ -38,18 +38,20 @@ impl Driver {
         self.roll_back(to, request, Receipt { kept, undone: history.after(total), ..Receipt::default() }).await
     }
 
-    /// A failed sandbox has no state to take a snapshot of.
+    /// Of a failed sandbox, only the files are left to keep, if anything is.
     async fn keep_present(&mut self) -> Result<Option<SnapshotId>> {
-        match self.parts.condition {
-            Condition::Running { .. } => drop(self.snapshot(SnapshotWish::new(SnapshotKind::Undone)).await?),
-            Condition::Paused => {
-                let mut meta = self.parts.meta.clone();
-                meta.kept_undone.push(self.parts.head.id().clone());
-                self.save(meta, false).await?;
+        let present = match self.parts.condition {
+            Condition::Running { .. } => {
+                return Ok(Some(self.snapshot(SnapshotWish::new(SnapshotKind::Undone)).await?.head.id().clone()));
             }
-            _ => return Ok(None),
-        }
-        Ok(Some(self.parts.head.id().clone()))
+            Condition::Paused => Some(self.parts.head.clone()),
+            Condition::Failed(_) => self.snapshot_kept_disk().await?,
+        };
+        let Some(present) = present else { return Ok(None) };
+        let mut meta = self.parts.meta.clone();
+        meta.kept_undone.push(present.id().clone());
+        self.save(meta, false).await?;
+        Ok(Some(present.id().clone()))
     }
 
     /// The newest ancestor that lacks just the last command, or else the newest checkpoint that lacks it, with how

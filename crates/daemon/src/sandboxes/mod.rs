@@ -1,6 +1,7 @@
 //! All of the daemon's sandboxes: making them, finding them, and taking them over at start-up.
 
 mod making;
+mod pressure;
 mod recovery;
 mod slots;
 mod storage;

@@ -12,8 +12,8 @@ use crate::{
     error::{Error, Reason, Result, blocking},
     guest::Link,
     log::Log,
-    model::{self, SandboxMeta, SandboxState, SnapshotMeta},
-    sandbox::{Condition, Driver, Holdings, Identity, Parts},
+    model::{self, Crash, CrashCause, SandboxMeta, SandboxState, SnapshotMeta},
+    sandbox::{Condition, Driver, Failure, Holdings, Identity, Parts},
 };
 
 impl Sandboxes {
@@ -69,8 +69,13 @@ impl Sandboxes {
                 commands.update_from(&saved.map(|saved| saved.running).unwrap_or_default());
                 Condition::Paused
             }
-            SandboxState::Failed(why) => Condition::Failed(why),
+            SandboxState::Failed(why) => Condition::Failed(Failure { why, crash: meta.crash }),
             SandboxState::Running(record) => {
+                let (vm, size) = (record.id, meta.profile.size);
+                let failed = |why| {
+                    let crash = Crash { cause: CrashCause::Host, disk: engine.disk_left_by(vm, size) };
+                    Condition::Failed(Failure { why, crash })
+                };
                 let adopt = async {
                     let base = self.pin(row.base.clone()).await?;
                     let machine = engine.adopt(identity.guest(&meta, link), record, base.clone()).await?;
@@ -78,8 +83,8 @@ impl Sandboxes {
                 };
                 match adopt.await {
                     Ok(Some(running)) => running,
-                    Ok(None) => Condition::Failed("its VM was lost while the daemon or the host was down".into()),
-                    Err(error) => Condition::Failed(format!("its VM could not be adopted: {error}")),
+                    Ok(None) => failed("its VM was lost while the daemon or the host was down".into()),
+                    Err(error) => failed(format!("its VM could not be adopted: {error}")),
                 }
             }
         };
@@ -95,9 +100,14 @@ impl Sandboxes {
             Condition::Running { machine, .. } => Some(machine.record().id),
             _ => None,
         };
-        let (engine, vms): (_, HashSet<_>) = (self.engine.clone(), found.iter().filter_map(vm_of).collect());
+        let disk_of = |parts: &Parts| match &parts.condition {
+            Condition::Failed(failure) => failure.crash.disk,
+            _ => None,
+        };
+        let (running, crashed) = (found.iter().filter_map(vm_of).collect(), found.iter().filter_map(disk_of).collect());
+        let engine = self.engine.clone();
         blocking(move || {
-            engine.host.sweep(&vms);
+            engine.host.sweep(&running, &crashed);
             let paths = std::fs::read_dir(&engine.logs)?.flatten().map(|entry| entry.path());
             for path in paths.filter(|path| !folders.contains(path)) {
                 if let Err(error) = std::fs::remove_dir_all(&path) {

@@ -178,7 +178,8 @@ async fn unsupported(request: Request) -> Failure {
 async fn health(Extension(sandbox): Target) -> Result<Response> {
     let info = sandbox.info().await?;
     use sandtree_client::proto::SandboxState::{Failed, Paused};
-    if info.state() == Failed || info.state() == Paused && info.lifecycle.unwrap_or_default().no_wake {
+    let stays_paused = info.lifecycle.unwrap_or_default().no_wake && !info.paused_for_memory;
+    if info.state() == Failed || info.state() == Paused && stays_paused {
         return Err(Failure { reason: ErrorReason::WrongState, ..Failure::invalid("it is not running") });
     }
     Ok(StatusCode::NO_CONTENT.into_response())

@@ -263,9 +263,10 @@ fn change(body: &[u8]) -> Result<Change> {
 async fn connect(State(face): Shared, caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Reply {
     let (wanted, (sandbox, mut info)) =
         (lifetime(change(&body)?.timeout.unwrap_or(USUAL_SECONDS)), find(&caller, &id).await?);
-    // A resume would take it back to its last snapshot, and the caller would never know.
+    // A resume would boot it without its processes, and E2B's API has no way to tell the caller.
     if info.state() == SandboxState::Failed {
-        return Err(Failure::not_found(format!("the sandbox has failed: {}", info.failure)));
+        let advice = format!("`sandtree resume {}` boots it on its files", info.id);
+        return Err(Failure::not_found(format!("the sandbox has failed: {}; {advice}", info.failure)));
     }
     let was_paused = state(&info) == "paused";
     // Connecting shortens no life, and gives none to a sandbox that was made elsewhere with none.

@@ -11,7 +11,7 @@ use rmcp::{
         router::tool::ToolRouter,
         tool::{IntoCallToolResult, ToolCallContext},
     },
-    model::{CallToolRequestParams, CallToolResponse, Implementation, ServerCapabilities, ServerConfig},
+    model::{CallToolRequestParams, CallToolResponse, ContentBlock, Implementation, ServerCapabilities, ServerConfig},
     service::RequestContext,
     tool_handler,
 };
@@ -86,9 +86,17 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let program = context.client_info().map(|program| program.name).unwrap_or_default();
-        match self.tools_for(&request, &program).await {
-            Ok(tools) => ROUTER.call(ToolCallContext::new(tools, request, context)).await,
-            Err(refusal) => refusal.into_call_tool_result(),
+        let tools = match self.tools_for(&request, &program).await {
+            Ok(tools) => tools,
+            Err(refusal) => return refusal.into_call_tool_result(),
+        };
+        let mut response = ROUTER.call(ToolCallContext::new(tools, request, context)).await?;
+        if let CallToolResponse::Complete(result) = &mut response
+            && result.is_error == Some(true)
+            && let Ok(reports) = tools.workspace.recover().await
+        {
+            result.content.extend(reports.into_iter().map(ContentBlock::text));
         }
+        Ok(response)
     }
 }

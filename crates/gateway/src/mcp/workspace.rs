@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sandtree_client::{
     Client, CreateOptions, ErrorReason, ExpiryAction, ForkOptions, Sandbox, SandboxFilter, SnapshotFilter,
-    SnapshotOptions, proto,
+    SnapshotOptions, describe_recovery, proto,
 };
 
 use crate::{
@@ -74,6 +74,21 @@ impl Workspace {
             (None, Main::Own(options), None) => Ok(self.client.create((**options).clone()).await?),
             _ => Err(Failure::not_found("that is none of your sandboxes; `tree` lists them")),
         }
+    }
+
+    /// A model has no tool to resume a sandbox with. Gives what became of each one that had crashed.
+    pub(super) async fn recover(&self) -> Result<Vec<String>> {
+        let mut reports = Vec::new();
+        for id in self.ids().await? {
+            let sandbox = self.client.sandbox(&id);
+            if sandbox.info().await?.crash.is_some() {
+                match sandbox.resume().await {
+                    Ok(info) => reports.extend(info.crash.map(|crash| format!("{id} {}.", describe_recovery(&crash)))),
+                    Err(error) => reports.push(format!("{error}. Roll it back to a checkpoint.")),
+                }
+            }
+        }
+        Ok(reports)
     }
 
     /// Forks that nobody discards must not run for ever, so they get an idle time if they inherit none.

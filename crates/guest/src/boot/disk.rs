@@ -15,8 +15,7 @@ use crate::{
 
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 /// The disk is sparse: zeroing its inode tables would only fill it, and wake an idle guest.
-/// Only its synced copies in snapshots outlive a crash, so a file that replaces another need not be written out at once.
-const OPTIONS: &str = "noinit_itable,noauto_da_alloc";
+const OPTIONS: &str = "noinit_itable";
 
 pub fn mount(device: File, source: &str, target: &str) -> io::Result<()> {
     let wanted = wanted_blocks(device).context("read the disk")?;

@@ -1,5 +1,6 @@
 """Calls on one sandbox."""
 
+import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -312,8 +313,13 @@ class AsyncSandbox(CodeCalls, PortCalls):
         return decode(SandboxInfo, response.sandbox)
 
     async def resume(self) -> SandboxInfo:
+        """Wakes a paused sandbox. A failed or unresponsive one boots on its files, with a `RuntimeWarning`."""
         response = await self._connection.call(rpc.RESUME_SANDBOX, pb.ResumeSandboxRequest(sandbox_id=self.id))
-        return decode(SandboxInfo, response.sandbox)
+        info = decode(SandboxInfo, response.sandbox)
+        if crash := info.crash:
+            lost = "its processes" if crash.files_kept else "all that it did since its last snapshot"
+            warnings.warn(f"{self.id} had failed ({crash.detail!r}), and has lost {lost}", RuntimeWarning, stacklevel=2)
+        return info
 
     async def logs(self, *, follow: bool = False) -> AsyncGenerator[bytes, None]:
         """The guest's console and the changes of state. The guest chose these bytes: escape them for a terminal."""

@@ -169,6 +169,8 @@ from .ports_pb2 import (
 from .sandboxes_pb2 import (
     CheckpointMode,
     CheckpointPolicy,
+    Crash,
+    CrashCause,
     CreateSandboxRequest,
     CreateSandboxResponse,
     DeleteSandboxRequest,
@@ -268,6 +270,8 @@ __all__ = [
     "CommandResult",
     "CommandSpec",
     "Context",
+    "Crash",
+    "CrashCause",
     "CreateContextRequest",
     "CreateContextResponse",
     "CreatePreviewUrlRequest",

@@ -31,6 +31,12 @@ class CheckpointMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CHECKPOINT_MODE_UNSPECIFIED: _ClassVar[CheckpointMode]
     CHECKPOINT_MODE_BEFORE_COMMAND: _ClassVar[CheckpointMode]
     CHECKPOINT_MODE_AFTER_SUCCESS: _ClassVar[CheckpointMode]
+
+class CrashCause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CRASH_CAUSE_UNSPECIFIED: _ClassVar[CrashCause]
+    CRASH_CAUSE_GUEST: _ClassVar[CrashCause]
+    CRASH_CAUSE_HOST: _ClassVar[CrashCause]
 SANDBOX_STATE_UNSPECIFIED: SandboxState
 SANDBOX_STATE_RUNNING: SandboxState
 SANDBOX_STATE_PAUSED: SandboxState
@@ -43,6 +49,9 @@ EXPIRY_ACTION_DELETE: ExpiryAction
 CHECKPOINT_MODE_UNSPECIFIED: CheckpointMode
 CHECKPOINT_MODE_BEFORE_COMMAND: CheckpointMode
 CHECKPOINT_MODE_AFTER_SUCCESS: CheckpointMode
+CRASH_CAUSE_UNSPECIFIED: CrashCause
+CRASH_CAUSE_GUEST: CrashCause
+CRASH_CAUSE_HOST: CrashCause
 
 class Lifecycle(_message.Message):
     __slots__ = ("lifetime", "after_lifetime", "idle_time", "after_idle_time", "no_wake")
@@ -67,7 +76,7 @@ class CheckpointPolicy(_message.Message):
     def __init__(self, mode: _Optional[_Union[CheckpointMode, str]] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id", "limits", "tenant")
+    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id", "limits", "tenant", "crash", "paused_for_memory")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +102,8 @@ class Sandbox(_message.Message):
     NEAREST_SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    CRASH_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FOR_MEMORY_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: SandboxState
     failure: str
@@ -111,7 +122,19 @@ class Sandbox(_message.Message):
     nearest_snapshot_id: str
     limits: _common_pb2.Limits
     tenant: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
+    crash: Crash
+    paused_for_memory: bool
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., tenant: _Optional[str] = ..., crash: _Optional[_Union[Crash, _Mapping]] = ..., paused_for_memory: bool = ...) -> None: ...
+
+class Crash(_message.Message):
+    __slots__ = ("cause", "detail", "files_kept")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FILES_KEPT_FIELD_NUMBER: _ClassVar[int]
+    cause: CrashCause
+    detail: str
+    files_kept: bool
+    def __init__(self, cause: _Optional[_Union[CrashCause, str]] = ..., detail: _Optional[str] = ..., files_kept: bool = ...) -> None: ...
 
 class CreateSandboxRequest(_message.Message):
     __slots__ = ("request_id", "template", "snapshot", "size", "env", "labels", "network", "cold", "lifecycle", "checkpoints", "limits", "max_wait")
@@ -199,16 +222,20 @@ class ListSandboxesResponse(_message.Message):
     def __init__(self, sandboxes: _Optional[_Iterable[_Union[Sandbox, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class UpdateSandboxRequest(_message.Message):
-    __slots__ = ("sandbox_id", "lifecycle", "checkpoints", "network")
+    __slots__ = ("sandbox_id", "lifecycle", "checkpoints", "network", "keep_network_rules", "keep_network_secrets")
     SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
     LIFECYCLE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
+    KEEP_NETWORK_RULES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_NETWORK_SECRETS_FIELD_NUMBER: _ClassVar[int]
     sandbox_id: str
     lifecycle: Lifecycle
     checkpoints: CheckpointPolicy
     network: _network_pb2.NetworkPolicy
-    def __init__(self, sandbox_id: _Optional[str] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ...) -> None: ...
+    keep_network_rules: bool
+    keep_network_secrets: bool
+    def __init__(self, sandbox_id: _Optional[str] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., keep_network_rules: bool = ..., keep_network_secrets: bool = ...) -> None: ...
 
 class UpdateSandboxResponse(_message.Message):
     __slots__ = ("sandbox",)

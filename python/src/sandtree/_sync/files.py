@@ -233,11 +233,8 @@ def _known_size(source: runtime.Source) -> int:
     if isinstance(source, io.BytesIO):
         return max(0, source.getbuffer().nbytes - source.tell())
     # Other readers, such as gzip's, may give the number of a file that has another size.
-    if (
-        isinstance(raw := getattr(source, "raw", source), io.FileIO)
-        and isinstance(source, io.IOBase)
-        and raw.seekable()
-    ):
+    raw = getattr(source, "raw", source)
+    if isinstance(source, io.IOBase) and isinstance(raw, io.FileIO) and raw.seekable():
         return max(0, os.fstat(raw.fileno()).st_size - source.tell())
     return 0
 

@@ -1,6 +1,7 @@
 # Generated from _async/sandbox.py by scripts/python-generate.sh. Do not edit.
 """Calls on one sandbox."""
 
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -147,10 +148,11 @@ class Sandbox(CodeCalls, PortCalls):
         on_output: Callable[[Output], object] | None = None,
         request_id: str | None = None,
     ) -> RunResult:
-        """Runs a command to its end. A non-zero exit code or a time-out is a result, not an error.
+        """Runs a command to its end. A non-zero exit code is a result, not an error.
 
-        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds: None is the
-        sandbox's default, and 0 is no limit. `on_output` gets every byte as it comes, and the command waits for it.
+        A string runs under bash, or sh where there is none; a list runs directly. `timeout` is in seconds, and 0 is no
+        limit. Reaching it is a result. With None, reaching the sandbox's default raises CommandTimeoutError.
+        `on_output` gets every byte as it comes, and the command waits for it.
         If this call is interrupted or cancelled, the command is ended.
         """
         spec = pb.CommandSpec(env=env, cwd=cwd, user=user, timeout=duration(timeout))
@@ -312,8 +314,13 @@ class Sandbox(CodeCalls, PortCalls):
         return decode(SandboxInfo, response.sandbox)
 
     def resume(self) -> SandboxInfo:
+        """Wakes a paused sandbox. A failed or unresponsive one boots on its files, with a `RuntimeWarning`."""
         response = self._connection.call(rpc.RESUME_SANDBOX, pb.ResumeSandboxRequest(sandbox_id=self.id))
-        return decode(SandboxInfo, response.sandbox)
+        info = decode(SandboxInfo, response.sandbox)
+        if crash := info.crash:
+            lost = "its processes" if crash.files_kept else "all that it did since its last snapshot"
+            warnings.warn(f"{self.id} had failed ({crash.detail!r}), and has lost {lost}", RuntimeWarning, stacklevel=2)
+        return info
 
     def logs(self, *, follow: bool = False) -> Generator[bytes, None]:
         """The guest's console and the changes of state. The guest chose these bytes: escape them for a terminal."""

@@ -19,6 +19,22 @@ class SandboxState(StrEnum):
     """Held still until the host's disk has room."""
 
 
+class CrashCause(StrEnum):
+    UNSPECIFIED = auto()
+    GUEST = auto()
+    """What ran in the sandbox."""
+    HOST = auto()
+    """The host or Sandtree, or it can't be told."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash:
+    cause: CrashCause
+    detail: str
+    files_kept: bool
+    """If not, a resume goes back to the last snapshot."""
+
+
 class SnapshotKind(StrEnum):
     UNSPECIFIED = auto()
     REQUESTED = auto()
@@ -117,6 +133,10 @@ class SandboxInfo:
     """The nearest snapshot at or above `snapshot_id` that is not deleted, if there is one."""
     limits: Limits
     tenant: str
+    crash: Crash | None = None
+    """Set while it has failed, and in the result of the `resume` that recovers it."""
+    paused_for_memory: bool = False
+    """The host paused it for lack of memory. It wakes once there is room, or at its next use."""
 
 
 @dataclass(frozen=True, kw_only=True)
