@@ -115,7 +115,7 @@ async fn nothing_that_describes_a_command_gives_its_credentials_to_a_viewer() {
         (format!("{:?}", theirs.commands().await), r#""OF_COMMAND": "***""#),
         (format!("{:?}", theirs.command(ended.id()).await.unwrap().info().await), "TOKEN=*** true"),
         (format!("{:?}", viewer.snapshot(&after).await), "TOKEN=*** true"),
-        (format!("{:?}", viewer.diff(&before, &after, Some("/home")).await), "TOKEN=*** sleep"),
+        (format!("{:?}", viewer.diff(&before, &after, None).await), "TOKEN=*** sleep"),
         (format!("{:?}", viewer.audit(AuditFilter::default().sandbox(sandbox.id())).await), "TOKEN=*** true"),
         (format!("{:?}", viewer.template("base").await), r#""PATH": "***""#),
     ] {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::HIDDEN;
 use crate::ports::preview::Ticket;
 
 /// Stands before each argument of a command. No value reaches past it.
@@ -75,7 +76,8 @@ fn string_len(text: &str) -> Option<usize> {
 /// The length of the value that `text` starts with: up to a space, or with `has_spaces` up to the end of the line.
 /// Strings and brackets in it are taken whole. A quote or a bracket that was opened before it ends it.
 fn value_len(text: &str, has_spaces: bool) -> usize {
-    let has_spaces = has_spaces && string_len(text).is_none();
+    // What is hidden already may have been a string, and must not grow when it is read again.
+    let has_spaces = has_spaces && string_len(text).is_none() && !text.starts_with(HIDDEN);
     let (mut at, mut depth) = (0, 0_usize);
     while let Some(letter) = text[at..].chars().next() {
         let after = &text[at + letter.len_utf8()..];
