@@ -52,6 +52,8 @@ ADDED["Screenshot"] = {"pointer": (0, 0)}
 # Set through an attribute: by `Connection.pages`, by `Run`, by a cell, and by a build.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv", "RunCodeRequest.offset"}
 SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile", "BuildSpec.ignore_rules"}
+# Only the builder needs it.
+UNUSED = {"DownloadFolderRequest.allow_file"}
 SHARED = ["_bridges.py", "_source.py", "_tunnel.py"]
 
 
@@ -78,7 +80,7 @@ def test_every_field_of_every_request_is_set_somewhere():
     messages = [method.input_type for method in METHODS] + [pb.CommandSpec.DESCRIPTOR, pb.WriteFileHeader.DESCRIPTOR]
     messages += [pb.BuildSpec.DESCRIPTOR, pb.SourceReply.DESCRIPTOR, pb.SourceEntry.DESCRIPTOR]
     wanted = {f"{m.name}.{field.name}" for m in messages for field in m.fields if field.name not in SET_LATER}
-    assert wanted - given - SET_LATER == set()
+    assert wanted - given - SET_LATER == UNUSED
 
 
 def test_every_dataclass_has_all_of_its_messages_fields():

@@ -252,16 +252,21 @@ impl Files {
     /// Whatever the guest sends, nothing outside `local` is touched, and no setuid bit or device is made.
     /// Each file lands whole; after an error, the files before it stay.
     pub async fn download_folder(&self, path: &str, local: &Path) -> Result<()> {
-        self.connection.repeat(|| async { unpack::stream(self.open_archive(path).await?, local).await }).await
+        self.connection.repeat(|| async { unpack::stream(self.open_archive(path, false).await?, local).await }).await
     }
 
     /// A folder's contents as a tar archive. The guest wrote it: treat it as hostile.
     pub async fn download_archive(&self, path: &str) -> Result<Stream<Bytes>> {
-        self.connection.repeat(|| self.open_archive(path)).await
+        self.connection.repeat(|| self.open_archive(path, false)).await
     }
 
-    async fn open_archive(&self, path: &str) -> Result<Stream<Bytes>> {
-        let request = proto::DownloadFolderRequest { folder: self.at(path) };
+    /// A tar archive of one regular file, which unlike [`Self::read`] has its capabilities. Links are followed.
+    pub async fn download_file_archive(&self, path: &str) -> Result<Stream<Bytes>> {
+        self.connection.repeat(|| self.open_archive(path, true)).await
+    }
+
+    async fn open_archive(&self, path: &str, allow_file: bool) -> Result<Stream<Bytes>> {
+        let request = proto::DownloadFolderRequest { folder: self.at(path), allow_file };
         let messages = self.connection.check(self.connection.raw().files().download_folder(request).await)?;
         Ok(self.limited(self.connection.stream(messages.into_inner(), |message| message.data), MAX_DOWNLOAD_BYTES))
     }

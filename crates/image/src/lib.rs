@@ -14,7 +14,7 @@ mod import;
 pub mod kernel;
 pub mod layer;
 mod modules;
-mod pax;
+pub mod pax;
 mod recipe;
 mod report;
 mod runtime;

@@ -14,10 +14,10 @@ use anyhow::{Context, Result, ensure};
 const BLOCK: usize = 512;
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
-pub(crate) type Records = BTreeMap<String, Vec<u8>>;
+pub type Records = BTreeMap<String, Vec<u8>>;
 
 /// A tar stream that can be listened in on. Give the tar crate a reference to it.
-pub(crate) struct Tap<R>(RefCell<State<R>>);
+pub struct Tap<R>(RefCell<State<R>>);
 
 struct State<R> {
     input: R,

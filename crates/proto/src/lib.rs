@@ -24,9 +24,16 @@ pub mod v1 {
     pub const LANGUAGES: [&str; 9] = ["python", "javascript", "typescript", "bash", "sql", "go", "rust", "java", "cpp"];
     /// Starts the name of each snapshot that holds a step of a Dockerfile.
     pub const STEP_PREFIX: &str = "sandtree-step";
-    /// On a build's sandboxes, and so on those snapshots. A template boots the files of a snapshot that has this key,
-    /// and does not restore its memory.
+    /// On a build's sandboxes, and so on those snapshots. Of a snapshot that has this key, a template takes only a
+    /// copy of the files.
     pub const STEP_LABEL: (&str, &str) = ("sandtree.build", "step");
+    /// Starts the PAX records that give an uploaded file its extended attributes.
+    pub const ATTRIBUTE_RECORD: &str = "SANDTREE.xattr.";
+
+    /// Whether a copy of a file keeps this extended attribute. The others belong to the file system or the machine.
+    pub fn is_copied_attribute(name: &str) -> bool {
+        name == "security.capability" || name.starts_with("user.") && !name.contains(['=', '\n'])
+    }
 }
 
 /// Between the daemon and the guest agent.

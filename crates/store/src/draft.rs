@@ -199,6 +199,16 @@ impl Draft {
         })?;
         Ok((pin.snapshot().clone(), pin, stats))
     }
+
+    /// As [`Self::commit`], for an implicit snapshot that has only the disk, and starts a tree of its own.
+    pub fn commit_files(self, tenant: Tenant, labels: Labels, blobs: Vec<Digest>, meta: String) -> Result<Pin> {
+        let Self { store, id, disk, .. } = self;
+        let description =
+            Description { id, tenant, name: None, labels, sandbox: None, implicit: true, expires: None, blobs, meta };
+        let layer = LayerWriter::create(&store.0.layout, store.next_seq(), 0)?;
+        let parts = Parts { layer, memory: Index::zeros(0), state: &[], disk, disk_changes: None, parent: None };
+        store.publish(parts, &description, &|_| Ok(()), |_| Ok(()))
+    }
 }
 
 /// A snapshot whose memory is packed and whose disk is written.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::catalog::snapshots::{self, Record};
 use crate::catalog::{Sql, count};
+use crate::error::Context;
 use crate::files::{self, Stamp};
 use crate::{Error, PAGE_SIZE, Result, Snapshot, SnapshotId, Store, disk};
 
@@ -138,6 +140,12 @@ impl Pin {
 
     pub fn disk_len(&self) -> u64 {
         self.record().disk.bytes
+    }
+
+    /// The disk's length without its holes.
+    pub fn disk_data_bytes(&self) -> Result<u64> {
+        let path = self.disk_path();
+        Ok(files::open_stored(&path)?.metadata().at("look at", &path)?.blocks() * 512)
     }
 
     /// Fills `buffer`, a whole number of pages, with verified memory from `first_page` on.

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Makes the tests' images with umoci, in the OCI layout `layout` of the current folder.
+# Makes the tests' images with umoci, in the OCI layout `layout` of the current folder, and the archive `caps.tar`.
 # Usage: images.sh [COUNT MIB], which adds `task-1` to `task-COUNT` on one base of MIB random mebibytes.
 set -euo pipefail
 [ "$(id -u)" = 0 ] || exec sudo "$0" "$@"
 PATH=$PATH:/usr/sbin:/sbin
-trap 'rm -rf bundle piece; chown -R --reference=. .' EXIT
+trap 'rm -rf bundle piece other; chown -R --reference=. .' EXIT
 
 # Makes the image $2 from the image $1 and what the script $3 does to its files.
 layer() {
@@ -33,6 +33,13 @@ mkdir piece && touch piece/new
 umoci insert --image layout:app --opaque piece /data/replaced
 umoci config --image layout:app --config.user app --config.workingdir /data --config.env GREETING='two words' \
     --config.entrypoint sh --config.entrypoint -c --config.cmd 'echo entered > /tmp/entered; sleep 9999'
+
+# A layer that is new each time.
+mkdir other && head -c 16 /dev/urandom >other/random && ln -s "../$(printf %0200d 0)" other/long
+umoci insert --image layout:busybox --tag links other /links
+# These capabilities are stored as a line feed.
+cp /bin/busybox other/grep && setcap cap_dac_override,cap_fowner+ep other/grep
+tar --xattrs --xattrs-include='*' -cf caps.tar -C other grep
 
 if [ $# = 2 ]; then
     head -c "$2M" /dev/urandom >piece/new

@@ -1,10 +1,10 @@
-//! Many images, their budget, a build's network, and templates that travel.
+//! Many images, their budget, a build's network, what a template keeps of its build, and templates that travel.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use sandtree_client::{BuildOptions, Network, proto};
-use sandtree_tests::{TestBox, cli, client, eventually, on_host, settle, with_settings};
-use serde_json::json;
+use sandtree_tests::{TestBox, cli, client, eventually, home, on_host, settle, sha256, with_settings};
+use serde_json::{Value, json};
 
 use crate::{
     builds::registry::{Registry, sandbox_of, sh},
@@ -126,7 +126,7 @@ async fn copy_and_add_place_files_as_docker_does() {
     fs::create_dir(&context).unwrap();
     let prepare = "mkdir -p src/deep && echo a > a.txt && echo b > b.txt && echo c > src/deep/c && chmod 750 src/deep/c
         ln -s deep/c src/link && tar -czf pack.tgz src";
-    assert!(std::process::Command::new("sh").args(["-ec", prepare]).current_dir(&context).status().unwrap().success());
+    assert!(Command::new("sh").args(["-ec", prepare]).current_dir(&context).status().unwrap().success());
     let dockerfile = format!(
         r#"ARG IMAGE={image}
 FROM $IMAGE AS tools
@@ -182,4 +182,37 @@ async fn a_cache_covers_its_target_lasts_from_step_to_step_and_is_in_no_template
     let sandbox = sandbox_of(&registry.build(options).await.unwrap().name).await;
     let look = "cat /seen; ls kept; ls /copied; find / -xdev -name cached -o -path /new -o -path '/.sandtree*'";
     assert_eq!(sh(&sandbox, look).await, "one two 1234\nold\nold");
+}
+
+#[tokio::test]
+async fn copy_from_and_add_keep_file_capabilities() {
+    let registry = Registry::start(&[]).await;
+    let dockerfile = format!(
+        "FROM {} AS first\nADD caps.tar /added/\nRUN ln -s /added/grep /bin/egrep -f\n\
+        FROM first\nCOPY --from=first /added /folder\nCOPY --from=first --chown=5 /bin/egrep /linked/\n\
+        COPY --from={} /caps/grep /file/grep\nUSER app\n",
+        registry.push("busybox"),
+        registry.push("app")
+    );
+    let options = BuildOptions::dockerfile(dockerfile, registry.path("")).template(small());
+    let sandbox = sandbox_of(&registry.build(options).await.unwrap().name).await;
+    let look = "for grep in /added/grep /folder/grep /linked/egrep /file/grep /bin/grep; do
+        $grep CapEff /proc/self/status | tail -c 5; done";
+    assert_eq!(sh(&sandbox, look).await, "000a\n000a\n000a\n2000\n0000");
+}
+
+#[tokio::test]
+async fn a_long_link_is_whole_even_if_the_first_release_has_converted_its_layer() {
+    let registry = Registry::start(&[]).await;
+    let mut skopeo = Command::new("skopeo");
+    let config = skopeo.args(["inspect", "--config", "oci:layout:links"]).current_dir(registry.path("")).output();
+    let config: Value = serde_json::from_slice(&config.unwrap().stdout).unwrap();
+    let diff_id = config["rootfs"]["diff_ids"].as_array().unwrap().last().unwrap().as_str().unwrap();
+    // Under the name that that release gave it, a record which says that the layer is empty.
+    let name = format!("layer-{}", &sha256(format!("{:?}", (diff_id, 1)).as_bytes())[..32]);
+    let record = home().root().join("builder/records").join(name);
+    fs::write(record, json!({"part": null, "hides_lower": false}).to_string()).unwrap();
+
+    let template = registry.build(BuildOptions::image(&registry.push("links")).template(small())).await.unwrap();
+    assert_eq!(sh(&sandbox_of(&template.name).await, "readlink /links/long").await, format!("../{:0200}", 0));
 }

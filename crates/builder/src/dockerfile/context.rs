@@ -40,7 +40,7 @@ pub fn item(entry: &SourceEntry, path: &str) -> Option<Item> {
         _ => return None,
     };
     let modified = entry.modify_time.and_then(|time| time.seconds.try_into().ok()).unwrap_or(0);
-    Some(Item { path: tidy(path), kind, mode: entry.mode, owner: (0, 0), modified })
+    Some(Item { path: tidy(path), kind, mode: entry.mode, modified, ..Item::default() })
 }
 
 fn whole(entry: &SourceEntry) -> SourceRange {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use futures::TryStreamExt;
-use sandtree_client::{Bytes, Files, ReadOptions, Sandbox, Stream, proto::FileKind};
+use sandtree_client::{Bytes, Files, Sandbox, Stream, proto::FileKind};
 use sandtree_image::layer;
 
 use super::{
@@ -82,6 +82,7 @@ pub fn from_context(job: &Job, context: &mut Context, source: &str, unpack: bool
             && layer::decompress(file.reopen()?, &mut plain, &|| job.carry_on()).is_ok()
             && is_archive(plain.as_file())
         {
+            payload.needs_folder = true;
             payload.push_archive(BufReader::new(plain.reopen()?)).with_context(|| format!("can't unpack {path:?}"))?;
         } else if unpack && [".tar.xz", ".txz", ".tar.bz2", ".tbz2"].iter().any(|end| entry.path.ends_with(end)) {
             bail!(failure::invalid(format!(
@@ -95,14 +96,13 @@ pub fn from_context(job: &Job, context: &mut Context, source: &str, unpack: bool
     Ok(())
 }
 
-fn drain(job: &Job, mut chunks: Stream<Bytes>, out: &mut dyn Write) -> Result<u64> {
-    let mut bytes = 0;
+fn add_archive(job: &Job, mut chunks: Stream<Bytes>, payload: &mut Payload) -> Result<()> {
+    let mut archive = job.scratch_file()?;
     while let Some(chunk) = job.call(chunks.try_next())? {
-        bytes += chunk.len() as u64;
-        out.write_all(&chunk)?;
+        archive.write_all(&chunk)?;
         job.carry_on()?;
     }
-    Ok(bytes)
+    payload.push_archive(BufReader::new(archive.reopen()?))
 }
 
 pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Payload) -> Result<()> {
@@ -122,10 +122,7 @@ pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Paylo
             None => bail!(failure::invalid(format!("the stage or image has no {path:?}"))),
         };
         if info.kind() != FileKind::Folder {
-            let size = drain(job, job.call(files.read_stream(&path, ReadOptions::default()))?, payload)?;
-            let modified = info.modify_time.and_then(|time| time.seconds.try_into().ok()).unwrap_or(0);
-            let (path, owner) = (name_of(&relative).into(), (info.uid.into(), info.gid.into()));
-            payload.push(Item { path, kind: Kind::File(size), mode: info.mode, owner, modified })?;
+            add_archive(job, job.call(files.download_file_archive(&path))?, payload)?;
         } else if path == "/" {
             // The caches and what the kernel has mounted are no part of the stage.
             for entry in job.call(files.list("/"))? {
@@ -141,15 +138,14 @@ pub fn from_snapshot(job: &Job, files: &Files, source: &str, payload: &mut Paylo
 }
 
 fn add_folder(job: &Job, files: &Files, path: &str, payload: &mut Payload) -> Result<()> {
-    let mut archive = job.scratch_file()?;
-    drain(job, job.call(files.download_archive(path))?, &mut archive)?;
-    payload.push_archive(BufReader::new(archive.reopen()?))
+    payload.needs_folder = true;
+    add_archive(job, job.call(files.download_archive(path))?, payload)
 }
 
 /// Adds one name of the root, with all that is under it.
 fn add_entry(job: &Job, files: &Files, entry: sandtree_client::proto::FileInfo, payload: &mut Payload) -> Result<()> {
     let (name, owner) = (tidy(&entry.path), (entry.uid.into(), entry.gid.into()));
-    let item = |kind| Item { path: name.clone(), kind, mode: entry.mode, owner, modified: now() };
+    let item = |kind| Item { path: name.clone(), kind, mode: entry.mode, owner, modified: now(), ..Item::default() };
     payload.needs_folder = true;
     match entry.kind() {
         FileKind::Link => payload.push(item(Kind::Link(entry.link_target.clone().into()))),
@@ -210,7 +206,10 @@ pub fn put(job: &Job, sandbox: &Sandbox, payload: Payload, to: &Destination) -> 
             break;
         }
         let owner = owner.unwrap_or_default();
-        missing.insert(0, Item { path: folder.into(), kind: Kind::Folder, mode: 0o755, owner, modified: now() });
+        missing.insert(
+            0,
+            Item { path: folder.into(), kind: Kind::Folder, mode: 0o755, owner, modified: now(), ..Item::default() },
+        );
     }
     let place = |item: Item| {
         let item = Item { owner: owner.unwrap_or(item.owner), mode: to.mode.unwrap_or(item.mode), ..item };

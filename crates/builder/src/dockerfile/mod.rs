@@ -311,7 +311,7 @@ impl<'a> Build<'a> {
             let body =
                 if document.expands { self.counted(expander.document(&document.body))? } else { document.body.clone() };
             let (path, kind) = (crate::source::tidy(&document.name), Kind::File(body.len() as u64));
-            payload.push(Item { path, kind, mode: 0o644, owner: (0, 0), modified: copy::now() })?;
+            payload.push(Item { path, kind, mode: 0o644, modified: copy::now(), ..Item::default() })?;
             payload.write_all(body.as_bytes())?;
         }
         let Some(from) = from else {

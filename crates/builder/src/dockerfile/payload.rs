@@ -8,13 +8,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use sandtree_client::proto::{ATTRIBUTE_RECORD, is_copied_attribute};
+use sandtree_image::pax::{Records, Tap};
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
 use crate::{limits, source::tidy};
 
-/// Past it, an archive's headers would only fill memory.
-const HEADER_BYTES: u64 = 1 << 20;
 /// As under Docker, the machine's own files cover these.
 const MOUNTED: [&str; 3] = ["etc/hosts", "etc/hostname", "etc/resolv.conf"];
 
@@ -26,6 +26,8 @@ pub struct Item {
     pub mode: u32,
     pub owner: (u64, u64),
     pub modified: u64,
+    /// A file's capabilities and other extended attributes, with their values in hex.
+    pub attributes: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -69,14 +71,9 @@ impl Write for Payload<'_> {
     }
 }
 
-struct Rationed<'a, R>(R, &'a std::cell::Cell<u64>);
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.set(self.1.get().checked_sub(count as u64).ok_or_else(|| io::Error::other("a name is too long"))?);
-        Ok(count)
-    }
+fn attributes(records: &Records) -> Vec<(String, String)> {
+    let named = records.iter().filter_map(|(key, value)| Some((key.strip_prefix("SCHILY.xattr.")?, value)));
+    named.filter(|(name, _)| is_copied_attribute(name)).map(|(name, value)| (name.into(), hex::encode(value))).collect()
 }
 
 impl<'a> Payload<'a> {
@@ -106,11 +103,11 @@ impl<'a> Payload<'a> {
 
     /// Adds what a plain tar archive holds, but for pipes and devices.
     pub fn push_archive(&mut self, tar: impl Read) -> Result<()> {
-        self.needs_folder = true;
-        let allowance = HEADER_BYTES.into();
-        for entry in tar::Archive::new(Rationed(tar, &allowance)).entries()? {
-            let mut entry = entry?;
-            allowance.set(u64::MAX);
+        // Some tools leave out the blocks that end an archive.
+        let tap = Tap::new(tar.chain(&[0; 512][..]));
+        let mut archive = tar::Archive::new(&tap);
+        let mut entries = archive.entries()?;
+        while let Some((mut entry, records)) = tap.next(&mut entries)? {
             let (header, target) = (entry.header(), entry.link_name()?.unwrap_or_default().into_owned());
             ensure!(target.as_os_str().len() < 4096, "it brings a link of over 4095 bytes");
             let kind = match header.entry_type() {
@@ -123,18 +120,17 @@ impl<'a> Payload<'a> {
             let path = tidy(entry.path()?);
             if let Some(kind) = kind.filter(|_| path != Path::new("")) {
                 let (mode, owner, modified) = (header.mode()?, (header.uid()?, header.gid()?), header.mtime()?);
-                self.push(Item { path, kind: kind.clone(), mode, owner, modified })?;
+                self.push(Item { path, kind: kind.clone(), mode, owner, modified, attributes: attributes(&records) })?;
                 if let Kind::File(size) = kind {
                     ensure!(io::copy(&mut entry, self)? == size, "the archive is cut short");
                 }
             }
             io::copy(&mut entry, &mut io::sink())?;
-            allowance.set(HEADER_BYTES);
         }
         Ok(())
     }
 
-    /// Changes with any name, mode, owner or content.
+    /// Changes with any name, mode, owner, attribute or content.
     pub fn digest(&self) -> String {
         hex::encode(self.hash.clone().finalize())
     }
@@ -143,12 +139,16 @@ impl<'a> Payload<'a> {
     pub fn pack(mut self, first: Vec<Item>, place: impl Fn(Item) -> Item, out: impl Write) -> Result<()> {
         self.contents.rewind()?;
         let (mut archive, mut contents) = (tar::Builder::new(out), io::BufReader::new(&self.contents));
-        for Item { path, kind, mode, owner, modified } in first.into_iter().chain(self.items.into_iter().map(place)) {
+        for item in first.into_iter().chain(self.items.into_iter().map(place)) {
+            let Item { path, kind, mode, owner, modified, attributes } = item;
             if let (Kind::File(size), true) = (&kind, MOUNTED.iter().any(|mounted| path == Path::new(mounted))) {
                 contents.seek_relative((*size).try_into()?)?;
                 continue;
             }
             (self.carry_on)()?;
+            let records: Vec<_> =
+                attributes.into_iter().map(|(name, value)| (format!("{ATTRIBUTE_RECORD}{name}"), value)).collect();
+            archive.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_bytes())))?;
             let mut header = Header::new_gnu();
             header.set_mode(mode & 0o7777);
             header.set_uid(owner.0);

@@ -207,7 +207,7 @@ impl FileService for Api {
 
     async fn download_folder(&self, request: Request<v1::DownloadFolderRequest>) -> Reply<Self::DownloadFolderStream> {
         let (api, request) = self.call(request)?;
-        let job = api.job(request.folder, Kind::Pack(work::Pack {})).await?;
+        let job = api.job(request.folder, Kind::Pack(work::Pack { allow_file: request.allow_file })).await?;
         Ok(Response::new(job.download(|data| v1::DownloadFolderResponse { data })))
     }
 

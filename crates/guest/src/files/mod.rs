@@ -1,7 +1,9 @@
 //! File tasks. Each runs on a thread of its own, which takes its user's credentials and ends with the task.
 
+mod attributes;
 mod caller;
 mod change;
+mod copy_disk;
 mod error;
 mod info;
 mod pack;
@@ -144,12 +146,17 @@ fn perform(
             change::set_attributes(caller, path, mode(set.mode)?, &set.owner)?;
             info(path, true)
         }
+        Kind::Pack(options) if options.allow_file && !path.is_dir() => pack::pack_file(caller, path).map(done),
         Kind::Pack(_) => pack::pack(caller, path).map(done),
         Kind::Unpack(options) => unpack::unpack(caller, path, options.keep_owners, options.expected_bytes).map(done),
         Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
         Kind::Survey(survey) => {
             let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;
             survey::survey(caller, layers, path, survey).map(done)
+        }
+        Kind::CopyDisk(_) => {
+            let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can copy its disk"))?;
+            copy_disk::copy_disk(caller, layers).map(done)
         }
     }
 }

@@ -2,16 +2,18 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, Metadata},
+    fs::{self, File, Metadata},
     io::{self, BufWriter, Read, Write},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use rustix::fs::OFlags;
+use sandtree_proto::v1::is_copied_attribute;
 use tar::{Builder, EntryType, Header};
 
 use super::{
+    attributes,
     caller::{BLOCK_BYTES, Caller},
     error::At,
     read,
@@ -26,7 +28,7 @@ const MAX_LINKED_FILES: usize = 20_000;
 const MAX_LINKED_FILES: usize = 20;
 
 pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
-    let mut archive = Builder::new(Unsealed(Some(BufWriter::with_capacity(BLOCK_BYTES, caller))));
+    let mut archive = begin(caller);
     let mut first_names = HashMap::<_, PathBuf>::new();
     let walked = walk(caller, root, "pack", |name, metadata| {
         let identity = (metadata.dev(), metadata.ino());
@@ -40,20 +42,47 @@ pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
             append_link(&mut archive, header(EntryType::Link, metadata), name, first)
         } else {
             let file = read::open(&root.join(name), OFlags::RDONLY | OFlags::NOFOLLOW)?;
-            let metadata = file.metadata()?;
-            let mut header = header(EntryType::Regular, &metadata);
-            header.set_size(metadata.len());
             if metadata.nlink() > 1 && first_names.len() < MAX_LINKED_FILES {
                 first_names.insert(identity, name.to_owned());
             }
-            archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
+            append_file(&mut archive, name, file)
         }
     });
-    if walked.is_err() {
+    finish(archive, walked, root)
+}
+
+/// Links are followed.
+pub fn pack_file(caller: &Caller, path: &Path) -> Result<()> {
+    let (mut archive, name) = (begin(caller), Path::new(path.file_name().unwrap_or_default()));
+    let appended = read::open(path, OFlags::RDONLY).and_then(|file| append_file(&mut archive, name, file));
+    finish(archive, appended.at("pack", path), path)
+}
+
+type Archive<'a> = Builder<Unsealed<BufWriter<&'a Caller>>>;
+
+fn begin(caller: &Caller) -> Archive<'_> {
+    Builder::new(Unsealed(Some(BufWriter::with_capacity(BLOCK_BYTES, caller))))
+}
+
+fn finish(mut archive: Archive, filled: Result<()>, path: &Path) -> Result<()> {
+    if filled.is_err() {
         archive.get_mut().0 = None;
     }
-    walked?;
-    archive.into_inner().and_then(|mut output| output.flush()).at("pack", root)
+    filled?;
+    archive.into_inner().and_then(|mut output| output.flush()).at("pack", path)
+}
+
+fn append_file(archive: &mut Archive, name: &Path, file: File) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    let mut header = header(EntryType::Regular, &metadata);
+    header.set_size(metadata.len());
+    let records = attributes::of_file(&file)?.into_iter().filter_map(|(name, value)| {
+        let name = String::from_utf8(name).ok().filter(|name| is_copied_attribute(name))?;
+        Some((format!("SCHILY.xattr.{name}"), value))
+    });
+    let records: Vec<_> = records.collect();
+    archive.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+    archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
 }
 
 /// A dropped `Builder` writes the trailer, which would make a failed archive look whole. Emptied, this takes no more.

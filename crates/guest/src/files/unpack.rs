@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     collections::BTreeMap,
     ffi::OsStr,
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Read},
     os::{
         fd::OwnedFd,
@@ -14,9 +14,10 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Timespec, Timestamps},
+    fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Timespec, Timestamps, XattrFlags},
     io::Errno,
 };
+use sandtree_proto::v1::ATTRIBUTE_RECORD;
 use tar::{Archive, Entry, EntryType};
 
 use super::{
@@ -127,8 +128,9 @@ impl Target<'_> {
             if copy(&mut *entry, &staged.file)? != entry.size() {
                 return Err(io::Error::other("the archive ends in the middle of it"));
             }
-            // First, since it clears the set-id bits.
+            // First, since it clears capabilities and the set-id bits.
             owner.map_or(Ok(()), |(uid, gid)| fchown(&staged.file, uid, gid))?;
+            set_attributes(entry, &staged.file)?;
             staged.file.set_permissions(Permissions::from_mode(mode))?;
             rustix::fs::futimens(&staged.file, times)?;
             return staged.land(folder, name);
@@ -193,6 +195,18 @@ fn expected_hashes(entry: &mut Entry<impl Read>) -> io::Result<Option<String>> {
     let mut records = entry.pax_extensions()?.into_iter().flatten().flatten();
     let found = records.find(|record| record.key_bytes() == swap::EXPECTED_KEY.as_bytes());
     Ok(found.map(|record| String::from_utf8_lossy(record.value_bytes()).into_owned()))
+}
+
+/// The values are in hex, since the tar crate would split a record at a line feed.
+fn set_attributes(entry: &mut Entry<impl Read>, file: &File) -> io::Result<()> {
+    for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        if let Some(name) = record.key_bytes().strip_prefix(ATTRIBUTE_RECORD.as_bytes()) {
+            let value =
+                hex::decode(record.value_bytes()).map_err(|_| io::Error::other("an attribute is not in hex"))?;
+            rustix::fs::fsetxattr(file, name, &value, XattrFlags::empty())?;
+        }
+    }
+    Ok(())
 }
 
 /// Has `make` make a link, in place of any file with that name.

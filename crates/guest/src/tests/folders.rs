@@ -32,7 +32,7 @@ fn a_folder_survives_packing_and_unpacking() {
         echo x >$(printf 'odd\\377'); chmod 751 odd*; ln -s /$long far; ln -s ./a//b near; mkfifo pipe
         find . -exec touch -hd @1000000000 {} +; chmod 555 shut";
     guest.script("user", script);
-    let packed = guest.file("from", Kind::Pack(Pack {})).done();
+    let packed = guest.file("from", Kind::Pack(Pack::default())).done();
     // The second time, everything is in the way.
     for _ in 0..2 {
         guest.upload("new/to", UNPACK, &packed).done();
@@ -43,7 +43,7 @@ fn a_folder_survives_packing_and_unpacking() {
         );
     }
     assert!(!guest.home.join("new/to/pipe").exists());
-    assert_eq!(guest.file("absent", Kind::Pack(Pack {})).reason(), Reason::FileNotFound);
+    assert_eq!(guest.file("absent", Kind::Pack(Pack::default())).reason(), Reason::FileNotFound);
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn an_archives_entry_has_only_so_much_in_its_headers() {
 fn hard_links_past_the_limit_are_packed_as_copies() {
     let mut guest = Guest::new();
     guest.script("user", "for n in $(seq 21); do touch a$n; ln a$n b$n; done");
-    let packed = guest.file("", Kind::Pack(Pack {})).done();
+    let packed = guest.file("", Kind::Pack(Pack::default())).done();
     let mut archive = tar::Archive::new(&packed[..]);
     let links = archive.entries().unwrap().filter(|entry| entry.as_ref().unwrap().header().entry_type().is_hard_link());
     assert_eq!(links.count(), 20);

@@ -204,10 +204,12 @@ class SetFileAttributesResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[FileInfo, _Mapping]] = ...) -> None: ...
 
 class DownloadFolderRequest(_message.Message):
-    __slots__ = ("folder",)
+    __slots__ = ("folder", "allow_file")
     FOLDER_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_FILE_FIELD_NUMBER: _ClassVar[int]
     folder: FileRef
-    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ...) -> None: ...
+    allow_file: bool
+    def __init__(self, folder: _Optional[_Union[FileRef, _Mapping]] = ..., allow_file: bool = ...) -> None: ...
 
 class DownloadFolderResponse(_message.Message):
     __slots__ = ("data",)
