@@ -29,6 +29,7 @@ use crate::{
 const IMAGE: &str = "image";
 pub(crate) const DISK: &str = "disk";
 pub(crate) const MEMORY: &str = "memory";
+const SECOND_DISK: &str = "second_disk";
 const STATE: &str = "restored.state";
 /// The pages that a guest touches this soon after a restore are its working set.
 const EARLY: Duration = Duration::from_millis(150);
@@ -43,6 +44,8 @@ pub struct Boot {
     pub memory_mib: u32,
     pub tap: &'static str,
     pub mac: &'static str,
+    /// Adds the file at [`Vm::second_disk_path`] as a drive. No snapshot of such a VM can be restored.
+    pub second_disk: bool,
 }
 
 /// Where a restored VM's memory comes from.
@@ -140,6 +143,14 @@ impl Vm {
         self.host.open_disk(self.id)
     }
 
+    pub fn second_disk_path(&self) -> PathBuf {
+        self.host.chroot(self.id).join(SECOND_DISK)
+    }
+
+    pub fn open_second_disk(&self) -> Result<File> {
+        jail::open_regular(&self.second_disk_path()).step("open the second disk")
+    }
+
     /// Links the image in, hands the disk to Firecracker's user, and applies the limits.
     pub async fn add_drives(&self, image: PathBuf, limits: Limits) -> Result<()> {
         let (disk, uid, cgroup, io) = (self.open_disk()?, self.uid, self.host.cgroup(self.id), self.api.io.clone());
@@ -183,8 +194,11 @@ impl Vm {
             boot_args: Some(boot.args),
         };
         self.api.put("/boot-source", &source).await?;
-        // In this order they are vda and vdb.
-        for name in [IMAGE, DISK] {
+        if boot.second_disk {
+            fchown(self.open_second_disk()?, Some(self.uid), Some(self.uid)).step("hand over the second disk")?;
+        }
+        // In this order they are vda, vdb and vdc.
+        for name in [IMAGE, DISK].into_iter().chain(boot.second_disk.then_some(SECOND_DISK)) {
             // With the default cache type a guest's fsync does nothing. The SDK's model misspells the other one.
             let drive = serde_json::json!({
                 "drive_id": name,

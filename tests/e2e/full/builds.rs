@@ -2,7 +2,10 @@
 
 use std::{fs, process::Command};
 
-use sandtree_client::{BuildOptions, Network, proto};
+use sandtree_client::{
+    BuildOptions, CreateOptions, Network,
+    proto::{self, STEP_PREFIX},
+};
 use sandtree_tests::{TestBox, cli, client, eventually, home, on_host, settle, sha256, with_settings};
 use serde_json::{Value, json};
 
@@ -215,4 +218,65 @@ async fn a_long_link_is_whole_even_if_the_first_release_has_converted_its_layer(
 
     let template = registry.build(BuildOptions::image(&registry.push("links")).template(small())).await.unwrap();
     assert_eq!(sh(&sandbox_of(&template.name).await, "readlink /links/long").await, format!("../{:0200}", 0));
+}
+
+#[tokio::test]
+async fn a_template_and_its_export_hold_nothing_that_the_build_deleted() {
+    let registry = Registry::start(&[]).await;
+    let dockerfile = format!(
+        "FROM {}\nARG KEY\n\
+        RUN echo $KEY-file >/k && echo $KEY-overwritten >/o && touch /tmp/$KEY-name && ln -s $KEY-link /l && sync\n\
+        RUN --mount=type=cache,target=/cache echo $KEY-cached >/cache/k && echo $KEY-memory >/dev/shm/k\n\
+        RUN echo $KEY-kept >/kept && sync && rm /k /l /tmp/$KEY-name && : >/o && sync && fallocate -l 8M /room\n",
+        registry.push("busybox")
+    );
+    let build = async |name: &str| {
+        let options = BuildOptions::dockerfile(dockerfile.clone(), registry.path("")).arg("KEY", "key-7c1e");
+        registry.build(options.template(proto::Template { name: name.into(), ..small() })).await.unwrap()
+    };
+    let template = build("clean").await;
+    let sandbox = sandbox_of("clean").await;
+    assert_eq!(sh(&sandbox, "strings /dev/vdb | grep -o 'key-7c1e-[a-z]*' | sort -u").await, "key-7c1e-kept");
+
+    client().export_template("clean", &registry.path("export")).await.unwrap();
+    let export = fs::read(registry.path("export")).unwrap();
+    let frame = export.windows(4).position(|bytes| bytes == b"\x28\xb5\x2f\xfd").unwrap();
+    let mut decoder = zstd::Decoder::new(&export[frame..]).unwrap().single_frame();
+    std::io::copy(&mut decoder, &mut fs::File::create(registry.path("plain")).unwrap()).unwrap();
+    let mut grep = Command::new("sh");
+    let found = grep.args(["-c", "grep -ao 'key-7c1e[-a-z]*' plain | sort -u"]).current_dir(registry.path("")).output();
+    assert_eq!(String::from_utf8(found.unwrap().stdout).unwrap(), "key-7c1e-kept\n");
+
+    let root = client().snapshot(&sandbox.info().await.unwrap().snapshot_id).await.unwrap();
+    let files = client().snapshot(&root.parent_id).await.unwrap();
+    assert_eq!((&files.id, &files.tree_id, &*files.parent_id), (&template.snapshot, &template.snapshot, ""));
+    // The files are copied once, and the template needs no step.
+    assert_eq!(build("twin").await.snapshot, template.snapshot);
+    let snapshots: Vec<Value> = serde_json::from_str(&cli(&["snapshots", "ls", "--json"])).unwrap();
+    for step in snapshots.iter().rev().filter_map(|it| it["name"].as_str().filter(|it| it.starts_with(STEP_PREFIX))) {
+        client().delete_snapshot(step).await.unwrap();
+    }
+    let larger = TestBox::with(CreateOptions::template("clean").disk_mib(128)).await;
+    assert_eq!(sh(&larger, "cat /kept").await, "key-7c1e-kept");
+}
+
+#[tokio::test]
+async fn a_template_has_its_builds_files_exactly() {
+    let registry = Registry::start(&[]).await;
+    let describe = "find /data /own ! -type d -exec stat -c '%N %F %a %u:%g %h %s %b %t:%T %y' {} + | sort
+        find /data /own -type d -exec stat -c '%N %a %u:%g %y' {} + | sort; cat /own/sparse /own/two | md5sum; stat -c %a /";
+    let dockerfile = format!(
+        "FROM {}\nUSER root\nRUN <<'END'\nset -e
+        rm /data/two; mv /data/kept /data/moved; rm -r /data/replaced; mkdir /data/replaced; chmod 751 /
+        mkdir -m 2750 /own; cd /own; seq 99999 >one; chown 5:6 one; chmod 4711 one; ln one two; mkfifo pipe
+        mknod device c 1 3; ln -s ./a//b link; chown -h 7:8 link; touch empty \"$(printf 'odd\\377')\"
+        echo middle | dd of=sparse bs=1M seek=2; echo end | dd of=sparse bs=1M seek=4; truncate -s 6M sparse; sync
+        ({describe}) >/before\nEND\n",
+        registry.push("app")
+    );
+    let options = BuildOptions::dockerfile(dockerfile, registry.path("")).template(small());
+    let sandbox = sandbox_of(&registry.build(options).await.unwrap().name).await;
+    let before = sh(&sandbox, "cat /before").await;
+    assert!(before.contains("/data/moved/old") && before.contains("4711 5:6 2"), "{before}");
+    assert_eq!(sh(&sandbox, describe).await, before);
 }

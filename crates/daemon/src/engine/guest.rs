@@ -32,11 +32,22 @@ pub struct Guest {
     pub(super) owner: Option<(Tenant, Arc<Egress>)>,
     /// It is only read, so its files must stay as its snapshot has them.
     pub(super) inspected: bool,
+    /// It boots with an empty disk beside its own.
+    pub(super) second_disk: bool,
 }
 
 impl Guest {
     pub fn new(host_name: String, profile: Profile, link: Arc<Link>, console: Arc<Log>) -> Self {
-        Self { host_name, profile, link, console, caps: Caps::default(), owner: None, inspected: false }
+        Self {
+            host_name,
+            profile,
+            link,
+            console,
+            caps: Caps::default(),
+            owner: None,
+            inspected: false,
+            second_disk: false,
+        }
     }
 
     pub fn owned_by(self, tenant: &Tenant, caps: Caps, egress: Arc<Egress>) -> Self {

@@ -19,6 +19,8 @@ use crate::{
 pub enum Origin<'a> {
     EmptyDisk,
     Files(&'a Pin),
+    /// With a second disk of the same size, to copy them to.
+    FilesAndEmptyDisk(&'a Pin),
     /// The disk that this VM left when it crashed.
     KeptDisk(VmId),
     /// To be read, and not changed.
@@ -42,11 +44,14 @@ impl Engine {
         // A fractional quota would only slow it.
         let profile = Profile { size: Size { cpus: profile.size.vcpus().into(), ..profile.size }, ..profile };
         let guest = Guest::new("sandtree".into(), profile, link.clone(), Log::new(logs.join("console"), CONSOLE));
-        let guest = Guest { inspected: matches!(origin, Origin::Memory(_)), ..guest };
+        let second_disk = matches!(origin, Origin::FilesAndEmptyDisk(_));
+        let guest = Guest { inspected: matches!(origin, Origin::Memory(_)), second_disk, ..guest };
         let commands = Commands::open(logs, 1, link, false).await;
         let started = match origin {
             Origin::EmptyDisk => self.boot(guest, Disk::Empty).await,
-            Origin::Files(snapshot) => self.boot(guest, Disk::Snapshot(snapshot)).await,
+            Origin::Files(snapshot) | Origin::FilesAndEmptyDisk(snapshot) => {
+                self.boot(guest, Disk::Snapshot(snapshot)).await
+            }
             Origin::KeptDisk(vm) => self.boot(guest, Disk::Kept(vm)).await,
             Origin::Memory(snapshot) | Origin::Running(snapshot, _) => self.restore(guest, snapshot).await,
         };
@@ -62,6 +67,10 @@ impl Engine {
 }
 
 impl Scratch {
+    pub fn open_second_disk(&self) -> Result<std::fs::File> {
+        Ok(self.machine.vm.open_second_disk()?)
+    }
+
     /// Calls that still wait on it fail with `why`.
     pub async fn destroy(self, engine: &Engine, why: Error) {
         self.commands.end(why).await;

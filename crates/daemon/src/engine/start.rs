@@ -86,6 +86,10 @@ impl Engine {
                     blocking(move || sandtree_store::clone_disk(&kept, &path)).await?;
                 }
             }
+            let second_disk = machine.guest.second_disk;
+            if second_disk {
+                self.format_disk(&machine.vm.second_disk_path(), size.disk_bytes()).await?;
+            }
             machine.add_drives(drive).await?;
             let boot = Boot {
                 kernel: runtime.kernel.path(),
@@ -95,6 +99,7 @@ impl Engine {
                 memory_mib: size.memory_mib,
                 tap: sandtree_net::TAP_NAME,
                 mac: sandtree_net::GUEST_MAC,
+                second_disk,
             };
             Ok(machine.vm.boot(boot).await?)
         })

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use sandtree_proto::v1::STEP_LABEL;
 use sandtree_store::{Pin, Store, TemplateRoot};
 
 use super::{Asker, Root, Templates};
@@ -54,7 +53,11 @@ impl Templates {
             let parts = image.iter().map(|part| store.pin_blob(part)).collect::<sandtree_store::Result<Vec<_>>>()?;
             Ok((parts, base.map(|id| store.pin(&id)).transpose()?))
         };
-        let (_parts, base) = engine.with_store(pin).await?;
+        let (_parts, mut base) = engine.with_store(pin).await?;
+        // A template that release 0.1 stored names its build's own snapshot.
+        if let Some(stored) = base.take() {
+            base = Some(self.without_leftovers(stored, &owner, asker).await?);
+        }
         let saved = base.as_ref().map(|base| model::decode::<SnapshotMeta>(&base.snapshot().meta)).transpose()?;
         let origin = match base.as_ref().zip(saved.as_ref()) {
             None => Origin::EmptyDisk,
@@ -62,8 +65,6 @@ impl Templates {
                 let disk_mib = saved.profile.size.disk_mib;
                 return Err(Error::invalid(format!("a disk can only grow, and its snapshot's has {disk_mib} MiB")));
             }
-            // Only its files matter. Booting them gives the template today's kernel and guest agent.
-            Some((base, _)) if base.snapshot().labels.contains_key(STEP_LABEL.0) => Origin::Files(base),
             Some((base, saved))
                 if saved.profile.size.hardware() == size.hardware() && engine.runtime.to_restore(saved).is_ok() =>
             {
@@ -106,7 +107,7 @@ impl Templates {
         self.boot_to_snapshot(profile, Origin::Files(&files), asker, finish).await
     }
 
-    async fn boot_to_snapshot(
+    pub(super) async fn boot_to_snapshot(
         &self,
         profile: Profile,
         origin: Origin<'_>,

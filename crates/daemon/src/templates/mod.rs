@@ -5,6 +5,7 @@
 //! that asks, and is that tenant's: so nobody fills the store at another's cost, or learns what sizes others use.
 
 mod booting;
+mod built_files;
 mod cache;
 
 use std::{sync::Arc, time::Duration};
@@ -86,8 +87,10 @@ impl Templates {
 
     /// Boots first, so that a template that doesn't work never replaces one that does. A cached one boots when it is
     /// first used, which may be at another size.
-    pub async fn put(&self, new: NewTemplate, patience: &Patience) -> Result<Template> {
+    pub async fn put(&self, mut new: NewTemplate, patience: &Patience) -> Result<Template> {
         let (tenant, name) = (new.tenant.clone(), new.name.clone());
+        let asker = Asker { tenant: &tenant, patience };
+        let _base = self.replace_base(&mut new, asker).await?;
         let root = Root::of(&self.engine, (&tenant, &new.meta), &tenant, SizeWish::default())?;
         let cached = TemplateOptions::decode(&new.options)?.cached;
         let (owner, image) = (tenant.clone(), root.meta.profile.image.clone());
@@ -116,11 +119,21 @@ impl Templates {
             put.await?;
             self.cache.changed.notify_one();
         } else {
-            self.boot_root(&root, Asker { tenant: &tenant, patience }, put).await?;
+            self.boot_root(&root, asker, put).await?;
         }
         drop(booting);
         self.fit_pool(&tenant, &name).await;
         self.get(&tenant, &name).await
+    }
+
+    /// Has a template from a build start from, and hold, only the build's files. The pin keeps those until it is put.
+    async fn replace_base(&self, new: &mut NewTemplate, asker: Asker<'_>) -> Result<Option<Pin>> {
+        let Some(given) = new.base.clone() else { return Ok(None) };
+        let given = self.engine.with_store(move |store| store.pin(&given)).await?;
+        let base = self.without_leftovers(given, &new.tenant, asker).await?;
+        new.base = Some(base.id().clone());
+        new.meta = model::encode(&TemplateMeta { snapshot: new.base.clone(), ..model::decode(&new.meta)? })?;
+        Ok(Some(base))
     }
 
     pub async fn delete(&self, tenant: Tenant, name: Name) -> Result<()> {

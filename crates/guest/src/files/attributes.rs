@@ -2,37 +2,43 @@
 
 use std::{fs::File, io, path::Path};
 
-use rustix::io::{Errno, Result};
+use rustix::{
+    fs::{
+        fgetxattr, fgetxattr_query, flistxattr, flistxattr_query, lgetxattr, lgetxattr_query, llistxattr,
+        llistxattr_query,
+    },
+    io::{Errno, Result},
+};
 
 /// Names and values.
 type Attributes = Vec<(Vec<u8>, Vec<u8>)>;
 
 /// A link is not followed.
 pub fn of_path(path: &Path) -> io::Result<Attributes> {
-    read(|names| rustix::fs::llistxattr(path, names), |name, value| rustix::fs::lgetxattr(path, name, value))
+    read(fetch(llistxattr_query(path), |names| llistxattr(path, names)), |name| {
+        fetch(lgetxattr_query(path, name), |value| lgetxattr(path, name, value))
+    })
 }
 
 pub fn of_file(file: &File) -> io::Result<Attributes> {
-    read(|names| rustix::fs::flistxattr(file, names), |name, value| rustix::fs::fgetxattr(file, name, value))
+    read(fetch(flistxattr_query(file), |names| flistxattr(file, names)), |name| {
+        fetch(fgetxattr_query(file, name), |value| fgetxattr(file, name, value))
+    })
 }
 
-fn read(
-    list: impl Fn(&mut [u8]) -> Result<usize>,
-    get: impl Fn(&[u8], &mut [u8]) -> Result<usize>,
-) -> io::Result<Attributes> {
-    let names = match fetch(list) {
+fn read(names: Result<Vec<u8>>, value_of: impl Fn(&[u8]) -> Result<Vec<u8>>) -> io::Result<Attributes> {
+    let names = match names {
         Err(Errno::OPNOTSUPP) => Vec::new(),
         names => names?,
     };
     let names = names.split(|&byte| byte == 0).filter(|name| !name.is_empty());
-    names.map(|name| Ok((name.to_vec(), fetch(|value| get(name, value))?))).collect()
+    names.map(|name| Ok((name.to_vec(), value_of(name)?))).collect()
 }
 
-/// Given an empty buffer, each of these calls says how large a one it needs.
-fn fetch(call: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; call(&mut [])?];
+fn fetch(length: Result<usize>, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; length?];
     if !bytes.is_empty() {
-        let length = call(&mut bytes)?;
+        let length = fill(&mut bytes)?;
         bytes.truncate(length);
     }
     Ok(bytes)
