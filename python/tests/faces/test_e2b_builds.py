@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("e2b_env")
 
 
 @pytest.mark.full
-def test_a_template_is_built_from_steps_and_its_start_command_is_running_with_variables_that_sandboxes_lack(tmp_path, unique, tenant):
+def test_a_template_is_built_from_steps_and_only_its_start_command_keeps_their_variables(tmp_path, unique, tenant):
     write(tmp_path, {"app/main.txt": "main", "app/in/deep.txt": "deep", "a.cfg": "a", "b.cfg": "b"})
     template = (
         Template(file_context_path=tmp_path)
@@ -34,6 +34,8 @@ def test_a_template_is_built_from_steps_and_its_start_command_is_running_with_va
         assert sandbox.commands.run("cat /tmp/up; echo ${A-unset}").stdout == "1\nunset\n"
     kept = tenant.template(unique).defaults.env
     assert ("A" in kept, kept["PATH"].startswith("/opt/own:")) == (False, True)
+    files = tenant.snapshot(tenant.template(unique).snapshot)
+    assert (files.kind.name, files.tree_id) == ("TEMPLATE", files.id), "a copy, apart from the build's snapshots"
     assert Sandbox.delete_snapshot(unique)
 
 
