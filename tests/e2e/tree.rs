@@ -72,10 +72,13 @@ async fn checkpoints_before_each_command_undo_one_command_at_a_time_and_only_the
         run(&sandbox, &["touch", name]).await;
     }
     eventually(vec![SnapshotKind::Automatic; 2], async || kinds_taken_by(sandbox.id()).await).await;
-    assert_eq!(sandbox.undo().await.unwrap().undone_commands, ["touch d"]);
+    let undone = sandbox.undo().await.unwrap();
+    assert_eq!(undone.undone_commands, ["touch d"]);
     cli(&["undo", sandbox.id()]);
     assert_eq!(names(&sandbox).await, "a b");
     assert_fails(sandbox.undo().await, ErrorReason::WrongState, "keep more");
+    sandbox.rollback(&undone.kept.unwrap().id).await.unwrap();
+    assert_eq!(names(&sandbox).await, "a b c d");
     sandbox.delete().await.unwrap();
     eventually(vec![], async || kinds_taken_by(sandbox.id()).await).await;
 }
@@ -89,6 +92,17 @@ async fn checkpoints_after_success_skip_failed_commands() {
     assert_eq!(kinds_taken_by(sandbox.id()).await, [SnapshotKind::Automatic; 2]);
     assert_eq!(sandbox.undo().await.unwrap().undone_commands, ["touch b /denied", "touch c"]);
     assert_eq!((names(&sandbox).await, sandbox.commands().await.unwrap()), ("a".into(), vec![]));
+}
+
+#[tokio::test]
+async fn undo_takes_back_no_earlier_success_that_has_no_checkpoint() {
+    let sandbox = TestBox::with(CreateOptions::template("base").checkpoints(CheckpointMode::AfterSuccess, 0)).await;
+    assert_eq!(run(&sandbox, &["touch", "a"]).await, 0);
+    // That leaves the same history as a checkpoint that failed.
+    client().delete_snapshot(&sandbox.info().await.unwrap().snapshot_id).await.unwrap();
+    assert_eq!(run(&sandbox, &["touch", "b"]).await, 0);
+    assert_fails(sandbox.undo().await, ErrorReason::WrongState, r#""touch a" succeeded before the last command"#);
+    assert_eq!(names(&sandbox).await, "a b");
 }
 
 #[tokio::test]

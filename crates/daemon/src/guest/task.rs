@@ -59,9 +59,10 @@ impl Task {
     /// Gives the offset after `data`.
     pub fn write(&self, offset: u64, data: Bytes, close: bool) -> impl Future<Output = Result<u64>> + Send + use<> {
         let end = offset.saturating_add(data.len() as u64);
-        let answer = self.link.call(Request::Write(wire::Write { task: self.id, offset, data, close }));
+        let write = Request::Write(wire::Write { task: self.id, offset, data, close });
+        let answer = self.link.check().map(|()| self.link.call(write));
         async move {
-            match answer.await? {
+            match answer?.await? {
                 Response::Written(written) if written.next_offset >= end => Ok(end),
                 _ => Err(unexpected()),
             }
@@ -130,11 +131,12 @@ mod tests {
                 .await
                 .map(drop),
             caught.write(None, "input".into(), false).await.map(drop),
+            Task::claim(link.clone(), 4).write(0, Bytes::new(), true).await.map(drop),
             caught.signal(15).await,
             caught.kill().await,
             caught.wait_until_started().await,
         ];
-        assert_eq!(refusals.map(|refusal| refusal.unwrap_err().reason), [Reason::HostFull; 6]);
+        assert_eq!(refusals.map(|refusal| refusal.unwrap_err().reason), [Reason::HostFull; 7]);
         assert_eq!((queued(&link), commands.all().len()), (before, 1));
 
         caught.call_off();
