@@ -200,6 +200,26 @@ def test_an_interrupted_command_gives_its_work_so_far_and_goes_on_from_its_last_
 
 
 @pytest.mark.full
+def test_a_command_loses_nothing_when_its_terminal_closes_or_its_connection_is_cut(model, env, relay):
+    env["SANDTREE_URL"] = relay.url
+    hang = Hang(model, after=shell("echo first >notes"))
+    with start(command(model, "--template", "base"), env) as process, hang:
+        id = re.search(r"Started (\S+)\.", process.stderr.readline())[1]
+        process.stdout.close()
+        process.stderr.close()
+        process.send_signal(signal.SIGHUP)
+        process.wait()
+
+    def script(asked):
+        relay.cut()
+        return [shell("echo second >>notes"), "Done."][len(asked.calls) - 1]
+
+    model.script = script
+    done = subprocess.run([PROGRAM, "agent", "--resume", id], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.endswith("+first\n+second\n")) == (0, True), done.stderr
+
+
+@pytest.mark.full
 def test_a_command_whose_model_is_gone_keeps_its_job_until_that_is_discarded(model, env, tenant):
     flags = ["--model", "m", "--model-url", f"{model.url}/gone", "--template", "base"]
     done = subprocess.run([PROGRAM, "agent", "Fix it.", *flags], env=env, capture_output=True, text=True)
