@@ -120,7 +120,7 @@ fn each_ending_has_its_exit_code_and_its_words() {
 #[test]
 fn reading_output_that_lost_its_middle_fails_after_printing_the_rest() {
     let after_gap = |offset| proto::Output { dropped_bytes: 7, ..stdout(offset, "z") };
-    for (outputs, code, text) in [(vec![stdout(0, "a"), after_gap(8)], 125, "az"), (vec![after_gap(7)], 0, "z")] {
+    for (outputs, code, text) in [(vec![stdout(0, "a"), after_gap(8)], 1, "az"), (vec![after_gap(7)], 0, "z")] {
         let server = Script::default()
             .unary("GetCommand", |_: GetCommandRequest| Ok(GetCommandResponse { command: Some(command(None)) }))
             .stream("ReadOutput", move |_: ReadOutputRequest| {
