@@ -1,6 +1,7 @@
-"""A `with` block keeps its sandboxes while its process lives, and no longer."""
+"""A `with` block keeps its sandboxes running while its process runs, and no longer."""
 
 import json
+import signal
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -21,13 +22,33 @@ def test_a_block_lends_a_lifetime_and_takes_it_back_from_the_forks_that_outlive_
     with Client(block_lifetime=30) as client:
         with client.create(labels=labels, idle_time=3600) as box:
             lifecycle = box.info().lifecycle
-            assert (lifecycle.lifetime, lifecycle.after_lifetime) == (30, ExpiryAction.DELETE)
+            assert (lifecycle.lifetime, lifecycle.after_lifetime) == (30, ExpiryAction.PAUSE_THEN_DELETE)
             plain, chosen = box.fork(2)
             chosen.renew(30)
             assert is_renewed(plain) and is_renewed(box)
         info = plain.info()
         assert (info.expire_time, info.lifecycle.lifetime, info.lifecycle.idle_time) == (None, 0, 3600)
-        assert chosen.info().lifecycle.lifetime == 30
+        lifecycle = chosen.info().lifecycle
+        assert (lifecycle.lifetime, lifecycle.after_lifetime) == (30, ExpiryAction.DELETE)
+
+
+def test_the_forks_of_a_block_that_raises_keep_its_lifetime(client, labels):
+    with client.create(labels=labels) as box:
+        kept, child = box.fork(2)
+        with pytest.raises(KeyError), child:
+            [abandoned] = child.fork()
+            raise KeyError
+    lifecycle = abandoned.info().lifecycle
+    assert (lifecycle.lifetime, lifecycle.after_lifetime) == (300, ExpiryAction.PAUSE_THEN_DELETE)
+    assert kept.info().expire_time is None
+
+
+async def test_the_forks_of_an_async_block_that_raises_are_paused_when_its_lifetime_ends(client, labels):
+    with pytest.raises(KeyError):
+        async with AsyncClient(block_lifetime=10) as other, other.create(labels=labels) as box:
+            [fork] = await box.fork()
+            raise KeyError
+    eventually(lambda: client.sandbox(fork.id).info().state is SandboxState.PAUSED)
 
 
 def test_a_fork_stays_held_while_any_block_around_it_is_open(client, labels):
@@ -51,7 +72,7 @@ def test_policies_change_one_at_a_time(client, labels):
         assert box.info().expire_time is None
         with pytest.raises(sandtree.InvalidArgumentError, match="needs lifetime"):
             box.update(after_lifetime="pause")
-        with pytest.raises(sandtree.InvalidArgumentError, match="one of pause, delete"):
+        with pytest.raises(sandtree.InvalidArgumentError, match="one of pause, delete, pause_then_delete"):
             box.update(idle_time=1, after_idle_time="explode")
         box.update(idle_time=0.1)
         eventually(lambda: box.info().state is SandboxState.PAUSED)
@@ -65,7 +86,7 @@ HOLDER = """
 import json, sys
 from sandtree import Client
 
-with Client(block_lifetime=30).create(labels=json.loads(sys.argv[1])) as box:
+with Client().create(labels=json.loads(sys.argv[1]), lifetime=30) as box:
     for _ in range(3):
         box.fork(3)
     with box.attempt():
@@ -75,7 +96,7 @@ with Client(block_lifetime=30).create(labels=json.loads(sys.argv[1])) as box:
 
 
 @pytest.mark.full
-def test_a_killed_client_leaks_no_sandbox_and_no_snapshot(client, labels):
+def test_a_killed_client_that_chose_a_lifetime_leaks_no_sandbox_and_no_snapshot(client, labels):
     argv = [sys.executable, "-c", HOLDER, json.dumps(labels)]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
         try:
@@ -89,3 +110,30 @@ def test_a_killed_client_leaks_no_sandbox_and_no_snapshot(client, labels):
         finally:
             holder.kill()
     eventually(lambda: not client.sandboxes(labels=labels) and not client.snapshots(labels=labels), 300)
+
+
+SLEEPER = """
+import json, sys
+from sandtree import Client
+
+with Client(block_lifetime=10).create(labels=json.loads(sys.argv[1])) as box:
+    box.files.write("work", "not lost")
+    print(box.id, flush=True)
+    sys.stdin.read()
+    print(box.run("cat work").stdout)
+"""
+
+
+@pytest.mark.full
+def test_a_client_that_sleeps_past_the_blocks_lifetime_goes_on_with_its_sandbox(client, labels):
+    argv = [sys.executable, "-c", SLEEPER, json.dumps(labels)]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as sleeper:
+        try:
+            box = client.sandbox(sleeper.stdout.readline().strip())
+            sleeper.send_signal(signal.SIGSTOP)
+            eventually(lambda: box.info().state is SandboxState.PAUSED)
+            sleeper.send_signal(signal.SIGCONT)
+            assert sleeper.communicate()[0] == "not lost\n"
+        finally:
+            sleeper.kill()
+    assert not client.sandboxes(labels=labels)

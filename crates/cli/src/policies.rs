@@ -50,6 +50,7 @@ pub struct Update {
 enum Action {
     Pause,
     Delete,
+    PauseThenDelete,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -64,6 +65,7 @@ impl From<Action> for ExpiryAction {
         match action {
             Action::Pause => Self::Pause,
             Action::Delete => Self::Delete,
+            Action::PauseThenDelete => Self::PauseThenDelete,
         }
     }
 }

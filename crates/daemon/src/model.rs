@@ -296,6 +296,8 @@ pub struct Crash {
 pub enum Expiry {
     Pause,
     Delete,
+    /// Pause, and delete a day later.
+    PauseThenDelete,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

@@ -39,7 +39,7 @@ class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
     max_wait: float | None = 3600
     """How long a sample waits for room on a full host."""
     lifetime: float = BLOCK_LIFETIME
-    """How long a sandbox outlasts an evaluation that crashes. It is renewed while the sample runs; 0 is for ever."""
+    """How long a sandbox runs on if the evaluation stops; 0 is for ever. It is then paused, and deleted a day later."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

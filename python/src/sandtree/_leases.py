@@ -21,14 +21,31 @@ _RETRY_WAIT = 1
 _CALL_TIMEOUT = 20
 
 
+@dataclass(eq=False)
+class Block:
+    """One sandbox's `with` block."""
+
+    open: bool = True
+    raised: bool = False
+
+
 @dataclass
 class Lease:
-    blocks: frozenset[str]
-    """The sandboxes whose open blocks hold this one: itself, or those that it was forked from."""
+    blocks: frozenset[Block]
+    """The sandbox's own block, and those of the sandboxes that it was forked from."""
     lifetime: float
     lent: bool
     """Whether the lifetime is the SDK's own, and not one that somebody chose."""
     renewed: float
+
+    @property
+    def held(self) -> bool:
+        return any(block.open for block in self.blocks)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether one of its blocks raised, so that the program may have lost track of the sandbox."""
+        return any(block.raised for block in self.blocks)
 
     @property
     def due(self) -> float:
@@ -41,27 +58,25 @@ class Leases:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._held: dict[str, Lease] = {}
-        self._open: set[str] = set()
+        self._open: dict[str, Block] = {}
         self._changed = threading.Condition()
         self._running = False
 
     def begin(self, id: str, lifetime: float, *, lent: bool) -> None:
         """A block has begun, and has just started the sandbox's lifetime."""
         with self._changed:
-            self._open.add(id)
             lease = self._held.setdefault(id, Lease(frozenset(), lifetime, lent, time.monotonic()))
-            lease.blocks |= {id}
+            lease.blocks |= {self._open.setdefault(id, Block())}
             lease.lifetime, lease.lent = lifetime, lease.lent or lent
             self._wake()
 
-    def end(self, id: str) -> dict[str, Lease]:
+    def end(self, id: str, *, raised: bool = False) -> dict[str, Lease]:
         """A block has ended. Gives the forks that no block holds any more."""
         with self._changed:
-            self._open.discard(id)
+            if block := self._open.pop(id, None):
+                block.open, block.raised = False, raised
             self.drop(id)
-            for lease in self._held.values():
-                lease.blocks -= {id}
-            return {fork: self._held.pop(fork) for fork, lease in list(self._held.items()) if not lease.blocks}
+            return {fork: self._held.pop(fork) for fork, lease in list(self._held.items()) if not lease.held}
 
     def for_forks(self, id: str) -> Lease | None:
         """What forks that are made from now on inherit."""
@@ -72,11 +87,14 @@ class Leases:
     def adopt(self, forks: Iterable[str], inherited: Lease) -> bool:
         """False if the blocks ended while the forks were being made."""
         with self._changed:
-            blocks = inherited.blocks & self._open
-            if blocks:
-                self._held.update((fork, replace(inherited, blocks=blocks)) for fork in forks)
+            if inherited.held:
+                self._held.update((fork, replace(inherited)) for fork in forks)
                 self._wake()
-            return bool(blocks)
+            return inherited.held
+
+    def is_lent(self, id: str) -> bool:
+        with self._changed:
+            return id in self._held and self._held[id].lent
 
     def chosen(self, id: str, lifetime: float) -> None:
         """The caller has set a lifetime of their own."""

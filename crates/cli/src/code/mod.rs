@@ -13,7 +13,7 @@ use sandtree_client::{Client, CreateOptions, ExpiryAction, Network, Sandbox, pro
 
 use crate::{args, build, failure, print, signals::Stops};
 
-/// How long a sandbox of ours stays unused, as it does if this process is killed.
+/// How long a sandbox of ours runs unused, as it does if this process sleeps or is killed.
 const LEFT_FOR: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
@@ -93,7 +93,7 @@ impl Place {
         }
         let template = self.template.as_deref().unwrap_or(template);
         build::prepare(client, template).await?;
-        let options = CreateOptions::template(template).idle_time(LEFT_FOR, ExpiryAction::Delete);
+        let options = CreateOptions::template(template).idle_time(LEFT_FOR, ExpiryAction::PauseThenDelete);
         let options = self.network.iter().cloned().fold(options, CreateOptions::network);
         // Before the create, so that no signal leaves the sandbox behind.
         let mut stops = Stops::catch()?;

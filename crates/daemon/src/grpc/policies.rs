@@ -26,6 +26,7 @@ fn limit(
         v1::ExpiryAction::Unspecified => default,
         v1::ExpiryAction::Pause => Expiry::Pause,
         v1::ExpiryAction::Delete => Expiry::Delete,
+        v1::ExpiryAction::PauseThenDelete => Expiry::PauseThenDelete,
     };
     Ok(wire::duration(what, time.unwrap_or_default())?.map(|time| (time, action)))
 }
@@ -44,6 +45,9 @@ impl From<Lifecycle> for v1::Lifecycle {
             None => (None, v1::ExpiryAction::Unspecified.into()),
             Some((time, Expiry::Pause)) => (wire::from_duration(time), v1::ExpiryAction::Pause.into()),
             Some((time, Expiry::Delete)) => (wire::from_duration(time), v1::ExpiryAction::Delete.into()),
+            Some((time, Expiry::PauseThenDelete)) => {
+                (wire::from_duration(time), v1::ExpiryAction::PauseThenDelete.into())
+            }
         };
         let ((lifetime, after_lifetime), (idle_time, after_idle_time)) =
             (split(lifecycle.lifetime), split(lifecycle.idle_time));

@@ -18,6 +18,8 @@ use crate::{
 
 /// Nobody could renew a lifetime while the daemon was down, so one that ran out then gets up to this much more.
 const GRACE: Duration = Duration::from_secs(60);
+/// How long [`Expiry::PauseThenDelete`] keeps a paused sandbox.
+const KEPT_PAUSED: Duration = Duration::from_secs(24 * 3600);
 /// After an expiry has failed, as a pause does on a full disk.
 pub(super) const RETRY: Duration = Duration::from_secs(30);
 
@@ -129,25 +131,56 @@ impl SandboxMeta {
     }
 
     pub fn allow_for_downtime(&mut self) {
-        let earliest = self.lifecycle.lifetime.map(|(lifetime, _)| SystemTime::now() + lifetime.min(GRACE));
-        self.expires = self.expires.max(earliest);
+        let earliest =
+            |(lifetime, action): (Duration, _)| SystemTime::now() + lifetime.min(GRACE) - self.delay_of(action);
+        self.expires = self.expires.max(self.lifecycle.lifetime.map(earliest));
+    }
+
+    /// A sandbox that was paused for lack of memory counts, because it would be resumed by itself.
+    fn is_running(&self) -> bool {
+        matches!(self.state, SandboxState::Running(_)) || self.paused_for_memory
+    }
+
+    /// How long after its limit has passed the next step of `action` comes.
+    fn delay_of(&self, action: Expiry) -> Duration {
+        if action == Expiry::PauseThenDelete && !self.is_running() { KEPT_PAUSED } else { Duration::ZERO }
+    }
+
+    /// Gives how soon, whether it is a pause or a deletion, and why. `saved` is when its last snapshot was taken.
+    fn next_expiry(
+        &self,
+        now: SystemTime,
+        saved: SystemTime,
+        idle_for: Duration,
+    ) -> Option<(Duration, Expiry, &'static str)> {
+        let until = |time: SystemTime| time.duration_since(now).unwrap_or_default();
+        let lifetime = self
+            .expires
+            .zip(self.lifecycle.lifetime)
+            .map(|(expires, (_, action))| (until(expires + self.delay_of(action)), action, "its lifetime is over"));
+        let idle = self
+            .lifecycle
+            .idle_time
+            .map(|(limit, action)| ((limit + self.delay_of(action)).saturating_sub(idle_for), action, "it is idle"));
+        let steps = lifetime.into_iter().chain(idle).filter_map(|(left, action, why)| match action {
+            Expiry::Delete => Some((left, Expiry::Delete, why)),
+            _ if self.is_running() => Some((left, Expiry::Pause, why)),
+            Expiry::Pause => None,
+            // A host that has slept for days pauses the sandbox late, and its client still gets the whole day.
+            Expiry::PauseThenDelete => Some((left.max(until(saved + KEPT_PAUSED)), Expiry::Delete, why)),
+        });
+        steps.min_by_key(|(left, ..)| *left)
     }
 }
 
 impl Driver {
     /// What would next end by itself, and how soon, if nothing happened meanwhile.
     pub(super) fn next_expiry(&self) -> Option<(Duration, Order, &'static str)> {
-        let meta = &self.parts.meta;
-        let lifetime = meta.expires.zip(meta.lifecycle.lifetime).map(|(expires, (_, action))| {
-            (expires.duration_since(SystemTime::now()).unwrap_or_default(), action, "its lifetime is over")
-        });
-        let idle = meta
-            .lifecycle
-            .idle_time
-            .map(|(limit, action)| (limit.saturating_sub(self.activity.idle_for()), action, "it is idle"));
-        let running = self.is_running() || meta.paused_for_memory;
-        let due = lifetime.into_iter().chain(idle).filter(|(_, action, _)| running || *action == Expiry::Delete);
-        let (left, action, why) = due.min_by_key(|(left, ..)| *left)?;
+        let (left, action, why) = self.parts.meta.next_expiry(
+            SystemTime::now(),
+            self.parts.head.snapshot().created,
+            self.activity.idle_for(),
+        )?;
         let order = if action == Expiry::Delete { Order::Delete } else { Order::Pause };
         Some((left.max(self.expiry_retry.saturating_duration_since(Instant::now())), order, why))
     }
@@ -182,5 +215,42 @@ impl Driver {
             self.engine.ops.event(changed("checkpoints"));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// A running sandbox and a paused one.
+    fn sandboxes(lifecycle: Lifecycle, expires: Option<SystemTime>) -> [SandboxMeta; 2] {
+        let stored = model::decode::<Vec<SandboxMeta>>(include_str!("../../fixtures/1/sandboxes.json")).unwrap();
+        let running = SandboxMeta { lifecycle, expires, ..stored.into_iter().find(SandboxMeta::is_running).unwrap() };
+        [running.clone(), SandboxMeta { state: SandboxState::Paused, ..running }]
+    }
+
+    #[test]
+    fn an_expired_sandbox_is_paused_and_deleted_a_whole_day_later() {
+        let (now, limit) = (SystemTime::now(), Some((HOUR, Expiry::PauseThenDelete)));
+        let next = |meta: &SandboxMeta, saved_hours: u32, idle_hours: u32| {
+            let (left, action, _) = meta.next_expiry(now, now - HOUR * saved_hours, HOUR * idle_hours).unwrap();
+            (left.as_secs() / 3600, action)
+        };
+        let lifetime = Lifecycle { lifetime: limit, ..Default::default() };
+        let [running, paused] = sandboxes(lifetime, Some(now + HOUR));
+        assert_eq!([next(&running, 50, 0), next(&paused, 50, 0)], [(1, Expiry::Pause), (25, Expiry::Delete)]);
+
+        let [running, mut paused] = sandboxes(lifetime, Some(now - HOUR * 72));
+        assert_eq!(next(&running, 80, 0), (0, Expiry::Pause));
+        assert_eq!([0, 23, 24].map(|hours| next(&paused, hours, 0)), [24, 1, 0].map(|hours| (hours, Expiry::Delete)));
+        // A restart of the daemon doesn't begin the day again.
+        paused.allow_for_downtime();
+        assert_eq!(next(&paused, 72, 0), (0, Expiry::Delete));
+
+        let [running, paused] = sandboxes(Lifecycle { idle_time: limit, ..Default::default() }, None);
+        assert_eq!([next(&running, 50, 1), next(&paused, 50, 2)], [(0, Expiry::Pause), (23, Expiry::Delete)]);
     }
 }

@@ -11,7 +11,7 @@ from sandtree._leases import Lease
 from sandtree._proto import rpc
 from sandtree._wire import decode, duration, encode, strings
 from sandtree.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, SandtreeError
-from sandtree.types import CheckpointPolicy, Lifecycle, Network, NetworkMode, NetworkPolicy, SandboxInfo
+from sandtree.types import CheckpointPolicy, ExpiryAction, Lifecycle, Network, NetworkMode, NetworkPolicy, SandboxInfo
 
 from .connection import Connection
 
@@ -77,21 +77,26 @@ async def hold(connection: Connection, id: str, *, chosen: bool) -> None:
     if lent:
         # A token for one sandbox may not set its policies.
         with suppress(PermissionDeniedError):
-            lifecycle = (await update(connection, id, replace(lifecycle, lifetime=connection.block_lifetime))).lifecycle
+            lifetime, action = connection.block_lifetime, ExpiryAction.PAUSE_THEN_DELETE
+            lifecycle = (await update(connection, id, replace(lifecycle, lifetime=lifetime, after_lifetime=action))).lifecycle
     elif lifecycle.lifetime:
         await renew(connection, id)
     connection.leases.begin(id, lifecycle.lifetime, lent=lent)
 
 
 async def release(connection: Connection, forks: dict[str, Lease]) -> None:
-    """Lets forks outlive their block: a lifetime that was lent is taken away, and one that was chosen starts again."""
+    """Lets forks outlive their block.
+
+    A lifetime that was lent is taken away, unless the block raised. Any other starts again.
+    """
     failures = {}
     for id, lease in forks.items():
         try:
             with suppress(NotFoundError):
                 lifecycle = (await info(connection, id)).lifecycle
                 # Another client may have chosen one since.
-                if lease.lent and math.isclose(lifecycle.lifetime, connection.block_lifetime, abs_tol=0.001):
+                lent = lease.lent and math.isclose(lifecycle.lifetime, connection.block_lifetime, abs_tol=0.001)
+                if lent and not lease.abandoned:
                     await update(connection, id, replace(lifecycle, lifetime=0))
                 elif lifecycle.lifetime:
                     await renew(connection, id)

@@ -37,8 +37,9 @@ from .ports import PortCalls
 class AsyncSandbox(CodeCalls, PortCalls):
     """A handle to a sandbox. Leaving a `with` block destroys the sandbox; dropping the handle leaves it running.
 
-    Inside the block, the sandbox and its forks have a lifetime that is renewed in the background, so they go if this
-    process dies. Forks outlive the block's end, and then have a lifetime only if the caller chose one.
+    Inside the block, the sandbox and its forks have a lifetime that is renewed in the background. If this process
+    sleeps or dies, they are paused, and deleted a day later. Forks outlive the block's end, and then have a lifetime
+    only if the caller chose one or the block raised.
     """
 
     def __init__(self, connection: Connection, id: str, *, lifetime_chosen: bool = False) -> None:
@@ -59,7 +60,7 @@ class AsyncSandbox(CodeCalls, PortCalls):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        forks = self._connection.leases.end(self.id)
+        forks = self._connection.leases.end(self.id, raised=error is not None)
 
         async def leave() -> None:
             try:
@@ -101,12 +102,17 @@ class AsyncSandbox(CodeCalls, PortCalls):
         """Changes the policies that are given. Any of the first five also starts the lifetime again.
 
         The sandbox is deleted after its `lifetime`, and paused when no call has used it for its `idle_time`, unless
-        told to "pause" or "delete" instead; 0 is never. With `no_wake`, calls fail while it is paused.
+        told to "pause", "delete" or "pause_then_delete" (a day later) instead; 0 is never. With `no_wake`, calls fail
+        while it is paused.
 
         `network` is "none", "open", or a list of what it may reach, such as ["pypi.org", "*.example.com:443"].
         `secrets` names those of the tenant's secrets that its requests carry.
         """
         now = await self.info()
+        # A lifetime that replaces the block's has the usual action, and not the block's.
+        replaces_lent = lifetime and self._connection.leases.is_lent(self.id)
+        if replaces_lent and now.lifecycle.after_lifetime is ExpiryAction.PAUSE_THEN_DELETE:
+            after_lifetime = after_lifetime or ExpiryAction.DELETE
         lifecycle = policies.changed(
             now.lifecycle,
             lifetime=lifetime,
@@ -121,6 +127,8 @@ class AsyncSandbox(CodeCalls, PortCalls):
 
     async def renew(self, lifetime: float | None = None) -> SandboxInfo:
         """Starts the lifetime again, with a new length if one is given. It wakes nothing."""
+        if lifetime and self._connection.leases.is_lent(self.id):
+            return await self.update(lifetime=lifetime)
         return self._note_choice(lifetime, await policies.renew(self._connection, self.id, lifetime))
 
     def _note_choice(self, lifetime: float | None, info: SandboxInfo) -> SandboxInfo:

@@ -25,6 +25,7 @@ class ExpiryAction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EXPIRY_ACTION_UNSPECIFIED: _ClassVar[ExpiryAction]
     EXPIRY_ACTION_PAUSE: _ClassVar[ExpiryAction]
     EXPIRY_ACTION_DELETE: _ClassVar[ExpiryAction]
+    EXPIRY_ACTION_PAUSE_THEN_DELETE: _ClassVar[ExpiryAction]
 
 class CheckpointMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -46,6 +47,7 @@ SANDBOX_STATE_STALLED: SandboxState
 EXPIRY_ACTION_UNSPECIFIED: ExpiryAction
 EXPIRY_ACTION_PAUSE: ExpiryAction
 EXPIRY_ACTION_DELETE: ExpiryAction
+EXPIRY_ACTION_PAUSE_THEN_DELETE: ExpiryAction
 CHECKPOINT_MODE_UNSPECIFIED: CheckpointMode
 CHECKPOINT_MODE_BEFORE_COMMAND: CheckpointMode
 CHECKPOINT_MODE_AFTER_SUCCESS: CheckpointMode

@@ -55,7 +55,8 @@ class Client(AccessCalls, OperationsCalls, TemplateCalls):
     `token` default to SANDTREE_URL, SANDTREE_CA_FILE and so on, and then to what `sandtree up` left in its home.
 
     A call waits `retry_for` seconds for a daemon that has answered before, or for its turn under the tenant's rate.
-    A sandbox in a `with` block outlasts this process by `block_lifetime` seconds, unless it has a lifetime of its own.
+    A sandbox in a `with` block is paused `block_lifetime` seconds after this process stops, and deleted a day later,
+    unless it has a lifetime of its own.
     """
 
     def __init__(

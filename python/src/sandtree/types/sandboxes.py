@@ -51,6 +51,8 @@ class ExpiryAction(StrEnum):
     """DELETE at the end of a lifetime, and PAUSE after an idle time."""
     PAUSE = auto()
     DELETE = auto()
+    PAUSE_THEN_DELETE = auto()
+    """It is paused, and deleted if it then goes a day without a renewal (for a lifetime) or a use."""
 
 
 class CheckpointMode(StrEnum):
