@@ -250,7 +250,7 @@ sys.stdin.read()
 
 
 @pytest.mark.full
-def test_a_samples_sandbox_lasts_until_its_evaluation_is_killed(client, unique):
+def test_a_samples_sandbox_is_paused_once_its_evaluation_is_killed(client, unique):
     def found():
         return client.sandboxes(labels={"inspect.task": unique})
 
@@ -263,7 +263,9 @@ def test_a_samples_sandbox_lasts_until_its_evaluation_is_killed(client, unique):
             assert found()[0].expire_time > first.expire_time
         finally:
             holder.kill()
-    eventually(lambda: not found())
+    eventually(lambda: found()[0].state == "paused")
+    assert found()[0].lifecycle.after_lifetime == "pause_then_delete"
+    client.sandbox(first.id).destroy()
 
 
 async def test_no_time_out_means_none_and_cancelling_ends_the_command(box, environment, unique):

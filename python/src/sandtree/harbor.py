@@ -48,7 +48,9 @@ class SandtreeOptions(EnvironmentOptions):
         3600, ge=0, le=3600, description="Seconds to wait for room on a full host, within the task's build time-out."
     )
     lifetime: float = Field(
-        BLOCK_LIFETIME, ge=0, description="Seconds that a sandbox outlasts a run that crashes. 0 is for ever."
+        BLOCK_LIFETIME,
+        ge=0,
+        description="Seconds until a stopped run's sandbox is paused, and a day later deleted. 0 is never.",
     )
 
 
@@ -120,6 +122,7 @@ class SandtreeEnvironment(BaseEnvironment):
                 labels={"framework": "harbor", "harbor.session": self.session_id[:200]},
                 max_wait=self.options.max_wait,
                 lifetime=self.options.lifetime,
+                after_lifetime="pause_then_delete" if self.options.lifetime else None,
             )
             self._sandbox = await made.__aenter__()
             for folder in self._mount_targets(writable_only=True):

@@ -220,7 +220,12 @@ async def _create(
     client: AsyncClient, settings: SandtreeConfig, container: Container | None, labels: dict[str, str]
 ) -> AsyncSandbox:
     create = partial(
-        client.create, secrets=settings.secrets, max_wait=settings.max_wait, lifetime=settings.lifetime, labels=labels
+        client.create,
+        secrets=settings.secrets,
+        max_wait=settings.max_wait,
+        lifetime=settings.lifetime,
+        after_lifetime="pause_then_delete" if settings.lifetime else None,
+        labels=labels,
     )
     if container is None:
         own = settings.model_dump(include={"template", "snapshot", "cpus", "memory_mib", "disk_mib", "network"})
