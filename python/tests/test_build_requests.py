@@ -127,7 +127,13 @@ def test_a_build_that_gives_no_template_raises(stand_in):
 
 
 def test_a_dockerfile_brings_its_own_ignore_file_even_from_outside_the_context(stand_in, specs, context):
-    files = {"plain": "", "web.Dockerfile": "", "web.Dockerfile.dockerignore": ".env", "all": "", "all.dockerignore": ""}
+    files = {
+        "plain": "",
+        "web.Dockerfile": "",
+        "web.Dockerfile.dockerignore": ".env",
+        "all": "",
+        "all.dockerignore": "",
+    }
     write(context.parent, files)
     for name in ("plain", "web.Dockerfile", "all"):
         Client(stand_in.url, "t").build_template(dockerfile=context.parent / name, context=context)

@@ -78,7 +78,9 @@ async def hold(connection: Connection, id: str, *, chosen: bool) -> None:
         # A token for one sandbox may not set its policies.
         with suppress(PermissionDeniedError):
             lifetime, action = connection.block_lifetime, ExpiryAction.PAUSE_THEN_DELETE
-            lifecycle = (await update(connection, id, replace(lifecycle, lifetime=lifetime, after_lifetime=action))).lifecycle
+            lifecycle = (
+                await update(connection, id, replace(lifecycle, lifetime=lifetime, after_lifetime=action))
+            ).lifecycle
     elif lifecycle.lifetime:
         await renew(connection, id)
     connection.leases.begin(id, lifecycle.lifetime, lent=lent)
