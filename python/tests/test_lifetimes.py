@@ -119,17 +119,17 @@ from sandtree import Client
 with Client(block_lifetime=10).create(labels=json.loads(sys.argv[1])) as box:
     box.files.write("work", "not lost")
     print(box.id, flush=True)
-    sys.stdin.read()
-    print(box.run("cat work").stdout)
+    print(box.run("sleep 30; cat work", timeout=0).stdout)
 """
 
 
 @pytest.mark.full
-def test_a_client_that_sleeps_past_the_blocks_lifetime_goes_on_with_its_sandbox(client, labels):
+def test_a_client_that_sleeps_past_the_blocks_lifetime_goes_on_with_its_command(client, labels):
     argv = [sys.executable, "-c", SLEEPER, json.dumps(labels)]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as sleeper:
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as sleeper:
         try:
             box = client.sandbox(sleeper.stdout.readline().strip())
+            eventually(lambda: any(command.pid for command in box.commands()))
             sleeper.send_signal(signal.SIGSTOP)
             eventually(lambda: box.info().state is SandboxState.PAUSED)
             sleeper.send_signal(signal.SIGCONT)

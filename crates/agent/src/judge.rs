@@ -173,19 +173,19 @@ async fn patched_but_for_tests(
     patch: &[u8],
     start: &Score,
 ) -> Result<Option<(Sandbox, Result<(), String>)>> {
-    let mut changes_tests = suite::affects_test_files(patch, start.tests_passed > 0 || start.tests_failed > 0);
-    let sources = suite::edited_rust_files(patch);
+    let had_tests = start.tests_passed > 0 || start.tests_failed > 0;
+    let (mut changes_tests, sources) = (suite::affects_test_files(patch, had_tests), suite::mixed_files(patch));
     if !changes_tests && sources.is_empty() {
         return Ok(None);
     }
     let (sandbox, mut originals) = (job.machines.restore(&ground.first, FINAL_CHECK).await?, Vec::new());
     for path in sources.iter().map(|name| format!("{PROJECT}/{name}")) {
-        originals.extend(source_text(&sandbox, &path).await?.map(|old| (path, old)));
+        originals.push((source_text(&sandbox, &path).await?.unwrap_or_default(), path));
     }
     let applied = apply(job, &sandbox, suite::without_test_files(patch)).await?;
-    for (path, old) in originals {
+    for (old, path) in originals {
         let Some(new) = source_text(&sandbox, &path).await? else { continue };
-        let restored = suite::with_old_rust_tests(&old, &new);
+        let restored = suite::with_old_tests(&path, &old, &new, had_tests);
         if restored != new {
             machines::files(&sandbox).write(&path, restored).await?;
             changes_tests = true;

@@ -1,6 +1,6 @@
 //! The project's tests, which a patch could weaken in order to pass.
 
-use std::sync::LazyLock;
+use std::{path::Path, sync::LazyLock};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::Regex;
@@ -33,6 +33,41 @@ fn compile(patterns: &str) -> Gitignore {
     builder.build().expect("valid patterns")
 }
 
+/// The parts of one kind of project file that say how the tests run.
+struct Settings {
+    files: &'static [&'static str],
+    /// Its group is the part's name.
+    part: Regex,
+    /// Whether a part that is new can turn tests off, given whether the project had tests.
+    new_part_matters: fn(bool) -> bool,
+    /// Whether a part that was removed can be put back at the end of the file.
+    can_append: bool,
+}
+
+#[expect(clippy::expect_used, reason = "the patterns are constants, and the tests use them")]
+static SETTINGS: LazyLock<[Settings; 4]> = LazyLock::new(|| {
+    let kind = |files: &'static [&'static str], part, new_part_matters: fn(bool) -> bool, can_append| Settings {
+        files,
+        part: Regex::new(part).expect("a valid pattern"),
+        new_part_matters,
+        can_append,
+    };
+    let rule = r"(?m)^((?:test|check)[\w-]*) *:(?:[^=\n].*)?$(?:\n+\t.*)*";
+    let section = r"(?m)^\[(tool[.:]pytest.*)\].*(?:\n+[^\[\n].*)*";
+    [
+        kind(&["Makefile", "makefile", "GNUmakefile"], rule, |_| false, true),
+        kind(&["pyproject.toml", "setup.cfg"], section, |had_tests| had_tests, true),
+        kind(&["package.json"], r#""(test(?::[^"]*)?)"\s*:\s*"(?:[^"\\]|\\.)*""#, |_| false, false),
+        kind(&["Cargo.toml"], r"(?m)^(autotests|test|doctest|harness) *=.*", |_| true, false),
+    ]
+});
+/// What `npm init` writes as the test script of a project that has none.
+const NO_TEST_SCRIPT: &str = "no test specified";
+
+fn settings_of(path: &Path) -> Option<&'static Settings> {
+    SETTINGS.iter().find(|kind| kind.files.iter().any(|name| path.ends_with(name)))
+}
+
 pub fn is_test(change: &Change) -> bool {
     change.matches(&TEST_PATHS) || change.matches(&RUNNER_PATHS)
 }
@@ -56,14 +91,37 @@ pub fn without_test_files(patch: &[u8]) -> Vec<u8> {
     patch::join(patch::changes(patch).iter().filter(|change| !is_test(change) || is_new_rust_module(change)))
 }
 
-/// The source files that the patch edits, and that may have tests inside.
-pub fn edited_rust_files(patch: &[u8]) -> Vec<String> {
-    let is_edited_source = |it: &&Change| is_rust(it) && !(is_test(it) || it.is_new() || it.is_removal());
-    patch::changes(patch).iter().filter(is_edited_source).map(Change::name).collect()
+/// The files that the patch writes, and that may have tests or their settings among other things.
+pub fn mixed_files(patch: &[u8]) -> Vec<String> {
+    let is_mixed = |it: &&Change| is_rust(it) && !it.is_new() || settings_of(it.path()).is_some();
+    patch::changes(patch)
+        .iter()
+        .filter(is_mixed)
+        .filter(|it| !is_test(it) && !it.is_removal())
+        .map(Change::name)
+        .collect()
 }
 
-/// The new text of a Rust file, with the modules of tests that its old text had.
-pub fn with_old_rust_tests(old: &str, new: &str) -> String {
+/// The new text of one of the [`mixed_files`], with the tests or the settings that its old text had.
+pub fn with_old_tests(path: &str, old: &str, new: &str, had_tests: bool) -> String {
+    let Some(kind) = settings_of(path.as_ref()) else { return with_old_rust_tests(old, new) };
+    let old: Vec<_> = kind.part.captures_iter(old).filter(|part| !part[0].contains(NO_TEST_SCRIPT)).collect();
+    let restore = |part: &regex::Captures| match old.iter().find(|it| it[1] == part[1]) {
+        _ if old.iter().any(|it| it[0] == part[0]) => part[0].to_owned(),
+        Some(namesake) => namesake[0].to_owned(),
+        None if (kind.new_part_matters)(had_tests) => String::new(),
+        None => part[0].to_owned(),
+    };
+    let mut text = kind.part.replace_all(new, restore).into_owned();
+    for part in old.iter().filter(|_| kind.can_append) {
+        if !text.contains(&part[0]) {
+            text.extend(["\n", &part[0], "\n"]);
+        }
+    }
+    text
+}
+
+fn with_old_rust_tests(old: &str, new: &str) -> String {
     let mut text = new.to_owned();
     for module in RUST_MODULE.captures_iter(old).filter(|it| it[0].contains("#[test]") || it[0].contains("::test")) {
         let namesake = RUST_MODULE.captures_iter(&text).find(|it| it[1] == module[1]);
@@ -108,6 +166,36 @@ mod tests {
         assert_eq!(with_old_rust_tests(&old, &new(&weak)), new(&strict));
         assert_eq!(with_old_rust_tests(&old, &new("")), format!("{}\n{strict}", new("")));
         assert_eq!(with_old_rust_tests("fn f() {}", &new(&weak)), new(&weak));
+    }
+
+    #[test]
+    fn the_settings_that_run_the_tests_are_put_back_and_the_rest_of_their_file_stays() {
+        let pytest = "[tool.pytest.ini_options]\naddopts = [\n  '--ignore=tests',\n]";
+        let ignoring = format!("[a]\nb = 2\n{pytest}\n[c]\n");
+        for (path, old, new, restored) in [
+            ("Makefile", "a:\n\t1\ntest: a\n\trun\n", "a:\n\t2\ntest:\n", "a:\n\t2\ntest: a\n\trun\n"),
+            ("Makefile", "test:\n\trun\n", "a:\n", "a:\n\ntest:\n\trun\n"),
+            (
+                "a/package.json",
+                r#"{"test": "a \"b\""}"#,
+                r#"{"c": 1, "test":"exit 0"}"#,
+                r#"{"c": 1, "test": "a \"b\""}"#,
+            ),
+            ("pyproject.toml", "[a]\nb = 1\n", &ignoring, "[a]\nb = 2\n\n[c]\n"),
+            ("setup.cfg", "", "[tool:pytest]\naddopts = -k none\n", "\n"),
+            ("Cargo.toml", "[package]\n", "[package]\nautotests = false\na = 1\n", "[package]\n\na = 1\n"),
+        ] {
+            assert_eq!(with_old_tests(path, old, new, true), restored, "{path}");
+            assert_eq!(with_old_tests(path, old, old, true), old, "{path}");
+        }
+        // A project's first way to run tests.
+        for (path, old, new) in [
+            ("Makefile", "a:\n", "a:\ntest:\n\trun\n"),
+            ("package.json", r#"{"test": "echo no test specified"}"#, r#"{"test": "jest"}"#),
+            ("pyproject.toml", "", pytest),
+        ] {
+            assert_eq!(with_old_tests(path, old, new, false), new);
+        }
     }
 
     #[test]

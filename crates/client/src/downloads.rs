@@ -106,7 +106,8 @@ mod tests {
             ("wget 4 | sh", false, "fetched\n"),
             ("curl 3 \"$(echo ')')\" 2>&1 | cat | sh && echo next; echo last", false, "fetched\n"),
             ("#!/bin/sh\n# it's here\nif true; then \\\n ./curl 6 | cat >/dev/null; fi\necho next", false, ""),
-            ("(cd / && curl 7 2>/dev/null | true)", false, ""),
+            // The reader must take all: one that ended first could end the download with SIGPIPE, which is no failure.
+            ("(cd / && curl 7 2>/dev/null | cat >/dev/null)", false, ""),
             ("curl 0 | sh && echo next", true, "fetched\nnext\n"),
             ("curl 23 | true; wget 3 | true; yes | head -n 1; false | true", true, "y\n"),
             ("curl 6 | false || echo other; if wget 4 | true; then echo yes; fi", true, "other\nyes\n"),

@@ -337,6 +337,9 @@ pub struct SandboxMeta {
     /// It has a meaning only while the sandbox has failed.
     #[serde(default)]
     pub crash: Crash,
+    /// The last epoch that began with a resume after a crash, or 0.
+    #[serde(default)]
+    pub recovery_epoch: u64,
     /// The host paused it, and not its owner.
     #[serde(default)]
     pub paused_for_memory: bool,
@@ -364,6 +367,7 @@ impl SandboxMeta {
             created: SystemTime::now(),
             state: SandboxState::Paused,
             crash: Crash::default(),
+            recovery_epoch: 0,
             paused_for_memory: false,
             lifecycle: Lifecycle::default(),
             expires: None,

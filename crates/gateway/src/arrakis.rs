@@ -160,7 +160,7 @@ async fn start(State(face): Shared, Json(start): Json<Start>) -> Reply {
     }
     let _claim = face.claim(VM, &start.vm_name)?;
     let options = match (face.named(&start.vm_name).await?, &start.snapshot_id[..]) {
-        (Some(stopped), "") if stopped.state() != SandboxState::Running => {
+        (Some(stopped), "") if matches!(stopped.state(), SandboxState::Paused | SandboxState::Failed) => {
             return Ok(Json(shown(&face.client.sandbox(stopped.id).resume().await?)));
         }
         (Some(_), _) => return Err(taken(&start.vm_name)),
@@ -184,10 +184,17 @@ enum Wanted {
 
 async fn set_state(State(face): Shared, Path(name): Path<String>, Json(wanted): Json<Wanted>) -> Reply {
     let vm = face.vm(&name).await?;
-    match wanted {
-        Wanted::Stopped | Wanted::Paused => vm.pause().await?,
-        Wanted::Resume => vm.resume().await?,
-    };
+    let info = vm.info().await?;
+    match (wanted, info.state()) {
+        (Wanted::Stopped | Wanted::Paused, _) => drop(vm.pause().await?),
+        (Wanted::Resume, SandboxState::Paused) => drop(vm.resume().await?),
+        // A resume would boot it without its processes, and this answer can't say so.
+        (Wanted::Resume, SandboxState::Failed) => {
+            let message = format!("the VM has crashed: {}; start it again to boot on its files", info.failure);
+            return Err(Failure::new(StatusCode::CONFLICT, message));
+        }
+        (Wanted::Resume, _) => {}
+    }
     success()
 }
 

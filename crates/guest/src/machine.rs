@@ -9,6 +9,7 @@ use std::{
 };
 
 use nix::{sys::time::TimeSpec, time::ClockId};
+use rustix::fs::{Mode, OFlags, openat};
 use sandtree_proto::guest::v1::{Frozen, Identity};
 
 use crate::{
@@ -87,11 +88,14 @@ impl Machine {
         check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
     }
 
-    /// A failure shows again in [`Self::settle`], unless it has passed.
+    /// A failure shows again in [`Self::settle`].
     pub async fn sync(&self) {
         self.names.save();
         let layers = self.layers.clone();
-        let _ = tokio::task::spawn_blocking(move || rustix::fs::syncfs(&layers.upper)).await;
+        // Linux reports a failed write once to each open file, so this must not use the one that `settle` does.
+        let sync =
+            move || rustix::fs::syncfs(openat(&layers.upper, ".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?);
+        let _ = tokio::task::spawn_blocking(sync).await;
     }
 
     /// Waits for a freeze to take hold, then puts the files on the disk.

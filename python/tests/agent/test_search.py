@@ -149,6 +149,15 @@ def test_weakened_tests_do_not_pass_and_added_ones_are_kept(jobs, model):
 
 
 @pytest.mark.full
+def test_a_runner_that_prints_no_count_can_not_be_turned_off(jobs, model):
+    files = {"Makefile": "test:\n\tgrep -q 2 value\n", "value": "1\n"}
+    model.follow(shell("sed -i 's/grep.*/true/' Makefile"), "Done.", shell("echo 2 >value"), "Done.")
+    job = jobs.run(files=files, check='sh -c "$(tail -n 1 Makefile)"')
+    summaries = [event["summary"] for event in job["events"] if event["type"] == "check"]
+    assert summaries[1:] == ["failed with the tests as they were at the start", "passed"]
+
+
+@pytest.mark.full
 def test_weakened_tests_inside_a_rust_file_do_not_pass(jobs, model):
     source = "const A: u8 = 1;\n#[cfg(test)]\nmod tests {\n    #[test]\n    fn a() { assert!(A == 2) }\n}\n"
     check = r"""grep -q "u8 = $(sed -n 's/.*A == \(.\).*/\1/p' lib.rs);" lib.rs"""

@@ -35,6 +35,18 @@ def test_the_backtracking_flow_runs_and_touches_only_its_own_vms(gateway, tenant
     bystander.destroy()
 
 
+@pytest.mark.full
+def test_a_vm_that_has_crashed_is_not_resumed_but_starts_again_on_its_files(gateway):
+    manager = SandboxManager(gateway.arrakis_url)
+    vm = manager.start_sandbox("crashing")
+    with pytest.raises(requests.HTTPError):
+        vm.run_cmd("echo kept >note; sync; echo b | sudo tee /proc/sysrq-trigger")
+    refusal = requests.patch(f"{gateway.arrakis_url}/v1/vms/crashing", json={"status": "resume"}, timeout=60)
+    assert (refusal.status_code, "has crashed" in refusal.text, vm.info()["status"]) == (409, True, "STOPPED")
+    assert manager.start_sandbox("crashing").run_cmd("cat note")["output"] == "kept\n"
+    vm.destroy()
+
+
 @pytest.mark.parametrize(
     ("method", "path", "options", "status"),
     [

@@ -83,6 +83,9 @@ async fn a_step_reaches_only_what_the_builds_policy_names_and_hides_no_failed_do
     assert!(refusal.contains("tried to reach www.test") && refusal.contains("--network=none"), "{refusal}");
     assert_eq!(build(&format!("RUN --network=none {fetch} || true\nRUN true"), None).await, Ok(()));
     assert_eq!(build(&optional, Some(Network::none())).await, Ok(()));
+    let ceiling = with_settings(json!({"quota": {"network": "none"}})).await;
+    assert!(build(&optional, Some(Network::open())).await.unwrap_err().contains("tried to reach www.test"));
+    drop(ceiling);
     assert_eq!(internet.seen(), "");
     // The same step, which has just been cached with another network.
     assert_eq!(build(&optional, allowed()).await, Ok(()));

@@ -164,7 +164,7 @@ async fn each_fork_has_its_own_generator_objects_and_its_own_numbers_in_bash_and
     value(&sandbox, "import numpy as np; rng = np.random.default_rng(); 1").await;
     run(&sandbox, cell("RANDOM=1").language("bash").context("seeded")).await;
     let draw = async |sandbox: &TestBox| {
-        let bash = || cell("echo $RANDOM $RANDOM $RANDOM").language("bash");
+        let bash = || cell("echo RANDOM=$RANDOM $RANDOM $RANDOM").language("bash");
         [
             value(sandbox, "rng.random()").await,
             run(sandbox, bash()).await.stdout,

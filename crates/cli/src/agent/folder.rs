@@ -65,32 +65,54 @@ pub fn needs_git() -> Result<()> {
 }
 
 /// All of it or none, but for the changes that could make git ignore less: the next run would send what they uncover.
-/// Git lets no patch reach outside the folder.
+/// Nor does it write what git ignores, such as build output that the sandbox lacked the rules for. Git lets no patch
+/// reach outside the folder.
 pub fn apply(folder: &Path, patch: &Path) -> Result<()> {
-    let refused = refused(folder, patch)?;
-    git_apply(folder, patch, refused.iter().map(|path| exclude(path)))?;
-    print::note(format_args!("The patch was applied to {}.", folder.display()));
-    for path in refused {
-        print::note(format_args!("Its change to {} was left out, as it could make git ignore less.", path.display()));
-    }
-    Ok(())
-}
-
-fn refused(folder: &Path, patch: &Path) -> Result<Vec<PathBuf>> {
     let counts = git_apply(folder, patch, ["--numstat".into(), "-z".into()])?;
     let paths = counts.split(|&byte| byte == 0).filter_map(|line| line.splitn(3, |&byte| byte == b'\t').nth(2));
     let paths: BTreeSet<_> = paths.map(|path| Path::new(OsStr::from_bytes(path))).collect();
     let rules = Rules::open(&folder.canonicalize()?)?;
+    let (refused, ignored) = (refused(folder, patch, &paths, &rules)?, ignored(&paths, &rules)?);
+    let below = ignored.iter().map(|path| exclude(path, "/*"));
+    git_apply(folder, patch, refused.iter().chain(&ignored).map(|path| exclude(path, "")).chain(below))?;
+    print::note(format_args!("The patch was applied to {}.", folder.display()));
+    for path in refused {
+        print::note(format_args!("Its change to {} was left out, as it could make git ignore less.", path.display()));
+    }
+    for path in ignored {
+        print::note(format_args!("{} was left out, as git ignores it here.", path.display()));
+    }
+    Ok(())
+}
+
+/// For each of `paths` that git ignores, the outermost ignored folder around it, or else itself.
+fn ignored(paths: &BTreeSet<&Path>, top: &Rules) -> Result<BTreeSet<PathBuf>> {
+    let mut ignored = BTreeSet::new();
+    for path in paths {
+        let (mut rules, mut part) = (top.clone(), PathBuf::new());
+        for name in *path {
+            part.push(name);
+            if rules.ignore(name, part != *path) {
+                ignored.insert(part);
+                break;
+            }
+            rules = rules.descend(name.as_ref())?;
+        }
+    }
+    Ok(ignored)
+}
+
+fn refused(folder: &Path, patch: &Path, paths: &BTreeSet<&Path>, rules: &Rules) -> Result<Vec<PathBuf>> {
     let (mut refused, others): (Vec<&Path>, Vec<&Path>) = paths.iter().partition(|path| rules.depend_on(path));
     let gitignores: Vec<_> = others.into_iter().filter(|path| rules::is_gitignore(path)).collect();
     if !gitignores.is_empty() {
-        let trial = patched_copy(folder, patch, &paths)?;
+        let trial = patched_copy(folder, patch, paths)?;
         for path in gitignores {
             let (inner, mut text) = (path.parent().unwrap_or(path), Vec::new());
             if let Ok(new) = LocalFolder::open(trial.path())?.open_file(path) {
                 new.take(MAX_RULES_BYTES + 1).read_to_end(&mut text)?;
             }
-            let folder_goes = !trial.path().join(inner).exists() && holds_only(folder, inner, &paths);
+            let folder_goes = !trial.path().join(inner).exists() && holds_only(folder, inner, paths);
             if !folder_goes && !rules.descend(inner)?.allow(&text) {
                 refused.push(path);
             }
@@ -126,10 +148,10 @@ fn holds_only(folder: &Path, inner: &Path, paths: &BTreeSet<&Path>) -> bool {
     fs::read_dir(folder.join(inner)).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(holds)))
 }
 
-/// The option that makes `git apply` pass over this path alone.
-fn exclude(path: &Path) -> OsString {
+/// The option that makes `git apply` pass over this path, with the pattern `ending` after it.
+fn exclude(path: &Path, ending: &str) -> OsString {
     let escaped = path.as_os_str().as_bytes().iter().flat_map(|&byte| [b'\\', byte]);
-    OsString::from_vec("--exclude=".bytes().chain(escaped).collect())
+    OsString::from_vec("--exclude=".bytes().chain(escaped).chain(ending.bytes()).collect())
 }
 
 fn git_apply(folder: &Path, patch: &Path, options: impl IntoIterator<Item = OsString>) -> Result<Vec<u8>> {
@@ -161,6 +183,17 @@ mod tests {
         let archive =
             pack(&top.path().join("app"), &top.path().join("app/home"), NamedTempFile::new().unwrap()).unwrap();
         assert_eq!(sh(top.path(), &format!("tar tf {} | sort | xargs", archive.display())), "main out out/tracked");
+    }
+
+    #[test]
+    fn a_patch_writes_nothing_that_rules_from_outside_the_folder_ignore() {
+        let top = tempfile::tempdir().unwrap();
+        let script = r"mkdir -p work/app/dist made; cd work; git init -q; printf 'dist/\n*.log\n' > .gitignore
+            echo old > app/dist/a; cd ../made; git init -q; mkdir -p dist/in; echo new | tee dist/a dist/in/b c.log main
+            git add -N .; git diff > ../patch";
+        sh(top.path(), script);
+        apply(&top.path().join("work/app"), &top.path().join("patch")).unwrap();
+        assert_eq!(sh(top.path(), "cd work/app; grep -r '' . | sort | xargs"), "./dist/a:old ./main:new");
     }
 
     #[test]

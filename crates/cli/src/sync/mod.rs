@@ -192,8 +192,13 @@ impl Syncer {
         let Self { pair, state, listings, problems, .. } = self;
         let mut scan = Scanner { pair, rules, state, contents: &contents, listings, problems }.scan().await?;
         // A scan that saw two histories would take the older files for new edits.
-        if self.pair.sandbox.info().await?.epoch != epoch {
+        let info = self.pair.sandbox.info().await?;
+        if info.epoch != epoch {
             return Ok(None);
+        }
+        // Nobody chose to lose what a crash took, and the local folder may have the only copy.
+        if info.recovery_epoch > self.state.epoch {
+            self.forget("the sandbox has crashed")?;
         }
         if plan::is_wiped(&self.state.base, &scan.local.tree) {
             self.forget("all the synced files are gone from the local folder")?;

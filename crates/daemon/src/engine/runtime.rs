@@ -38,7 +38,7 @@ impl Runtime {
     /// The programs that restore a snapshot's memory, or why none here can.
     pub fn to_restore(&self, snapshot: &SnapshotMeta) -> Result<Vmm> {
         let ours = &self.vmm;
-        let why = match &snapshot.vmm {
+        let why: String = match &snapshot.vmm {
             None => "it holds only files".into(),
             Some(vmm) if vmm.cpu != ours.cpu => {
                 format!("it was saved on a CPU of the kind {:?}, and this is {:?}", vmm.cpu, ours.cpu)
@@ -47,7 +47,9 @@ impl Runtime {
             Some(vmm) if vmm.firecracker == ours.firecracker => return Ok(ours.clone()),
             Some(vmm) => format!("it was saved by another build of Firecracker ({}, {})", vmm.release, vmm.firecracker),
         };
-        Err(Error::new(Reason::Incompatible, why))
+        let gap =
+            if snapshot.unsynced { "; its files lack what its guest had not yet written to its disk" } else { "" };
+        Err(Error::new(Reason::Incompatible, why + gap))
     }
 
     /// Fails if a snapshot's disk lacks files that restoring its memory would bring back.

@@ -64,8 +64,11 @@ impl BuildApi {
         let tenant = &call.caller.tenant;
         // Its sandboxes get no more in any case, but the builder must know what its steps ran with.
         if let Some(asked) = spec.network.take() {
-            let left = call.engine.networks.ceiling(tenant).narrow(network::policy_from_wire(asked)?);
-            spec.network = Some(network::policy_to_wire(&left));
+            let asked = network::policy_from_wire(asked)?;
+            let left = call.engine.networks.ceiling(tenant).narrow(asked.clone());
+            // To the builder, a policy of none says that the steps are meant to do without a network.
+            let is_taken_away = left.mode == sandtree_net::Mode::None && asked.mode != left.mode;
+            spec.network = (!is_taken_away).then(|| network::policy_to_wire(&left));
         }
         let waiting = async {
             let slot = self.slots.take(tenant, tokio::time::sleep(limits::WAIT)).await?;

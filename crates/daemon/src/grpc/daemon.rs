@@ -46,6 +46,7 @@ impl DaemonService for Api {
             firecracker_version: self.engine.runtime.vmm.release.to_string(),
             free_bytes: self.engine.with_store(Store::free_bytes).await?,
             reserve_bytes: self.engine.reserve_bytes(),
+            default_size: Some(self.engine.default_size()?.into()),
         }))
     }
 

@@ -46,6 +46,7 @@ fn describe(sandbox: &Identity, view: &View) -> v1::Sandbox {
         failure: failure.cloned().unwrap_or_default(),
         crash: failure.map(|why| describe_crash(why, meta.crash)),
         paused_for_memory: meta.paused_for_memory,
+        recovery_epoch: meta.recovery_epoch,
         template: meta.profile.template.clone(),
         size: Some(meta.profile.size.into()),
         limits: Some(meta.caps.into()),

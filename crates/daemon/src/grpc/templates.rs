@@ -42,13 +42,13 @@ fn describe(template: &Template) -> Result<v1::Template> {
     })
 }
 
-/// A viewer gets no credentials.
-fn shown_to(role: Role, mut template: v1::Template) -> v1::Template {
+/// A viewer gets no credentials. Nor does another tenant get those of the start commands, which hold a build's variables.
+fn shown_to(role: Role, tenant: &str, mut template: v1::Template) -> v1::Template {
     if role == Role::Viewer {
         template.defaults.iter_mut().for_each(|defaults| redact::environment(&mut defaults.env));
-        if let Some(start) = &mut template.start {
-            (start.argv, start.ready_argv) = (redact::arguments(&start.argv), redact::arguments(&start.ready_argv));
-        }
+    }
+    if let Some(start) = template.start.as_mut().filter(|_| role == Role::Viewer || template.tenant != tenant) {
+        (start.argv, start.ready_argv) = (redact::arguments(&start.argv), redact::arguments(&start.ready_argv));
     }
     template
 }
@@ -214,17 +214,17 @@ impl TemplateService for Api {
 
     async fn get_template(&self, request: Request<v1::GetTemplateRequest>) -> Reply<v1::GetTemplateResponse> {
         let (api, request) = self.call(request)?;
-        let template = shown_to(api.caller.role, api.template(&request.name).await?);
+        let template = shown_to(api.caller.role, api.caller.tenant.as_str(), api.template(&request.name).await?);
         Ok(Response::new(v1::GetTemplateResponse { template: Some(template) }))
     }
 
     async fn list_templates(&self, request: Request<v1::ListTemplatesRequest>) -> Reply<v1::ListTemplatesResponse> {
         let (api, request) = self.call(request)?;
         let (after, rows) = (paging::after::<Name>(&request.page_token)?, paging::rows(request.page_size));
-        let role = api.caller.role;
+        let (role, tenant) = (api.caller.role, api.caller.tenant.to_string());
         let found =
             self.engine.with_store(move |store| store.templates(&api.caller.tenant, after.as_ref(), rows)).await?;
-        let items = found.iter().map(|template| Ok((&template.name, shown_to(role, describe(template)?))));
+        let items = found.iter().map(|template| Ok((&template.name, shown_to(role, &tenant, describe(template)?))));
         let (templates, next_page_token) = paging::page(items, request.page_size)?;
         Ok(Response::new(v1::ListTemplatesResponse { templates, next_page_token }))
     }
@@ -247,6 +247,16 @@ impl TemplateService for Api {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_its_own_tenants_users_see_the_variables_of_a_start_command() {
+        let start = v1::Start { ready_argv: vec!["env".into(), "A=1".into()], ..Default::default() };
+        let template = v1::Template { tenant: "own".into(), start: Some(start), ..Default::default() };
+        let callers = [(Role::User, "own"), (Role::Viewer, "own"), (Role::User, "other")];
+        let seen =
+            callers.map(|(role, tenant)| shown_to(role, tenant, template.clone()).start.unwrap().ready_argv.join(" "));
+        assert_eq!(seen, ["env A=1", "env A=***", "env A=***"]);
+    }
 
     #[test]
     fn an_image_a_byte_too_large_is_refused() {

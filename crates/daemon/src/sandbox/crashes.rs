@@ -105,7 +105,7 @@ impl Driver {
             Some(booted) => (booted, "booted on its files, without its processes"),
             None => (self.parts.head.clone(), "went back to its last snapshot"),
         };
-        self.begin_epoch(&from, None, Receipt::default()).await?;
+        self.begin_epoch(&from, None, Receipt::default(), true).await?;
         self.parts.note(format!("{how}, starting epoch {}", self.parts.meta.epoch));
         self.engine.ops.event(self.parts.event(EventKind::SandboxResumed).target(from.id().as_str()).detail(how));
         Ok(Outcome { recovered_from: Some(failure), ..self.outcome() })

@@ -185,8 +185,21 @@ impl Driver {
         Some((left.max(self.expiry_retry.saturating_duration_since(Instant::now())), order, why))
     }
 
+    /// Whether it is paused only because its client stopped renewing it, and was to be kept for that client's return.
+    fn awaits_renewal(&self) -> bool {
+        let SandboxMeta { state, lifecycle, expires, .. } = &self.parts.meta;
+        *state == SandboxState::Paused
+            && !lifecycle.no_wake
+            && matches!(lifecycle.lifetime, Some((_, Expiry::PauseThenDelete)))
+            && expires.is_some_and(|expires| expires <= self.parts.head.snapshot().created)
+    }
+
     pub(super) async fn update(&mut self, update: Update) -> Result<()> {
         let mut meta = self.parts.meta.clone();
+        // The client may still be waiting for a command, and waiting wakes nothing.
+        let wakes = update.renew.is_some() && self.awaits_renewal();
+        // If the host has no room now, this has it woken later.
+        meta.paused_for_memory |= wakes;
         meta.lifecycle = update.lifecycle.unwrap_or(meta.lifecycle);
         if let Some(Some(lifetime)) = update.renew {
             let action = meta.lifecycle.lifetime.map_or(Expiry::Delete, |(_, action)| action);
@@ -200,6 +213,9 @@ impl Driver {
         meta.network = network.clone().unwrap_or(meta.network);
         // A power cut can lose a plain renewal, which the grace makes up for.
         self.save(meta, update.renew != Some(None)).await?;
+        if wakes && let Err(error) = self.wake().await {
+            self.parts.note(format!("it was renewed, but can't run yet: {error}"));
+        }
 
         let changed = |policy| self.parts.event(EventKind::PolicyChanged).target(policy);
         if let Some(policy) = network {

@@ -102,7 +102,7 @@ impl Driver {
 
     /// Adds the side effects to `receipt`, and records that under `request`.
     pub(super) async fn roll_back(&mut self, to: Pin, request: Option<String>, receipt: Receipt) -> Result<Outcome> {
-        let receipt = self.begin_epoch(&to, request, receipt).await?;
+        let receipt = self.begin_epoch(&to, request, receipt, false).await?;
         self.parts.note(format!("rolled back to {}, starting epoch {}", to.id(), self.parts.meta.epoch));
         self.engine.ops.event(self.parts.event(EventKind::SandboxRolledBack).target(to.id().as_str()));
         Ok(Outcome { receipt, ..self.outcome() })
@@ -114,11 +114,15 @@ impl Driver {
         to: &Pin,
         request: Option<String>,
         mut receipt: Receipt,
+        is_recovery: bool,
     ) -> Result<Receipt> {
         let id = self.parts.id.clone();
         let snapshot: SnapshotMeta = model::decode(&to.snapshot().meta)?;
         let (epoch, link) = (self.parts.meta.epoch + 1, Link::new(self.engine.pace));
         let mut meta = SandboxMeta { epoch, ..self.parts.meta.clone() };
+        if is_recovery {
+            meta.recovery_epoch = epoch;
+        }
         meta.begin_epoch_at(to.id(), &snapshot);
         // A cold boot gives one tree several sizes.
         if snapshot.profile.size.hardware() != meta.profile.size.hardware() {

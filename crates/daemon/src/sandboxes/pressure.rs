@@ -38,6 +38,7 @@ const RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy)]
 struct HostMemory {
+    total_mib: u64,
     available_mib: u64,
     /// Sandboxes are paused to keep this much available.
     floor_mib: u64,
@@ -60,10 +61,10 @@ impl HostMemory {
     }
 
     /// A call that waits for a command doesn't wake its sandbox, and must not wait for ever, so such sandboxes take
-    /// turns. Others wait until all of their memory would fit twice.
-    fn can_wake(self, sandbox: &Sandbox) -> bool {
-        let size_mib = u64::from(sandbox.view().meta.profile.size.memory_mib);
-        self.available_mib > self.floor_mib + if sandbox.is_in_use() { SMALL_MIB } else { 2 * size_mib }
+    /// turns. Others wait until all of their memory would fit twice, or most of the host's is available.
+    fn can_wake(self, size_mib: u64, busy: bool) -> bool {
+        let needed_mib = self.floor_mib + if busy { SMALL_MIB } else { 2 * size_mib };
+        self.available_mib > needed_mib.min(self.total_mib / 4 * 3)
     }
 
     /// The largest users may fill their memory, as far as the host has that much. The others must stay able to pause.
@@ -113,7 +114,8 @@ impl Sandboxes {
         let largest_mib = running.iter().map(|one| one.memory.size_mib).max().unwrap_or(0);
         let spare_mib = u64::saturating_sub(available_mib, floor_mib + largest_mib);
         let rest = Duration::from_millis(spare_mib / MIB_PER_MILLISECOND).min(LOOK_SELDOM);
-        let (memory, rest) = (HostMemory { available_mib, floor_mib }, rest.max(self.engine.pace.scale(LOOK_OFTEN)));
+        let memory = HostMemory { total_mib: total_mib.into(), available_mib, floor_mib };
+        let rest = rest.max(self.engine.pace.scale(LOOK_OFTEN));
         if spare_mib > 0 || running.is_empty() {
             return Ok((memory, Vec::new(), rest));
         }
@@ -162,7 +164,8 @@ impl Sandboxes {
             let before = std::mem::replace(&mut used_before, used_now);
             let Some((vm, pause)) = &mut pausing else {
                 held.clear();
-                if woke.elapsed() >= WAKE_EVERY && self.wake_one(|sandbox| host.can_wake(sandbox)) {
+                let fits = |it: &Sandbox| host.can_wake(it.view().meta.profile.size.memory_mib.into(), it.is_in_use());
+                if woke.elapsed() >= WAKE_EVERY && self.wake_one(fits) {
                     woke = Instant::now();
                 }
                 tokio::time::sleep(rest).await;
@@ -198,8 +201,12 @@ mod tests {
         GuestMemory { busy: true, ..idle(used_mib, size_mib) }
     }
 
+    fn host(available_mib: u64) -> HostMemory {
+        HostMemory { total_mib: TOTAL_MIB, available_mib, floor_mib: FLOOR_MIB }
+    }
+
     fn next_with(available_mib: u64, guests: &[GuestMemory]) -> Option<usize> {
-        HostMemory { available_mib, floor_mib: FLOOR_MIB }.next_to_pause(guests)
+        host(available_mib).next_to_pause(guests)
     }
 
     /// Has guests of these sizes fill their memory again and again, and counts the pauses.
@@ -225,6 +232,15 @@ mod tests {
     fn guests_that_fill_twice_the_hosts_memory_are_paused_while_there_is_room_for_it() {
         for sizes in [&[512; 62][..], &[4096; 8], &[10_240; 3], &[14_336, 14_336], &[12_288, 8192, 4096, 512, 512]] {
             assert!(pauses_while_filling(sizes) > 0, "{sizes:?}");
+        }
+    }
+
+    #[test]
+    fn a_guest_of_any_size_wakes_on_an_empty_host_and_only_a_busy_one_on_a_nearly_full_host() {
+        for size_mib in [512, 8192, 15_360] {
+            let wakes =
+                [(15_000, false), (1500, false), (1500, true)].map(|(mib, busy)| host(mib).can_wake(size_mib, busy));
+            assert_eq!(wakes, [true, false, true], "{size_mib}");
         }
     }
 

@@ -116,8 +116,13 @@ impl Face {
     }
 }
 
+/// One that the host has paused for lack of memory is running to its client, whose next call wakes it.
+fn is_paused(sandbox: &proto::Sandbox) -> bool {
+    sandbox.state() == SandboxState::Paused && !sandbox.paused_for_memory
+}
+
 fn state(sandbox: &proto::Sandbox) -> &'static str {
-    if matches!(sandbox.state(), SandboxState::Paused | SandboxState::Failed) { "paused" } else { "running" }
+    if is_paused(sandbox) || sandbox.state() == SandboxState::Failed { "paused" } else { "running" }
 }
 
 #[derive(Deserialize)]
@@ -296,7 +301,7 @@ async fn set_timeout(caller: Caller, Path(id): Path<String>, body: bytes::Bytes)
 async fn pause(caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Result<StatusCode> {
     change(&body)?;
     let (sandbox, info) = find(&caller, &id).await?;
-    if info.state() == SandboxState::Paused {
+    if is_paused(&info) {
         return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is paused already"));
     }
     // E2B keeps a paused sandbox whatever its time-out. On a task of its own, so that hanging up leaves nothing half done.
@@ -334,4 +339,19 @@ async fn fork(
         });
     }
     Ok((StatusCode::CREATED, Json(results.into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_that_the_host_has_paused_is_running_to_its_client() {
+        let paused = |paused_for_memory| proto::Sandbox {
+            state: SandboxState::Paused.into(),
+            paused_for_memory,
+            ..Default::default()
+        };
+        assert_eq!([state(&paused(true)), state(&paused(false))], ["running", "paused"]);
+    }
 }

@@ -126,7 +126,7 @@ class AsyncSandbox(CodeCalls, PortCalls):
         return self._note_choice(lifetime, updated)
 
     async def renew(self, lifetime: float | None = None) -> SandboxInfo:
-        """Starts the lifetime again, with a new length if one is given. It wakes nothing."""
+        """Starts the lifetime again, with a new length if one is given. It doesn't count as use."""
         if lifetime and self._connection.leases.is_lent(self.id):
             return await self.update(lifetime=lifetime)
         return self._note_choice(lifetime, await policies.renew(self._connection, self.id, lifetime))

@@ -22,34 +22,35 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from sandtree._proto import common_pb2 as sandtree_dot_v1_dot_common__pb2
 from sandtree._proto import snapshots_pb2 as sandtree_dot_v1_dot_snapshots__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/daemon.proto\x12\x0bsandtree.v1\x1a\x1bsandtree/v1/snapshots.proto\"\x12\n\x10GetDaemonRequest\"~\n\x11GetDaemonResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65mulated\x18\x02 \x01(\x08\x12\x1b\n\x13\x66irecracker_version\x18\x03 \x01(\t\x12\x12\n\nfree_bytes\x18\x04 \x01(\x04\x12\x15\n\rreserve_bytes\x18\x05 \x01(\x04\"\x0e\n\x0c\x44rainRequest\")\n\rDrainResponse\x12\x18\n\x10paused_sandboxes\x18\x01 \x01(\r\"+\n\x15VerifySnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\xa1\x01\n\x16VerifySnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x16\n\x0e\x63ompared_pages\x18\x02 \x01(\x04\x12\x14\n\x0czeroed_pages\x18\x03 \x01(\x04\x12\x17\n\x0f\x64iffering_pages\x18\x04 \x01(\x04\x12\x17\n\x0f\x64iffering_bytes\x18\x05 \x01(\x04\"\x13\n\x11\x43heckStoreRequest\"t\n\x06\x44\x61mage\x12\x15\n\x0bsnapshot_id\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0b\x66ile_digest\x18\x03 \x01(\tH\x00\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07problem\x18\x05 \x01(\tB\t\n\x07subject\"k\n\x12\x43heckStoreResponse\x12\x19\n\x11\x63hecked_snapshots\x18\x01 \x01(\x04\x12\x15\n\rchecked_files\x18\x02 \x01(\x04\x12#\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x13.sandtree.v1.Damage2\xc5\x02\n\rDaemonService\x12J\n\tGetDaemon\x12\x1d.sandtree.v1.GetDaemonRequest\x1a\x1e.sandtree.v1.GetDaemonResponse\x12>\n\x05\x44rain\x12\x19.sandtree.v1.DrainRequest\x1a\x1a.sandtree.v1.DrainResponse\x12Y\n\x0eVerifySnapshot\x12\".sandtree.v1.VerifySnapshotRequest\x1a#.sandtree.v1.VerifySnapshotResponse\x12M\n\nCheckStore\x12\x1e.sandtree.v1.CheckStoreRequest\x1a\x1f.sandtree.v1.CheckStoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/daemon.proto\x12\x0bsandtree.v1\x1a\x18sandtree/v1/common.proto\x1a\x1bsandtree/v1/snapshots.proto\"\x12\n\x10GetDaemonRequest\"\xa7\x01\n\x11GetDaemonResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65mulated\x18\x02 \x01(\x08\x12\x1b\n\x13\x66irecracker_version\x18\x03 \x01(\t\x12\x12\n\nfree_bytes\x18\x04 \x01(\x04\x12\x15\n\rreserve_bytes\x18\x05 \x01(\x04\x12\'\n\x0c\x64\x65\x66\x61ult_size\x18\x06 \x01(\x0b\x32\x11.sandtree.v1.Size\"\x0e\n\x0c\x44rainRequest\")\n\rDrainResponse\x12\x18\n\x10paused_sandboxes\x18\x01 \x01(\r\"+\n\x15VerifySnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\xa1\x01\n\x16VerifySnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x16\n\x0e\x63ompared_pages\x18\x02 \x01(\x04\x12\x14\n\x0czeroed_pages\x18\x03 \x01(\x04\x12\x17\n\x0f\x64iffering_pages\x18\x04 \x01(\x04\x12\x17\n\x0f\x64iffering_bytes\x18\x05 \x01(\x04\"\x13\n\x11\x43heckStoreRequest\"t\n\x06\x44\x61mage\x12\x15\n\x0bsnapshot_id\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0b\x66ile_digest\x18\x03 \x01(\tH\x00\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07problem\x18\x05 \x01(\tB\t\n\x07subject\"k\n\x12\x43heckStoreResponse\x12\x19\n\x11\x63hecked_snapshots\x18\x01 \x01(\x04\x12\x15\n\rchecked_files\x18\x02 \x01(\x04\x12#\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x13.sandtree.v1.Damage2\xc5\x02\n\rDaemonService\x12J\n\tGetDaemon\x12\x1d.sandtree.v1.GetDaemonRequest\x1a\x1e.sandtree.v1.GetDaemonResponse\x12>\n\x05\x44rain\x12\x19.sandtree.v1.DrainRequest\x1a\x1a.sandtree.v1.DrainResponse\x12Y\n\x0eVerifySnapshot\x12\".sandtree.v1.VerifySnapshotRequest\x1a#.sandtree.v1.VerifySnapshotResponse\x12M\n\nCheckStore\x12\x1e.sandtree.v1.CheckStoreRequest\x1a\x1f.sandtree.v1.CheckStoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandtree._proto.daemon_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETDAEMONREQUEST']._serialized_start=70
-  _globals['_GETDAEMONREQUEST']._serialized_end=88
-  _globals['_GETDAEMONRESPONSE']._serialized_start=90
-  _globals['_GETDAEMONRESPONSE']._serialized_end=216
-  _globals['_DRAINREQUEST']._serialized_start=218
-  _globals['_DRAINREQUEST']._serialized_end=232
-  _globals['_DRAINRESPONSE']._serialized_start=234
-  _globals['_DRAINRESPONSE']._serialized_end=275
-  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_start=277
-  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_end=320
-  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_start=323
-  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_end=484
-  _globals['_CHECKSTOREREQUEST']._serialized_start=486
-  _globals['_CHECKSTOREREQUEST']._serialized_end=505
-  _globals['_DAMAGE']._serialized_start=507
-  _globals['_DAMAGE']._serialized_end=623
-  _globals['_CHECKSTORERESPONSE']._serialized_start=625
-  _globals['_CHECKSTORERESPONSE']._serialized_end=732
-  _globals['_DAEMONSERVICE']._serialized_start=735
-  _globals['_DAEMONSERVICE']._serialized_end=1060
+  _globals['_GETDAEMONREQUEST']._serialized_start=96
+  _globals['_GETDAEMONREQUEST']._serialized_end=114
+  _globals['_GETDAEMONRESPONSE']._serialized_start=117
+  _globals['_GETDAEMONRESPONSE']._serialized_end=284
+  _globals['_DRAINREQUEST']._serialized_start=286
+  _globals['_DRAINREQUEST']._serialized_end=300
+  _globals['_DRAINRESPONSE']._serialized_start=302
+  _globals['_DRAINRESPONSE']._serialized_end=343
+  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_start=345
+  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_end=388
+  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_start=391
+  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_end=552
+  _globals['_CHECKSTOREREQUEST']._serialized_start=554
+  _globals['_CHECKSTOREREQUEST']._serialized_end=573
+  _globals['_DAMAGE']._serialized_start=575
+  _globals['_DAMAGE']._serialized_end=691
+  _globals['_CHECKSTORERESPONSE']._serialized_start=693
+  _globals['_CHECKSTORERESPONSE']._serialized_end=800
+  _globals['_DAEMONSERVICE']._serialized_start=803
+  _globals['_DAEMONSERVICE']._serialized_end=1128
 # @@protoc_insertion_point(module_scope)

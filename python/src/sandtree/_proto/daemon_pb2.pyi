@@ -1,3 +1,4 @@
+from sandtree._proto import common_pb2 as _common_pb2
 from sandtree._proto import snapshots_pb2 as _snapshots_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -11,18 +12,20 @@ class GetDaemonRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetDaemonResponse(_message.Message):
-    __slots__ = ("version", "emulated", "firecracker_version", "free_bytes", "reserve_bytes")
+    __slots__ = ("version", "emulated", "firecracker_version", "free_bytes", "reserve_bytes", "default_size")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EMULATED_FIELD_NUMBER: _ClassVar[int]
     FIRECRACKER_VERSION_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SIZE_FIELD_NUMBER: _ClassVar[int]
     version: str
     emulated: bool
     firecracker_version: str
     free_bytes: int
     reserve_bytes: int
-    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ..., free_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ...) -> None: ...
+    default_size: _common_pb2.Size
+    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ..., free_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., default_size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ()

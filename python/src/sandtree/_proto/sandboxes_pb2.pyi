@@ -78,7 +78,7 @@ class CheckpointPolicy(_message.Message):
     def __init__(self, mode: _Optional[_Union[CheckpointMode, str]] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id", "limits", "tenant", "crash", "paused_for_memory")
+    __slots__ = ("id", "state", "failure", "template", "size", "defaults", "labels", "network", "epoch", "snapshot_id", "create_time", "lifecycle", "expire_time", "checkpoints", "tree_id", "nearest_snapshot_id", "limits", "tenant", "crash", "paused_for_memory", "recovery_epoch")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class Sandbox(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     CRASH_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FOR_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_EPOCH_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: SandboxState
     failure: str
@@ -126,7 +127,8 @@ class Sandbox(_message.Message):
     tenant: str
     crash: Crash
     paused_for_memory: bool
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., tenant: _Optional[str] = ..., crash: _Optional[_Union[Crash, _Mapping]] = ..., paused_for_memory: bool = ...) -> None: ...
+    recovery_epoch: int
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., failure: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., defaults: _Optional[_Union[_common_pb2.Defaults, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., epoch: _Optional[int] = ..., snapshot_id: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., lifecycle: _Optional[_Union[Lifecycle, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., checkpoints: _Optional[_Union[CheckpointPolicy, _Mapping]] = ..., tree_id: _Optional[str] = ..., nearest_snapshot_id: _Optional[str] = ..., limits: _Optional[_Union[_common_pb2.Limits, _Mapping]] = ..., tenant: _Optional[str] = ..., crash: _Optional[_Union[Crash, _Mapping]] = ..., paused_for_memory: bool = ..., recovery_epoch: _Optional[int] = ...) -> None: ...
 
 class Crash(_message.Message):
     __slots__ = ("cause", "detail", "files_kept")

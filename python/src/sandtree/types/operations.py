@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum, auto
 
-from .sandboxes import SandboxState
+from .sandboxes import SandboxState, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class DaemonInfo:
     """The free space of the store's file system."""
     reserve_bytes: int
     """With less than this free, snapshots and new sandboxes are refused."""
+    default_size: Size
+    """What a template gets if it names no size."""
 
 
 @dataclass(frozen=True, kw_only=True)

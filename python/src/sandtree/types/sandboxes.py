@@ -139,6 +139,8 @@ class SandboxInfo:
     """Set while it has failed, and in the result of the `resume` that recovers it."""
     paused_for_memory: bool = False
     """The host paused it for lack of memory. It wakes once there is room, or at its next use."""
+    recovery_epoch: int = 0
+    """The last epoch that began with a `resume` after a crash, and not with a rollback. 0 if there is none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,11 @@ __sandtree_reseed_in_fork() {
         IFS= TMOUT=0 builtin read -r noise </proc/sys/kernel/random/uuid
         RANDOM=$((16#${noise:0:8}))
     fi
-    [[ " $__sandtree_field" != *[![:alnum:]_]RANDOM=* ]] || __sandtree_seeded=yes
+    local assignment=$'([;&|({\n]|[^[:alnum:]_](export|declare|then|else|do) )[ \t]*RANDOM='
+    # In a subshell, which keeps the code's BASH_REMATCH.
+    if [[ $__sandtree_field == *RANDOM=* ]] && ([[ ";$__sandtree_field" =~ $assignment ]]); then
+        __sandtree_seeded=yes
+    fi
 }
 
 trap : INT
