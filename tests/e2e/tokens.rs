@@ -50,11 +50,11 @@ async fn a_token_for_one_sandbox_reaches_nothing_else_and_goes_with_it() {
     let taken = sandbox.snapshot(Default::default()).await.unwrap();
     assert_eq!(taken.parent_id, "");
     sandbox.rollback(&taken.id).await.unwrap();
+    let foreign = other.snap().await;
     // The snapshot of the fork goes, and the other's command passes to this one.
     eventually(2, async || client().snapshot(&taken.id).await.unwrap().command_count).await;
     assert_eq!(limited.snapshot(&taken.id).await.unwrap().commands, ["true"]);
 
-    let foreign = other.snap().await;
     assert_fails(limited.sandbox(other.id()).info().await, SandboxNotFound, other.id());
     assert_fails(sandbox.rollback(&foreign).await, SnapshotNotFound, &foreign);
     assert_fails(limited.snapshot_files(&foreign).list("/").await, SnapshotNotFound, &foreign);
@@ -117,7 +117,6 @@ async fn nothing_that_describes_a_command_gives_its_credentials_to_a_viewer() {
         (format!("{:?}", viewer.snapshot(&after).await), "TOKEN=*** true"),
         (format!("{:?}", viewer.diff(&before, &after, None).await), "TOKEN=*** sleep"),
         (format!("{:?}", viewer.audit(AuditFilter::default().sandbox(sandbox.id())).await), "TOKEN=*** true"),
-        (format!("{:?}", viewer.template("base").await), r#""PATH": "***""#),
     ] {
         assert!(shown.contains(expected) && !shown.contains("hunter2"), "{shown}");
     }

@@ -73,7 +73,8 @@ impl Client {
     pub fn sandbox(&self, id: impl Into<String>) -> Sandbox {
         let id = id.into();
         let in_tenant = |(tenant, id): (&str, &str)| Some(Sandbox::new(self.0.with_tenant(tenant).ok()?, id.into()));
-        id.split_once('/').and_then(in_tenant).unwrap_or_else(|| Sandbox::new(self.0.clone(), id))
+        let parts = id.split_once('/').filter(|(_, id)| id.starts_with("sb-"));
+        parts.and_then(in_tenant).unwrap_or_else(|| Sandbox::new(self.0.clone(), id))
     }
 
     pub async fn sandboxes(&self, filter: SandboxFilter) -> Result<Vec<proto::Sandbox>> {

@@ -25,6 +25,7 @@ const NAMELESS: &[&str] = &[
     "cursor",
     "cwd",
     "description",
+    "expected_sha256",
     "git_commit",
     "keep_name",
     "language",

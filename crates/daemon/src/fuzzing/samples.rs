@@ -90,9 +90,11 @@ pub fn survey() -> Samples {
 pub fn patch() -> Samples {
     let (before, after) =
         (scan(&[("a", 0o100_644, 4)]), scan(&[("a", 0o100_755, 6), ("b", 0o100_644, 2), ("c", 0o120_777, 6)]));
-    let ignoring = scan(&[(".gitignore", 0o100_644, 9), ("x.o", 0o100_644, 1)]);
+    let (ignoring, ignoring_more) =
+        (scan(&[(".gitignore", 0o100_644, 4)]), scan(&[(".gitignore", 0o100_644, 9), ("x.o", 0o100_644, 1)]));
+    let rules: [&[u8]; 2] = [b"*.o\n", b"*.o\n!/a*\n"];
     let plain = steps(&[[b"/", b"/"], [&before, &after], [b"1\n2\n", b"1\n3\n4\n\0\x01"]]);
-    [plain, steps(&[[b"/", b"/"], [b"", &ignoring], [b"", b"*.o\n!/a*\n"], [b"", b"*.o\n!/a*\n"]])].concat()
+    [plain, steps(&[[b"/", b"/"], [&ignoring, &ignoring_more], rules, rules])].concat()
 }
 
 pub fn processes() -> Samples {

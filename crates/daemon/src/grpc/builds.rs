@@ -67,7 +67,7 @@ impl BuildApi {
             let asked = network::policy_from_wire(asked)?;
             let left = call.engine.networks.ceiling(tenant).narrow(asked.clone());
             // To the builder, a policy of none says that the steps are meant to do without a network.
-            let is_taken_away = left.mode == sandtree_net::Mode::None && asked.mode != left.mode;
+            let is_taken_away = left.mode() == sandtree_net::Mode::None && asked.mode() != left.mode();
             spec.network = (!is_taken_away).then(|| network::policy_to_wire(&left));
         }
         let waiting = async {

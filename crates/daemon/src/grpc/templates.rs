@@ -259,6 +259,14 @@ mod tests {
     }
 
     #[test]
+    fn a_viewer_gets_only_the_names_in_a_templates_environment() {
+        let defaults = v1::Defaults { env: [("A".into(), "1".into())].into(), ..Default::default() };
+        let template = v1::Template { defaults: Some(defaults), ..Default::default() };
+        let seen = |role| shown_to(role, "", template.clone()).defaults.unwrap().env["A"].clone();
+        assert_eq!([Role::User, Role::Viewer].map(seen), ["1", "***"]);
+    }
+
+    #[test]
     fn an_image_a_byte_too_large_is_refused() {
         assert_eq!([0, 1].map(|more| check_image_size((64 << 30) + more).is_ok()), [true, false]);
     }

@@ -8,7 +8,7 @@ use std::{
 
 use super::staged::path_of;
 
-/// For a file that is about to be written. What it replaces keeps its own space until the end.
+/// For a file or a new folder that is about to be written. What it replaces keeps its own space until the end.
 pub fn check_file(staged: impl AsFd, bytes: u64) -> io::Result<()> {
     check(staged, bytes, false)
 }

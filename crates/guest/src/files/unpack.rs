@@ -38,15 +38,17 @@ const RESOLVE_TRIES: usize = 64;
 pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool, expected_bytes: u64) -> Result<()> {
     let root = match open_folder(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            fs::create_dir_all(path).and_then(|()| open_folder(path))
+            // Before the folders are made, so that a refusal leaves none.
+            let nearest = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
+            let has_room = open_folder(nearest).and_then(|folder| room::check_file(folder, expected_bytes));
+            has_room.and_then(|()| fs::create_dir_all(path)).and_then(|()| open_folder(path))
         }
-        root => root,
+        root => root.and_then(|root| room::check_folder(&root, expected_bytes).map(|()| root)),
     };
     // Nothing is outside the root, so there a link may be absolute.
     let resolve = if path == Path::new("/") { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::BENEATH };
     let mut target =
         Target { caller, root: root.at("unpack into", path)?, resolve, keep_owners, folders: BTreeMap::new() };
-    room::check_folder(&target.root, expected_bytes).at("unpack into", path)?;
     let unpacked = target.unpack_all(path);
     unpacked.and(target.finish_folders(path))?;
     // The archive's padding follows its last entry, and the sender must be able to send that too.
