@@ -20,6 +20,7 @@ mod error;
 mod files;
 #[doc(hidden)]
 pub mod fuzzing;
+pub mod gitignore;
 mod grpc;
 mod guest;
 mod history;

@@ -5,7 +5,7 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, sync::Arc};
 
 use bytes::Bytes;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::gitignore::Gitignore;
 
 use super::{
     index::Index,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::{Result, blocking},
-    limits,
+    gitignore, limits,
 };
 
 const GIT: &[u8] = b".git";
@@ -188,23 +188,5 @@ impl Reader {
 }
 
 fn compile(text: &[u8]) -> Option<Gitignore> {
-    let mut builder = GitignoreBuilder::new(".");
-    for line in String::from_utf8_lossy(text).trim_start_matches('\u{feff}').lines() {
-        // As in git, a line that is no pattern matches nothing.
-        let _ = builder.add_line(None, &with_plain_braces(line));
-    }
-    builder.build().ok()
-}
-
-/// The crate takes `{a,b}` for a choice, and git doesn't.
-fn with_plain_braces(line: &str) -> String {
-    let (mut plain, mut escaped) = (String::new(), false);
-    for character in line.chars() {
-        if matches!(character, '{' | '}') && !escaped {
-            plain.push('\\');
-        }
-        plain.push(character);
-        escaped = character == '\\' && !escaped;
-    }
-    plain
+    gitignore::compile(&String::from_utf8_lossy(text), false).ok()
 }

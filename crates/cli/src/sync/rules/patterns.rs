@@ -7,20 +7,8 @@ use std::{
 };
 
 use anyhow::Result;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
-/// Git has these inside brackets, and the library doesn't.
-const CLASSES: [(&str, &str); 9] = [
-    ("[:alnum:]", "0-9A-Za-z"),
-    ("[:alpha:]", "A-Za-z"),
-    ("[:blank:]", " \t"),
-    ("[:digit:]", "0-9"),
-    ("[:lower:]", "a-z"),
-    ("[:punct:]", ":-@!-/[-`{-~"),
-    ("[:space:]", " \t-\r"),
-    ("[:upper:]", "A-Z"),
-    ("[:xdigit:]", "0-9A-Fa-f"),
-];
+use ignore::gitignore::Gitignore;
+use sandtree_daemon::gitignore::{compile, lines};
 
 /// A stack of ignore files, each of which overrides those before it.
 #[derive(Clone, Default)]
@@ -35,13 +23,7 @@ struct Level {
 impl Patterns {
     /// Adds a file whose patterns start from `folder`.
     pub fn push(&mut self, folder: &Path, text: &str, ignore_case: bool) -> Result<()> {
-        let mut builder = GitignoreBuilder::new(".");
-        builder.case_insensitive(ignore_case)?.allow_unclosed_class(false);
-        for line in lines(text) {
-            // As in git, a line that is no pattern matches nothing.
-            let _ = builder.add_line(None, &for_library(line));
-        }
-        let patterns = builder.build()?;
+        let patterns = compile(text, ignore_case)?;
         if !patterns.is_empty() {
             self.0 = Some(Rc::new(Level { folder: folder.into(), patterns, above: self.clone() }));
         }
@@ -57,25 +39,6 @@ impl Patterns {
             .find(|found| !found.is_none())
             .is_some_and(|found| found.is_ignore())
     }
-}
-
-fn lines(text: &str) -> impl Iterator<Item = &str> {
-    let lines = text.strip_prefix('\u{feff}').unwrap_or(text).split('\n');
-    let lines = lines.map(|line| line.strip_suffix('\r').unwrap_or(line));
-    lines.filter(|line| !line.trim_matches(' ').is_empty() && !line.starts_with('#'))
-}
-
-/// The library takes `{a,b}` for a choice, and git doesn't.
-fn for_library(line: &str) -> String {
-    let (mut plain, mut escaped) = (String::new(), false);
-    for character in line.chars() {
-        if matches!(character, '{' | '}') && !escaped {
-            plain.push('\\');
-        }
-        plain.push(character);
-        escaped = character == '\\' && !escaped;
-    }
-    CLASSES.iter().fold(plain, |line, (class, ranges)| line.replace(class, ranges))
 }
 
 /// Whether the text `new` is sure to ignore all that `old` does, whichever files there are.
