@@ -15,7 +15,7 @@ import pytest
 import sandtree
 from sandtree import _proto as pb
 from sandtree import _status, _wire, errors, types
-from sandtree._async.policies import changed_network
+from sandtree._async.policies import network_policy
 from sandtree._proto import rpc
 
 MODULES = [importlib.import_module(f"{pb.__name__}.{module.name}") for module in pkgutil.iter_modules(pb.__path__)]
@@ -47,7 +47,7 @@ MESSAGE_OF = {
 }
 # What the SDK adds to a message or an enum.
 ADDED = {"Event": {"cursor": ""}, "EventKind": {"MISSED": None}, "SandboxStats": {"time": None}}
-ADDED["Execution"] = {"stdout": "", "stderr": "", "results": [], "command_id": ""}
+ADDED["Execution"] = {"stdout_excerpt": "", "stderr": "", "results": [], "command_id": ""}
 ADDED["Screenshot"] = {"pointer": (0, 0)}
 # Set through an attribute: by `Connection.pages`, by `Run`, by a cell, and by a build.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv", "RunCodeRequest.offset"}
@@ -132,15 +132,16 @@ def test_a_template_survives_the_wire():
     assert _wire.decode(types.Template, _wire.encode(pb.Template, template)) == template
 
 
-def test_a_network_and_its_secrets_change_apart_and_a_bare_host_is_no_list():
-    now = types.NetworkPolicy(mode=types.NetworkMode.ALLOW_LIST, allow=["a.test"], secrets=["key"])
-    assert changed_network(now, None, None) is None
-    assert changed_network(now, "open", None) == types.NetworkPolicy(mode=types.NetworkMode.OPEN, secrets=["key"])
-    assert changed_network(now, ("b.test",), []) == dataclasses.replace(now, allow=["b.test"], secrets=[])
-    assert changed_network(now, [], []) == changed_network(now, types.NetworkPolicy(), None) == types.NetworkPolicy()
+def test_a_network_is_a_mode_a_list_or_a_whole_policy_and_a_bare_host_is_no_list():
+    listed = pb.NetworkPolicy(mode="NETWORK_MODE_ALLOW_LIST", allow=["a.test"], secrets=["key"])
+    whole = types.NetworkPolicy(mode=types.NetworkMode.ALLOW_LIST, allow=["a.test"], secrets=["other"])
+    assert network_policy(None, None) is None
+    assert network_policy("open", None) == pb.NetworkPolicy(mode="NETWORK_MODE_OPEN")
+    assert network_policy(("a.test",), ["key"]) == network_policy(whole, ["key"]) == listed
+    assert network_policy([], []) == network_policy(types.NetworkPolicy(), None) == network_policy("none", None)
     for network, secrets in (("a.test", None), (None, "key")):
         with pytest.raises(errors.InvalidArgumentError, match="list"):
-            changed_network(now, network, secrets)
+            network_policy(network, secrets)
 
 
 def test_side_effects_print_as_their_hosts():

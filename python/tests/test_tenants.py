@@ -38,6 +38,21 @@ def test_a_token_for_one_sandbox_works_there_alone(client, box):
     client.revoke_token(made)
 
 
+def test_an_update_of_the_secrets_or_the_rules_keeps_what_another_client_did_to_the_other(client, unique, monkeypatch):
+    with Client(tenant=unique) as tenant:
+        tenant.put_secret("key", "Bearer hidden", hosts=["api.test"])
+        with tenant.create(network=["api.test"], secrets=["key"]) as box, monkeypatch.context() as patch:
+            # As if the other client's changes came between this one's read and its write.
+            stale, other = box.info(), tenant.sandbox(box.id)
+            patch.setattr(box, "info", lambda: stale)
+            other.update(network="none")
+            assert box.update(secrets=["key"]).network == NetworkPolicy(secrets=["key"])
+            other.update(secrets=[])
+            assert box.update(network=["api.test"]).network.secrets == []
+            whole = NetworkPolicy(secrets=["key"])
+            assert box.update(network=whole).network == whole
+
+
 async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_record(client, unique):
     async with AsyncClient(tenant=unique) as tenant, tenant.events() as events:
         secret = await tenant.put_secret("key", "Bearer hidden", hosts=["api.test"])

@@ -27,22 +27,24 @@ def changed(lifecycle: Lifecycle, **changes: Any) -> Lifecycle | None:
     return lifecycle if given else None
 
 
-def changed_network(
-    policy: NetworkPolicy, network: Network | None, secrets: Sequence[str] | None
-) -> NetworkPolicy | None:
-    """With the changes that are not None, or None if there are none. A whole policy replaces the secrets too."""
+def network_policy(network: Network | None, secrets: Sequence[str] | None) -> pb.NetworkPolicy | None:
+    """None if neither is given. `secrets` replaces those of a whole policy."""
     if isinstance(network, NetworkPolicy):
         policy = replace(network, allow=strings(network.allow, "allow"), secrets=strings(network.secrets, "secrets"))
     elif network in ("none", "open"):
-        policy = replace(policy, mode=NetworkMode(str(network)), allow=[])
+        policy = NetworkPolicy(mode=NetworkMode(str(network)))
     elif isinstance(network, str):
         raise InvalidArgumentError(f'network is "none", "open" or a list of rules, such as [{network!r}]')
     elif network is not None:
         rules = list(network)
-        policy = replace(policy, mode=NetworkMode.ALLOW_LIST if rules else NetworkMode.NONE, allow=rules)
+        policy = NetworkPolicy(mode=NetworkMode.ALLOW_LIST if rules else NetworkMode.NONE, allow=rules)
     elif secrets is None:
         return None
-    return policy if secrets is None else replace(policy, secrets=strings(secrets, "secrets"))
+    else:
+        policy = NetworkPolicy()
+    if secrets is not None:
+        policy = replace(policy, secrets=strings(secrets, "secrets"))
+    return encode(pb.NetworkPolicy, policy)
 
 
 async def info(connection: Connection, id: str) -> SandboxInfo:
@@ -54,13 +56,16 @@ async def update(
     id: str,
     lifecycle: Lifecycle | None,
     checkpoints: CheckpointPolicy | None = None,
-    network: NetworkPolicy | None = None,
+    network: Network | None = None,
+    secrets: Sequence[str] | None = None,
 ) -> SandboxInfo:
     request = pb.UpdateSandboxRequest(
         sandbox_id=id,
         lifecycle=encode(pb.Lifecycle, lifecycle) if lifecycle else None,
         checkpoints=encode(pb.CheckpointPolicy, checkpoints) if checkpoints else None,
-        network=encode(pb.NetworkPolicy, network) if network else None,
+        network=network_policy(network, secrets),
+        keep_network_rules=network is None,
+        keep_network_secrets=secrets is None and not isinstance(network, NetworkPolicy),
     )
     return decode(SandboxInfo, (await connection.call(rpc.UPDATE_SANDBOX, request)).sandbox)
 

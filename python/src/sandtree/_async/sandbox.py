@@ -121,8 +121,7 @@ class AsyncSandbox(CodeCalls, PortCalls):
             after_idle_time=after_idle_time,
             no_wake=no_wake,
         )
-        policy = policies.changed_network(now.network, network, secrets)
-        updated = await policies.update(self._connection, self.id, lifecycle, checkpoints, policy)
+        updated = await policies.update(self._connection, self.id, lifecycle, checkpoints, network, secrets)
         return self._note_choice(lifetime, updated)
 
     async def renew(self, lifetime: float | None = None) -> SandboxInfo:

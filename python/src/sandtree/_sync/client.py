@@ -25,7 +25,6 @@ from sandtree.types import (
     Lifecycle,
     Limits,
     Network,
-    NetworkPolicy,
     SandboxInfo,
     Snapshot,
     StoreCheck,
@@ -145,7 +144,6 @@ class Client(AccessCalls, OperationsCalls, TemplateCalls):
             after_idle_time=after_idle_time,
             no_wake=no_wake,
         )
-        policy = policies.changed_network(NetworkPolicy(), network, secrets)
         request = pb.CreateSandboxRequest(
             request_id=request_id,
             template=template,
@@ -153,7 +151,7 @@ class Client(AccessCalls, OperationsCalls, TemplateCalls):
             size=pb.Size(cpus=cpus, memory_mib=memory_mib, disk_mib=disk_mib),
             env=env,
             labels=labels,
-            network=encode(pb.NetworkPolicy, policy) if policy else None,
+            network=policies.network_policy(network, secrets),
             limits=encode(pb.Limits, limits) if limits else None,
             max_wait=wait(max_wait),
             cold=cold,
@@ -165,7 +163,8 @@ class Client(AccessCalls, OperationsCalls, TemplateCalls):
         elif dockerfile is not None:
             built = self.build_template(
                 dockerfile=dockerfile,
-                network=policy,
+                network=network,
+                secrets=secrets,
                 cpus=cpus,
                 memory_mib=memory_mib,
                 disk_mib=disk_mib,

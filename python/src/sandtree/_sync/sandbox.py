@@ -122,8 +122,7 @@ class Sandbox(CodeCalls, PortCalls):
             after_idle_time=after_idle_time,
             no_wake=no_wake,
         )
-        policy = policies.changed_network(now.network, network, secrets)
-        updated = policies.update(self._connection, self.id, lifecycle, checkpoints, policy)
+        updated = policies.update(self._connection, self.id, lifecycle, checkpoints, network, secrets)
         return self._note_choice(lifetime, updated)
 
     def renew(self, lifetime: float | None = None) -> SandboxInfo:

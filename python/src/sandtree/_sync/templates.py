@@ -14,7 +14,7 @@ from sandtree._proto import rpc
 from sandtree._source import Answers
 from sandtree._wire import decode, duration, encode, snapshot_key
 from sandtree.errors import InvalidArgumentError, NotFoundError, ProtocolError
-from sandtree.types import BuildProgress, Image, Network, NetworkPolicy, Snapshot, Template
+from sandtree.types import BuildProgress, Image, Network, Snapshot, Template
 
 from . import policies, runtime
 from .connection import Connection
@@ -93,13 +93,12 @@ class TemplateCalls:
             wish.description = description or f"the snapshot {wish.snapshot}"
             return self._replace_template(wish)
 
-        policy = policies.changed_network(NetworkPolicy(), network, secrets)
         spec = pb.BuildSpec(
             template=wish,
             target=target,
             args=args,
             no_cache=no_cache,
-            network=encode(pb.NetworkPolicy, policy) if policy else None,
+            network=policies.network_policy(network, secrets),
             run_entrypoint=entrypoint,
             logins=runtime.blocking(lambda: _logins.find(logins)),
         )
