@@ -166,6 +166,7 @@ async def test_a_service_that_is_never_healthy_fails_and_leaves_nothing(client, 
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("daemon")
 def test_a_task_that_names_no_size_gets_2_gib(unique):
     assert outputs(unique, "sandtree", "true")[0][2] == 2048
 
