@@ -44,6 +44,7 @@ __sandtree_reseed_in_fork() {
     fi
     local assignment=$'([;&|({\n]|[^[:alnum:]_](export|declare|then|else|do) )[ \t]*RANDOM='
     # In a subshell, which keeps the code's BASH_REMATCH.
+    # shellcheck disable=SC2234
     if [[ $__sandtree_field == *RANDOM=* ]] && ([[ ";$__sandtree_field" =~ $assignment ]]); then
         __sandtree_seeded=yes
     fi
