@@ -32,5 +32,6 @@ PATH=$PWD/target/python/venv/bin:$PATH
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 cache=$PWD/target/python/pytest
 cd python
-exec pytest -p pytest_asyncio.plugin -p pytest_timeout -o cache_dir="$cache" --durations=15 \
+# Under nohup or in a shell's background, the programs that tests interrupt would inherit ignored signals.
+exec env --default-signal pytest -p pytest_asyncio.plugin -p pytest_timeout -o cache_dir="$cache" --durations=15 \
     "${daemon[@]}" "${speed[@]}" "$@"

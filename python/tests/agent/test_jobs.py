@@ -32,8 +32,6 @@ def project_in(folder, files):
 
 
 def start(arguments, env, cwd=None):
-    # Under nohup or in a shell's background, the program would inherit ignored signals.
-    arguments = ["env", "--default-signal", *arguments]
     return subprocess.Popen(arguments, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
