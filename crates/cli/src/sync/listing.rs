@@ -109,8 +109,8 @@ mod tests {
 
     #[test]
     fn a_listing_gives_only_plain_names_and_plain_modes() {
-        assert_eq!(listed("/work/../../etc"), Some(("etc".into(), Item::Folder { mode: 0o755 })));
-        for path in ["", "/", "/work/..", "/work/.", "/work/a\0b", &"x".repeat(1000)] {
+        assert_eq!(listed("/project/../../etc"), Some(("etc".into(), Item::Folder { mode: 0o755 })));
+        for path in ["", "/", "/project/..", "/project/.", "/project/a\0b", &"x".repeat(1000)] {
             assert_eq!(listed(path), None, "{path}");
         }
     }
