@@ -103,8 +103,9 @@ mod tests {
         }
         let path = format!("{}:/usr/bin:/bin", folder.path().display());
         for (script, succeeds, printed) in [
-            ("wget 4 | sh", false, "fetched\n"),
-            ("curl 3 \"$(echo ')')\" 2>&1 | cat | sh && echo next; echo last", false, "fetched\n"),
+            // Readers of failed downloads print nothing, since Bash may stop the script before it has started them.
+            ("wget 4 | sh >/dev/null", false, ""),
+            ("curl 3 \"$(echo ')')\" 2>&1 | cat | sh >/dev/null && echo next; echo last", false, ""),
             ("#!/bin/sh\n# it's here\nif true; then \\\n ./curl 6 | cat >/dev/null; fi\necho next", false, ""),
             // The reader must take all: one that ended first could end the download with SIGPIPE, which is no failure.
             ("(cd / && curl 7 2>/dev/null | cat >/dev/null)", false, ""),
