@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from sandtree import Client
 
 
@@ -29,6 +31,13 @@ class Home:
 
     def exports(self, face: str) -> dict[str, str]:
         return dict(re.findall(r"(\w+)='(.*)'", self.cli("env", face)))
+
+    def set_e2b_env(self, patch: pytest.MonkeyPatch) -> None:
+        """E2B's client dials from native code, so these variables are all that keeps it on loopback."""
+        exports = self.exports("e2b")
+        assert exports["E2B_API_URL"].startswith("http://127.0.0.1:") and "E2B_SANDBOX_URL" in exports
+        for name, value in exports.items():
+            patch.setenv(name, value)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -25,10 +25,7 @@ def policy_of(sandbox):
 
 
 def test_an_e2b_sandbox_gets_the_ceiling_and_cannot_be_opened_past_it(home, monkeypatch):
-    exports = home.exports("e2b")
-    assert exports["E2B_API_URL"].startswith("http://127.0.0.1:") and "E2B_SANDBOX_URL" in exports
-    for name, value in exports.items():
-        monkeypatch.setenv(name, value)
+    home.set_e2b_env(monkeypatch)
     with e2b.Sandbox.create("base", request_timeout=300) as sandbox, home.client() as client:
         ours = client.sandbox(sandbox.sandbox_id)
         assert policy_of(ours) == ("allow_list", ["a.test:443"])

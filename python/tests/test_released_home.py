@@ -104,11 +104,7 @@ def store_job(home, model):
 
 def store_signed_url(home):
     with pytest.MonkeyPatch.context() as patch:
-        # The client dials from native code, so these variables are all that keeps it on loopback.
-        exports = home.exports("e2b")
-        assert exports["E2B_API_URL"].startswith("http://127.0.0.1:") and "E2B_SANDBOX_URL" in exports
-        for name, value in exports.items():
-            patch.setenv(name, value)
+        home.set_e2b_env(patch)
         patch.setenv("E2B_API_KEY", home.cli("tokens", "create", "--tenant", "e2b"))
         sandbox = e2b.Sandbox.create("base", timeout=3600, request_timeout=300)
         sandbox.files.write("/tmp/signed", "through the gateway", request_timeout=300)
