@@ -6,9 +6,11 @@ PHASE := scripts/phase.sh
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 # The guest agent's and the pool's native tests change users and mount file systems.
 AS_ROOT := $(if $(SUDO),env CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(SUDO)')
-EVERYTHING := --locked --workspace --all-targets --test e2e
+EVERYTHING := --locked --workspace --all-targets
+# `--all-targets` leaves this one out, since a plain `cargo test` must not run it.
+E2E_TARGET := --locked --workspace --test e2e
 # One at a time: they share one emulated host, and some look at everything on it.
-E2E := cargo test --locked --workspace --test e2e -- --test-threads=1
+E2E := cargo test $(E2E_TARGET) -- --test-threads=1
 # The template comes first, since its build could use up the time of whichever test asked for it.
 PYTEST := sh -c '$(PHASE) "python template" "$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
 AT_ONCE := $(MAKE) --no-print-directory SIDE_BY_SIDE=1 --old-file setup-dev --jobs
@@ -53,6 +55,7 @@ setup-dev:
 
 build: setup-dev
 	@$(PHASE) compile cargo build $(EVERYTHING)
+	@$(PHASE) "compile, end-to-end tests" cargo build $(E2E_TARGET)
 
 tools: setup-dev
 	@$(PHASE) QEMU scripts/qemu.sh >/dev/null
@@ -65,6 +68,9 @@ lint-rust: build
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	@$(PHASE) clippy cargo clippy $(EVERYTHING) -- -D warnings
+	@$(PHASE) "clippy, end-to-end tests" cargo clippy $(E2E_TARGET) -- -D warnings
+	scripts/check-client-only.sh
+	@$(PHASE) "clippy, client only" cargo clippy $(EVERYTHING) --no-default-features -- -D warnings
 
 lint-other: setup-dev
 	shellcheck .ci/run scripts/*.sh packaging/deb/p* $$(find crates rootfs tests -name '*.sh')

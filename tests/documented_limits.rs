@@ -112,7 +112,7 @@ fn each_test_that_is_named_exists() {
 #[test]
 fn each_constant_in_a_file_of_limits_is_on_the_page() {
     let mut missing = Vec::new();
-    for package in ["agent", "client", "daemon", "gateway", "net", "service"] {
+    for package in ["agent", "client", "common", "gateway", "net", "service"] {
         let text = fs::read_to_string(root().join(format!("crates/{package}/src/limits.rs"))).unwrap();
         let declared = text.lines().filter_map(|line| line.split_once("const ")?.1.split_once(": "));
         let sizes = declared.filter(|(_, kind)| !kind.starts_with("Duration"));

@@ -20,7 +20,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("public.bin"), protox::compile(&public, [ROOT])?.encode_to_vec())?;
 
-    let all = [public, protos_in("sandtree/guest/v1")?, protos_in("sandtree/builder/v1")?].concat();
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(protox::compile(all, [ROOT])?)?;
+    let mut all = public;
+    for package in ["guest", "builder", "deletions"] {
+        all.extend(protos_in(&format!("sandtree/{package}/v1"))?);
+    }
+    let mut config = tonic_prost_build::Config::new();
+    config.enable_type_names();
+    let generator = tonic_prost_build::configure().bytes(".").btree_map(".");
+    generator.compile_fds_with_config(protox::compile(all, [ROOT])?, config)?;
     Ok(())
 }

@@ -29,8 +29,8 @@ class Home:
         saved = json.loads((self.folder / "client.json").read_text())
         return Client(saved["url"], token or saved["token"], tenant=tenant)
 
-    def exports(self, face: str) -> dict[str, str]:
-        return dict(re.findall(r"(\w+)='(.*)'", self.cli("env", face)))
+    def exports(self, client: str) -> dict[str, str]:
+        return dict(re.findall(r"(\w+)='(.*)'", self.cli("env", client)))
 
     def set_e2b_env(self, patch: pytest.MonkeyPatch) -> None:
         """E2B's client dials from native code, so these variables are all that keeps it on loopback."""

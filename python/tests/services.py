@@ -1,15 +1,17 @@
-"""A gateway or an agent of the tests' own, in front of the daemon in SANDTREE_HOME."""
+"""A front of the tests' own, with a gateway or an agent, for the daemon in SANDTREE_HOME."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from support import eventually
 
 PROGRAM = os.environ.get("SANDTREE_BIN", "sandtree")
-TENANT = "faces"
+TENANT = "gateway"
 
 
 def cli(*arguments: str) -> str:
@@ -20,11 +22,34 @@ def new_token(*flags: str, tenant: str = TENANT) -> str:
     return cli("tokens", "create", "--tenant", tenant, *flags)
 
 
+def tenant_call(method: str, name: str, **fields: object) -> None:
+    """Makes a call of TenantService as the operator."""
+    saved = json.loads((Path(os.environ["SANDTREE_HOME"]) / "client.json").read_text())
+    flags = ["-plaintext", "-expand-headers", "-H", "authorization: Bearer ${TOKEN}"]
+    target = [saved["url"].removeprefix("http://").rstrip("/"), f"sandtree.v1.TenantService/{method}"]
+    env = {**os.environ, "TOKEN": saved["token"], "no_proxy": "*", "NO_PROXY": "*"}
+    subprocess.run(["grpcurl", *flags, "-d", json.dumps({"name": name, **fields}), *target], check=True, env=env)
+
+
+def files_with(text: str, folder: Path) -> list[Path]:
+    """Those whose name or bytes have it. One that goes meanwhile has neither."""
+    found = []
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                if text in str(path) or (path.is_file() and text.encode() in path.read_bytes()):
+                    found.append(path)
+    return found
+
+
 class Service:
-    def __init__(self, name: str, command: str, home: Path, config: str) -> None:
-        self.name, self.command, self.home = name, command, home
+    """`processes` has the front, and then the worker if there is one."""
+
+    def __init__(self, name: str, home: Path, config: str) -> None:
+        self.name, self.home = name, home
         (home / "run").mkdir()
-        (home / f"run/last-{name}-port").write_text("0")
+        for each in ("gateway", "agent"):
+            (home / f"run/last-{each}-port").write_text("0")
         (home / "config.toml").write_text(config)
         self.start()
 
@@ -32,14 +57,18 @@ class Service:
         shutil.copy(Path(os.environ["SANDTREE_HOME"]) / "client.json", self.home)
         published = self.home / f"run/{self.name}-url"
         published.unlink(missing_ok=True)
-        env = {**os.environ, "SANDTREE_HOME": str(self.home)}
-        self.process = subprocess.Popen([PROGRAM, self.command], stdin=subprocess.PIPE, env=env)
-        eventually(lambda: published.exists() or self.process.poll() is not None)
+        self.processes = [self.spawn(role) for role in ["front", *(["agent-worker"] if self.name == "agent" else [])]]
+        eventually(lambda: published.exists() or self.processes[0].poll() is not None)
         self.url = published.read_text()
 
+    def spawn(self, role: str) -> "subprocess.Popen[bytes]":
+        env = {**os.environ, "SANDTREE_HOME": str(self.home)}
+        return subprocess.Popen([PROGRAM, "host-role", role], stdin=subprocess.PIPE, env=env)
+
     def stop(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+        for process in self.processes:
+            process.kill()
+            process.communicate()
 
 
 class Gateway(Service):
@@ -49,4 +78,4 @@ class Gateway(Service):
         self.arrakis_url = f"http://127.0.0.1:{port}"
         e2b = "[gateway.e2b]\ndomain = 'localhost'\nnetwork = 'pypi.test'\n"
         arrakis = f"[gateway.arrakis]\nenabled = true\nport = {port}\ntenant = '{TENANT}'\n"
-        super().__init__("gateway", "gateway", home, e2b + arrakis)
+        super().__init__("gateway", home, e2b + arrakis)

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import asyncio
 import json
 import os
 import socket
@@ -7,17 +8,25 @@ import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
-from sandtree import Sandbox
+from sandtree import AsyncClient, Sandbox
 
 T = TypeVar("T")
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+def with_async_client(call: Callable[[AsyncClient], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with AsyncClient() as client:
+            return await call(client)
+
+    return asyncio.run(run())
 
 
 def eventually(probe: Callable[[], T], seconds: float = 120) -> T:

@@ -1,12 +1,14 @@
-"""Compose files, as both harnesses read them. No daemon is needed."""
+"""Compose files, as both harnesses read them."""
 
-import os
+import json
 
 import pytest
 from images import write
+from support import with_async_client
 
 from sandtree import InvalidArgumentError
-from sandtree._containers import Container, Health, Recipe, compose, document
+from sandtree import _proto as pb
+from sandtree._containers import Container, Health, Recipe, compose
 
 WHOLE = """\
 version: "3"
@@ -43,10 +45,10 @@ services:
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(daemon, tmp_path):
     def read(text, encoding="utf-8", **variables):
         (tmp_path / "compose.yaml").write_bytes(text.encode(encoding))
-        return compose.read(str(tmp_path / "compose.yaml"), variables)
+        return with_async_client(lambda client: compose.read(client, str(tmp_path / "compose.yaml"), variables))
 
     return read
 
@@ -68,7 +70,7 @@ def test_a_service_is_read_as_compose_reads_it(read, tmp_path, encoding, line_en
         ),
         entrypoint=("/init", "--"),
         command=("serve", "two words"),
-        health=Health(argv=("probe",), timeout=0.5, patience=182),
+        health=Health(argv=("probe",), timeout=0.5, total_timeout=182),
         env={"A": "$KEPT", "B": "$KEPT!", "VERSION": "1.10", "DEBUG": "no", "PRICE": "$5 für this"},
         network="open",
         processes=64,
@@ -103,8 +105,9 @@ def test_a_variables_value_stays_text(read):
         ("${UNSET:-${EMPTY:-<$SET>}} ${SET:-${UNSET?not asked}} ${EMPTY?set}", "<s> s "),
     ],
 )
-def test_variables_are_filled_in(text, filled):
-    assert document.fill_in(text, {"SET": "s", "EMPTY": ""}) == filled
+def test_variables_are_filled_in(read, text, filled):
+    content = json.dumps({"services": {"a": {"image": "a", "environment": {"A": text}}}})
+    assert read(content, SET="s", EMPTY="").env["A"] == filled
 
 
 @pytest.mark.parametrize(
@@ -154,7 +157,7 @@ def test_a_file_needs_exactly_one_service(read, text, cause):
 
 
 def test_a_small_file_cant_grow_past_its_limits(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.delenv("A", raising=False)
     wide = "x-a: &a {" + ", ".join(f"k{n}: v" for n in range(1000)) + "}\nservices: {a: {image: a}}\nx-b: [%s]"
     assert read(wide % ("{<<: *a}," * 10)).recipe.image == "a"
     with pytest.raises(InvalidArgumentError, match="over 100000 keys"):
@@ -165,4 +168,57 @@ def test_a_small_file_cant_grow_past_its_limits(read, tmp_path, monkeypatch):
         read(aliases % ("*a," * 1024))
     write(tmp_path, {".env": "A=a\n" + "A=$A$A\n" * 40})
     with pytest.raises(InvalidArgumentError, match="over 1 MiB"):
-        read("services: {a: {image: a}}")
+        read("services: {a: {image: $A}}")
+
+
+@pytest.mark.parametrize(
+    ("context", "expected"),
+    [("..", "{}/.."), ("../app-$V", "{}/../app-1"), ("${ROOT}/..", "/srv/.."), ("${NEAR}/app", "{}/../../app")],
+)
+def test_a_context_can_lie_outside_the_files_folder(read, tmp_path, context, expected):
+    write(tmp_path, {".env": "NEAR=../.."})
+    container = read(f"services: {{a: {{build: '{context}'}}}}", V="1", ROOT="/srv")
+    assert container.recipe.context == expected.format(tmp_path)
+
+
+class FixedAnswer:
+    """In place of a client."""
+
+    def __init__(self, **result):
+        self.result = pb.ComposeResult(**result)
+        self.sent = []
+
+    async def _read_compose(self, file):
+        self.sent.append(file.SerializeToString())
+        return self.result
+
+
+async def test_the_daemon_gets_no_variable_and_no_outside_path_that_the_file_does_not_name(tmp_path, monkeypatch):
+    files = {"task/compose.yaml": "services: {a: {image: $NAMED, build: ../app}}", "task/.env": "A=private"}
+    path = str(write(tmp_path, files | {"other.env": "B=private"}) / "task/compose.yaml")
+    monkeypatch.setenv("NAMED", "public")
+    monkeypatch.setenv("UNNAMED", "private")
+    daemon = FixedAnswer(service={"image": "a"})
+    await compose.read(daemon, path, {})
+    assert [(b"public" in sent, b"private" in sent) for sent in daemon.sent] == [(True, False)]
+    for outside in ("../other.env", str(tmp_path / "other.env"), "..", "/", "~", "../app/..", "a/../.."):
+        for answer in (
+            {"needed_env_files": [outside]},
+            {"service": {"build": {"context": outside, "dockerfile": "Dockerfile"}}},
+            {"service": {"build": {"context": ".", "dockerfile": outside}}},
+            {"service": {"image": f"oci:{outside}"}},
+        ):
+            with pytest.raises(InvalidArgumentError, match="spells out"):
+                await compose.read(FixedAnswer(**answer), path, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "is_sent"),
+    [
+        *[(text, True) for text in ["a: $KEY", "a: ${KEY:-b}", "  # $KEY", "- KEY", "[KEY, B]", "KEY:", "KEY: null"]],
+        *[(text, True) for text in ["{KEY: , B: b}", '"KEY": ~', "KEY: # From the shell", "KEY: *nothing", "KEY\r\n"]],
+        *[(text, False) for text in ["KEY: dummy", '"KEY": "dummy"', "- KEY=dummy", "# Needs KEY", "a: $KEYS"]],
+    ],
+)
+def test_the_daemon_gets_only_the_variables_that_a_file_takes(text, is_sent):
+    assert compose._takes_variable(text, "KEY") == is_sent

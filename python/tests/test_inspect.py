@@ -21,10 +21,9 @@ from inspect_ai.util import (
     sandbox,
 )
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
-from support import commands_with, eventually
+from support import commands_with, eventually, with_async_client
 
-from sandtree import AsyncClient, InvalidArgumentError, Limits, NotFoundError, WorkloadError
-from sandtree._inspect_config import container_of
+from sandtree import AsyncClient, InvalidArgumentError, Limits, NotFoundError, WorkloadError, _inspect_config
 from sandtree.inspect_ai import SandtreeConfig, SandtreeEnvironment
 
 # The size at which `base` has been booted already.
@@ -212,6 +211,7 @@ async def test_a_template_that_is_evicted_during_an_evaluation_is_built_again(cl
     await SandtreeEnvironment.sample_cleanup(unique, config, environments, False)
 
 
+@pytest.mark.usefixtures("daemon")
 async def test_several_services_are_refused_by_name_before_any_sample(tmp_path):
     write(tmp_path, {"compose.yaml": "services:\n  default: {image: $SAMPLE_METADATA_IMAGE}\n  victim: {image: b}\n"})
     model = ComposeConfig(services={"default": {"image": "a"}, "victim": {"image": "b"}})
@@ -220,7 +220,11 @@ async def test_several_services_are_refused_by_name_before_any_sample(tmp_path):
             await SandtreeEnvironment.task_init("task", config)
 
 
+@pytest.mark.usefixtures("daemon")
 def test_each_form_of_configuration_says_what_to_build(tmp_path):
+    def container_of(config, metadata):
+        return with_async_client(lambda client: _inspect_config.container_of(client, config, metadata))
+
     assert container_of("base", {}) is None
     assert container_of("gpu.Dockerfile", {}).recipe.dockerfile == str(tmp_path / "gpu.Dockerfile")
     model = ComposeConfig(services={"a": {"build": {"no_cache": True}, "cpus": 2, "x-default": True}})

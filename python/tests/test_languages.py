@@ -12,15 +12,15 @@ from sandtree import CellStatus, LanguageMissingError
 
 # The first use of a template builds its image.
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
-PATIENCE = 600
+TIME_LIMIT = 600
 
 
-def cell(box, code, language=None, timeout=PATIENCE, **options):
+def cell(box, code, language=None, timeout=TIME_LIMIT, **options):
     return box.run_code(code, language, timeout=timeout, **options)
 
 
 def shell(box, command):
-    done = box.run(command, timeout=PATIENCE)
+    done = box.run(command, timeout=TIME_LIMIT)
     assert done.exit_code == 0, done
     return done.stdout
 
@@ -186,7 +186,7 @@ class TestNode:
             drawn = []
             for one in [*forks(box, stack), box]:
                 shell(one, "touch /tmp/draw")
-                drawn.append(eventually(lambda one=one: shell(one, "cat /tmp/drawn || true"), PATIENCE))
+                drawn.append(eventually(lambda one=one: shell(one, "cat /tmp/drawn || true"), TIME_LIMIT))
                 drawn += value(one, "[Math.random(), crypto.randomUUID()].join()").split(",")
                 assert value(one, "Math.random()", "typescript") == "0.5"
         assert len(set(drawn)) == 9
@@ -194,7 +194,7 @@ class TestNode:
     def test_run_picks_the_template_and_waits_for_the_files_callbacks(self, box, tmp_path):
         file = tmp_path / "late.ts"
         file.write_text("const code: number = 4\nsetTimeout(() => { console.log('late'); process.exit(code) }, 500)")
-        done = cli("run", "--timeout", PATIENCE, file)
+        done = cli("run", "--timeout", TIME_LIMIT, file)
         assert (done.returncode, done.stdout) == (4, "late\n"), done.stderr
 
     def test_a_language_that_the_image_lacks_names_its_template(self, box):
@@ -302,7 +302,7 @@ class TestCompiled:
         programs = PROGRAMS[language]
         file = tmp_path / f"program.{programs.extension}"
         file.write_text(programs.around(""))
-        done = cli("run", "--timeout", PATIENCE, file)
+        done = cli("run", "--timeout", TIME_LIMIT, file)
         assert (done.returncode, done.stdout) == (0, ""), done.stderr
 
 

@@ -30,6 +30,7 @@ MESSAGE_OF = {
     "CommandInfo": "Command",
     "DaemonInfo": "GetDaemonResponse",
     "Diff": "DiffSnapshotsResponse",
+    "DiskUsage": "GetDiskUsageResponse",
     "Execution": "CellEnd",
     "Forward": None,
     "NewToken": None,
@@ -52,8 +53,8 @@ ADDED["Screenshot"] = {"pointer": (0, 0)}
 # Set through an attribute: by `Connection.pages`, by `Run`, by a cell, and by a build.
 SET_LATER = {"page_size", "page_token", "StartCommandRequest.stdin", "CommandSpec.argv", "RunCodeRequest.offset"}
 SET_LATER |= {"BuildSpec.image", "BuildSpec.local_image", "BuildSpec.dockerfile", "BuildSpec.ignore_rules"}
-# Only the builder needs it.
-UNUSED = {"DownloadFolderRequest.allow_file"}
+# Only the builder needs the first, and only the gateway the second.
+UNUSED = {"DownloadFolderRequest.allow_file", "BuildSpec.steps"}
 SHARED = ["_bridges.py", "_source.py", "_tunnel.py"]
 
 

@@ -161,7 +161,8 @@ class TestAfterAnUpgrade:
     def found(cls, home, operator):
         """Read before any test changes something."""
         with home.client(tenant=TENANT) as tenant:
-            return SimpleNamespace(operator=records(operator), tenant=records(tenant), usage=plain(tenant.usage()))
+            usage, disk = plain(tenant.usage()), operator.disk_usage()
+            return SimpleNamespace(operator=records(operator), tenant=records(tenant), usage=usage, disk=disk)
 
     @pytest.mark.parametrize("whose", ["operator", "tenant"])
     def test_every_listing_is_as_it_was(self, stored, found, whose):
@@ -283,7 +284,12 @@ class TestAfterAnUpgrade:
     def test_usage_counts_on_under_the_configured_quota(self, stored, found):
         [before], [after] = stored.usage, found.usage
         assert after["sandboxes"] == {"used": 1, "quota": 17}
-        assert after["stored_bytes"]["used"] == before["stored_bytes"]["used"] > 0
+        # The release charged nothing for output, or for disk blocks that were rewritten or zero.
+        [disk] = [one for one in found.disk.tenants if one.tenant == TENANT]
+        on_disk = disk.memory_bytes + disk.disk_bytes + disk.image_bytes + disk.output_bytes
+        assert after["stored_bytes"]["used"] >= before["stored_bytes"]["used"] > 0
+        # `df` counts whole blocks.
+        assert after["stored_bytes"]["used"] == pytest.approx(on_disk + after["reserved_bytes"], abs=32 << 10)
         for total in ("running_seconds", "cpu_seconds", "memory_gib_seconds", "calls"):
             assert after[total] >= before[total] > 0, total
 
@@ -292,7 +298,8 @@ class TestAfterAnUpgrade:
         assert_kept(stored.job, job)
         assert b"+sort -n | tail -n 1\n" in job["files"]["patch"]
 
-    def test_the_exports_run_with_their_memory_in_a_new_tenant(self, stored, home):
+    def test_the_exports_run_with_their_memory_in_a_new_tenant(self, stored, home, operator):
+        operator.create_tenant("new")
         with home.client(tenant="new") as client:
             snapshot = client.import_snapshot(stored.folder / "left.export")
             assert snapshot.cold_only_reason == ""

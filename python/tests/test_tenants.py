@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import sandtree
-from sandtree import AsyncClient, AuditOutcome, Client, EventKind, Limits, NetworkMode, NetworkPolicy, Role
+from sandtree import AsyncClient, AuditOutcome, Client, EventKind, Limits, NetworkMode, NetworkPolicy, Quota, Role
 
 
 def test_a_token_has_its_tenant_and_role_until_it_is_revoked(client, box, unique):
@@ -29,6 +29,25 @@ def test_a_token_has_its_tenant_and_role_until_it_is_revoked(client, box, unique
         client.revoke_token(made.id)
 
 
+def test_a_tenant_exists_only_from_its_creation_to_its_deletion_and_its_quota_changes_at_once(client, unique):
+    with client.as_tenant(unique) as tenant:
+        with pytest.raises(sandtree.TenantNotFoundError, match=unique):
+            tenant.delete_secret("key", missing_ok=True)
+        made = client.create_tenant(unique, Quota(sandboxes=0, network="a.test:443"))
+        assert made == tenant.tenant() and made in client.tenants() and made.quota.memory_mib is None
+        with pytest.raises(sandtree.QuotaExceededError):
+            tenant.create()
+        changed = client.update_tenant(unique, Quota(sandboxes=1)).quota
+        assert (changed.sandboxes, changed.network) == (1, "a.test:443")
+        size = tenant.create().info().size
+        assert tenant.usage()[0].reserved_bytes == size.disk_mib << 20
+        assert unique in {each.tenant for each in client.disk_usage().tenants}
+        assert client.update_tenant(unique, reset=True).quota.sandboxes is None
+        client.delete_tenant(unique)
+        with pytest.raises(sandtree.TenantNotFoundError):
+            tenant.sandboxes()
+
+
 def test_a_token_for_one_sandbox_works_there_alone(client, box):
     made = client.create_token(sandbox_id=box.id)
     with Client(client.url, made.secret) as narrow:
@@ -39,6 +58,7 @@ def test_a_token_for_one_sandbox_works_there_alone(client, box):
 
 
 def test_an_update_of_the_secrets_or_the_rules_keeps_what_another_client_did_to_the_other(client, unique, monkeypatch):
+    client.create_tenant(unique)
     with Client(tenant=unique) as tenant:
         tenant.put_secret("key", "Bearer hidden", hosts=["api.test"])
         with tenant.create(network=["api.test"], secrets=["key"]) as box, monkeypatch.context() as patch:
@@ -54,6 +74,7 @@ def test_an_update_of_the_secrets_or_the_rules_keeps_what_another_client_did_to_
 
 
 async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_record(client, unique):
+    client.create_tenant(unique)
     async with AsyncClient(tenant=unique) as tenant, tenant.events() as events:
         secret = await tenant.put_secret("key", "Bearer hidden", hosts=["api.test"])
         assert await tenant.secrets() == [secret] and secret.header == "authorization"
@@ -89,6 +110,7 @@ async def test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_r
 @pytest.mark.full
 def test_a_template_is_its_tenants_until_it_is_shared(client, unique):
     own = dataclasses.replace(client.template("base"), name=unique, shared=False, warm_pool=0)
+    client.create_tenant(unique)
     with client.as_tenant(unique) as other:
         assert client.put_template(own).tenant == client.caller().tenant
         try:

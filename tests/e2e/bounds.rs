@@ -65,6 +65,7 @@ async fn a_commands_and_a_files_values_are_refused_just_past_their_limits() {
     assert_limit(256, "the user has", async |n| run(nothing().user(text(n))).await).await;
     assert_limit(4095, "the path has", async |n| sandbox.files().stat(&"/".repeat(n)).await).await;
     assert_limit(128, "is not a name", async |n| sandbox.snapshot(SnapshotOptions::named(text(n))).await).await;
+    assert_limit(63, "is not a tenant", async |n| client().create_tenant(&text(n), Default::default()).await).await;
     assert_limit(63, "is not a tenant", async |n| client().with_tenant(&text(n))?.caller().await).await;
     // Each argument counts with its NUL.
     let arguments = |bytes: usize| ["true".into()].into_iter().chain(vec![text(131_071); 11]).chain([text(bytes)]);

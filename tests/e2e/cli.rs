@@ -139,7 +139,10 @@ fn a_token_is_made_used_listed_and_revoked_and_an_admin_acts_for_its_tenant() {
     let viewer = |args: &[&str]| cli_as("SANDTREE_TOKEN", made["secret"].as_str().unwrap(), args);
     assert_eq!(
         parse(&viewer(&["tokens", "whoami", "--json"]).unwrap()),
-        json!({"subject": id, "tenant": "cli", "role": "viewer", "sandbox_id": "", "expire_time": made["expire_time"]})
+        json!({
+            "subject": id, "tenant": "cli", "role": "viewer", "sandbox_id": "", "expire_time": made["expire_time"],
+            "tenant_generation": 0,
+        })
     );
     assert!(viewer(&["create"]).unwrap_err().contains("`sandtree tokens whoami`"));
     assert_eq!(parse(&cli(&["tokens", "ls", "--tenant", "cli", "--json"]))[0]["id"], id);
@@ -156,11 +159,12 @@ fn a_template_is_shared_and_given_a_pool_without_being_copied() {
         templates.as_array().unwrap().iter().find(|template| template["name"] == "base").cloned()
     };
     let before = base_for("default").unwrap();
+    cli(&["tenants", "create", "sharer"]);
     cli(&["templates", "unshare", "base"]);
-    let hidden = base_for("cli");
+    let hidden = base_for("sharer");
     cli(&["templates", "share", "base"]);
-    cli_as("SANDTREE_TENANT", "cli", &["templates", "pool", "base", "1"]).unwrap();
-    let pooled = base_for("cli").unwrap();
+    cli_as("SANDTREE_TENANT", "sharer", &["templates", "pool", "base", "1"]).unwrap();
+    let pooled = base_for("sharer").unwrap();
     cli(&["templates", "pool", "base", &before["warm_pool"].to_string()]);
     assert_eq!((hidden, &pooled["tenant"], &pooled["warm_pool"]), (None, &json!("default"), &json!(1)));
 }

@@ -7,10 +7,10 @@ use sandtree_client::{
     Code, Command, CommandOptions, ErrorReason, Event, Fault, OutputOptions, RunResult,
     proto::{self, EndReason},
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, client, eventually, random_bytes, sha256};
+use sandtree_tests::{TIME_LIMIT, TestBox, assert_fails, client, eventually, random_bytes, sha256};
 
 pub fn bash(script: &str) -> CommandOptions {
-    CommandOptions::new(["bash", "-c", script]).timeout(PATIENCE)
+    CommandOptions::new(["bash", "-c", script]).timeout(TIME_LIMIT)
 }
 
 /// What `seq` prints.
@@ -294,7 +294,7 @@ mod full {
         let sandbox = TestBox::new().await;
         // None can end before all have started.
         let start = |number| CommandOptions::shell(format!("read word; echo $word {number}")).open_stdin();
-        let all = join_all((0..150).map(|number| sandbox.stream(start(number).timeout(PATIENCE)))).await;
+        let all = join_all((0..150).map(|number| sandbox.stream(start(number).timeout(TIME_LIMIT)))).await;
         assert_eq!(sandbox.running_commands().await.unwrap().len(), 150);
         join_all(all.into_iter().enumerate().map(async |(number, started)| {
             let (command, events) = started.unwrap();

@@ -109,7 +109,7 @@ async fn a_snapshot_needs_a_free_name_and_a_rollback_needs_its_own_tree() {
     assert_fails(sandbox.snapshot(SnapshotOptions::named("twice")).await, ErrorReason::NameTaken, "twice");
     assert_fails(sandbox.snapshot(SnapshotOptions::named("sn-x")).await, ErrorReason::InvalidArgument, "sn-");
     assert_fails(other.rollback("twice").await, ErrorReason::InvalidArgument, "not in the tree");
-    assert_eq!(sandbox.rollback("twice").await.unwrap().snapshot_id, first.id);
+    assert_eq!(sandbox.rollback("twice").await.unwrap().sandbox.snapshot_id, first.id);
 }
 
 #[tokio::test]

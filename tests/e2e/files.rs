@@ -8,7 +8,7 @@ use sandtree_client::{
     ReadOptions, Stream, WriteOptions,
     proto::{FileEvent, FileEventKind, FileKind},
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, eventually, random_bytes, sha256};
+use sandtree_tests::{TIME_LIMIT, TestBox, assert_fails, eventually, random_bytes, sha256};
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 /// What a script printed in a local folder, less the last newline. It must succeed.
@@ -185,7 +185,7 @@ async fn no_pipe_socket_or_device_makes_a_call_hang() {
         root.download_folder("odd", local.path()).await.unwrap();
         root.remove_all("odd").await.unwrap();
     };
-    timeout(PATIENCE, calls).await.unwrap();
+    timeout(TIME_LIMIT, calls).await.unwrap();
     assert_eq!(local_sh(local.path(), "ls"), "link\nplain");
 }
 
@@ -246,7 +246,7 @@ async fn no_link_or_name_leads_a_download_or_an_upload_outside_its_folder() {
 async fn events_until(watch: &mut Stream<Vec<FileEvent>>, kind: FileEventKind, path: &str) -> Vec<FileEvent> {
     let mut seen: Vec<FileEvent> = Vec::new();
     while !seen.iter().any(|event| event.kind() == kind && event.path == path) {
-        let next = timeout(PATIENCE, watch.try_next()).await;
+        let next = timeout(TIME_LIMIT, watch.try_next()).await;
         seen.extend(next.unwrap_or_else(|_| panic!("no {kind:?} {path} after {seen:?}")).unwrap().unwrap());
     }
     seen
@@ -274,7 +274,7 @@ async fn a_watch_reports_changes_across_a_snapshot_and_ends_with_its_folder() {
     events_until(&mut deep, Removed, "c/b/file").await;
 
     files.remove_all("w").await.unwrap();
-    let all = timeout(PATIENCE, (&mut flat).try_concat()).await.unwrap().unwrap();
+    let all = timeout(TIME_LIMIT, (&mut flat).try_concat()).await.unwrap().unwrap();
     let mut paths: Vec<_> = all.iter().map(|event| &event.path).collect();
     paths.sort();
     paths.dedup();
@@ -303,7 +303,7 @@ mod full {
             fork
         };
         // The writer has nothing to send, and must be told all the same.
-        let write = timeout(PATIENCE, files.write_from("kept", source, WriteOptions::default()));
+        let write = timeout(TIME_LIMIT, files.write_from("kept", source, WriteOptions::default()));
         let (written, fork) = tokio::join!(write, fork_and_roll_back);
         assert_fails(written.unwrap(), EpochEnded, "");
         assert_fails(read.try_for_each(async |_| Ok(())).await, EpochEnded, "");

@@ -70,7 +70,7 @@ mod full {
         assert_paced(&sandbox, WRITE).await;
 
         // The template's root was taken with no limit at all.
-        assert_eq!(sandbox.rollback(&created.snapshot_id).await.unwrap().limits, Some(limits));
+        assert_eq!(sandbox.rollback(&created.snapshot_id).await.unwrap().sandbox.limits, Some(limits));
         assert_eq!(children(&sandbox).await, PROCESSES - 1);
         assert_paced(&sandbox, WRITE).await;
 

@@ -8,6 +8,7 @@ mod builds;
 mod cli;
 mod commands;
 mod diffs;
+mod disk_usage;
 mod errors;
 mod files;
 mod full;

@@ -12,7 +12,7 @@ use sandtree_client::{
     Role, StatsFilter, TokenOptions, UsageFilter,
 };
 use sandtree_tests::{
-    PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, random_bytes, restart_daemon,
+    TIME_LIMIT, TestBox, assert_fails, cli, cli_command, client, eventually, home, random_bytes, restart_daemon,
 };
 use serde_json::{Value, json};
 
@@ -55,7 +55,7 @@ impl Events {
     fn until_deleted(&self) -> Vec<Value> {
         let mut events: Vec<Value> = Vec::new();
         while events.last().is_none_or(|last| last["kind"] != "sandbox_deleted") {
-            events.push(self.1.recv_timeout(PATIENCE).unwrap_or_else(|error| panic!("{error} after {events:#?}")));
+            events.push(self.1.recv_timeout(TIME_LIMIT).unwrap_or_else(|error| panic!("{error} after {events:#?}")));
         }
         events
     }
@@ -77,7 +77,7 @@ async fn the_log_and_the_events_tell_a_sandboxs_story_after_a_rollback_and_its_e
 
     sandbox.set_network(Network::allow(["allowed.test"])).await.unwrap();
     let script = CommandOptions::new(["sh", "-c", &format!("B=private-2 getent hosts refused.test # {token}")]);
-    limited.sandbox(id).run(script.env("C", "private-3").timeout(PATIENCE)).await.unwrap();
+    limited.sandbox(id).run(script.env("C", "private-3").timeout(TIME_LIMIT)).await.unwrap();
     sandbox.files().write("note", random_bytes(1, 100_000)).await.unwrap();
     assert_fails(sandbox.files().read("absent").await, ErrorReason::FileNotFound, "absent");
     assert_fails(stranger.sandbox(id).info().await, ErrorReason::SandboxNotFound, id);

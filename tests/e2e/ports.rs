@@ -11,7 +11,7 @@ use sandtree_client::{
     AuditFilter, CommandOptions, ErrorReason, PreviewOptions, TokenOptions, Tunnel, proto::SandboxState,
 };
 use sandtree_tests::{
-    PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, random_bytes, restart_daemon,
+    TIME_LIMIT, TestBox, assert_fails, cli, cli_command, client, eventually, home, random_bytes, restart_daemon,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tungstenite::{Message, WebSocket, client::IntoClientRequest};
@@ -51,7 +51,7 @@ impl Drop for Forward {
 }
 
 fn patient(socket: TcpStream) -> TcpStream {
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     socket
 }
 

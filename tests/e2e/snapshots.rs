@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 use sandtree_client::{CommandOptions, CreateOptions, Event, WriteOptions};
-use sandtree_tests::{PATIENCE, TestBox, client, eventually, random_bytes, sha256};
+use sandtree_tests::{TIME_LIMIT, TestBox, client, eventually, random_bytes, sha256};
 use tokio::io::AsyncWriteExt;
 
 /// Adds each line of its input to a sum that only its memory holds, and writes the sum to a file in memory.
@@ -121,7 +121,7 @@ async fn numbered_output_crosses_ten_snapshots_with_no_byte_lost_or_repeated() {
     let sandbox = TestBox::new().await;
     let script = "n=0; until [ -e stop ]; do seq $((n + 1)) $((n += 2000)); done";
     let (_, mut events) =
-        sandbox.stream(CommandOptions::new(["bash", "-c", script]).timeout(PATIENCE).lossless()).await.unwrap();
+        sandbox.stream(CommandOptions::new(["bash", "-c", script]).timeout(TIME_LIMIT).lossless()).await.unwrap();
     let mut printed = Vec::new();
     let mut read_on = async || match events.next().await.unwrap().unwrap() {
         Event::Stdout(output) => {

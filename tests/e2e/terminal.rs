@@ -9,7 +9,7 @@ use std::{
 };
 
 use sandtree_client::CommandOptions;
-use sandtree_tests::{PATIENCE, TestBox, eventually};
+use sandtree_tests::{TIME_LIMIT, TestBox, eventually};
 
 use crate::{commands::sleepers, files::local_sh};
 
@@ -47,7 +47,7 @@ impl Terminal {
     /// Waits for `text`, and gives what came before it.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIME_LIMIT;
         loop {
             if let Some((before, after)) = self.unread.clone().split_once(text) {
                 self.unread = after.into();
@@ -122,7 +122,7 @@ async fn ctrl_c_ends_a_plain_exec_and_its_whole_tree_after_its_last_words() {
 #[tokio::test]
 async fn a_terminal_joins_the_streams_delivers_its_last_byte_and_takes_an_end_of_file() {
     let sandbox = TestBox::new().await;
-    let on_terminal = |script| CommandOptions::shell(script).terminal(24, 80).timeout(PATIENCE);
+    let on_terminal = |script| CommandOptions::shell(script).terminal(24, 80).timeout(TIME_LIMIT);
     let result = sandbox.run(on_terminal("seq 20000; echo end >&2")).await.unwrap();
     assert!(result.stdout.text() == (crate::commands::numbers(20_000) + "end\n").replace('\n', "\r\n"));
     assert_eq!(result.stderr.bytes, b"");

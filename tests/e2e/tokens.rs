@@ -8,7 +8,9 @@ use sandtree_client::{
     ErrorReason::{PermissionDenied, SandboxNotFound, SnapshotNotFound, TokenNotFound, Unauthenticated, WrongState},
     Network, Role, TokenFilter, TokenOptions,
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, client, eventually, on_host, tenant_client, token_client};
+use sandtree_tests::{
+    TIME_LIMIT, TestBox, assert_fails, cli, client, eventually, on_host, tenant_client, token_client,
+};
 
 #[tokio::test]
 async fn a_user_makes_lists_and_revokes_tokens_in_its_own_tenant_alone() {
@@ -74,13 +76,13 @@ async fn an_open_stream_ends_when_its_token_is_revoked_or_expires() {
     let made = client().create_token(TokenOptions::default()).await.unwrap();
     let log = client().with_token(&made.secret).unwrap().sandbox(sandbox.id()).follow_logs().await.unwrap();
     client().revoke_token(&made.token.id).await.unwrap();
-    let end = tokio::time::timeout(PATIENCE, log.try_collect::<Vec<_>>()).await.unwrap();
+    let end = tokio::time::timeout(TIME_LIMIT, log.try_collect::<Vec<_>>()).await.unwrap();
     assert_fails(end, Unauthenticated, "revoked");
 
     // On a slow host it expires before the call, in the same words.
     let brief = token_client(TokenOptions::default().lifetime(Duration::from_secs(1))).await;
     let follow = async { brief.sandbox(sandbox.id()).follow_logs().await?.try_collect::<Vec<_>>().await };
-    assert_fails(tokio::time::timeout(PATIENCE, follow).await.unwrap(), Unauthenticated, "expired");
+    assert_fails(tokio::time::timeout(TIME_LIMIT, follow).await.unwrap(), Unauthenticated, "expired");
 }
 
 #[tokio::test]

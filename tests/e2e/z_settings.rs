@@ -15,7 +15,8 @@ use sandtree_client::{
     ForkOptions, Network, Role, TokenOptions, UpdateOptions,
 };
 use sandtree_tests::{
-    PATIENCE, TestBox, assert_fails, cli, cli_command, client, eventually, home, on_host, tenant_client, with_settings,
+    TIME_LIMIT, TestBox, assert_fails, cli, cli_command, client, eventually, home, on_host, tenant_client,
+    with_settings,
 };
 use serde_json::{Value, json};
 
@@ -129,15 +130,15 @@ mod full {
         // A refusal says how many calls wait.
         let await_queue = async |calls: u32| {
             let probe = async || client.create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
-            eventually(true, async || probe().await.contains(&format!("with {calls} calls ahead"))).await;
+            eventually(true, async || probe().await.contains(&format!("with {calls} other calls waiting"))).await;
         };
         assert_fails(client.create(base().max_wait(Duration::from_millis(100))).await, HostFull, "hold 1536 of");
         assert_fails(parent.fork(4).await, HostFull, "can never fit");
 
         let (forked, creator) = (parent.0.clone(), client.clone());
-        let fork = tokio::spawn(async move { forked.fork_with(2, ForkOptions::default().max_wait(PATIENCE)).await });
+        let fork = tokio::spawn(async move { forked.fork_with(2, ForkOptions::default().max_wait(TIME_LIMIT)).await });
         await_queue(1).await;
-        let create = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+        let create = tokio::spawn(async move { creator.create(base().max_wait(TIME_LIMIT)).await });
         await_queue(2).await;
         assert_fails(client.create(base()).await, HostFull, "queue is full");
         assert_eq!(parent.sh("echo unharmed").await, "unharmed");
@@ -150,7 +151,7 @@ mod full {
         await_queue(1).await;
 
         let creator = client.clone();
-        let abandoned = tokio::spawn(async move { creator.create(base().max_wait(PATIENCE)).await });
+        let abandoned = tokio::spawn(async move { creator.create(base().max_wait(TIME_LIMIT)).await });
         await_queue(2).await;
         abandoned.abort();
         await_queue(1).await;
@@ -174,9 +175,9 @@ mod full {
         parent.rollback(&small).await.unwrap();
 
         let (other, forked) = (TestBox::new().await, parent.clone());
-        let fork = tokio::spawn(async move { forked.fork_with(1, ForkOptions::default().max_wait(PATIENCE)).await });
+        let fork = tokio::spawn(async move { forked.fork_with(1, ForkOptions::default().max_wait(TIME_LIMIT)).await });
         let probe = async || client().create(base().max_wait(Duration::ZERO)).await.unwrap_err().to_string();
-        eventually(true, async || probe().await.contains("with 1 calls ahead")).await;
+        eventually(true, async || probe().await.contains("with 1 other calls waiting")).await;
         parent.rollback(&large).await.unwrap();
         drop(other);
         assert_fails(fork.await.unwrap(), QuotaExceeded, "7000");

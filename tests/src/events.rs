@@ -8,7 +8,7 @@ use sandtree_client::{
     proto::{Event, EventKind, WatchEventsResponse},
 };
 
-use crate::{PATIENCE, client};
+use crate::{TIME_LIMIT, client};
 
 pub struct Events {
     stream: Stream<WatchEventsResponse>,
@@ -27,7 +27,7 @@ impl Events {
             if let Some(event) = self.ready.pop_front() {
                 return event;
             }
-            let response = tokio::time::timeout(PATIENCE, self.stream.try_next()).await.expect("no event came");
+            let response = tokio::time::timeout(TIME_LIMIT, self.stream.try_next()).await.expect("no event came");
             self.ready.extend(response.unwrap().unwrap().events);
         }
     }

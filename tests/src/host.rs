@@ -132,7 +132,7 @@ pub async fn restart_daemon(signal: &'static str, when: String) {
 
 /// Kills the emulated host, and starts it again. Its port may change, so make new clients.
 pub fn power_cut() {
-    sandtree_host::emulated::power_cut(&home()).unwrap();
+    sandtree_home::emulated::power_cut(&home()).unwrap();
     cli(&["up"]);
 }
 

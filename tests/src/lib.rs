@@ -20,12 +20,12 @@ use rand::{RngCore, SeedableRng, rngs::StdRng};
 use sandtree_client::{
     Client, CommandOptions, CreateOptions, ErrorReason, Role, Sandbox, SnapshotOptions, TokenOptions,
 };
-use sandtree_host::{Home, emulated};
+use sandtree_home::{Home, emulated};
 pub use settings::*;
 use sha2::{Digest, Sha256};
 
 /// For anything in an emulated host on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 pub fn home() -> Home {
     Home::at(std::env::var("SANDTREE_HOME").expect("run the tests through scripts/with-host.sh")).unwrap()
@@ -83,7 +83,7 @@ pub fn on_host(script: &str) -> String {
 
 /// Polls until `look` gives `expected`.
 pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncFnMut() -> T) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     loop {
         let found = look().await;
         if found == expected || Instant::now() > deadline {
@@ -131,8 +131,10 @@ impl TestBox {
 
     /// What a shell script printed, less the last newline. It must succeed.
     pub async fn sh(&self, script: &str) -> String {
-        let result =
-            self.run(CommandOptions::new(["bash", "-euo", "pipefail", "-c", script]).timeout(PATIENCE)).await.unwrap();
+        let result = self
+            .run(CommandOptions::new(["bash", "-euo", "pipefail", "-c", script]).timeout(TIME_LIMIT))
+            .await
+            .unwrap();
         assert!(result.success(), "{script}: {:?}: {}", result.result, result.stderr.text());
         result.stdout.text().trim_end().into()
     }

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use sandtree_client::Client;
-use sandtree_host::emulated::{DAEMON_PID_FILE, LAUNCH_FILE};
+use sandtree_home::emulated::{DAEMON_PID_FILE, LAUNCH_FILE};
 use serde_json::{Value, json};
 
-use crate::{PATIENCE, client, eventually, on_host};
+use crate::{TIME_LIMIT, client, eventually, on_host};
 
 /// While it lives, the daemon runs with other settings.
 #[must_use = "dropping it restores the settings"]
@@ -56,7 +56,7 @@ impl Drop for OtherSettings {
         relaunch(&self.original);
         let start = Instant::now();
         // The program, since a destructor can't wait for a client.
-        while !crate::cli_command(&["ls"]).output().unwrap().status.success() && start.elapsed() < PATIENCE {
+        while !crate::cli_command(&["ls"]).output().unwrap().status.success() && start.elapsed() < TIME_LIMIT {
             std::thread::sleep(std::time::Duration::from_millis(100));
         }
     }

@@ -19,42 +19,39 @@ use sandtree_service::{
     failure::{self, Failure, Result},
     request::Form,
     server,
+    tenants::Deletions,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempPath;
-use tokio::{io::AsyncWriteExt, net::TcpListener};
-use tokio_rustls::TlsAcceptor;
+use tokio::{io::AsyncWriteExt, net::UnixListener};
 use tokio_util::io::ReaderStream;
 
 use crate::{
+    job_files::{PATCH, REPORT, ZIP},
     limits::{ARCHIVE_BYTES, BODY_BYTES, LISTED_JOBS},
-    machines,
     queue::{Agent, Owner, internal, new_job_id},
-    report::{PATCH, REPORT, ZIP},
+    sandboxes,
     spec::Spec,
     store::{self, Record},
-    tree::one_line,
+    text::one_line,
 };
 
 const DESKTOP_PORTS: [(&str, u16); 2] = [("novnc", 6080), ("jupyter", 8888)];
 
-#[derive(Clone)]
-struct Site {
-    agent: Arc<Agent>,
-    scheme: &'static str,
-}
+type Shared = State<Arc<Agent>>;
 
-/// Runs the agent's jobs, and takes more.
+/// Runs the agent's jobs, and takes more from the front, which is at the other end of `listener`.
 pub async fn serve(
-    listener: TcpListener,
-    tls: Option<TlsAcceptor>,
-    agent: Agent,
-    complain: fn(anyhow::Error),
+    listener: UnixListener,
+    mut agent: Agent,
+    deletions: Deletions,
+    log_error: fn(anyhow::Error),
 ) -> anyhow::Result<Infallible> {
+    agent.deletions = deletions;
     agent.tidy().await?;
-    let site = Site { agent: agent.into(), scheme: if tls.is_some() { "https" } else { "http" } };
-    tokio::spawn(site.agent.clone().run(complain));
+    let agent = Arc::new(agent);
+    tokio::spawn(agent.clone().run(log_error));
     let router = Router::new()
         .route("/schedule", post(schedule).layer(DefaultBodyLimit::max(usize::try_from(ARCHIVE_BYTES)? + BODY_BYTES)))
         .route("/status/{id}", get(status))
@@ -63,12 +60,12 @@ pub async fn serve(
         .route("/cancel/{id}", post(cancel))
         .route("/events/{id}", get(events))
         .route("/files/{id}/{name}", get(file))
-        .layer(middleware::from_fn_with_state(site.agent.daemon.clone(), caller::admit))
+        .layer(middleware::from_fn_with_state(agent.daemon.clone(), caller::authenticate))
         .layer(middleware::map_response(|response| {
-            failure::reshape(response, |failure| json!({"error": failure.message}))
+            failure::format_error(response, |failure| json!({"error": failure.message}))
         }))
-        .with_state(site);
-    Ok(server::serve(listener, tls, router).await)
+        .with_state(agent);
+    Ok(server::serve_unix(listener, router).await)
 }
 
 fn too_large(what: &str) -> Failure {
@@ -119,11 +116,16 @@ async fn form(agent: &Agent, request: Request) -> Result<(Spec, Option<TempPath>
     Ok((spec(&job, false)?, archive))
 }
 
-async fn schedule(State(Site { agent, .. }): State<Site>, caller: Caller, request: Request) -> Result<Json<Value>> {
+async fn schedule(State(agent): Shared, caller: Caller, request: Request) -> Result<Json<Value>> {
     caller.require(Role::User)?;
     let kind = caller::header(request.headers(), "content-type").unwrap_or_default().to_ascii_lowercase();
     let (mut spec, mut archive) = if kind.starts_with("multipart/") {
-        form(&agent, request).await?
+        let tenant = caller.tenant_key();
+        tokio::select! {
+            form = form(&agent, request) => form?,
+            // A stalled upload would keep its file.
+            () = agent.deletions.wait_for(&tenant) => return Err(caller::unauthorized("the tenant has been deleted")),
+        }
     } else {
         let body = axum::body::to_bytes(request.into_body(), BODY_BYTES).await;
         let body =
@@ -144,48 +146,47 @@ async fn schedule(State(Site { agent, .. }): State<Site>, caller: Caller, reques
     }
     // A caller that hangs up must not leave half a job.
     let add = async move {
-        let (id, owner) = (new_job_id(), Owner::Caller { client: &caller.client, tenant: &caller.who.tenant });
-        agent.schedule(&id, owner, &spec, archive).await.map(|()| id)
+        let id = new_job_id();
+        agent.schedule(&id, Owner::Caller(&caller), &spec, archive).await.map(|()| id)
     };
     Ok(Json(json!({"job_id": tokio::spawn(add).await.map_err(internal)??})))
 }
 
-impl Site {
-    async fn find(&self, caller: &Caller, least: Role, id: &str) -> Result<Record> {
-        caller.require(least)?;
-        let record = self.agent.store.job(id).await.map_err(internal)?;
-        record
-            .filter(|record| record.tenant == caller.who.tenant)
-            .ok_or_else(|| Failure::not_found("there is no such job"))
-    }
+async fn find(agent: &Agent, caller: &Caller, least: Role, id: &str) -> Result<Record> {
+    caller.require(least)?;
+    let record = agent.store.job(id).await.map_err(internal)?;
+    record
+        .filter(|record| record.tenant == caller.tenant_key())
+        .ok_or_else(|| Failure::not_found("there is no such job"))
+}
 
-    fn state(&self, record: &Record) -> &'static str {
-        match &record.outcome {
-            Some(outcome) if record.ended.is_some() => outcome.status(),
-            _ if self.agent.is_running(record.number) => "running",
-            _ => "pending",
-        }
+fn state(agent: &Agent, record: &Record) -> &'static str {
+    match &record.outcome {
+        Some(outcome) if record.ended.is_some() => outcome.status(),
+        _ if agent.is_running(record.number) => "running",
+        _ => "pending",
     }
+}
 
-    fn brief(&self, record: &Record) -> Value {
-        let time = |seconds| prost_types::Timestamp { seconds, nanos: 0 }.to_string();
-        let outcome = record.outcome.as_ref().filter(|_| record.ended.is_some());
-        json!({
-            "job_id": record.id,
-            "status": self.state(record),
-            "task": record.spec.task,
-            "created_at": time(record.created),
-            "ended_at": record.ended.map(time),
-            "passed": outcome.is_some_and(|outcome| outcome.passed()),
-            "error": outcome.and_then(|outcome| outcome.error.as_ref()),
-            "usage": record.spent,
-        })
-    }
+fn summary(agent: &Agent, record: &Record) -> Value {
+    let time = |seconds| prost_types::Timestamp { seconds, nanos: 0 }.to_string();
+    let outcome = record.outcome.as_ref().filter(|_| record.ended.is_some());
+    json!({
+        "job_id": record.id,
+        "status": state(agent, record),
+        "task": record.spec.task,
+        "created_at": time(record.created),
+        "ended_at": record.ended.map(time),
+        "passed": outcome.is_some_and(|outcome| outcome.passed()),
+        "error": outcome.and_then(|outcome| outcome.error.as_ref()),
+        "usage": record.spent,
+    })
 }
 
 /// Made with the caller's token, since whoever has these can use the machine.
 async fn desktop(caller: &Caller, job: &str) -> Option<Value> {
-    let sandbox = caller.client.sandbox(&caller.client.sandboxes(machines::at_work(job)).await.ok()?.first()?.id);
+    let sandbox =
+        caller.client.sandbox(&caller.client.sandboxes(sandboxes::work_sandboxes(job)).await.ok()?.first()?.id);
     let mut links = json!({});
     for (name, port) in DESKTOP_PORTS {
         links[name] = sandbox.preview_url(port, PreviewOptions::default()).await.ok()?.url.into();
@@ -193,18 +194,12 @@ async fn desktop(caller: &Caller, job: &str) -> Option<Value> {
     Some(links)
 }
 
-async fn status(
-    State(site): State<Site>,
-    caller: Caller,
-    Path(id): Path<String>,
-    uri: Uri,
-    headers: HeaderMap,
-) -> Result<Json<Value>> {
-    let record = site.find(&caller, Role::Viewer, &id).await?;
-    let host = uri.authority().map(|host| host.as_str()).or(caller::header(&headers, "host"));
-    let origin = host.map(|host| format!("{}://{host}", site.scheme)).unwrap_or_default();
-    let mut view = site.brief(&record);
-    let has_desktop = view["status"] == "running" && record.ground.is_some_and(|ground| ground.has_desktop);
+async fn status(State(agent): Shared, caller: Caller, Path(id): Path<String>, uri: Uri) -> Result<Json<Value>> {
+    let record = find(&agent, &caller, Role::Viewer, &id).await?;
+    let origin =
+        uri.scheme().zip(uri.authority()).map(|(scheme, host)| format!("{scheme}://{host}")).unwrap_or_default();
+    let mut view = summary(&agent, &record);
+    let has_desktop = view["status"] == "running" && record.workspace.is_some_and(|workspace| workspace.has_desktop);
     view["desktop"] = if has_desktop { desktop(&caller, &id).await.into() } else { Value::Null };
 
     let outcome = record.outcome.filter(|_| record.ended.is_some()).unwrap_or_default();
@@ -228,50 +223,44 @@ struct Page {
     after: Option<String>,
 }
 
-async fn list(State(site): State<Site>, caller: Caller, Query(Page { after }): Query<Page>) -> Result<Json<Value>> {
+async fn list(State(agent): Shared, caller: Caller, Query(Page { after }): Query<Page>) -> Result<Json<Value>> {
     caller.require(Role::Viewer)?;
     let before = match after {
-        Some(id) => site.find(&caller, Role::Viewer, &id).await?.number,
+        Some(id) => find(&agent, &caller, Role::Viewer, &id).await?.number,
         None => i64::MAX,
     };
-    let records = site.agent.store.list(&caller.who.tenant, before, LISTED_JOBS).await.map_err(internal)?;
+    let records = agent.store.list(&caller.tenant_key(), before, LISTED_JOBS).await.map_err(internal)?;
     let next = records.get(LISTED_JOBS - 1).map(|last| &last.id);
-    Ok(Json(json!({"jobs": Value::from_iter(records.iter().map(|record| site.brief(record))), "next": next})))
+    Ok(Json(json!({"jobs": Value::from_iter(records.iter().map(|record| summary(&agent, record))), "next": next})))
 }
 
-async fn cancel(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
-    let record = site.find(&caller, Role::User, &id).await?;
-    site.agent.cancel(&id).await.map_err(internal)?;
-    Ok(Json(site.brief(&record)))
+async fn cancel(State(agent): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
+    let record = find(&agent, &caller, Role::User, &id).await?;
+    agent.cancel(&id).await.map_err(internal)?;
+    Ok(Json(summary(&agent, &record)))
 }
 
-async fn remove(State(site): State<Site>, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
-    let record = site.find(&caller, Role::User, &id).await?;
+async fn remove(State(agent): Shared, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
+    let record = find(&agent, &caller, Role::User, &id).await?;
     record.ended.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "the job has not ended; cancel it first"))?;
-    site.agent.remove(&record).await.map_err(internal)?;
+    agent.remove(&id).await.map_err(internal)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn events(
-    State(site): State<Site>,
-    caller: Caller,
-    Path(id): Path<String>,
-    headers: HeaderMap,
-) -> Result<Response> {
-    site.find(&caller, Role::Viewer, &id).await?;
+async fn events(State(agent): Shared, caller: Caller, Path(id): Path<String>, headers: HeaderMap) -> Result<Response> {
+    find(&agent, &caller, Role::Viewer, &id).await?;
     let seen = caller::header(&headers, "last-event-id").map_or(Ok(0), str::parse::<u32>);
     let seen = seen.map_err(|_| Failure::invalid("`Last-Event-ID` must be an event's number"))?;
-    let events = site
-        .agent
+    let events = agent
         .follow(id, seen.into())
         .and_then(|(number, event)| async move { Ok(sse::Event::default().id(number.to_string()).json_data(event)?) });
     Ok(Sse::new(events).keep_alive(sse::KeepAlive::default()).into_response())
 }
 
-async fn file(State(site): State<Site>, caller: Caller, Path((id, name)): Path<(String, String)>) -> Result<Response> {
-    let outcome = site.find(&caller, Role::Viewer, &id).await?.outcome.unwrap_or_default();
+async fn file(State(agent): Shared, caller: Caller, Path((id, name)): Path<(String, String)>) -> Result<Response> {
+    let outcome = find(&agent, &caller, Role::Viewer, &id).await?.outcome.unwrap_or_default();
     outcome.files.contains(&name).then_some(()).ok_or_else(|| Failure::not_found("the job has no such file"))?;
-    let file = tokio::fs::File::open(site.agent.folder_of(&id).join(&name)).await?;
+    let file = tokio::fs::File::open(agent.folder_of(&id).join(&name)).await?;
     let headers = [
         (header::CONTENT_TYPE, if name == ZIP { "application/zip" } else { "text/plain; charset=utf-8" }.to_owned()),
         (header::CONTENT_LENGTH, file.metadata().await?.len().to_string()),

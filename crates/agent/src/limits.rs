@@ -8,7 +8,7 @@ pub const PROTECTED_PATTERNS: usize = 256;
 pub const WIDTH: usize = 16;
 pub const STEPS: u64 = 2000;
 pub const JOB_SECONDS: u64 = 24 * 3600;
-pub const LEAST_PROMPT_TOKENS: usize = 3000;
+pub const MIN_PROMPT_TOKENS: usize = 3000;
 
 /// A request that is read whole.
 pub const BODY_BYTES: usize = 16 << 20;
@@ -34,6 +34,7 @@ pub const ZIP_ENTRIES: usize = 500_000;
 
 /// For each model, and each step.
 pub const MODEL_TRIES: u32 = 6;
-pub const MODEL_SILENCE: Duration = Duration::from_secs(300);
+/// The longest that a model's server may send or take nothing.
+pub const MODEL_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 pub const RETRY_AFTER: Duration = Duration::from_secs(600);
 pub const REPLY_BYTES: u64 = 32 << 20;

@@ -18,7 +18,7 @@ pub struct Change<'a> {
     pub text: &'a [u8],
 }
 
-pub struct Protected(Gitignore);
+pub struct ProtectedPaths(Gitignore);
 
 /// A line of a file's content starts with a mark, so none can pass for a header.
 pub fn changes(patch: &[u8]) -> Vec<Change<'_>> {
@@ -32,9 +32,9 @@ pub fn changes(patch: &[u8]) -> Vec<Change<'_>> {
 }
 
 /// Unless the patch `is_whole`, its last change stays, for the rest of that to be added to.
-pub fn without_litter(patch: &[u8], is_whole: bool) -> Vec<u8> {
+pub fn without_caches(patch: &[u8], is_whole: bool) -> Vec<u8> {
     let all = changes(patch);
-    let kept = all.iter().zip(1..).filter(|(change, place)| !change.is_litter() || !is_whole && *place == all.len());
+    let kept = all.iter().zip(1..).filter(|(change, place)| !change.is_cache() || !is_whole && *place == all.len());
     join(kept.map(|(change, _)| change))
 }
 
@@ -92,12 +92,12 @@ impl Change<'_> {
         self.path().has_root() || patterns.matched_path_or_any_parents(self.path(), true).is_ignore()
     }
 
-    fn is_litter(&self) -> bool {
+    fn is_cache(&self) -> bool {
         self.path().iter().any(|part| CACHES.iter().any(|cache| part == *cache) || part == PACKAGES && self.is_new())
     }
 }
 
-impl Protected {
+impl ProtectedPaths {
     pub fn new(patterns: &[String]) -> Result<Self> {
         let mut builder = GitignoreBuilder::new(".");
         for pattern in patterns {
@@ -122,7 +122,7 @@ mod tests {
         let patch = "diff --git a/.pytest_cache/a b/.pytest_cache/a\n@@\n\
             diff --git a/node_modules/new b/node_modules/new\nnew file mode 100644\n\
             diff --git a/node_modules/own b/node_modules/own\n@@\n";
-        let kept = without_litter(patch.as_bytes(), true);
+        let kept = without_caches(patch.as_bytes(), true);
         assert_eq!(changes(&kept).iter().map(Change::name).collect::<Vec<_>>(), ["node_modules/own"]);
     }
 
@@ -136,7 +136,7 @@ mod tests {
         assert_eq!(all.iter().flat_map(|change| change.text).copied().collect::<Vec<_>>(), patch.as_bytes());
         assert_eq!(all[7].name(), "café \"b\"/\\");
 
-        let protected = Protected::new(&["tests/", "conftest.py", "./data", "café*"].map(String::from)).unwrap();
+        let protected = ProtectedPaths::new(&["tests/", "conftest.py", "./data", "café*"].map(String::from)).unwrap();
         let kept: Vec<_> = all.iter().filter(|change| !protected.covers(change)).map(Change::name).collect();
         assert_eq!(kept, ["src/a.py", "deep/data/x"]);
     }

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::{limits::TEXT_BYTES, tools};
+use crate::limits::TEXT_BYTES;
+
+/// The tools that a role can have.
+pub const TOOL_NAMES: [&str; 11] =
+    ["shell", "run_code", "read", "write", "edit", "search", "desktop", "checkpoint", "rollback", "recall", "delegate"];
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -27,16 +31,17 @@ impl Role {
 }
 
 impl Roles {
-    pub fn with(own: &BTreeMap<String, Role>) -> Result<Self> {
+    /// The built-in roles, and those of the configuration.
+    pub fn new(custom: &BTreeMap<String, Role>) -> Result<Self> {
         let mut all: BTreeMap<String, Role> = toml::from_str(include_str!("roles.toml"))?;
-        all.extend(own.clone());
+        all.extend(custom.clone());
         for (name, role) in &all {
             ensure!(role.prompt.len() <= TEXT_BYTES, "the prompt of the role {name:?} is over 64 KiB");
-            let unknown = role.tools.iter().find(|tool| !tools::NAMES.contains(&tool.as_str()));
+            let unknown = role.tools.iter().find(|tool| !TOOL_NAMES.contains(&tool.as_str()));
             ensure!(
                 unknown.is_none() && !role.tools.is_empty(),
                 "the tools of the role {name:?} must be some of {}",
-                tools::NAMES.join(", ")
+                TOOL_NAMES.join(", ")
             );
         }
         Ok(Self(all))

@@ -48,7 +48,7 @@ pub enum Api {
     Openai,
 }
 
-/// Dollars for a million tokens. Those of the cache cost what input does unless told.
+/// Dollars for a million tokens. Those of the cache cost what input does by default.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Price {

@@ -1,15 +1,17 @@
 //! What a caller asks for.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use axum::http::Uri;
 use sandtree_client::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    limits::{JOB_SECONDS, LEAST_PROMPT_TOKENS, PROTECTED_PATTERNS, STEPS, TEXT_BYTES, WIDTH},
-    patch::Protected,
+    limits::{JOB_SECONDS, MIN_PROMPT_TOKENS, PROTECTED_PATTERNS, STEPS, TEXT_BYTES, WIDTH},
+    patch::ProtectedPaths,
     roles::Roles,
-    strategy::StrategyName,
+    search::StrategyName,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -102,11 +104,16 @@ impl Spec {
             self.protect.len() <= PROTECTED_PATTERNS && is_short,
             "`protect` takes {PROTECTED_PATTERNS} patterns of 4,096 bytes"
         );
-        Protected::new(&self.protect)?;
+        ProtectedPaths::new(&self.protect)?;
         drop(self.policy()?);
         ensure!(self.git_host()?.is_none() || !has_archive, "a project is an archive or a git URL, and not both");
         ensure!(self.project.git.is_some() || self.project.branch.is_none(), "`branch` needs `git`");
         self.budgets.validate()
+    }
+
+    /// For the check, and for each command that prepares or patches the project.
+    pub(crate) fn command_timeout(&self) -> Duration {
+        Duration::from_secs(self.budgets.check_seconds)
     }
 
     pub(crate) fn policy(&self) -> Result<Network> {
@@ -132,11 +139,11 @@ impl Budgets {
             ("seconds", self.seconds, JOB_SECONDS),
             ("check_seconds", self.check_seconds, JOB_SECONDS),
         ];
-        for (name, value, most) in bounded {
-            ensure!((1..=most).contains(&value), "the budget `{name}` must be from 1 to {most}");
+        for (name, value, max) in bounded {
+            ensure!((1..=max).contains(&value), "the budget `{name}` must be from 1 to {max}");
         }
-        let is_enough = self.prompt_tokens.is_none_or(|tokens| tokens >= LEAST_PROMPT_TOKENS);
-        ensure!(is_enough, "the budget `prompt_tokens` must be at least {LEAST_PROMPT_TOKENS}");
+        let is_enough = self.prompt_tokens.is_none_or(|tokens| tokens >= MIN_PROMPT_TOKENS);
+        ensure!(is_enough, "the budget `prompt_tokens` must be at least {MIN_PROMPT_TOKENS}");
         Ok(())
     }
 }
@@ -151,7 +158,7 @@ mod tests {
     fn a_job_past_a_limit_is_refused_with_the_fields_name() {
         let validate = |mut fields: serde_json::Value| {
             fields.as_object_mut().unwrap().entry("task").or_insert("work".into());
-            serde_json::from_value::<Spec>(fields).unwrap().validate(&Roles::with(&Default::default()).unwrap(), false)
+            serde_json::from_value::<Spec>(fields).unwrap().validate(&Roles::new(&Default::default()).unwrap(), false)
         };
         let budgets = json!({"steps": 2000, "seconds": 86_400, "prompt_tokens": 3000});
         let protect = vec!["a"; 256];

@@ -5,18 +5,18 @@
 use std::{io, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use sandtree_host::{
+use sandtree_home::{
     Home,
     emulated::{shell, shell_within},
 };
 
-use crate::{Options, Report, report::say, rows, site::Site, stop};
+use crate::{Options, Report, host::DaemonHost, report::say, rows, stop};
 
 const LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 pub fn run_outside(home: &Home, options: &Options) -> Result<Report> {
     // JSON has no line break that could end the here-document.
-    let plan = serde_json::to_string(&(Site::emulated(home)?, options))?;
+    let plan = serde_json::to_string(&(DaemonHost::emulated(home)?, options))?;
     let is_inside = shell(home, "command -v sandtree-bench")?.exit_code == 0;
     ensure!(is_inside, "the emulated host was started before sandtree-bench was installed; run `down` and `up`");
     let folder = format!("/run/bench-{:016x}", rand::random::<u64>());
@@ -54,7 +54,7 @@ pub fn run_outside(home: &Home, options: &Options) -> Result<Report> {
 /// `sandtree-bench --inside`: takes its plan from standard input, and writes its outcome to standard output.
 pub fn run_inside() -> Result<()> {
     stop::catch()?;
-    let (site, options): (Site, Options) = serde_json::from_reader(io::stdin().lock())?;
-    let outcome = rows::run(&site, &options).map_err(|error| format!("{error:#}"));
+    let (host, options): (DaemonHost, Options) = serde_json::from_reader(io::stdin().lock())?;
+    let outcome = rows::run(&host, &options).map_err(|error| format!("{error:#}"));
     Ok(serde_json::to_writer(io::stdout().lock(), &outcome)?)
 }

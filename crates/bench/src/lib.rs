@@ -15,6 +15,7 @@
 
 mod bare;
 mod emulated;
+mod host;
 mod meter;
 mod options;
 mod plot;
@@ -22,7 +23,6 @@ mod product;
 mod pull;
 mod report;
 mod rows;
-mod site;
 mod stats;
 mod stop;
 mod store;
@@ -30,11 +30,11 @@ mod workload;
 
 use anyhow::{Result, bail, ensure};
 pub use emulated::run_inside;
+use host::DaemonHost;
 pub use options::{Measure, Options};
 pub use plot::plot;
 pub use report::{Report, Row};
-use sandtree_host::{Engine, Home};
-use site::Site;
+use sandtree_home::{Engine, Home};
 pub use stop::signal as stopped_by;
 
 /// Measures, and says how it is going on standard error. A signal makes it clean up and return early.
@@ -48,7 +48,7 @@ pub fn run(home: &Home, options: &Options) -> Result<Report> {
             Some(Engine::Native) => {
                 ensure!(nix::unistd::geteuid().is_root(), "the baselines start Firecracker, which needs root");
                 let (socket, _open) = home.socket("daemon.sock")?;
-                rows::run(&Site::native(home, socket)?, options)?
+                rows::run(&DaemonHost::native(home, socket)?, options)?
             }
         };
     }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use sandtree_bench::{Measure, Options};
-use sandtree_host::Home;
+use sandtree_home::Home;
 
 /// Measure this host's speed, beside Firecracker driven directly
 #[derive(Debug, Parser)]

@@ -24,7 +24,7 @@ const SHORT_LULL_MS: f64 = 200.0;
 /// Longer than the daemon puts off any work.
 const LONG_LULL_MS: f64 = 1500.0;
 /// So many runs of each side wait out the long lull. They give its background CPU, and the lull for its other runs.
-const PATIENT_RUNS: usize = 3;
+const LONG_LULL_RUNS: usize = 3;
 const SETTLE_LIMIT: Duration = Duration::from_secs(180);
 
 /// A field of a file like /proc/meminfo.
@@ -65,7 +65,7 @@ pub struct Meter {
     /// The host's CPU time when it was last seen idle.
     idle_at_ms: Cell<f64>,
     /// How many guests an operation leaves running, if many.
-    pub crowd: Cell<u32>,
+    pub idle_guests: Cell<u32>,
 }
 
 /// What the host did until it was idle.
@@ -86,27 +86,30 @@ impl Meter {
             let windows = (0..9).map(|_| window(&mut before)).collect::<Result<Vec<_>>>()?;
             floor_ms = median(&windows).unwrap_or(0.0);
         }
-        Ok(Self { floor_ms, idle_at_ms: Cell::new(0.0), crowd: Cell::new(0) })
+        Ok(Self { floor_ms, idle_at_ms: Cell::new(0.0), idle_guests: Cell::new(0) })
     }
 
     /// Waits until even the work that the daemon puts off has ended.
-    pub fn rest(&self) -> Result<()> {
+    pub fn wait_until_idle(&self) -> Result<()> {
         self.settle(LONG_LULL_MS).map(drop)
     }
 
     fn settle(&self, wanted_lull_ms: f64) -> Result<Settled> {
         let (start, mut before) = (Instant::now(), cpu_ms()?);
         let (mut settled, mut lull_ms) = (Settled::default(), 0.0);
-        let crowd_ms = IDLE_GUEST_MS * f64::from(self.crowd.get());
+        let idle_guests_ms = IDLE_GUEST_MS * f64::from(self.idle_guests.get());
         while lull_ms < wanted_lull_ms {
             ensure!(start.elapsed() < SETTLE_LIMIT, "the host has been busy for {} s", SETTLE_LIMIT.as_secs());
             let extra_ms = window(&mut before)? - self.floor_ms;
             settled.cpu_ms += extra_ms;
-            if extra_ms >= LATE_WORK_MS + crowd_ms {
+            if extra_ms >= LATE_WORK_MS + idle_guests_ms {
                 settled.longest_lull_ms = settled.longest_lull_ms.max(lull_ms);
             }
-            lull_ms =
-                if extra_ms < QUIET_MS + crowd_ms && !waits_for_disk()? { lull_ms + milliseconds(WINDOW) } else { 0.0 };
+            lull_ms = if extra_ms < QUIET_MS + idle_guests_ms && !waits_for_disk()? {
+                lull_ms + milliseconds(WINDOW)
+            } else {
+                0.0
+            };
         }
         self.idle_at_ms.set(before);
         Ok(settled)
@@ -126,7 +129,7 @@ impl Meter {
         let start = Instant::now();
         let result = operation()?;
         series.samples_ms.push(milliseconds(start.elapsed()));
-        if series.background_ms.len() < PATIENT_RUNS {
+        if series.background_ms.len() < LONG_LULL_RUNS {
             let settled = self.settle(LONG_LULL_MS)?;
             series.background_ms.push(settled.cpu_ms.max(0.0));
             series.lulls_ms.push(settled.longest_lull_ms);

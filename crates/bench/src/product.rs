@@ -9,14 +9,14 @@ use sandtree_client::{
 use tokio::runtime::Runtime;
 
 use crate::{
+    host::DaemonHost,
     report::say,
-    site::Site,
     stop,
     workload::{self, Guest},
 };
 
 /// The label of every sandbox and snapshot that the benchmark makes, and the start of its templates' names.
-pub const MARK: &str = "sandtree-bench";
+pub const LABEL: &str = "sandtree-bench";
 const TRANSFERRED: &str = "/var/tmp/bench.transferred";
 
 /// Dropping it removes all that the benchmark made in the daemon.
@@ -28,10 +28,10 @@ pub struct Product {
 }
 
 impl Product {
-    pub fn connect(site: &Site) -> Result<Self> {
+    pub fn connect(host: &DaemonHost) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (client, base, daemon) = runtime.block_on(async {
-            let client = Client::new(Config::new(format!("unix://{}", site.socket.display()), &site.token))?;
+            let client = Client::new(Config::new(format!("unix://{}", host.socket.display()), &host.token))?;
             let (daemon, base) = (client.daemon().await?, client.template("base").await?);
             anyhow::Ok((client, base, daemon))
         })?;
@@ -48,10 +48,10 @@ impl Product {
     /// `base`, with the workload running. Gives its name.
     pub fn template(&self, memory_mib: u32, warm_pool: u32) -> Result<String> {
         let template = proto::Template {
-            name: format!("{MARK}-{memory_mib}-{warm_pool}"),
+            name: format!("{LABEL}-{memory_mib}-{warm_pool}"),
             image_digests: self.base.image_digests.clone(),
             description: "made and removed by `sandtree bench`".into(),
-            size: Some(proto::Size { cpus: 1.0, memory_mib, disk_mib: crate::bare::DISK_MIB }),
+            size: Some(proto::Size { cpus: 1.0, memory_mib, disk_mib: workload::DISK_MIB }),
             defaults: self.base.defaults.clone().map(|defaults| proto::Defaults { timeout: None, ..defaults }),
             warm_script: workload::warm_script(&self.base.warm_script, memory_mib),
             warm_pool,
@@ -62,7 +62,7 @@ impl Product {
 
     /// What the daemon says that these snapshots added to the store: of memory, and of disk.
     pub fn stored_mib(&self, snapshots: &[String]) -> Result<[f64; 2]> {
-        let all = self.call(self.client.snapshots(SnapshotFilter::default().label(MARK, "1")))?;
+        let all = self.call(self.client.snapshots(SnapshotFilter::default().label(LABEL, "1")))?;
         let ours = all.iter().filter(|snapshot| snapshots.contains(&snapshot.id));
         let bytes = ours.fold([0, 0], |[memory, disk], it| [memory + it.memory_bytes, disk + it.disk_bytes]);
         Ok(bytes.map(|bytes| bytes as f64 / f64::from(1 << 20)))
@@ -82,7 +82,7 @@ impl Product {
     }
 
     fn start(&self, options: CreateOptions) -> Result<Sandbox<'_>> {
-        let mut sandbox = Sandbox { product: self, handle: self.call(self.client.create(options.label(MARK, "1")))? };
+        let mut sandbox = Sandbox { product: self, handle: self.call(self.client.create(options.label(LABEL, "1")))? };
         sandbox.run_true()?;
         Ok(sandbox)
     }
@@ -91,11 +91,11 @@ impl Product {
     pub fn clear(&self) -> Result<()> {
         let client = &self.client;
         self.runtime.block_on(async {
-            for sandbox in client.sandboxes(SandboxFilter::default().label(MARK, "1")).await? {
+            for sandbox in client.sandboxes(SandboxFilter::default().label(LABEL, "1")).await? {
                 client.sandbox(sandbox.id).delete().await?;
             }
             // Newest first, so that no layer is rewritten for children that are about to go.
-            for snapshot in client.snapshots(SnapshotFilter::default().label(MARK, "1")).await?.iter().rev() {
+            for snapshot in client.snapshots(SnapshotFilter::default().label(LABEL, "1")).await?.iter().rev() {
                 match client.delete_snapshot(&snapshot.id).await {
                     // A fork's snapshot goes by itself.
                     Err(error) if error.code() == Code::NotFound => {}
@@ -110,7 +110,7 @@ impl Product {
         self.clear()?;
         self.runtime.block_on(async {
             for template in self.client.templates().await? {
-                if template.name.starts_with(&format!("{MARK}-")) {
+                if template.name.starts_with(&format!("{LABEL}-")) {
                     self.client.delete_template(&template.name).await?;
                 }
             }

@@ -13,13 +13,13 @@ use flate2::{Compression, write::GzEncoder};
 use parking_lot::Mutex;
 use rand::RngCore;
 use sandtree_client::{BuildOptions, Client, CommandOptions, Config, CreateOptions};
-use sandtree_host::Home;
+use sandtree_home::Home;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
     Options, Report, Row,
-    product::MARK,
+    product::LABEL,
     stats::{Series, milliseconds},
     stop,
 };
@@ -97,7 +97,7 @@ fn answer(blobs: &Blobs, stream: TcpStream) -> Result<()> {
 async fn first_command(client: &Client, image: &str) -> Result<(f64, String)> {
     let start = Instant::now();
     let template = client.build_template(BuildOptions::image(image), drop).await?.name;
-    let sandbox = client.create(CreateOptions::template(&template).label(MARK, "1")).await?;
+    let sandbox = client.create(CreateOptions::template(&template).label(LABEL, "1")).await?;
     let (result, elapsed) = (sandbox.run(CommandOptions::new(["true"])).await, start.elapsed());
     sandbox.delete().await?;
     ensure!(result?.success(), "`true` failed in the image");
@@ -109,7 +109,7 @@ pub fn run(home: &Home, options: &Options, report: &mut Report) -> Result<()> {
     let config = Config::from_home(home.root())?;
     let client = runtime.block_on(async { Client::new(config) })?;
     let (listener, blobs) = (TcpListener::bind("127.0.0.1:0")?, Blobs::default());
-    let (image, served) = (format!("{}/{MARK}", listener.local_addr()?), blobs.clone());
+    let (image, served) = (format!("{}/{LABEL}", listener.local_addr()?), blobs.clone());
     std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(answer(&served, stream))));
 
     let (base_mib, top_mib) = (options.scale(256, 32), 8);

@@ -11,9 +11,8 @@ use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
 use sandtree_store::{NewSnapshot, PAGE_SIZE, Pin, Store};
 
 use crate::{
-    Options, Report, Row, meter,
+    Options, Report, Row, host, meter,
     report::say,
-    site,
     stats::{Series, milliseconds},
     stop,
 };
@@ -84,7 +83,8 @@ impl Chain {
     fn commit(&self, diff: &File) -> Result<Pin> {
         let mut draft = self.store.begin_snapshot(0)?;
         draft.clone_disk(&self.disk)?;
-        Ok(draft.commit(NewSnapshot::new(self.head.as_ref(), diff, MEMORY_PAGES * PAGE, b"state"))?.1)
+        let artifacts = [(sandtree_store::VM_STATE.into(), b"state".into())].into();
+        Ok(draft.commit(NewSnapshot::new(self.head.as_ref(), diff, MEMORY_PAGES * PAGE, &artifacts))?.1)
     }
 
     fn grow_to(&mut self, length: u32) -> Result<()> {
@@ -152,7 +152,7 @@ impl Chain {
 }
 
 pub fn run(home: &Path, options: &Options, report: &mut Report) -> Result<()> {
-    site::check_disk(home, 2)?;
+    host::check_disk(home, 2)?;
     // As the daemon does. It decides how many layers stay open.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;

@@ -1,4 +1,4 @@
-"""Runs in every guest of the benchmark: holds memory, and takes one order at a time from a FIFO."""
+"""Runs in every guest of the benchmark: holds memory, and takes one request at a time from a FIFO."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ MAX_WRITE = 28 << 10
 
 memory = memoryview(mmap.mmap(-1, int(sys.argv[1]) * MIB, flags=mmap.MAP_PRIVATE))
 file = os.open("/var/tmp/bench.data", os.O_RDWR | os.O_CREAT)
-orders = os.open("/dev/shm/orders", os.O_RDWR)
+requests = os.open("/dev/shm/requests", os.O_RDWR)
 answers = os.open("/dev/shm/answers", os.O_RDWR)
 longest = 0
 
@@ -55,12 +55,12 @@ def read(mib):
 
 
 def watch(tick_micros):
-    """Answers at once, and then looks at the clock every tick until the next order."""
+    """Answers at once, and then looks at the clock every tick until the next request."""
     global longest
     os.write(answers, b"0\n")
-    longest, last, ordered = 0, time.monotonic_ns(), False
-    while not ordered:
-        ordered = select.select([orders], [], [], tick_micros / 1e6)[0]
+    longest, last, requested = 0, time.monotonic_ns(), False
+    while not requested:
+        requested = select.select([requests], [], [], tick_micros / 1e6)[0]
         now = time.monotonic_ns()
         longest, last = max(longest, now - last), now
 
@@ -94,7 +94,7 @@ def main():
     for output in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output)
     while True:
-        name, number = os.read(orders, 100).split()
+        name, number = os.read(requests, 100).split()
         answer = {b"step": step, b"churn": churn, b"read": read, b"watch": watch, b"gap": gap}[name](int(number))
         if answer is not None:
             os.write(answers, b"%d\n" % answer)

@@ -1,11 +1,10 @@
-//! One build's way to its caller and to the daemon, and what all builds share.
+//! One build's connection to its caller and to the daemon.
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{HashMap, HashSet},
-    fs, io,
-    path::PathBuf,
-    sync::{Arc, Weak},
+    collections::HashSet,
+    io,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -16,66 +15,25 @@ use sandtree_client::{
     proto::{self, build_template_response::Event},
 };
 use sandtree_proto::builder::v1::{Assignment, Order, Report, order, report};
-use serde::{Serialize, de::DeserializeOwned};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::{
     runtime::Handle,
-    sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit, mpsc},
+    sync::{OwnedMutexGuard, SemaphorePermit, mpsc},
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    failure::{self, Reasoned},
-    limits,
-    source::Source,
-};
+use crate::{error, limits, shared_state::SharedState, source::Source};
 
+/// Messages that wait to be sent or read.
 pub const QUEUED: usize = 4;
-/// Each takes up to 256 MiB of memory, and as much disk as its layer.
-const CONVERSIONS: usize = 4;
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(120);
 
-pub struct Workshop {
-    /// Say which parts each layer and each image became.
-    records: PathBuf,
-    scratch: PathBuf,
-    locks: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
-    conversions: Semaphore,
-}
-
-impl Workshop {
-    pub fn open(folder: PathBuf) -> io::Result<Self> {
-        let (records, scratch) = (folder.join("records"), folder.join("scratch"));
-        if scratch.exists() {
-            fs::remove_dir_all(&scratch)?;
-        }
-        [&records, &scratch].into_iter().try_for_each(fs::create_dir_all)?;
-        Ok(Self { records, scratch, locks: Default::default(), conversions: Semaphore::new(CONVERSIONS) })
-    }
-
-    /// A record that a crash has cut is no JSON, and counts as none.
-    pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
-        serde_json::from_slice(&fs::read(self.records.join(key)).ok()?).ok()
-    }
-
-    pub fn record(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        fs::write(self.records.join(key), serde_json::to_vec(value)?).context("the builder can't write to its folder")
-    }
-
-    fn check_room(&self, reserve: u64) -> Result<()> {
-        let disk = nix::sys::statvfs::statvfs(&self.scratch)?;
-        let message = || format!("the disk of the daemon's home has under {} GiB free", reserve >> 30);
-        ensure!(disk.blocks_available() * disk.fragment_size() >= reserve, Reasoned(ErrorReason::HostFull, message()));
-        Ok(())
-    }
-}
-
-/// Hears how slow work goes. Each call fails once the build is to stop.
-pub trait Watcher {
+/// Receives the progress of slow work. Each call fails once the build is to stop.
+pub trait Progress {
     fn step(&self, title: String) -> Result<()>;
     fn bytes(&self, done: u64, total: u64) -> Result<()>;
-    fn pause(&self, time: Duration) -> Result<()>;
+    fn sleep(&self, time: Duration) -> Result<()>;
 }
 
 pub struct Job {
@@ -83,7 +41,7 @@ pub struct Job {
     pub client: Client,
     pub spec: proto::BuildSpec,
     pub assignment: Assignment,
-    pub workshop: Arc<Workshop>,
+    pub shared: Arc<SharedState>,
     /// The names of the steps that this build has taken.
     pub steps: RefCell<HashSet<String>>,
     runtime: Handle,
@@ -97,7 +55,7 @@ impl Job {
     pub fn new<E: Send>(
         client: Client,
         mut assignment: Assignment,
-        workshop: Arc<Workshop>,
+        shared: Arc<SharedState>,
         mut orders: impl Stream<Item = Result<Order, E>> + Unpin + Send + 'static,
         reports: mpsc::Sender<Report>,
     ) -> Self {
@@ -121,7 +79,7 @@ impl Job {
             client,
             spec: assignment.spec.take().unwrap_or_default(),
             assignment,
-            workshop,
+            shared,
             steps: Default::default(),
             runtime: Handle::current(),
             reports,
@@ -142,15 +100,15 @@ impl Job {
 
     /// `None` if there is no such image or snapshot.
     pub fn find<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<Option<T>> {
-        self.unless(&[ErrorReason::ImageNotFound, ErrorReason::SnapshotNotFound], call)
+        self.call_or_none(&[ErrorReason::ImageNotFound, ErrorReason::SnapshotNotFound], call)
     }
 
     pub fn find_file<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<Option<T>> {
-        self.unless(&[ErrorReason::FileNotFound, ErrorReason::NotAFolder], call)
+        self.call_or_none(&[ErrorReason::FileNotFound, ErrorReason::NotAFolder], call)
     }
 
     /// `None` if the call fails for one of these reasons.
-    pub fn unless<T>(
+    pub fn call_or_none<T>(
         &self,
         reasons: &[ErrorReason],
         call: impl Future<Output = sandtree_client::Result<T>>,
@@ -166,26 +124,21 @@ impl Job {
         let _ = self.runtime.block_on(async { tokio::time::timeout(CLEAN_UP_LIMIT, work).await });
     }
 
-    /// Builds of one tenant that need the same thing take turns, so that the later ones find it made.
+    /// Builds of one tenant that need the same thing run one at a time, so that the later ones find it made.
     pub fn lock(&self, key: &str) -> Result<OwnedMutexGuard<()>> {
-        let (mut locks, key) = (self.workshop.locks.lock(), format!("{} {key}", self.assignment.tenant));
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(key, Arc::downgrade(&lock));
-        drop(locks);
-        self.wait(lock.lock_owned())
+        self.wait(self.shared.mutex(format!("{} {key}", self.assignment.tenant)).lock_owned())
     }
 
-    pub fn turn_to_convert(&self) -> Result<SemaphorePermit<'_>> {
-        Ok(self.wait(self.workshop.conversions.acquire())??)
+    pub fn conversion_permit(&self) -> Result<SemaphorePermit<'_>> {
+        Ok(self.wait(self.shared.conversions.acquire())??)
     }
 
     pub fn scratch_file(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(&self.workshop.scratch).context("the builder can't write to its folder")
+        NamedTempFile::new_in(&self.shared.scratch).context("the builder can't write to its folder")
     }
 
     pub fn scratch_folder(&self) -> Result<TempDir> {
-        TempDir::new_in(&self.workshop.scratch).context("the builder can't write to its folder")
+        TempDir::new_in(&self.shared.scratch).context("the builder can't write to its folder")
     }
 
     fn send(&self, event: Event) -> Result<()> {
@@ -197,16 +150,17 @@ impl Job {
         self.send(Event::Progress(proto::BuildProgress { output, ..Default::default() }))
     }
 
-    /// For whatever writes to the builder's disk, between its pieces.
-    pub fn carry_on(&self) -> Result<()> {
+    /// Also fails if the builder's disk is nearly full. Call it between writes to that disk.
+    pub fn check_cancelled(&self) -> Result<()> {
         ensure!(!self.cancelled.is_cancelled(), "the build was cancelled");
-        self.workshop.check_room(limits::RESERVE_BYTES)
+        self.shared.check_room(limits::RESERVE_BYTES)
     }
 
-    pub fn finish(&self, built: Result<proto::Template>) {
-        let kind = match built {
-            Ok(it) => report::Kind::Response(proto::BuildTemplateResponse { event: Some(Event::Template(it)) }),
-            Err(error) => report::Kind::Failure(failure::describe(&error)),
+    /// Sends the last response, or the error.
+    pub fn finish(&self, result: Result<Event>) {
+        let kind = match result {
+            Ok(last) => report::Kind::Response(proto::BuildTemplateResponse { event: Some(last) }),
+            Err(error) => report::Kind::Failure(error::describe(&error)),
         };
         self.clean_up(async {
             let _ = self.reports.send(Report { kind: Some(kind) }).await;
@@ -214,14 +168,14 @@ impl Job {
         });
     }
 
-    fn ask(&self, question: Event, mut take: impl FnMut(proto::SourceReply) -> Result<()>) -> Result<()> {
-        self.send(question)?;
+    fn request_source(&self, request: Event, mut take: impl FnMut(proto::SourceReply) -> Result<()>) -> Result<()> {
+        self.send(request)?;
         let mut replies = self.replies.borrow_mut();
         loop {
             let reply = self.wait(async { tokio::time::timeout(limits::SOURCE_IDLE, replies.recv()).await })?;
             let reply = reply.ok().flatten().context("the caller did not send the files that the build needs")?;
             if !reply.error.is_empty() {
-                bail!(failure::invalid(reply.error));
+                bail!(error::invalid(reply.error));
             }
             let last = reply.last;
             take(reply)?;
@@ -232,14 +186,14 @@ impl Job {
     }
 }
 
-impl Watcher for Job {
+impl Progress for Job {
     fn step(&self, step: String) -> Result<()> {
         let step = step[..step.floor_char_boundary(1000)].into();
         self.send(Event::Progress(proto::BuildProgress { step, ..Default::default() }))
     }
 
     fn bytes(&self, done_bytes: u64, total_bytes: u64) -> Result<()> {
-        self.carry_on()?;
+        self.check_cancelled()?;
         if self.last_progress.get().elapsed() < PROGRESS_EVERY {
             return Ok(());
         }
@@ -247,19 +201,21 @@ impl Watcher for Job {
         self.send(Event::Progress(proto::BuildProgress { done_bytes, total_bytes, ..Default::default() }))
     }
 
-    fn pause(&self, time: Duration) -> Result<()> {
+    fn sleep(&self, time: Duration) -> Result<()> {
         self.wait(async { tokio::time::sleep(time).await })
     }
 }
 
 impl Source for Job {
     fn list(&self, paths: Vec<String>, take: &mut dyn FnMut(proto::SourceEntry) -> Result<()>) -> Result<()> {
-        self.ask(Event::List(proto::ListSource { paths }), |reply| reply.entries.into_iter().try_for_each(&mut *take))
+        self.request_source(Event::List(proto::ListSource { paths }), |reply| {
+            reply.entries.into_iter().try_for_each(&mut *take)
+        })
     }
 
     fn read(&self, ranges: Vec<proto::SourceRange>, out: &mut dyn io::Write) -> Result<()> {
         let (total, mut done) = (ranges.iter().fold(0, |sum, range| range.length.saturating_add(sum)), 0);
-        self.ask(Event::Read(proto::ReadSource { ranges }), |reply| {
+        self.request_source(Event::Read(proto::ReadSource { ranges }), |reply| {
             done += reply.data.len() as u64;
             ensure!(done <= total, "the caller sent more than the {total} bytes that were asked for");
             out.write_all(&reply.data)?;
@@ -267,18 +223,5 @@ impl Source for Job {
         })?;
         ensure!(done == total, "the caller sent {done} bytes, and {total} were asked for");
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_build_stops_short_of_filling_the_disk() {
-        let folder = tempfile::tempdir().unwrap();
-        let workshop = Workshop::open(folder.path().into()).unwrap();
-        workshop.check_room(1).unwrap();
-        assert_eq!(failure::reason(&workshop.check_room(1 << 60).unwrap_err()), ErrorReason::HostFull);
     }
 }

@@ -12,7 +12,7 @@ use sandtree_proto::builder::v1::{self as wire, builder_service_client::BuilderS
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::RECONNECT;
+use crate::limits::RECONNECT;
 
 /// Takes orders for ever. `build` puts the template that it is given the name of, on a thread of its own.
 pub async fn serve_recipes<F>(client: Client, build: F) -> Infallible

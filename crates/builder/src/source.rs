@@ -30,16 +30,16 @@ pub fn check_document(what: &str, length: u64) -> Result<()> {
 }
 
 /// A relative path with no `.` or `..`. As at the root of a file system, `..` can't climb past the top.
-pub fn tidy(path: impl AsRef<Path>) -> PathBuf {
-    let mut tidied = PathBuf::new();
+pub fn normalize(path: impl AsRef<Path>) -> PathBuf {
+    let mut normalized = PathBuf::new();
     for part in path.as_ref().components() {
         match part {
-            Component::Normal(name) => tidied.push(name),
-            Component::ParentDir => drop(tidied.pop()),
+            Component::Normal(name) => normalized.push(name),
+            Component::ParentDir => drop(normalized.pop()),
             _ => {}
         }
     }
-    tidied
+    normalized
 }
 
 #[cfg(test)]
@@ -53,24 +53,25 @@ pub mod tests {
 
     /// Files by path. One whose content starts with `->` is a link.
     #[derive(Default)]
-    pub struct Files {
+    pub struct MemorySource {
         pub all: BTreeMap<String, Vec<u8>>,
         /// The folders that were listed, and the files that were read.
         pub asked: RefCell<Vec<String>>,
     }
 
-    impl Files {
+    impl MemorySource {
         pub fn of(files: &[(&str, &str)]) -> Self {
             Self { all: files.iter().map(|(path, text)| ((*path).into(), (*text).into())).collect(), ..Self::default() }
         }
     }
 
-    impl Source for Files {
+    impl Source for MemorySource {
         fn list(&self, paths: Vec<String>, take: &mut dyn FnMut(SourceEntry) -> Result<()>) -> Result<()> {
             let mut found = BTreeMap::new();
             for (folder, (path, bytes)) in paths.iter().flat_map(|folder| self.all.iter().map(move |it| (folder, it))) {
                 let Ok(rest) = Path::new(path).strip_prefix(folder) else { continue };
-                let name = tidy(Path::new(folder).join(rest.iter().next().unwrap_or_default())).display().to_string();
+                let name =
+                    normalize(Path::new(folder).join(rest.iter().next().unwrap_or_default())).display().to_string();
                 let (kind, link_target) = match bytes.strip_prefix(b"->") {
                     _ if name != *path => (FileKind::Folder, String::new()),
                     Some(target) => (FileKind::Link, String::from_utf8(target.into())?),

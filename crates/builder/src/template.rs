@@ -1,46 +1,20 @@
 //! Joins what an image says to what the caller asked for.
 
 use anyhow::{Result, bail};
-use sandtree_client::proto::{self, build_spec::Source};
-use sha2::{Digest, Sha256};
+use sandtree_client::proto;
 
 use crate::{
-    dockerfile, failure,
-    job::Job,
-    oci::{self, Config},
+    error,
+    hash::hashed_name,
+    image::{BuiltImage, Rootfs},
 };
 
-/// Where a machine's files are.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Files {
-    /// An image's parts, the lowest first.
-    Parts(Vec<String>),
-    Snapshot(String),
-}
-
-/// An image, or what a Dockerfile has made of one so far.
-#[derive(Debug, Clone)]
-pub struct Built {
-    pub files: Files,
-    pub config: Config,
-    pub description: String,
-}
-
-pub fn build(job: &Job) -> Result<proto::Template> {
-    let built = match &job.spec.source {
-        Some(Source::Image(reference)) => oci::pull(job, reference)?,
-        Some(Source::LocalImage(tag)) => oci::load(job, tag)?,
-        Some(Source::Dockerfile(text)) => dockerfile::build(job, text)?,
-        None => bail!(failure::invalid("this builder doesn't know the build's source")),
-    };
-    describe(built, job.spec.template.clone().unwrap_or_default(), job.spec.run_entrypoint)
-}
-
-pub fn describe(built: Built, mut template: proto::Template, run_entrypoint: bool) -> Result<proto::Template> {
-    let Built { files, config, description } = built;
+pub fn describe(built: BuiltImage, mut template: proto::Template, run_entrypoint: bool) -> Result<proto::Template> {
+    let BuiltImage { files, config, description } = built;
     match files {
-        Files::Parts(parts) => template.image_digests = parts,
-        Files::Snapshot(id) => template.snapshot = id,
+        Rootfs::Parts(parts) => template.image_digests = parts,
+        Rootfs::Snapshot(id) => template.snapshot = id,
+        Rootfs::Template { name, .. } => bail!("the build took no step on the template {name}"),
     }
     let defaults = template.defaults.get_or_insert_default();
     defaults.env = config.env.clone().into_iter().chain(std::mem::take(&mut defaults.env)).collect();
@@ -52,14 +26,14 @@ pub fn describe(built: Built, mut template: proto::Template, run_entrypoint: boo
         let start = template.start.get_or_insert_default();
         start.argv = [&config.entrypoint[..], if start.argv.is_empty() { &config.cmd } else { &start.argv }].concat();
         if start.argv.is_empty() {
-            bail!(failure::invalid("the image has no ENTRYPOINT or CMD to run"));
+            bail!(error::invalid("the image has no ENTRYPOINT or CMD to run"));
         }
         if start.ready_argv.is_empty() {
             start.ready_argv = config.health_check;
         }
     }
     if template.name.is_empty() {
-        (template.name, template.cached) = (name_for("image", &template), true);
+        (template.name, template.cached) = (hashed_name("image", &template), true);
     }
     if template.description.is_empty() {
         template.description = description;
@@ -67,28 +41,23 @@ pub fn describe(built: Built, mut template: proto::Template, run_entrypoint: boo
     Ok(template)
 }
 
-/// A name that changes with any part of `content`. Should a later version name things otherwise, a cache is lost.
-pub fn name_for(prefix: &str, content: &impl std::fmt::Debug) -> String {
-    format!("{prefix}-{}", hex::encode(&Sha256::digest(format!("{content:?}"))[..16]))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn built(description: &str) -> Built {
+    fn built(description: &str) -> BuiltImage {
         let config = r#"{"Env": ["A=1", "B=2"], "WorkingDir": "/app", "User": "app", "Entrypoint": ["init"],
             "Cmd": ["serve"], "Healthcheck": {"Test": ["CMD-SHELL", "probe"]}}"#;
-        let config = serde_json::from_str::<oci::RawConfig>(config).unwrap().into();
-        Built { files: Files::Parts(vec!["part".into()]), config, description: description.into() }
+        let config = serde_json::from_str::<crate::image::RawImageConfig>(config).unwrap().into();
+        BuiltImage { files: Rootfs::Parts(vec!["part".into()]), config, description: description.into() }
     }
 
     #[test]
-    fn the_callers_wishes_go_over_the_images_and_nothing_runs_unasked() {
+    fn the_callers_settings_go_over_the_images_and_nothing_runs_unasked() {
         let defaults =
             proto::Defaults { cwd: "src".into(), env: [("B".into(), "3".into())].into(), ..Default::default() };
-        let wish = proto::Template { name: "mine".into(), defaults: Some(defaults), ..Default::default() };
-        let template = describe(built("a"), wish, false).unwrap();
+        let given = proto::Template { name: "mine".into(), defaults: Some(defaults), ..Default::default() };
+        let template = describe(built("a"), given, false).unwrap();
         let defaults = template.defaults.unwrap();
         assert_eq!(
             [&defaults.user, &defaults.cwd, &defaults.env["A"], &defaults.env["B"]],

@@ -2,8 +2,6 @@
 
 use std::{
     cell::RefCell,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -12,11 +10,9 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use clap::value_parser;
 use sandtree_client::{BuildOptions, Client, Network, proto};
-use sandtree_image::Report;
+use sandtree_progress::Progress;
 
-use crate::{args, print, progress::Progress};
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use crate::{args, print};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
@@ -104,11 +100,7 @@ pub struct Logins {
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("can't read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 1 MiB", path.display());
-    Ok(bytes)
+    sandtree_files::read_small_file(path).with_context(|| format!("can't read {}", path.display()))
 }
 
 /// Each registry, with its user and password.
@@ -133,39 +125,39 @@ pub async fn build(client: &Client, mut options: BuildOptions, logins: &Logins) 
             .into_iter()
             .fold(options, |options, [registry, user, password]| options.login(registry, user, password));
     }
-    let display = Display::default();
-    Ok(client.build_template(options, |news| display.show(news)).await?)
+    let display = BuildDisplay::default();
+    Ok(client.build_template(options, |update| display.show(update)).await?)
 }
 
 /// If the template is a recipe's that is still to be built, shows how that goes.
 pub async fn prepare(client: &Client, template: &str) -> Result<()> {
     if proto::RECIPES.contains(&template) {
-        let display = Display::default();
-        client.prepare_template(template, |news| display.show(news)).await?;
+        let display = BuildDisplay::default();
+        client.prepare_template(template, |update| display.show(update)).await?;
     }
     Ok(())
 }
 
 #[derive(Default)]
-struct Display {
+struct BuildDisplay {
     progress: Progress,
     escaper: RefCell<print::Escaper>,
     line: RefCell<String>,
 }
 
-impl Display {
-    fn show(&self, news: proto::BuildProgress) {
-        if !news.step.is_empty() {
+impl BuildDisplay {
+    fn show(&self, update: proto::BuildProgress) {
+        if !update.step.is_empty() {
             self.end_line();
-            self.progress.step(&print::escape(&news.step));
+            self.progress.step(&print::escape(&update.step));
         }
-        if !news.detail.is_empty() {
-            self.progress.detail(&print::escape(&news.detail));
+        if !update.detail.is_empty() {
+            self.progress.detail(&print::escape(&update.detail));
         }
-        if news.total_bytes > 0 {
-            self.progress.bytes(news.done_bytes, news.total_bytes);
+        if update.total_bytes > 0 {
+            self.progress.bytes(update.done_bytes, update.total_bytes);
         }
-        for piece in self.escaper.borrow_mut().push(&news.output).split_inclusive('\n') {
+        for piece in self.escaper.borrow_mut().push(&update.output).split_inclusive('\n') {
             self.line.borrow_mut().push_str(piece.trim_end_matches('\n'));
             if piece.ends_with('\n') || self.line.borrow().len() > 4096 {
                 self.end_line();
@@ -178,7 +170,7 @@ impl Display {
     }
 }
 
-impl Drop for Display {
+impl Drop for BuildDisplay {
     fn drop(&mut self) {
         self.end_line();
     }

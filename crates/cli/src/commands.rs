@@ -7,9 +7,9 @@ use sandtree_client::{Client, OutputOptions, proto};
 
 use crate::{
     args,
-    exec::{self, Leaving, Session},
+    exec::{self, OnLeave, Session},
     json, print,
-    signals::Stops,
+    signals::StopSignals,
 };
 
 #[derive(clap::Subcommand)]
@@ -95,14 +95,14 @@ async fn attach(command: sandtree_client::Command) -> Result<ExitCode> {
     let spec = info.spec.context("the daemon didn't describe the command")?;
     let events = command.output(OutputOptions::default().offsets(info.stdout_bytes, info.stderr_bytes).lossless());
     let terminal = spec.terminal.is_some();
-    let session = Session { command, input: terminal || spec.open_stdin, terminal, leaving: Leaving::Detaches };
-    session.run(events, Stops::catch()?).await
+    let session = Session { command, input: terminal || spec.open_stdin, terminal, on_leave: OnLeave::Detach };
+    session.run(events, StopSignals::catch()?).await
 }
 
 fn list(commands: &[proto::Command], as_json: bool) -> Result<()> {
     const LONGEST_SHOWN: usize = 100;
     let heads = ["ID", "STATE", "CODE", "PID", "SERVICE", "RESTARTS", "AGE", "COMMAND"];
-    print::listing(commands, as_json, json::command, heads, |command| {
+    print::listing(commands, as_json, heads, |command| {
         let spec = command.spec.clone().unwrap_or_default();
         let argv = print::cut(&spec.argv.join(" "), LONGEST_SHOWN);
         [

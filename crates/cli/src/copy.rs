@@ -20,7 +20,7 @@ use futures::TryStreamExt;
 use sandtree_client::{Client, Files, ReadOptions, WriteOptions, proto::FileKind};
 
 use crate::{
-    args::{self, Readable, Remote},
+    args::{self, ReadablePath, SandboxPath},
     files::find,
     print,
 };
@@ -75,22 +75,23 @@ fn stdin_bytes() -> Option<u64> {
 
 #[derive(Debug, PartialEq)]
 enum Direction {
-    In(Remote),
-    Out(Readable),
+    In(SandboxPath),
+    Out(ReadablePath),
 }
 
 /// An id before the colon always makes a side remote. A snapshot's name does so only where the copy would otherwise
 /// have two local sides, so `12:30.log` can still be copied in and out.
 fn direction(source: &OsStr, destination: &OsStr) -> Result<Direction> {
     let parse = |text: &OsStr| args::readable(text.to_str()?).ok();
-    let by_id = |side: &Readable| !matches!(side, Readable::Snapshot { snapshot, .. } if !snapshot.starts_with("sn-"));
+    let by_id =
+        |side: &ReadablePath| !matches!(side, ReadablePath::Snapshot { snapshot, .. } if !snapshot.starts_with("sn-"));
     match (parse(source), parse(destination).filter(by_id)) {
         (Some(from), None) => Ok(Direction::Out(from)),
         (Some(from), Some(_)) if by_id(&from) => {
             bail!("one side must be local; write a local name that starts with sb- or sn- as ./NAME")
         }
-        (_, Some(Readable::Sandbox(to))) => Ok(Direction::In(to)),
-        (_, Some(Readable::Snapshot { .. })) => bail!("a snapshot can't be changed; copy into a sandbox"),
+        (_, Some(ReadablePath::Sandbox(to))) => Ok(Direction::In(to)),
+        (_, Some(ReadablePath::Snapshot { .. })) => bail!("a snapshot can't be changed; copy into a sandbox"),
         (None, None) => bail!("one side must be ID:PATH, where the id starts with sb-, or SRC must be SNAPSHOT:PATH"),
     }
 }
@@ -135,7 +136,7 @@ async fn upload(files: &Files, source: &Path, destination: &Path) -> Result<()> 
     let mode = metadata.permissions().mode() & 0o777;
     let made = files.make_folder(target, Some(mode | 0o700)).await?;
     if let Err(error) = files.upload_folder(source, target).await {
-        // It goes only if nothing has landed in it.
+        // It goes only if nothing was copied into it.
         let _ = files.remove(target).await;
         return Err(error.into());
     }
@@ -165,7 +166,7 @@ async fn download(files: &Files, source: &str, destination: &Path) -> Result<()>
         (true, None) => {
             DirBuilder::new().mode(0o700).create(&target).with_context(|| format!("can't make {shown}"))?;
             if let Err(error) = files.download_folder(source, &target).await {
-                // It goes only if nothing has landed in it.
+                // It goes only if nothing was copied into it.
                 let _ = fs::remove_dir(&target);
                 return Err(error.into());
             }
@@ -180,7 +181,7 @@ async fn download(files: &Files, source: &str, destination: &Path) -> Result<()>
 mod tests {
     use super::*;
 
-    fn lands(source: &str, is_folder: bool, destination: &str, into_folder: bool) -> Option<String> {
+    fn copied_to(source: &str, is_folder: bool, destination: &str, into_folder: bool) -> Option<String> {
         let target = target(Path::new(source), is_folder, Path::new(destination), into_folder).ok()?;
         Some(target.to_str()?.to_owned())
     }
@@ -200,29 +201,29 @@ mod tests {
 
     #[test]
     fn a_copy_goes_inside_a_folder_that_exists() {
-        assert_eq!(lands("a/f", false, "d", true).unwrap(), "d/f");
-        assert_eq!(lands("a/src", true, "d/", true).unwrap(), "d/src");
-        assert_eq!(lands("a/src//", true, "d", true).unwrap(), "d/src");
+        assert_eq!(copied_to("a/f", false, "d", true).unwrap(), "d/f");
+        assert_eq!(copied_to("a/src", true, "d/", true).unwrap(), "d/src");
+        assert_eq!(copied_to("a/src//", true, "d", true).unwrap(), "d/src");
     }
 
     #[test]
     fn a_source_with_no_name_of_its_own_copies_its_contents() {
         for source in ["src/.", "src/./", ".", "..", "a/..", "/"] {
-            assert_eq!(lands(source, true, "d", true).unwrap(), "d", "{source}");
+            assert_eq!(copied_to(source, true, "d", true).unwrap(), "d", "{source}");
         }
     }
 
     #[test]
     fn a_new_name_becomes_the_copy() {
-        assert_eq!(lands("f", false, "d/g", false).unwrap(), "d/g");
-        assert_eq!(lands("src", true, "new/", false).unwrap(), "new");
-        assert_eq!(lands("src/.", true, "new/.", false).unwrap(), "new");
+        assert_eq!(copied_to("f", false, "d/g", false).unwrap(), "d/g");
+        assert_eq!(copied_to("src", true, "new/", false).unwrap(), "new");
+        assert_eq!(copied_to("src/.", true, "new/.", false).unwrap(), "new");
     }
 
     #[test]
     fn a_file_is_never_taken_for_a_folder() {
-        assert_eq!(lands("f", false, "missing/", false), None);
-        assert_eq!(lands("f", false, "missing/.", false), None);
-        assert_eq!(lands("f/.", false, "d", true), None);
+        assert_eq!(copied_to("f", false, "missing/", false), None);
+        assert_eq!(copied_to("f", false, "missing/.", false), None);
+        assert_eq!(copied_to("f/.", false, "d", true), None);
     }
 }

@@ -32,7 +32,7 @@ enum Action {
         x: u32,
         y: u32,
         /// left, middle or right
-        #[arg(long, default_value = "left", value_parser = button)]
+        #[arg(long, default_value = "left", value_parser = args::choice::<PointerButton>)]
         button: PointerButton,
         /// 2 is a double click
         #[arg(long, value_name = "N", default_value_t = 1)]
@@ -56,12 +56,6 @@ enum Action {
     },
     /// Press keys together, such as Return or ctrl+l
     Key { key: String },
-}
-
-fn button(text: &str) -> Result<PointerButton, String> {
-    args::choice(text, |button: PointerButton| {
-        button.as_str_name().trim_start_matches("POINTER_BUTTON_").to_lowercase()
-    })
 }
 
 pub async fn run(client: &Client, Args { id, action }: Args) -> Result<ExitCode> {

@@ -36,7 +36,7 @@ pub async fn run(client: &Client, Args { from, to, path, patch, json }: Args) ->
     }
     let diff = client.diff(&from, &to, path.as_deref()).await?;
     if json {
-        print::json(&json::diff(&diff))?;
+        print::message(&diff)?;
     } else {
         lines(&diff).try_for_each(print::line)?;
     }
@@ -47,7 +47,7 @@ fn lines(diff: &DiffSnapshotsResponse) -> impl Iterator<Item = String> {
     let files = diff.files.iter().filter_map(|change| {
         let file = change.file.as_ref()?;
         let slash = if file.kind() == FileKind::Folder && !file.path.ends_with('/') { "/" } else { "" };
-        Some(format!("{:7}  {}{slash}", json::change_kind(change.kind()), file.path))
+        Some(format!("{:7}  {}{slash}", json::word(change.kind()), file.path))
     });
     let processes = diff.processes.iter().map(|change| {
         format!("{:7}  {} {}", json::process_change_kind(change), change.pid, print::cut(&change.argv.join(" "), 200))

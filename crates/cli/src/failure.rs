@@ -8,20 +8,20 @@ use sandtree_client::ErrorReason;
 use crate::print::{self, OutputClosed};
 
 /// The exit code for our own failures, where the others belong to a command in a sandbox.
-pub const OURS: u8 = 125;
+pub const OWN_FAILURE: u8 = 125;
 /// As if SIGPIPE had ended us.
 const OUTPUT_CLOSED: u8 = 141;
 
-pub fn exit(error: &Error, relays_code: bool) -> ExitCode {
+pub fn exit(error: &Error, relays_exit_code: bool) -> ExitCode {
     if error.is::<OutputClosed>() {
         return OUTPUT_CLOSED.into();
     }
     report(error);
     ExitCode::from(match reason(error) {
-        _ if !relays_code => 1,
+        _ if !relays_exit_code => 1,
         ErrorReason::ProgramNotFound => 127,
         ErrorReason::ProgramNotExecutable => 126,
-        _ => OURS,
+        _ => OWN_FAILURE,
     })
 }
 
@@ -45,7 +45,7 @@ pub async fn for_each<T>(items: &[T], action: impl AsyncFn(&T) -> Result<()>) ->
 }
 
 /// For what was found by a listing, and may have gone by itself since.
-pub fn unless_gone(result: sandtree_client::Result<()>) -> sandtree_client::Result<()> {
+pub fn ignore_not_found(result: sandtree_client::Result<()>) -> sandtree_client::Result<()> {
     match result {
         Err(error) if matches!(error.reason(), ErrorReason::SandboxNotFound | ErrorReason::SnapshotNotFound) => Ok(()),
         result => result,
@@ -73,6 +73,10 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
         }
         ErrorReason::PermissionDenied => "`sandtree tokens whoami` shows your role.",
         ErrorReason::QuotaExceeded => "`sandtree usage` shows the tenant's quotas, and what it holds.",
+        ErrorReason::TenantNotFound if std::env::var_os("SANDTREE_TENANT").is_some() => {
+            "Check SANDTREE_TENANT. With that unset, `sandtree tenants ls` lists the tenants."
+        }
+        ErrorReason::TenantNotFound => "`sandtree tenants ls` lists the tenants.",
         ErrorReason::TokenNotFound => "`sandtree tokens ls` lists the tokens.",
         ErrorReason::SecretNotFound => "`sandtree secrets ls` lists the secrets.",
         ErrorReason::ContextNotFound => "`sandtree contexts ls ID` lists the contexts.",
@@ -89,7 +93,7 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
              `sandtree rollback ID SNAPSHOT` goes back to a snapshot."
         }
         ErrorReason::HostFull => {
-            "Pause or remove sandboxes to free memory, and remove snapshots to free disk space.\n\
+            "Pause or remove sandboxes to free memory. Remove snapshots or run `sandtree prune` to free disk space.\n\
              `--max-wait` sets how long `create` and `fork` wait for memory."
         }
         ErrorReason::Incompatible => "`sandtree create --from SNAPSHOT --cold` boots its files.",

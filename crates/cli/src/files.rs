@@ -10,7 +10,7 @@ use sandtree_client::{
 };
 
 use crate::{
-    args::{self, Readable, Remote},
+    args::{self, ReadablePath, SandboxPath},
     failure, json, print,
 };
 
@@ -29,7 +29,7 @@ enum Command {
     Ls {
         /// In a sandbox or a snapshot
         #[arg(value_name = "ID:PATH", value_parser = args::readable)]
-        folder: Readable,
+        folder: ReadablePath,
         /// Print a JSON array
         #[arg(long)]
         json: bool,
@@ -38,7 +38,7 @@ enum Command {
     Stat {
         /// In a sandbox or a snapshot
         #[arg(value_name = "ID:PATH", value_parser = args::readable)]
-        file: Readable,
+        file: ReadablePath,
         /// Describe what a link points to
         #[arg(short = 'L', long)]
         follow: bool,
@@ -57,7 +57,7 @@ enum Command {
     /// Move or rename within a sandbox, as mv does
     Mv {
         #[arg(value_name = "ID:PATH", value_parser = args::remote)]
-        source: Remote,
+        source: SandboxPath,
         /// PATH or ID:PATH
         destination: String,
     },
@@ -87,7 +87,7 @@ enum Command {
     /// Print a line for each change in a folder
     Watch {
         #[arg(value_name = "ID:PATH", value_parser = args::remote)]
-        folder: Remote,
+        folder: SandboxPath,
         /// Watch the folders in it too
         #[arg(short, long)]
         recursive: bool,
@@ -100,11 +100,11 @@ enum Command {
 #[derive(clap::Args)]
 struct Paths {
     #[arg(required = true, value_name = "ID:PATH", value_parser = args::remote)]
-    paths: Vec<Remote>,
+    paths: Vec<SandboxPath>,
 }
 
 pub async fn run(client: &Client, Args { user, command }: Args) -> Result<ExitCode> {
-    let files = |at: &Remote| client.sandbox(&at.sandbox).files().user(user.clone().unwrap_or_default());
+    let files = |at: &SandboxPath| client.sandbox(&at.sandbox).files().user(user.clone().unwrap_or_default());
     match command {
         Command::Ls { folder, json } => {
             let (files, path) = folder.open(client, user);
@@ -113,7 +113,7 @@ pub async fn run(client: &Client, Args { user, command }: Args) -> Result<ExitCo
         Command::Stat { file, follow, json } => {
             let (files, path) = file.open(client, user);
             let info = if follow { files.stat_target(&path).await? } else { files.stat(&path).await? };
-            if json { print::json(&json::file(&info)) } else { print::line(describe(&info)) }?;
+            if json { print::message(&info) } else { print::line(describe(&info)) }?;
         }
         Command::Mv { source, destination } => rename(&files(&source), &source, destination).await?,
         Command::Watch { folder, recursive, json } => watch(&files(&folder), &folder.path, recursive, json).await?,
@@ -135,7 +135,7 @@ pub async fn run(client: &Client, Args { user, command }: Args) -> Result<ExitCo
 }
 
 impl Paths {
-    async fn each<T>(&self, call: impl AsyncFn(&Remote) -> sandtree_client::Result<T>) -> Result<ExitCode> {
+    async fn each<T>(&self, call: impl AsyncFn(&SandboxPath) -> sandtree_client::Result<T>) -> Result<ExitCode> {
         Ok(failure::for_each(&self.paths, async |at| Ok(call(at).await.map(drop)?)).await)
     }
 }
@@ -157,39 +157,43 @@ fn owner(file: &FileInfo) -> String {
     format!("{}:{}", or_number(&file.owner, file.uid), or_number(&file.group, file.gid))
 }
 
-fn modified(file: &FileInfo) -> String {
-    file.modify_time.map(|time| prost_types::Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
-}
-
 async fn list(files: &Files, path: &str, as_json: bool) -> Result<()> {
     let entries = match files.list(path).await {
         Err(error) if error.reason() == ErrorReason::NotAFolder => vec![files.stat(path).await?],
         entries => entries?,
     };
-    print::listing(&entries, as_json, json::file, ["KIND", "MODE", "OWNER", "SIZE", "MODIFIED", "NAME"], |file| {
+    print::listing(&entries, as_json, ["KIND", "MODE", "OWNER", "SIZE", "MODIFIED", "NAME"], |file| {
         let name = match file.kind() {
             FileKind::Link => format!("{} -> {}", name_of(&file.path), file.link_target),
             _ => name_of(&file.path).to_owned(),
         };
-        [json::file_kind(file), format!("{:04o}", file.mode), owner(file), file.size.to_string(), modified(file), name]
+        [
+            json::word(file.kind()),
+            format!("{:04o}", file.mode),
+            owner(file),
+            file.size.to_string(),
+            print::time(file.modify_time),
+            name,
+        ]
     })
 }
 
 fn describe(file: &FileInfo) -> String {
     let rows = [
         ("path", file.path.clone()),
-        ("kind", json::file_kind(file)),
+        ("kind", json::word(file.kind())),
         ("target", file.link_target.clone()),
         ("size", file.size.to_string()),
         ("mode", format!("{:04o}", file.mode)),
         ("owner", owner(file)),
-        ("modified", modified(file)),
+        ("modified", print::time(file.modify_time)),
     ];
     print::table(rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| [key.into(), value]))
 }
 
-async fn rename(files: &Files, source: &Remote, destination: String) -> Result<()> {
-    let mut to = args::remote(&destination).unwrap_or(Remote { sandbox: source.sandbox.clone(), path: destination });
+async fn rename(files: &Files, source: &SandboxPath, destination: String) -> Result<()> {
+    let mut to =
+        args::remote(&destination).unwrap_or(SandboxPath { sandbox: source.sandbox.clone(), path: destination });
     ensure!(to.sandbox == source.sandbox, "can't move between sandboxes; use `sandtree cp`, out and then in");
     if find(files, &to.path).await?.is_some_and(|found| found.kind() == FileKind::Folder) {
         to.path = format!("{}/{}", to.path.trim_end_matches('/'), name_of(&source.path));
@@ -203,10 +207,10 @@ async fn watch(files: &Files, path: &str, recursive: bool, as_json: bool) -> Res
     while let Some(events) = batches.try_next().await.context("the watch ended")? {
         for event in events {
             if as_json {
-                print::line(print::json_line(&json::file_event(&event)))?;
+                print::line(print::json_line(&json::message(&event)))?;
             } else {
                 let slash = if event.is_folder { "/" } else { "" };
-                print::line(format_args!("{} {}{slash}", json::file_event_kind(&event), print::escape(&event.path)))?;
+                print::line(format_args!("{} {}{slash}", json::word(event.kind()), print::escape(&event.path)))?;
             }
         }
     }

@@ -8,7 +8,7 @@ use sandtree_client::{
     proto::{Damage, damage::Subject},
 };
 
-use crate::{json, print};
+use crate::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub struct Args {
 pub async fn run(client: &Client, Args { json }: Args) -> Result<ExitCode> {
     let report = client.check_store().await?;
     if json {
-        print::json(&json::store_check(&report))?;
+        print::message(&report)?;
     } else {
         report.damage.iter().map(describe).try_for_each(print::line)?;
         let found = match report.damage.len() {

@@ -1,9 +1,12 @@
 //! The `sandtree` command. Results go to standard output, and everything else to standard error.
 //!
-//! `operate` runs a host. Every other module uses one, and only through `sandtree_client`.
+//! `sandtree_launcher` runs a host. Every module here uses one, and only through `sandtree_client`. The feature `server`
+//! holds all that needs a server crate; `make lint-rust` checks that nothing else does.
 
+#[cfg(feature = "server")]
 mod agent;
 mod args;
+#[cfg(feature = "server")]
 mod bench;
 mod build;
 mod code;
@@ -12,26 +15,29 @@ mod completions;
 mod copy;
 mod desktop;
 mod diff;
+mod disk;
 mod exec;
-mod faces;
+#[cfg(feature = "server")]
+mod exports;
 mod failure;
 mod files;
 mod fsck;
 mod json;
+#[cfg(feature = "server")]
 mod mcp;
 mod network;
 mod observe;
-mod operate;
 mod policies;
 mod ports;
 mod print;
-mod progress;
 mod sandboxes;
 mod secrets;
 mod signals;
 mod snapshots;
 mod sync;
+mod table;
 mod templates;
+mod tenants;
 mod tokens;
 mod tree;
 
@@ -45,12 +51,15 @@ use tokio::runtime::Builder;
 /// Linux machines that an agent can checkpoint, roll back and fork.
 #[derive(Parser)]
 #[command(name = "sandtree", version)]
+#[cfg_attr(not(feature = "server"), allow(clippy::large_enum_variant, reason = "there is only ever one"))]
 enum Cli {
+    #[cfg(feature = "server")]
     #[command(flatten)]
-    Operate(operate::Command),
+    Operate(sandtree_launcher::Command),
     #[command(flatten)]
     Use(Command),
     /// Measure this host's speed, beside Firecracker driven directly
+    #[cfg(feature = "server")]
     #[command(disable_help_flag = true)]
     Bench(bench::Args),
     /// Print a shell's script for completing commands and flags
@@ -66,12 +75,15 @@ enum Command {
     #[command(flatten)]
     Code(code::Command),
     /// Have a model do a coding task, rolling back its mistakes, and print the patch
+    #[cfg(feature = "server")]
     Agent(Box<agent::Args>),
     /// See a desktop's screen, and use its pointer and keyboard
     Desktop(desktop::Args),
+    #[cfg(feature = "server")]
     #[command(flatten)]
-    Faces(faces::Command),
+    Exports(exports::Command),
     /// Serve the Model Context Protocol on standard input and output
+    #[cfg(feature = "server")]
     Mcp(mcp::Args),
     /// Copy a file or folder into or out of a sandbox, or out of a snapshot
     Cp(copy::Args),
@@ -95,12 +107,17 @@ enum Command {
     Diff(diff::Args),
     /// Check everything in the store, and name what is damaged
     Fsck(fsck::Args),
+    #[command(flatten)]
+    Disk(disk::Command),
     /// List, remove, export and import snapshots
     #[command(subcommand)]
     Snapshots(snapshots::Command),
     /// Build, list, share, move and remove templates
     #[command(subcommand)]
     Templates(templates::Command),
+    /// Make, list and erase tenants, and change their quotas
+    #[command(subcommand)]
+    Tenants(tenants::Command),
     /// Make, list and revoke tokens
     #[command(subcommand)]
     Tokens(tokens::Command),
@@ -111,25 +128,27 @@ enum Command {
 fn main() -> ExitCode {
     let words: Vec<_> = env::args_os().skip(1).take(2).map(|word| word.to_string_lossy().into_owned()).collect();
     // These exit with a command's own code, so our failures need codes that programs leave alone.
-    let relays_code = matches!(
+    let relays_exit_code = matches!(
         words.iter().map(String::as_str).collect::<Vec<_>>()[..],
         ["exec" | "run", ..] | ["commands", "wait" | "attach"]
     );
     let result = match Cli::try_parse() {
-        Ok(Cli::Operate(command)) => operate::run(command),
+        #[cfg(feature = "server")]
+        Ok(Cli::Operate(command)) => sandtree_launcher::run(command),
         Ok(Cli::Use(command)) => run(command),
+        #[cfg(feature = "server")]
         Ok(Cli::Bench(args)) => bench::run(args),
         Ok(Cli::Completions { shell }) => completions::run(Cli::command(), shell),
         Err(usage) => {
             let _ = usage.print();
-            return ExitCode::from(match (usage.use_stderr(), relays_code) {
+            return ExitCode::from(match (usage.use_stderr(), relays_exit_code) {
                 (false, _) => 0,
                 (true, false) => 2,
-                (true, true) => failure::OURS,
+                (true, true) => failure::OWN_FAILURE,
             });
         }
     };
-    result.unwrap_or_else(|error| failure::exit(&error, relays_code))
+    result.unwrap_or_else(|error| failure::exit(&error, relays_exit_code))
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -146,9 +165,12 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Sandbox(command) => sandboxes::run(&client, command).await,
             Command::Exec(args) => exec::run(&client, args).await,
             Command::Code(command) => code::run(&client, command).await,
+            #[cfg(feature = "server")]
             Command::Agent(args) => agent::run(&client, *args).await,
             Command::Desktop(args) => desktop::run(&client, args).await,
-            Command::Faces(command) => faces::run(&client, command).await,
+            #[cfg(feature = "server")]
+            Command::Exports(command) => exports::run(&client, command).await,
+            #[cfg(feature = "server")]
             Command::Mcp(args) => signals::until_stopped(mcp::run(client, args)).await,
             Command::Cp(args) => signals::until_stopped(copy::run(&client, args)).await,
             Command::Sync(args) => signals::until_stopped(sync::run(&client, args)).await,
@@ -157,11 +179,13 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Tree(args) => tree::run(&client, args).await,
             Command::Diff(args) => diff::run(&client, args).await,
             Command::Fsck(args) => fsck::run(&client, args).await,
+            Command::Disk(command) => disk::run(&client, command).await,
             Command::Snapshots(command) => signals::until_stopped(snapshots::run(&client, command)).await,
             Command::Templates(command) => signals::until_stopped(templates::run(&client, command)).await,
             Command::Network(args) => network::run(&client, args).await,
             Command::Secrets(command) => signals::until_stopped(secrets::run(&client, command)).await,
             Command::Ports(command) => ports::run(&client, command).await,
+            Command::Tenants(command) => tenants::run(&client, command).await,
             Command::Tokens(command) => tokens::run(&client, command).await,
             Command::Observe(command) => observe::run(&client, command).await,
         }

@@ -31,13 +31,13 @@ pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
     let secrets = (args.no_secrets || !args.secret.is_empty()).then_some(args.secret);
     if args.policy.is_none() && secrets.is_none() {
         let now = sandbox.info().await?.network.unwrap_or_default();
-        if args.json { print::json(&json::network(&now)) } else { print::line(describe(&now)) }?;
+        if args.json { print::message(&now) } else { print::line(describe(&now)) }?;
         return Ok(ExitCode::SUCCESS);
     }
     let options = args.policy.into_iter().fold(UpdateOptions::default(), UpdateOptions::network_rules);
     let changed = sandbox.update(secrets.into_iter().fold(options, UpdateOptions::secrets)).await?;
     if args.json {
-        print::json(&json::network(&changed.network.unwrap_or_default()))?;
+        print::message(&changed.network.unwrap_or_default())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -30,7 +30,7 @@ pub struct Policies {
     no_wake: bool,
     /// Take a snapshot before each command, or after each that exits with 0
     #[arg(long, value_name = "WHEN")]
-    checkpoint: Option<When>,
+    checkpoint: Option<CheckpointWhen>,
     /// How many of those snapshots stay [at first: 10]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     keep: Option<u32>,
@@ -54,7 +54,7 @@ enum Action {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum When {
+enum CheckpointWhen {
     Before,
     AfterSuccess,
     Off,
@@ -70,12 +70,12 @@ impl From<Action> for ExpiryAction {
     }
 }
 
-impl From<When> for CheckpointMode {
-    fn from(when: When) -> Self {
+impl From<CheckpointWhen> for CheckpointMode {
+    fn from(when: CheckpointWhen) -> Self {
         match when {
-            When::Before => Self::BeforeCommand,
-            When::AfterSuccess => Self::AfterSuccess,
-            When::Off => Self::Unspecified,
+            CheckpointWhen::Before => Self::BeforeCommand,
+            CheckpointWhen::AfterSuccess => Self::AfterSuccess,
+            CheckpointWhen::Off => Self::Unspecified,
         }
     }
 }

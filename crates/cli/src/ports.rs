@@ -11,7 +11,7 @@ use clap::value_parser;
 use sandtree_client::{Client, PreviewOptions, Sandbox};
 use tokio::net::{TcpListener, lookup_host};
 
-use crate::{args, failure, json, print, signals};
+use crate::{args, failure, print, signals};
 
 /// A client or a guest that tries again and again would otherwise fill the terminal.
 const REPEAT_AFTER: Duration = Duration::from_secs(5);
@@ -73,7 +73,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
     match command {
         Command::Ports { id, json } => {
             let heads = ["PORT", "ADDRESS", "PID", "PROGRAM"];
-            print::listing(&client.sandbox(id).ports().await?, json, json::port, heads, |port| {
+            print::listing(&client.sandbox(id).ports().await?, json, heads, |port| {
                 let pid = if port.pid == 0 { String::new() } else { port.pid.to_string() };
                 let program = if port.reverse { "(forward --reverse)".into() } else { port.program.clone() };
                 [port.port.to_string(), port.address.clone(), pid, program]
@@ -89,7 +89,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             ensure!(lifetime != Some(Duration::ZERO), "a preview URL always expires, so --lifetime can't be 0");
             let options = lifetime.into_iter().fold(PreviewOptions::default(), PreviewOptions::lifetime);
             let preview = client.sandbox(id).preview_url(port, options).await?;
-            if json { print::json(&json::preview(&preview)) } else { print::line(print::escape(&preview.url)) }?;
+            if json { print::message(&preview) } else { print::line(print::escape(&preview.url)) }?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -124,15 +124,15 @@ async fn reverse(sandbox: &Sandbox, Route { address, local, port }: Route) -> Re
 
 fn reporter() -> impl FnMut(sandtree_client::Error) {
     let mut last: Option<Instant> = None;
-    let mut unsaid = 0;
+    let mut unreported = 0;
     move |error| {
-        if last.is_some_and(|said| said.elapsed() < REPEAT_AFTER) {
-            unsaid += 1;
+        if last.is_some_and(|reported| reported.elapsed() < REPEAT_AFTER) {
+            unreported += 1;
             return;
         }
-        let others = if unsaid == 0 { String::new() } else { format!(" (and {unsaid} more before it)") };
+        let others = if unreported == 0 { String::new() } else { format!(" (and {unreported} more before it)") };
         print::note(format_args!("a connection failed{others}: {}", failure::causes(&error.into())));
-        (last, unsaid) = (Some(Instant::now()), 0);
+        (last, unreported) = (Some(Instant::now()), 0);
     }
 }
 

@@ -14,6 +14,8 @@ use futures::TryStreamExt;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use prost_types::Timestamp;
 
+use crate::{json, table};
+
 /// Whoever was reading our output has gone, as `head` does. That is no failure to report.
 #[derive(Debug)]
 pub struct OutputClosed;
@@ -59,6 +61,11 @@ pub fn text(text: impl Display) -> Result<()> {
 /// A result as indented JSON.
 pub fn json(value: &serde_json::Value) -> Result<()> {
     line(escape_json(&format!("{value:#}")))
+}
+
+/// Any message of the public protocol, as indented JSON.
+pub fn message(message: &impl prost::Name) -> Result<()> {
+    json(&json::message(message))
 }
 
 pub fn json_line(value: &serde_json::Value) -> String {
@@ -154,33 +161,21 @@ impl Escaper {
 }
 
 /// Prints items as a JSON array or as a table.
-pub fn listing<T, const N: usize>(
+pub fn listing<T: prost::Name, const N: usize>(
     items: &[T],
     as_json: bool,
-    json: fn(&T) -> serde_json::Value,
     heads: [&str; N],
     row: impl Fn(&T) -> [String; N],
 ) -> Result<()> {
     if as_json {
-        return self::json(&items.iter().map(json).collect());
+        return self::json(&items.iter().map(json::message).collect());
     }
     line(table(std::iter::once(heads.map(String::from)).chain(items.iter().map(row))))
 }
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    /// One long cell should not push every row's next column off the screen.
-    const WIDEST: usize = 48;
     let cell = |text: String| if text.is_empty() { "-".into() } else { escape(&text) };
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(cell)).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST));
-    let padded = |row: &[String; N]| -> String {
-        let cells = row.iter().zip(widths).enumerate();
-        cells
-            .map(|(column, (cell, width))| if column + 1 == N { cell.clone() } else { format!("{cell:width$}  ") })
-            .collect()
-    };
-    rows.iter().map(padded).collect::<Vec<_>>().join("\n")
+    table::plain(&rows.into_iter().map(|row| row.map(cell)).collect::<Vec<_>>())
 }
 
 /// In UTC, to the second.

@@ -214,7 +214,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             // Standard output has only the commands.
             let left = undone.kept.take_if(|_| !json);
             report(&undone, json)?;
-            left.inspect(|left| note_left(&id, &left.id));
+            left.inspect(|left| note_how_to_redo(&id, &left.id));
         }
         Command::Renew { id, lifetime } => drop(client.sandbox(id).renew(lifetime).await?),
         Command::Update(update) => update.run(client).await?,
@@ -232,7 +232,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Rm { label, .. } if !label.is_empty() => {
             let ids: Vec<_> = client.sandboxes(labelled(label)).await?.into_iter().map(|found| found.id).collect();
             let remove = async |id: &String| {
-                failure::unless_gone(client.sandbox(id).delete().await).context(format!("can't remove {id}"))
+                failure::ignore_not_found(client.sandbox(id).delete().await).context(format!("can't remove {id}"))
             };
             return Ok(failure::for_each(&ids, remove).await);
         }
@@ -248,7 +248,9 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
 
 pub fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
     if as_json {
-        return print::json(&json::rolled_back(rolled_back));
+        let RolledBack { sandbox, kept, undone_commands, side_effects, .. } = rolled_back.clone();
+        let (sandbox, side_effects) = (Some(sandbox), Some(side_effects));
+        return print::message(&proto::UndoCommandResponse { sandbox, kept, undone_commands, side_effects });
     }
     rolled_back.kept.iter().try_for_each(|kept| print::line(&kept.id))?;
     rolled_back.undone_commands.iter().try_for_each(|command| print::line(print::escape(command)))?;
@@ -256,7 +258,7 @@ pub fn report(rolled_back: &RolledBack, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn note_left(sandbox: &str, snapshot: &str) {
+pub fn note_how_to_redo(sandbox: &str, snapshot: &str) {
     print::note(format_args!("to get back what was undone, run `sandtree rollback {sandbox} {snapshot}`"));
 }
 
@@ -266,11 +268,11 @@ fn labelled(labels: Vec<(String, String)>) -> SandboxFilter {
 
 fn list(sandboxes: &[proto::Sandbox], as_json: bool) -> Result<()> {
     let heads = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "NETWORK", "SNAPSHOT", "AGE", "EXPIRES", "LABELS"];
-    print::listing(sandboxes, as_json, json::sandbox, heads, |sandbox| {
+    print::listing(sandboxes, as_json, heads, |sandbox| {
         let size = sandbox.size.unwrap_or_default();
         [
             sandbox.id.clone(),
-            json::state(sandbox),
+            json::word(sandbox.state()),
             sandbox.template.clone(),
             size.cpus.to_string(),
             format!("{} MiB", size.memory_mib),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use sandtree_client::{Client, proto};
 use tokio::task::spawn_blocking;
 
-use crate::{exec::TerminalMode, failure, json, print};
+use crate::{exec::TerminalMode, failure, print};
 
 /// Far above the daemon's own limit, which it names itself. This one only stops an endless input.
 const MAX_INPUT_BYTES: u64 = 64 << 10;
@@ -65,15 +65,9 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             client.put_secret(secret, &value).await?;
         }
         Command::Ls { json } => {
-            print::listing(
-                &client.secrets().await?,
-                json,
-                json::secret,
-                ["NAME", "HEADER", "AGE", "HOSTS"],
-                |secret| {
-                    [secret.name.clone(), secret.header.clone(), print::age(secret.update_time), secret.hosts.join(",")]
-                },
-            )?;
+            print::listing(&client.secrets().await?, json, ["NAME", "HEADER", "AGE", "HOSTS"], |secret| {
+                [secret.name.clone(), secret.header.clone(), print::age(secret.update_time), secret.hosts.join(",")]
+            })?;
         }
         Command::Rm { names } => {
             let remove = async |name: &String| client.delete_secret(name).await.context(format!("can't remove {name}"));

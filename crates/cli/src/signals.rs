@@ -6,9 +6,9 @@ use anyhow::Result;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// From the moment that this exists, these signals no longer end the process by themselves.
-pub struct Stops(Vec<(i32, Signal)>);
+pub struct StopSignals(Vec<(i32, Signal)>);
 
-impl Stops {
+impl StopSignals {
     pub fn catch() -> Result<Self> {
         let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()];
         if !hangup_is_ignored() {
@@ -42,7 +42,7 @@ pub fn exit_code(signal: i32) -> ExitCode {
 
 /// Drops `work` at a signal, so that it removes its partial files.
 pub async fn until_stopped(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
-    let mut stops = Stops::catch()?;
+    let mut stops = StopSignals::catch()?;
     tokio::select! {
         result = work => result,
         signal = stops.next() => Ok(exit_code(signal)),

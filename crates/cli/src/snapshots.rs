@@ -56,12 +56,12 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Ls { id, label, commit, json } => {
             let filter = labelled(label).sandbox(id.unwrap_or_default()).git_commit(commit.unwrap_or_default());
             let heads = ["ID", "NAME", "PARENT", "KIND", "SANDBOX", "MEMORY", "DISK", "AGE"];
-            print::listing(&client.snapshots(filter).await?, json, json::snapshot, heads, |snapshot| {
+            print::listing(&client.snapshots(filter).await?, json, heads, |snapshot| {
                 [
                     snapshot.id.clone(),
                     snapshot.name.clone(),
                     snapshot.parent_id.clone(),
-                    json::snapshot_kind(snapshot),
+                    json::word(snapshot.kind()),
                     snapshot.sandbox_id.clone(),
                     HumanBytes(snapshot.memory_bytes).to_string(),
                     HumanBytes(snapshot.disk_bytes).to_string(),
@@ -88,7 +88,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Rm { label, .. } if !label.is_empty() => {
             let ids: Vec<_> = client.snapshots(labelled(label)).await?.into_iter().map(|found| found.id).collect();
             let remove = async |id: &String| {
-                failure::unless_gone(client.delete_snapshot(id).await).context(format!("can't remove {id}"))
+                failure::ignore_not_found(client.delete_snapshot(id).await).context(format!("can't remove {id}"))
             };
             Ok(failure::for_each(&ids, remove).await)
         }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use sandtree_client::Client;
 
-use crate::{build, failure, json, print};
+use crate::{build, failure, print};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,7 +49,7 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         }
         Command::Ls { json } => {
             let heads = ["NAME", "TENANT", "CPUS", "MEMORY", "DISK", "SHARED", "POOL", "AGE", "DESCRIPTION"];
-            print::listing(&client.templates().await?, json, json::template, heads, |template| {
+            print::listing(&client.templates().await?, json, heads, |template| {
                 let size = template.size.unwrap_or_default();
                 [
                     template.name.clone(),

@@ -38,11 +38,11 @@ pub enum Command {
 // An empty tenant or sandbox, as from a shell variable that is unset, would make a token with more rights than meant.
 #[derive(clap::Args)]
 pub struct Create {
-    /// A tenant needs no setting up [default: yours]
+    /// It is made if it doesn't exist [default: yours]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     tenant: Option<String>,
     /// viewer only reads, user works in its tenant, and admin operates the daemon
-    #[arg(long, default_value = "user", value_parser = |text: &str| args::choice(text, json::role))]
+    #[arg(long, default_value = "user", value_parser = args::choice::<Role>)]
     role: Role,
     /// It works on this sandbox alone, and ends with it
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
@@ -64,11 +64,11 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Ls { tenant, json } => {
             let tokens = client.tokens(TokenFilter::default().tenant(tenant.unwrap_or_default())).await?;
             let heads = ["ID", "TENANT", "ROLE", "SANDBOX", "CREATOR", "AGE", "EXPIRES", "DESCRIPTION"];
-            print::listing(&tokens, json, json::token, heads, |token| {
+            print::listing(&tokens, json, heads, |token| {
                 [
                     token.id.clone(),
                     token.tenant.clone(),
-                    json::role(token.role()),
+                    json::word(token.role()),
                     token.sandbox_id.clone(),
                     token.creator.clone(),
                     print::age(token.create_time),
@@ -78,10 +78,10 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             })?;
         }
         Command::Revoke { ids } => return Ok(failure::for_each(&ids, async |id| revoke(client, id).await).await),
-        Command::Whoami { json: true } => print::json(&json::caller(&client.caller().await?))?,
+        Command::Whoami { json: true } => print::message(&client.caller().await?)?,
         Command::Whoami { json: false } => {
             let caller = client.caller().await?;
-            let (role, expires) = (json::role(caller.role()), print::time_left(caller.expire_time));
+            let (role, expires) = (json::word(caller.role()), print::time_left(caller.expire_time));
             print::line(print::table([
                 ["SUBJECT", "TENANT", "ROLE", "SANDBOX", "EXPIRES"].map(String::from),
                 [caller.subject, caller.tenant, role, caller.sandbox_id, expires],
@@ -100,12 +100,12 @@ impl Create {
             .description(self.description.unwrap_or_default());
         let made = client.create_token(self.lifetime.into_iter().fold(options, TokenOptions::lifetime)).await?;
         if self.json {
-            let mut object = json::token(&made.token);
+            let mut object = json::message(&made.token);
             object["secret"] = made.secret.into();
             return print::json(&object);
         }
         print::line(&made.secret)?;
-        let (token, role) = (&made.token, json::role(made.token.role()));
+        let (token, role) = (&made.token, json::word(made.token.role()));
         print::note(format_args!("made {}, with the role {role} in the tenant {}", token.id, token.tenant));
         Ok(())
     }

@@ -263,3 +263,79 @@ fn rm_takes_the_ids_that_top_prints_for_all_tenants() {
     assert_eq!(seen.all().iter().map(|request| &request.sandbox_id).collect::<Vec<_>>(), ["sb-1", "sb-2"]);
     assert_eq!(server.header("sandtree-tenant")[2..], [Some("acme".into()), None]);
 }
+
+/// The words of each line.
+fn cells(table: &str) -> Vec<String> {
+    table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn an_update_of_a_tenant_sends_only_the_quotas_that_it_names() {
+    let quota =
+        Quota { sandboxes: Some(0), stored_mib: Some(2048), network: Some(HOSTILE.into()), ..Default::default() };
+    let tenant = Some(Tenant { name: "acme".into(), quota: Some(quota), ..Default::default() });
+    let (script, seen) =
+        noting::<UpdateTenantRequest, _>(Script::default(), "UpdateTenant", UpdateTenantResponse { tenant });
+    let server = script.serve();
+    for bad in ["", " --json", " --requests-per-second 0", " --network=", " --memory 1G"] {
+        assert_eq!(finish(&mut command(&server, &format!("tenants update acme{bad}"))).0, 2, "{bad}");
+    }
+    let table = run(&server, "tenants update acme --sandboxes 0 --stored 2048").0;
+    assert!(cells(&table)[1].starts_with("acme - 0 - 2.00 GiB - - "), "{table}");
+    let printed = run_json(&server, "tenants update acme --reset --json");
+    assert_eq!((&printed["quota"]["sandboxes"], &printed["quota"]["memory_mib"]), (&json!(0), &Value::Null));
+    let sent: Vec<_> = seen.all().into_iter().map(|request| (request.quota.unwrap(), request.reset)).collect();
+    let named = Quota { sandboxes: Some(0), stored_mib: Some(2048), ..Default::default() };
+    assert_eq!(sent, [(named, false), (Quota::default(), true)]);
+}
+
+#[test]
+fn a_tenant_is_erased_only_after_a_yes() {
+    let (script, seen) = noting::<DeleteTenantRequest, _>(Script::default(), "DeleteTenant", ());
+    let server = script.serve();
+    let (code, _, stderr) = finish(&mut command(&server, "tenants rm unasked"));
+    assert!(code == 1 && stderr.contains("--yes"), "{stderr}");
+    let terminal = openpty(None, None).unwrap();
+    let (mut keyboard, line) = (File::from(terminal.master), terminal.slave);
+    for (name, typed, expected) in [("enter", "\n", 1), ("no", "n\n", 1), ("end", "\x04", 1), ("agreed", "Y\n", 0)] {
+        keyboard.write_all(typed.as_bytes()).unwrap();
+        let (code, _, stderr) =
+            finish(command(&server, &format!("tenants rm {name}")).stdin(line.try_clone().unwrap()));
+        assert!(code == expected && stderr.contains(&format!("erases {name}")), "{stderr}");
+    }
+    run(&server, "tenants rm --yes one two");
+    assert_eq!(seen.all().iter().map(|request| &request.name).collect::<Vec<_>>(), ["agreed", "one", "two"]);
+}
+
+#[test]
+fn usage_and_df_keep_apart_what_is_stored_reserved_and_free() {
+    let stored_bytes = Some(Holding { used: 17 << 30, quota: Some(20 << 30) });
+    let usage =
+        vec![TenantUsage { tenant: "acme".into(), stored_bytes, reserved_bytes: 16 << 30, ..Default::default() }];
+    let tenant = |name: &str| TenantDiskUsage {
+        tenant: name.into(),
+        memory_bytes: 1,
+        disk_bytes: 2,
+        image_bytes: 4,
+        live_disk_bytes: 8,
+        output_bytes: 16,
+    };
+    let disk = GetDiskUsageResponse {
+        total_bytes: 1000,
+        free_bytes: 838,
+        tenants: vec![tenant("a"), tenant("b")],
+        runtime_bytes: 10,
+        cache_bytes: 20,
+        catalog_bytes: 30,
+        other_bytes: 40,
+    };
+    let script = noting::<(), _>(Script::default(), "ListUsage", ListUsageResponse { usage, ..Default::default() }).0;
+    let server = noting::<(), _>(script, "GetDiskUsage", disk).0.serve();
+    let table = cells(&run(&server, "usage").0);
+    assert!(table[0].contains("STORED RESERVED CHARGED"), "{table:?}");
+    assert!(table[1].contains(" 1.00 GiB 16.00 GiB 17.00 GiB of 20.00 GiB "), "{table:?}");
+    let printed = &run_json(&server, "usage --json")[0];
+    assert_eq!([&printed["stored_bytes"]["used"], &printed["reserved_bytes"]], [17u64 << 30, 16 << 30]);
+    let table = cells(&run(&server, "df").0);
+    assert_eq!([&table[1], &table[5]], ["a 1 B 2 B 4 B 8 B 16 B 31 B", "62 B 10 B 20 B 30 B 40 B 838 B 1000 B"]);
+}

@@ -1,13 +1,13 @@
 //! Making templates: from images, Dockerfiles and snapshots, and from other daemons' files.
 
 use std::{
-    fs::File,
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use bytes::Bytes;
+use sandtree_files::read_small_file;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -18,18 +18,7 @@ use crate::{
 };
 
 /// How long an export's sandbox stays, if this process dies.
-const LEFT_FOR: Duration = Duration::from_secs(24 * 3600);
-const DOCKERFILE_BYTES: u64 = 1 << 20;
-
-fn read_document(path: &Path) -> io::Result<Bytes> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(DOCKERFILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > DOCKERFILE_BYTES {
-        Err(io::Error::other("it is larger than 1 MiB"))
-    } else {
-        Ok(bytes.into())
-    }
-}
+const EXPORT_SANDBOX_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// For [`Client::build_template`]. Unless it is given a name, the template is a cached one, named after its content.
 #[derive(Clone, Debug)]
@@ -55,16 +44,16 @@ impl BuildOptions {
         Self::new(Source::Image(reference.into()), None)
     }
 
-    /// A Dockerfile on this machine, and the folder that it copies from, which is its own unless told. A file
+    /// A Dockerfile on this machine, and the folder that it copies from, which is its own by default. A file
     /// `NAME.dockerignore` beside the Dockerfile `NAME` takes the place of that folder's `.dockerignore`. It blocks.
     pub fn dockerfile_at(path: &Path, context: Option<PathBuf>) -> Result<Self> {
-        let text = read_document(path).map_err(Error::local("read", path))?;
+        let text = read_small_file(path).map_err(Error::local("read", path))?;
         let mut options =
             Self::dockerfile(text, context.unwrap_or_else(|| Path::new(".").join(path).with_file_name("")));
         let rules = path.with_added_extension("dockerignore");
-        options.spec.ignore_rules = match read_document(&rules) {
+        options.spec.ignore_rules = match read_small_file(&rules) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            read => Some(read.map_err(Error::local("read", &rules))?),
+            read => Some(read.map_err(Error::local("read", &rules))?.into()),
         };
         Ok(options)
     }
@@ -72,6 +61,11 @@ impl BuildOptions {
     /// A Dockerfile's text, and the folder that it copies from. For a file, use [`Self::dockerfile_at`].
     pub fn dockerfile(text: impl Into<Bytes>, context: impl Into<PathBuf>) -> Self {
         Self::new(Source::Dockerfile(text.into()), Some(context.into()))
+    }
+
+    /// Steps on a template, and the folder with the archives that they copy from.
+    pub fn steps(steps: proto::BuildSteps, archives: impl Into<PathBuf>) -> Self {
+        Self::new(Source::Steps(steps), Some(archives.into()))
     }
 
     fn new(from: Source, source: Option<PathBuf>) -> Self {
@@ -100,7 +94,7 @@ impl BuildOptions {
         self
     }
 
-    /// What RUN steps can reach. Unless told, nothing, and a step that tries to connect fails.
+    /// What RUN steps can reach. By default, nothing, and a step that tries to connect fails.
     pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
         self.spec.network = Some(policy.into());
         self
@@ -143,7 +137,7 @@ impl Client {
             while let Some(response) = self.0.check(responses.get_mut().message().await)? {
                 match response.event {
                     Some(Event::Template(template)) => return Ok(template),
-                    Some(Event::Progress(news)) => progress(news),
+                    Some(Event::Progress(update)) => progress(update),
                     Some(question) => {
                         let (root, requests) = (options.source.clone(), requests.clone());
                         tokio::task::spawn_blocking(move || source::answer(root.as_deref(), question, &requests));
@@ -153,7 +147,7 @@ impl Client {
             }
             Err(Error::Protocol("the build ended with no template".into()))
         };
-        self.0.repeat(attempt).await
+        self.0.retrying(attempt).await
     }
 
     /// The template, which is built first if it is missing and a recipe has its name. [`Self::create`] would do that
@@ -170,18 +164,19 @@ impl Client {
             while let Some(response) = self.0.check(responses.get_mut().message().await)? {
                 match response.event {
                     Some(Event::Template(template)) => return Ok(template),
-                    Some(Event::Progress(news)) => progress(news),
+                    Some(Event::Progress(update)) => progress(update),
                     None => {}
                 }
             }
             Err(Error::Protocol("the build ended with no template".into()))
         };
-        self.0.repeat(attempt).await
+        self.0.retrying(attempt).await
     }
 
     /// Writes a template, with its image and what runs in it, to one file. It is a snapshot's export.
     pub async fn export_template(&self, name: &str, file: &Path) -> Result<()> {
-        let sandbox = self.create(CreateOptions::template(name).lifetime(LEFT_FOR, ExpiryAction::Delete)).await?;
+        let sandbox =
+            self.create(CreateOptions::template(name).lifetime(EXPORT_SANDBOX_LIFETIME, ExpiryAction::Delete)).await?;
         let exported = async { self.export_snapshot(&sandbox.info().await?.snapshot_id, file).await }.await;
         exported.and(sandbox.delete().await)
     }

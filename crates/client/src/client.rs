@@ -5,7 +5,7 @@ use std::{fmt, path::Path};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus};
 
 use crate::{
-    Code, Config, CreateOptions, Raw, Result, Sandbox, SandboxFilter, SnapshotFilter,
+    Config, CreateOptions, Raw, Result, Sandbox, SandboxFilter, SnapshotFilter,
     connection::{Connection, call, list, request_id},
     error::required,
     proto::{self, import_image_request::Part},
@@ -52,12 +52,12 @@ impl Client {
     }
 
     pub async fn daemon(&self) -> Result<proto::GetDaemonResponse> {
-        call!(self.0, Harmless, daemon.get_daemon(proto::GetDaemonRequest {})).await
+        call!(self.0, Idempotent, daemon.get_daemon(proto::GetDaemonRequest {})).await
     }
 
     /// Pauses every sandbox, and has the daemon start no more VMs.
     pub async fn drain(&self) -> Result<proto::DrainResponse> {
-        call!(self.0, Harmless, daemon.drain(proto::DrainRequest {})).await
+        call!(self.0, Idempotent, daemon.drain(proto::DrainRequest {})).await
     }
 
     pub async fn create(&self, options: CreateOptions) -> Result<Sandbox> {
@@ -65,7 +65,7 @@ impl Client {
         if request.request_id.is_empty() {
             request.request_id = request_id();
         }
-        let response = call!(self.0, Harmless, sandboxes.create_sandbox(request)).await?;
+        let response = call!(self.0, Idempotent, sandboxes.create_sandbox(request)).await?;
         Ok(self.sandbox(required(response.sandbox)?.id))
     }
 
@@ -85,7 +85,7 @@ impl Client {
     /// By id or name.
     pub async fn snapshot(&self, snapshot: &str) -> Result<proto::Snapshot> {
         let request = proto::GetSnapshotRequest { snapshot: snapshot.into() };
-        required(call!(self.0, Harmless, snapshots.get_snapshot(request)).await?.snapshot)
+        required(call!(self.0, Idempotent, snapshots.get_snapshot(request)).await?.snapshot)
     }
 
     pub async fn snapshots(&self, filter: SnapshotFilter) -> Result<Vec<proto::Snapshot>> {
@@ -94,12 +94,12 @@ impl Client {
 
     pub async fn delete_snapshot(&self, snapshot: &str) -> Result<()> {
         let request = proto::DeleteSnapshotRequest { snapshot: snapshot.into() };
-        delete(&self.0, |raw| async move { raw.snapshots().delete_snapshot(request).await }).await
+        self.0.delete(|raw| async move { raw.snapshots().delete_snapshot(request).await }).await
     }
 
     pub async fn template(&self, name: &str) -> Result<proto::Template> {
         let request = proto::GetTemplateRequest { name: name.into() };
-        required(call!(self.0, Harmless, templates.get_template(request)).await?.template)
+        required(call!(self.0, Idempotent, templates.get_template(request)).await?.template)
     }
 
     pub async fn templates(&self) -> Result<Vec<proto::Template>> {
@@ -110,7 +110,7 @@ impl Client {
     /// Creates or replaces a template, and answers when it has booted.
     pub async fn put_template(&self, template: proto::Template) -> Result<proto::Template> {
         let request = proto::PutTemplateRequest { template: Some(template) };
-        required(call!(self.0, Harmless, templates.put_template(request)).await?.template)
+        required(call!(self.0, Idempotent, templates.put_template(request)).await?.template)
     }
 
     /// Lets every tenant use a template, or only its owner again. For an admin.
@@ -130,12 +130,12 @@ impl Client {
 
     pub async fn delete_template(&self, name: &str) -> Result<()> {
         let request = proto::DeleteTemplateRequest { name: name.into() };
-        delete(&self.0, |raw| async move { raw.templates().delete_template(request).await }).await
+        self.0.delete(|raw| async move { raw.templates().delete_template(request).await }).await
     }
 
     pub async fn image(&self, digest: &str) -> Result<proto::Image> {
         let request = proto::GetImageRequest { digest: digest.into() };
-        required(call!(self.0, Harmless, templates.get_image(request)).await?.image)
+        required(call!(self.0, Idempotent, templates.get_image(request)).await?.image)
     }
 
     /// Sends a root file system, which must have this digest: `sha256:` and its hash in hex.
@@ -144,7 +144,7 @@ impl Client {
         let attempt =
             || async {
                 let (file, _) = transfer::open(path).await?;
-                let parts = transfer::Parts {
+                let parts = transfer::UploadMessages {
                     first: None,
                     data: |data| proto::ImportImageRequest { part: Some(Part::Data(data)) },
                     last: |_| proto::ImportImageRequest { part: Some(Part::Digest(digest.into())) },
@@ -159,23 +159,14 @@ impl Client {
                 })
                 .await
             };
-        required(self.0.repeat(attempt).await?.image)
+        required(self.0.retrying(attempt).await?.image)
     }
 }
 
-/// If a repeated delete finds nothing, the attempt whose answer was lost did the work.
-pub(crate) async fn delete<A, F>(connection: &Connection, send: impl FnOnce(Raw) -> F + Clone) -> Result<()>
-where
-    F: Future<Output = Result<A, tonic::Status>>,
-{
-    let (mut retry, mut sent_before) = (connection.retry(), false);
-    loop {
-        let Err(error) = connection.check(send.clone()(connection.raw()).await) else { return Ok(()) };
-        if sent_before && error.code() == Code::NotFound {
-            return Ok(());
-        }
-        sent_before |= !error.did_nothing();
-        retry.after(error).await?;
+impl Sandbox {
+    /// A client that acts in its tenant.
+    pub fn client(&self) -> Client {
+        Client(self.connection.clone())
     }
 }
 

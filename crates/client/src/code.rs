@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use crate::{
-    CellStatus, Command, Error, Result, Sandbox, Stream, client,
+    CellStatus, Command, Error, Result, Sandbox, Stream,
     connection::{call, request_id},
     error::required,
     options::wire_duration,
@@ -15,7 +15,7 @@ use crate::{
 
 const SIGINT: i32 = 2;
 
-/// A cell to run. Unless told, it runs in the default context of the template's language.
+/// A cell to run. With no context, it runs in that of the template's language.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CodeOptions(proto::RunCodeRequest);
@@ -174,7 +174,7 @@ impl Sandbox {
         if request.request_id.is_empty() {
             request.request_id = request_id();
         }
-        let mut responses = self.connection.lasting(
+        let mut responses = self.connection.resuming_stream(
             request,
             |raw, request| async move { raw.code().run_code(request).await },
             |request, response| request.offset = response.offset,
@@ -191,22 +191,22 @@ impl Sandbox {
     pub async fn create_context(&self, name: &str, language: &str, cwd: &str) -> Result<proto::Context> {
         let (sandbox_id, name, language, cwd) = (self.id().into(), name.into(), language.into(), cwd.into());
         let request = proto::CreateContextRequest { sandbox_id, name, language, cwd };
-        required(call!(self.connection, Harmless, code.create_context(request)).await?.context)
+        required(call!(self.connection, Idempotent, code.create_context(request)).await?.context)
     }
 
     pub async fn contexts(&self) -> Result<Vec<proto::Context>> {
         let request = proto::ListContextsRequest { sandbox_id: self.id().into() };
-        Ok(call!(self.connection, Harmless, code.list_contexts(request)).await?.contexts)
+        Ok(call!(self.connection, Idempotent, code.list_contexts(request)).await?.contexts)
     }
 
     /// Drops its state, and ends the cell that it is running.
     pub async fn restart_context(&self, name: &str) -> Result<proto::Context> {
         let request = proto::RestartContextRequest { sandbox_id: self.id().into(), name: name.into() };
-        required(call!(self.connection, Harmless, code.restart_context(request)).await?.context)
+        required(call!(self.connection, Idempotent, code.restart_context(request)).await?.context)
     }
 
     pub async fn delete_context(&self, name: &str) -> Result<()> {
         let request = proto::DeleteContextRequest { sandbox_id: self.id().into(), name: name.into() };
-        client::delete(&self.connection, |raw| async move { raw.code().delete_context(request).await }).await
+        self.connection.delete(|raw| async move { raw.code().delete_context(request).await }).await
     }
 }

@@ -40,7 +40,7 @@ impl Command {
 
     pub async fn info(&self) -> Result<proto::Command> {
         let request = proto::GetCommandRequest { command: self.target() };
-        required(call!(self.connection, Harmless, commands.get_command(request)).await?.command)
+        required(call!(self.connection, Idempotent, commands.get_command(request)).await?.command)
     }
 
     /// Answers when the command has ended.
@@ -84,7 +84,7 @@ impl Command {
             let chunk = data.split_to(data.len().min(MAX_CHUNK_BYTES));
             let end = offset.saturating_add(chunk.len() as u64);
             let request = proto::WriteInputRequest { command: self.target(), offset: Some(offset), data: chunk, close };
-            offset = call!(self.connection, Harmless, commands.write_input(request)).await?.next_offset;
+            offset = call!(self.connection, Idempotent, commands.write_input(request)).await?.next_offset;
             if offset < end {
                 return Err(Error::Protocol(format!("it took input up to byte {offset} of {end}")));
             }
@@ -98,19 +98,19 @@ impl Command {
     /// Sends a Linux signal to the command's process group.
     pub async fn signal(&self, signal: i32) -> Result<()> {
         let request = proto::SignalCommandRequest { command: self.target(), signal };
-        call!(self.connection, Harmful, commands.signal_command(request)).await.map(drop)
+        call!(self.connection, NotIdempotent, commands.signal_command(request)).await.map(drop)
     }
 
     /// Ends the whole process tree, a service's too, and answers when it is gone.
     pub async fn kill(&self) -> Result<proto::Command> {
         let request = proto::KillCommandRequest { command: self.target() };
-        required(call!(self.connection, Harmless, commands.kill_command(request)).await?.command)
+        required(call!(self.connection, Idempotent, commands.kill_command(request)).await?.command)
     }
 
     pub async fn resize(&self, rows: u32, columns: u32) -> Result<()> {
         let size = Some(proto::TerminalSize { rows, columns });
         let request = proto::ResizeTerminalRequest { command: self.target(), size };
-        call!(self.connection, Harmless, commands.resize_terminal(request)).await.map(drop)
+        call!(self.connection, Idempotent, commands.resize_terminal(request)).await.map(drop)
     }
 }
 

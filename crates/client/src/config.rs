@@ -31,7 +31,7 @@ pub struct Config {
 }
 
 #[derive(serde::Deserialize)]
-struct Saved {
+struct ClientFile {
     url: String,
     token: String,
     ca_file: Option<PathBuf>,
@@ -109,7 +109,7 @@ impl Config {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::NoDaemon { home: home.into() }),
             text => text.map_err(Error::local("read", &path))?,
         };
-        let saved: Saved = serde_json::from_slice(&text).map_err(Error::local("understand", &path))?;
+        let saved: ClientFile = serde_json::from_slice(&text).map_err(Error::local("understand", &path))?;
         Ok(Self { ca_file: saved.ca_file.map(|file| home.join(file)), ..Self::new(saved.url, saved.token) })
     }
 

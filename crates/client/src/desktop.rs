@@ -26,14 +26,14 @@ fn point((x, y): (u32, u32)) -> Point {
 impl Desktop {
     pub async fn screenshot(&self) -> Result<proto::GetScreenshotResponse> {
         let request = proto::GetScreenshotRequest { sandbox_id: self.0.id().into() };
-        call!(self.0.connection, Harmless, desktop.get_screenshot(request)).await
+        call!(self.0.connection, Idempotent, desktop.get_screenshot(request)).await
     }
 
     /// Runs actions in order, as one command.
     pub async fn send(&self, actions: impl IntoIterator<Item = Kind>) -> Result<()> {
         let actions = actions.into_iter().map(|kind| proto::InputAction { kind: Some(kind) }).collect();
         let request = proto::SendInputRequest { request_id: request_id(), sandbox_id: self.0.id().into(), actions };
-        call!(self.0.connection, Harmless, desktop.send_input(request)).await.map(drop)
+        call!(self.0.connection, Idempotent, desktop.send_input(request)).await.map(drop)
     }
 
     pub async fn move_to(&self, to: (u32, u32)) -> Result<()> {

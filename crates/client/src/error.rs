@@ -11,8 +11,6 @@ use sandtree_proto::v1::{ERROR_DOMAIN, ERROR_REASON_PREFIX, ErrorReason};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::tls;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Messages can quote text that a guest chose: escape them before they reach a terminal.
@@ -130,7 +128,7 @@ impl Error {
     }
 
     /// The request is known to have had no effect, and may do better later.
-    pub(crate) fn did_nothing(&self) -> bool {
+    pub(crate) fn had_no_effect(&self) -> bool {
         matches!(self, Self::Unreachable { sent: false, .. }) || self.reason() == ErrorReason::RateLimited
     }
 
@@ -153,8 +151,13 @@ impl Error {
     }
 }
 
+/// The server answered, but not as one that we can trust with a token. Trying again won't help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct TlsRefusal(pub String);
+
 fn is_tls_refusal(cause: &(dyn std::error::Error + 'static)) -> bool {
-    cause.downcast_ref().and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<tls::Refusal>())
+    cause.downcast_ref().and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<TlsRefusal>())
 }
 
 /// A field that the protocol promises.

@@ -13,7 +13,7 @@ use crate::{
     limits::{MAX_DOWNLOAD_BYTES, MAX_READ_BYTES},
     pack,
     proto::{self, FileInfo, upload_folder_request, write_file_request},
-    transfer::{self, Destination, Parts},
+    transfer::{self, Destination, UploadMessages},
     unpack,
 };
 
@@ -39,7 +39,7 @@ impl Files {
         self
     }
 
-    /// The most that one read or download accepts from the guest. Unless told, 1 GiB for `read` and 64 GiB otherwise.
+    /// The most that one read or download accepts from the guest. By default, 1 GiB for `read` and 64 GiB otherwise.
     #[must_use]
     pub fn limit_bytes(self, limit: u64) -> Self {
         Self { limit_bytes: Some(limit), ..self }
@@ -59,13 +59,13 @@ impl Files {
     /// Describes a link itself, not what it points to.
     pub async fn stat(&self, path: &str) -> Result<FileInfo> {
         let request = proto::StatFileRequest { file: self.at(path), follow_links: false };
-        required(call!(self.connection, Harmless, files.stat_file(request)).await?.info)
+        required(call!(self.connection, Idempotent, files.stat_file(request)).await?.info)
     }
 
     /// Describes what a link points to.
     pub async fn stat_target(&self, path: &str) -> Result<FileInfo> {
         let request = proto::StatFileRequest { file: self.at(path), follow_links: true };
-        required(call!(self.connection, Harmless, files.stat_file(request)).await?.info)
+        required(call!(self.connection, Idempotent, files.stat_file(request)).await?.info)
     }
 
     /// One folder's entries, sorted by name. The guest chose their paths.
@@ -74,16 +74,16 @@ impl Files {
         list!(self.connection, files.list_folder(request).entries)
     }
 
-    /// Makes parent folders too. A folder that exists is no error. The mode is 0755 unless told.
+    /// Makes parent folders too. A folder that exists is no error. The mode is 0755 by default.
     pub async fn make_folder(&self, path: &str, mode: Option<u32>) -> Result<FileInfo> {
         let request = proto::MakeFolderRequest { folder: self.at(path), mode };
-        required(call!(self.connection, Harmless, files.make_folder(request)).await?.info)
+        required(call!(self.connection, Idempotent, files.make_folder(request)).await?.info)
     }
 
     /// Replaces a file at the destination.
     pub async fn rename(&self, path: &str, destination: &str) -> Result<FileInfo> {
         let request = proto::MoveFileRequest { file: self.at(path), destination: destination.into() };
-        required(call!(self.connection, Harmful, files.move_file(request)).await?.info)
+        required(call!(self.connection, NotIdempotent, files.move_file(request)).await?.info)
     }
 
     /// Removes a file, a link or an empty folder.
@@ -96,30 +96,30 @@ impl Files {
     pub async fn remove_expecting(&self, path: &str, sha256: &str) -> Result<()> {
         let request =
             proto::RemoveFileRequest { file: self.at(path), recursive: false, expected_sha256: sha256.into() };
-        call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
+        call!(self.connection, NotIdempotent, files.remove_file(request)).await.map(drop)
     }
 
     /// Removes a folder with all that is in it, or a file.
     pub async fn remove_all(&self, path: &str) -> Result<()> {
         let request = proto::RemoveFileRequest { file: self.at(path), recursive: true, ..Default::default() };
-        call!(self.connection, Harmful, files.remove_file(request)).await.map(drop)
+        call!(self.connection, NotIdempotent, files.remove_file(request)).await.map(drop)
     }
 
     pub async fn set_mode(&self, path: &str, mode: u32) -> Result<FileInfo> {
         let request = proto::SetFileAttributesRequest { file: self.at(path), mode: Some(mode), owner: String::new() };
-        required(call!(self.connection, Harmless, files.set_file_attributes(request)).await?.info)
+        required(call!(self.connection, Idempotent, files.set_file_attributes(request)).await?.info)
     }
 
     /// `USER`, `USER:GROUP` or `:GROUP`, by name or number.
     pub async fn set_owner(&self, path: &str, owner: &str) -> Result<FileInfo> {
         let request = proto::SetFileAttributesRequest { file: self.at(path), mode: None, owner: owner.into() };
-        required(call!(self.connection, Harmless, files.set_file_attributes(request)).await?.info)
+        required(call!(self.connection, Idempotent, files.set_file_attributes(request)).await?.info)
     }
 
     /// Answers when the watch is in place. A broken connection ends the stream with an error, since events were lost.
     pub async fn watch(&self, path: &str, recursive: bool) -> Result<Stream<Vec<proto::FileEvent>>> {
         let request = proto::WatchFolderRequest { folder: self.at(path), recursive };
-        let mut messages = call!(self.connection, Harmless, files.watch_folder(request)).await?;
+        let mut messages = call!(self.connection, Idempotent, files.watch_folder(request)).await?;
         required(self.connection.check(messages.message().await)?)?;
         Ok(self.connection.stream(messages, |message| message.events))
     }
@@ -134,12 +134,12 @@ impl Files {
             }
             Ok(data)
         };
-        self.connection.repeat(attempt).await
+        self.connection.retrying(attempt).await
     }
 
     /// A file or a range of it. A broken connection ends the stream with an error: the file may have changed since.
     pub async fn read_stream(&self, path: &str, options: ReadOptions) -> Result<Stream<Bytes>> {
-        self.connection.repeat(|| self.open(path, options.clone(), MAX_DOWNLOAD_BYTES)).await
+        self.connection.retrying(|| self.open(path, options.clone(), MAX_DOWNLOAD_BYTES)).await
     }
 
     async fn open(&self, path: &str, options: ReadOptions, default_limit: u64) -> Result<Stream<Bytes>> {
@@ -152,7 +152,7 @@ impl Files {
         transfer::limited(chunks, self.limit_bytes.unwrap_or(default_limit))
     }
 
-    /// Makes parent folders, follows links, and lands whole or not at all.
+    /// Makes parent folders, follows links, and writes the file whole or not at all.
     pub async fn write(&self, path: &str, data: impl Into<Bytes>) -> Result<FileInfo> {
         self.write_with(path, data, WriteOptions::default()).await
     }
@@ -160,7 +160,7 @@ impl Files {
     pub async fn write_with(&self, path: &str, data: impl Into<Bytes>, options: WriteOptions) -> Result<FileInfo> {
         let data = data.into();
         let sized = self.expecting_bytes(data.len() as u64);
-        self.connection.repeat(|| sized.send_file(path, stream::iter([Ok(data.clone())]), options.mode)).await
+        self.connection.retrying(|| sized.send_file(path, stream::iter([Ok(data.clone())]), options.mode)).await
     }
 
     /// Writes all that `reader` gives. If it fails, nothing is written. There is no retry, as it can't be read twice.
@@ -176,7 +176,7 @@ impl Files {
     ) -> Result<FileInfo> {
         use write_file_request::Part;
         let header = proto::WriteFileHeader { file: self.at(path), mode, expected_bytes: self.expected_bytes };
-        let parts = Parts {
+        let parts = UploadMessages {
             first: Some(proto::WriteFileRequest { part: Some(Part::Header(header)) }),
             data: |data| proto::WriteFileRequest { part: Some(Part::Data(data)) },
             last: |total| proto::WriteFileRequest { part: Some(Part::TotalBytes(total)) },
@@ -196,18 +196,18 @@ impl Files {
                 .send_file(path, transfer::file_chunks(file, local), Some(metadata.permissions().mode() & 0o777))
                 .await
         };
-        self.connection.repeat(attempt).await
+        self.connection.retrying(attempt).await
     }
 
-    /// Copies a file out, with its permission bits. It lands whole or not at all, and replaces a link at `local`
+    /// Copies a file out, with its permission bits. It is written whole or not at all, and replaces a link at `local`
     /// without following it. The folder of `local` must exist.
     pub async fn download_file(&self, path: &str, local: &Path) -> Result<FileInfo> {
         let destination = Destination::check(local).await?;
         let info = self.stat_target(path).await?;
         let attempt = || async {
-            destination.land(self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?, info.mode).await
+            destination.persist(self.open(path, ReadOptions::default(), MAX_DOWNLOAD_BYTES).await?, info.mode).await
         };
-        self.connection.repeat(attempt).await?;
+        self.connection.retrying(attempt).await?;
         Ok(info)
     }
 
@@ -215,7 +215,7 @@ impl Files {
     /// Pipes, sockets and devices are left out.
     pub async fn upload_folder(&self, local: &Path, path: &str) -> Result<()> {
         let sized = self.expecting_bytes(pack::size(local.to_owned()).await);
-        self.connection.repeat(|| sized.send_archive(path, pack::folder(local.to_owned()), false)).await
+        self.connection.retrying(|| sized.send_archive(path, pack::folder(local.to_owned()), false)).await
     }
 
     /// Unpacks a tar archive into `path`. There is no retry, as it can't be read twice.
@@ -235,7 +235,7 @@ impl Files {
         keep_owners: bool,
     ) -> Result<()> {
         use upload_folder_request::Part;
-        let parts = Parts {
+        let parts = UploadMessages {
             first: Some(proto::UploadFolderRequest {
                 part: self.at(path).map(Part::Folder),
                 keep_owners,
@@ -250,19 +250,19 @@ impl Files {
 
     /// Copies a folder's contents into `local`, which is made if need be, keeping links, modes and times.
     /// Whatever the guest sends, nothing outside `local` is touched, and no setuid bit or device is made.
-    /// Each file lands whole; after an error, the files before it stay.
+    /// Each file is written whole; after an error, the files before it stay.
     pub async fn download_folder(&self, path: &str, local: &Path) -> Result<()> {
-        self.connection.repeat(|| async { unpack::stream(self.open_archive(path, false).await?, local).await }).await
+        self.connection.retrying(|| async { unpack::stream(self.open_archive(path, false).await?, local).await }).await
     }
 
     /// A folder's contents as a tar archive. The guest wrote it: treat it as hostile.
     pub async fn download_archive(&self, path: &str) -> Result<Stream<Bytes>> {
-        self.connection.repeat(|| self.open_archive(path, false)).await
+        self.connection.retrying(|| self.open_archive(path, false)).await
     }
 
     /// A tar archive of one regular file, which unlike [`Self::read`] has its capabilities. Links are followed.
     pub async fn download_file_archive(&self, path: &str) -> Result<Stream<Bytes>> {
-        self.connection.repeat(|| self.open_archive(path, true)).await
+        self.connection.retrying(|| self.open_archive(path, true)).await
     }
 
     async fn open_archive(&self, path: &str, allow_file: bool) -> Result<Stream<Bytes>> {

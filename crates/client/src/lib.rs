@@ -1,6 +1,6 @@
 //! Rust client for Sandtree.
 //!
-//! This crate owns finding the daemon, retrying, resuming streams, and landing what a guest sends on the local disk
+//! This crate owns finding the daemon, retrying, resuming streams, and writing what a guest sends to the local disk
 //! safely. It knows only the public protocol, and nothing of how the daemon works.
 //!
 //! ```no_run
@@ -33,6 +33,7 @@ mod command;
 mod config;
 mod connection;
 mod crash;
+mod credentials;
 mod desktop;
 mod downloads;
 mod error;
@@ -47,10 +48,12 @@ mod output;
 mod pack;
 mod ports;
 mod raw;
+mod retry;
 mod rollback;
 mod sandbox;
 mod snapshots;
 mod source;
+mod tenants;
 mod tls;
 mod tokens;
 mod transfer;
@@ -65,8 +68,8 @@ pub use client::Client;
 pub use code::{Cell, CellEvent, CodeOptions, Execution};
 pub use command::Command;
 pub use config::{Config, SYSTEM_HOME, home};
-pub use connection::Transport;
 pub use crash::describe_recovery;
+pub use credentials::Transport;
 pub use desktop::Desktop;
 pub use downloads::guard_downloads;
 pub use error::{Error, Fault, Result};

@@ -36,11 +36,11 @@ struct Temporary {
     folder: OwnedFd,
     name: String,
     destination: OsString,
-    landed: bool,
+    persisted: bool,
 }
 
 impl LocalFolder {
-    /// How the names of files that have not landed yet start.
+    /// How the names of files that are still being written start.
     pub const TEMPORARY_PREFIX: &str = ".sandtree-part-";
 
     /// The caller chose `path`, so links in it are followed.
@@ -79,7 +79,7 @@ impl LocalFolder {
     pub fn symlink(&self, target: &Path, path: &Path) -> io::Result<()> {
         let link = self.temporary(path)?;
         unistd::symlinkat(target, &link.folder, link.name.as_str())?;
-        link.land()
+        link.persist()
     }
 
     pub(crate) fn hard_link(&self, existing: &Path, path: &Path) -> io::Result<()> {
@@ -111,7 +111,7 @@ impl LocalFolder {
     fn temporary(&self, path: &Path) -> io::Result<Temporary> {
         let (folder, destination) = self.parent(path, true)?;
         let name = format!("{}{:016x}", Self::TEMPORARY_PREFIX, rand::random::<u64>());
-        Ok(Temporary { folder, name, destination: destination.into(), landed: false })
+        Ok(Temporary { folder, name, destination: destination.into(), persisted: false })
     }
 
     /// Opens the folder that holds `path`, or makes it, and gives the last name.
@@ -150,9 +150,9 @@ impl PendingFile {
     }
 
     /// Gives the file its mode and its name.
-    pub fn land(self, mode: u32) -> io::Result<()> {
+    pub fn persist(self, mode: u32) -> io::Result<()> {
         self.file.set_permissions(Permissions::from_mode(mode & 0o777))?;
-        self.name.land()
+        self.name.persist()
     }
 }
 
@@ -161,16 +161,16 @@ impl Temporary {
         Ok(fcntl::renameat(&self.folder, self.name.as_str(), &self.folder, self.destination.as_os_str())?)
     }
 
-    fn land(mut self) -> io::Result<()> {
+    fn persist(mut self) -> io::Result<()> {
         self.rename()?;
-        self.landed = true;
+        self.persisted = true;
         Ok(())
     }
 }
 
 impl Drop for Temporary {
     fn drop(&mut self) {
-        if !self.landed {
+        if !self.persisted {
             let _ = unistd::unlinkat(&self.folder, self.name.as_str(), UnlinkatFlags::NoRemoveDir);
         }
     }

@@ -4,7 +4,6 @@ use std::str::FromStr;
 
 use crate::{
     Client, Error, Result,
-    client::delete,
     connection::{call, list},
     error::required,
     proto::{self, NetworkMode},
@@ -69,7 +68,7 @@ impl Client {
     /// Creates or replaces a secret. `value` is the whole header's, such as `Bearer abc123`. No call gives it back.
     pub async fn put_secret(&self, secret: proto::Secret, value: &str) -> Result<proto::Secret> {
         let request = proto::PutSecretRequest { secret: Some(secret), value: value.into() };
-        required(call!(self.0, Harmless, secrets.put_secret(request)).await?.secret)
+        required(call!(self.0, Idempotent, secrets.put_secret(request)).await?.secret)
     }
 
     pub async fn secrets(&self) -> Result<Vec<proto::Secret>> {
@@ -80,7 +79,7 @@ impl Client {
     /// Sandboxes whose policies name it go on without it.
     pub async fn delete_secret(&self, name: &str) -> Result<()> {
         let request = proto::DeleteSecretRequest { name: name.into() };
-        delete(&self.0, |raw| async move { raw.secrets().delete_secret(request).await }).await
+        self.0.delete(|raw| async move { raw.secrets().delete_secret(request).await }).await
     }
 }
 

@@ -166,7 +166,7 @@ impl Client {
         let pages = stream::try_unfold(start, |(connection, filter)| async move {
             let Some(AuditFilter { mut request, limit }) = filter else { return Ok(None) };
             request.page_size = limit.unwrap_or(PAGE_SIZE).min(PAGE_SIZE);
-            let page = call!(connection, Harmless, operations.list_audit_entries(request.clone())).await?;
+            let page = call!(connection, Idempotent, operations.list_audit_entries(request.clone())).await?;
             if !page.next_page_token.is_empty() && page.next_page_token == request.page_token {
                 return Err(Error::Protocol("its pages of the audit log don't advance".into()));
             }
@@ -181,7 +181,7 @@ impl Client {
     /// Answers when the watch is in place, and then gives events in batches, of which the first may be empty. After a
     /// break it reads on from its cursor; a batch says if events were `missed`.
     pub async fn events(&self, filter: EventFilter) -> Result<Stream<proto::WatchEventsResponse>> {
-        let mut batches = self.0.lasting(
+        let mut batches = self.0.resuming_stream(
             filter.0,
             |raw, request| async move { raw.operations().watch_events(request).await },
             |request, batch| request.cursor.clone_from(&batch.cursor),
@@ -193,7 +193,7 @@ impl Client {
     /// What each sandbox uses, and when that was read. It wakes nothing.
     pub async fn stats(&self, filter: StatsFilter) -> Result<proto::ListSandboxStatsResponse> {
         let request = proto::ListSandboxStatsRequest { page_size: PAGE_SIZE, ..filter.0 };
-        let mut all = call!(self.0, Harmless, operations.list_sandbox_stats(request.clone())).await?;
+        let mut all = call!(self.0, Idempotent, operations.list_sandbox_stats(request.clone())).await?;
         if !all.next_page_token.is_empty() {
             let page_token = std::mem::take(&mut all.next_page_token);
             let request = proto::ListSandboxStatsRequest { page_token, ..request };

@@ -54,7 +54,7 @@ impl CreateOptions {
         self
     }
 
-    /// A [`Network`](crate::Network). Unless told it is none, whatever the snapshot's sandbox had.
+    /// A [`Network`](crate::Network). By default it is none, whatever the snapshot's sandbox had.
     pub fn network(mut self, policy: impl Into<proto::NetworkPolicy>) -> Self {
         self.0.network = Some(policy.into());
         self
@@ -78,7 +78,7 @@ impl CreateOptions {
         self
     }
 
-    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. Unless told, the daemon's
+    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. By default, the daemon's
     /// settings say how long.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.0.max_wait = wire_duration(wait);
@@ -136,7 +136,7 @@ impl ForkOptions {
         self
     }
 
-    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. Unless told, the daemon's
+    /// On a full host, waits its turn for this long, up to an hour. Zero fails at once. By default, the daemon's
     /// settings say how long.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.0.max_wait = wire_duration(wait);

@@ -11,9 +11,10 @@ use tonic::Streaming;
 use crate::{
     Error, Result, RunResult, Stream,
     capture::Capture,
-    connection::{Connection, Retry},
+    connection::Connection,
     error::required,
     proto::{self, OutputStream, read_output_response, run_command_response},
+    retry::Retry,
 };
 
 #[derive(Clone, Debug, PartialEq)]

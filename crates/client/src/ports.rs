@@ -26,7 +26,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct PreviewOptions(proto::CreatePreviewUrlRequest);
 
 impl PreviewOptions {
-    /// An hour unless told.
+    /// An hour by default.
     pub fn lifetime(mut self, lifetime: Duration) -> Self {
         self.0.lifetime = wire_duration(lifetime);
         self
@@ -37,7 +37,7 @@ impl Sandbox {
     /// The TCP ports that the guest listens on. The guest chose the programs' names.
     pub async fn ports(&self) -> Result<Vec<proto::ListeningPort>> {
         let request = proto::ListPortsRequest { sandbox_id: self.id().into() };
-        Ok(call!(self.connection, Harmless, ports.list_ports(request)).await?.ports)
+        Ok(call!(self.connection, Idempotent, ports.list_ports(request)).await?.ports)
     }
 
     /// Connects to the server on this port, whichever of the guest's addresses it is bound to.
@@ -58,15 +58,15 @@ impl Sandbox {
         loop {
             tokio::select! {
                 accepted = listener.accept(), if open.len() < MAX_FORWARDED => match accepted {
-                    Ok((socket, _)) => drop(open.spawn(self.clone().carry(socket, port))),
+                    Ok((socket, _)) => drop(open.spawn(self.clone().relay_to_sandbox(socket, port))),
                     Err(source) => {
                         on_failure(Error::Local { action: "can't accept a connection".into(), source });
                         tokio::time::sleep(ACCEPT_PAUSE).await;
                     }
                 },
                 Some(ended) = open.join_next() => if let Ok(Err(error)) = ended {
-                    use ErrorReason::{PermissionDenied, SandboxNotFound, Unauthenticated};
-                    if matches!(error.reason(), PermissionDenied | SandboxNotFound | Unauthenticated) {
+                    use ErrorReason::{PermissionDenied, SandboxNotFound, TenantNotFound, Unauthenticated};
+                    if matches!(error.reason(), PermissionDenied | SandboxNotFound | TenantNotFound | Unauthenticated) {
                         return Err(error);
                     }
                     on_failure(error);
@@ -75,7 +75,7 @@ impl Sandbox {
         }
     }
 
-    async fn carry(self, socket: TcpStream, port: u16) -> Result<()> {
+    async fn relay_to_sandbox(self, socket: TcpStream, port: u16) -> Result<()> {
         match self.connect(port).await {
             Ok(tunnel) => tunnel.relay(socket).await,
             Err(error) => {
@@ -88,7 +88,7 @@ impl Sandbox {
     /// Listens on the guest's loopback, and answers once its programs can connect.
     pub async fn listen(&self, port: u16) -> Result<ReversePort> {
         let request = proto::OpenReversePortRequest { sandbox_id: self.id().into(), port: port.into() };
-        let mut messages = self.connection.lasting(
+        let mut messages = self.connection.resuming_stream(
             request,
             |raw, request| async move { raw.ports().open_reverse_port(request).await },
             |_, _| {},
@@ -102,7 +102,7 @@ impl Sandbox {
     /// A URL with which anybody can reach this port over HTTP and WebSockets, until it expires.
     pub async fn preview_url(&self, port: u16, options: PreviewOptions) -> Result<proto::CreatePreviewUrlResponse> {
         let request = proto::CreatePreviewUrlRequest { sandbox_id: self.id().into(), port: port.into(), ..options.0 };
-        call!(self.connection, Harmless, ports.create_preview_url(request)).await
+        call!(self.connection, Idempotent, ports.create_preview_url(request)).await
     }
 }
 
@@ -133,7 +133,7 @@ impl ReversePort {
         loop {
             tokio::select! {
                 id = self.next_id(), if open.len() < MAX_FORWARDED => {
-                    open.spawn(carry_back(self.sandbox.clone(), id?, server.clone()));
+                    open.spawn(relay_from_sandbox(self.sandbox.clone(), id?, server.clone()));
                 }
                 Some(ended) = open.join_next() => if let Ok(Err(error)) = ended {
                     on_failure(error);
@@ -157,7 +157,7 @@ async fn take(sandbox: &Sandbox, id: String) -> Result<Tunnel> {
     Tunnel::open(&sandbox.connection, sandbox.id(), Target::ConnectionId(id)).await
 }
 
-async fn carry_back(sandbox: Sandbox, id: String, server: Arc<[SocketAddr]>) -> Result<()> {
+async fn relay_from_sandbox(sandbox: Sandbox, id: String, server: Arc<[SocketAddr]>) -> Result<()> {
     // Taken even if the server is down, so that the guest's program learns it now and not in 30 s.
     match tokio::join!(take(&sandbox, id), dial(&server)) {
         (tunnel, Ok(socket)) => tunnel?.relay(socket).await,

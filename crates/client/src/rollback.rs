@@ -1,7 +1,5 @@
 //! Going back.
 
-use std::ops::Deref;
-
 use crate::{
     Result, Sandbox,
     connection::{call, request_id},
@@ -9,10 +7,11 @@ use crate::{
     proto,
 };
 
-/// What a rollback or an undo did, and what it couldn't take back. It derefs to the sandbox as it is now.
+/// What a rollback or an undo did, and what it couldn't take back.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RolledBack {
+    /// As it is now.
     pub sandbox: proto::Sandbox,
     /// The outside connections that carried the sandbox's data since the snapshot. The guest chose the hosts.
     pub side_effects: proto::SideEffects,
@@ -26,14 +25,6 @@ impl RolledBack {
     fn new(sandbox: Option<proto::Sandbox>, side_effects: Option<proto::SideEffects>) -> Result<Self> {
         let side_effects = side_effects.unwrap_or_default();
         Ok(Self { sandbox: required(sandbox)?, side_effects, kept: None, undone_commands: Vec::new() })
-    }
-}
-
-impl Deref for RolledBack {
-    type Target = proto::Sandbox;
-
-    fn deref(&self) -> &proto::Sandbox {
-        &self.sandbox
     }
 }
 
@@ -56,7 +47,7 @@ impl Sandbox {
             keep,
             keep_name: name.into(),
         };
-        let response = call!(self.connection, Harmless, sandboxes.rollback_sandbox(request)).await?;
+        let response = call!(self.connection, Idempotent, sandboxes.rollback_sandbox(request)).await?;
         Ok(RolledBack { kept: response.kept, ..RolledBack::new(response.sandbox, response.side_effects)? })
     }
 
@@ -64,7 +55,7 @@ impl Sandbox {
     /// It first takes a snapshot of the state that it leaves.
     pub async fn undo(&self) -> Result<RolledBack> {
         let request = proto::UndoCommandRequest { request_id: request_id(), sandbox_id: self.id().into() };
-        let response = call!(self.connection, Harmless, sandboxes.undo_command(request)).await?;
+        let response = call!(self.connection, Idempotent, sandboxes.undo_command(request)).await?;
         let (undone_commands, kept) = (response.undone_commands, response.kept);
         Ok(RolledBack { undone_commands, kept, ..RolledBack::new(response.sandbox, response.side_effects)? })
     }

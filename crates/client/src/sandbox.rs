@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     Command, CommandOptions, Error, ErrorReason, Events, Files, ForkOptions, Result, RunResult, SnapshotOptions,
-    Stream, UpdateOptions, client,
+    Stream, UpdateOptions,
     connection::{Connection, call, list, request_id},
     error::required,
     options::wire_duration,
@@ -29,14 +29,9 @@ impl Sandbox {
         &self.id
     }
 
-    /// A client that acts in its tenant.
-    pub fn client(&self) -> crate::Client {
-        crate::Client(self.connection.clone())
-    }
-
     pub async fn info(&self) -> Result<proto::Sandbox> {
         let request = proto::GetSandboxRequest { sandbox_id: self.id.clone() };
-        required(call!(self.connection, Harmless, sandboxes.get_sandbox(request)).await?.sandbox)
+        required(call!(self.connection, Idempotent, sandboxes.get_sandbox(request)).await?.sandbox)
     }
 
     /// Its files, as its default user.
@@ -95,7 +90,7 @@ impl Sandbox {
                 _ => Err(Error::Protocol("it didn't say that the command had started".into())),
             }
         };
-        let (started, messages) = self.connection.repeat(attempt).await?;
+        let (started, messages) = self.connection.retrying(attempt).await?;
         let command = Command::new(self.connection.clone(), required(started.r#ref)?, Some(stdin_bytes));
         let events = Events::of_run(self.connection.clone(), command.reference().clone(), lossless, messages);
         Ok((command, events))
@@ -105,7 +100,7 @@ impl Sandbox {
     pub async fn start(&self, options: CommandOptions) -> Result<Command> {
         let request = self.start_request(options)?;
         let stdin_bytes = request.stdin.len() as u64;
-        let started = required(call!(self.connection, Harmless, commands.start_command(request)).await?.command)?;
+        let started = required(call!(self.connection, Idempotent, commands.start_command(request)).await?.command)?;
         Ok(Command::new(self.connection.clone(), required(started.r#ref)?, Some(stdin_bytes)))
     }
 
@@ -153,20 +148,20 @@ impl Sandbox {
         if request.request_id.is_empty() {
             request.request_id = request_id();
         }
-        required(call!(self.connection, Harmless, snapshots.create_snapshot(request)).await?.snapshot)
+        required(call!(self.connection, Idempotent, snapshots.create_snapshot(request)).await?.snapshot)
     }
 
     /// Takes a snapshot, and has the daemon compare it with all of the VM's memory.
     pub async fn verify_snapshot(&self) -> Result<proto::VerifySnapshotResponse> {
         let request = proto::VerifySnapshotRequest { sandbox_id: self.id.clone() };
-        call!(self.connection, Harmful, daemon.verify_snapshot(request)).await
+        call!(self.connection, NotIdempotent, daemon.verify_snapshot(request)).await
     }
 
     /// Starts the lifetime again, with a new length if one is given. It wakes nothing.
     pub async fn renew(&self, lifetime: Option<Duration>) -> Result<proto::Sandbox> {
         let request =
             proto::RenewSandboxRequest { sandbox_id: self.id.clone(), lifetime: lifetime.and_then(wire_duration) };
-        required(call!(self.connection, Harmless, sandboxes.renew_sandbox(request)).await?.sandbox)
+        required(call!(self.connection, Idempotent, sandboxes.renew_sandbox(request)).await?.sandbox)
     }
 
     /// Replaces the whole lifecycle, and starts the lifetime again.
@@ -186,7 +181,7 @@ impl Sandbox {
     /// Replaces the policies that are given: all of them, or after an error none.
     pub async fn update(&self, options: UpdateOptions) -> Result<proto::Sandbox> {
         let request = proto::UpdateSandboxRequest { sandbox_id: self.id.clone(), ..options.0 };
-        required(call!(self.connection, Harmless, sandboxes.update_sandbox(request)).await?.sandbox)
+        required(call!(self.connection, Idempotent, sandboxes.update_sandbox(request)).await?.sandbox)
     }
 
     /// Makes `count` copies of the sandbox as it is now: all of them, or none.
@@ -203,18 +198,18 @@ impl Sandbox {
         if request.request_id.is_empty() {
             request.request_id = request_id();
         }
-        let response = call!(self.connection, Harmless, sandboxes.fork_sandbox(request)).await?;
+        let response = call!(self.connection, Idempotent, sandboxes.fork_sandbox(request)).await?;
         Ok(response.sandboxes.into_iter().map(|child| Self::new(self.connection.clone(), child.id)).collect())
     }
 
     pub async fn pause(&self) -> Result<proto::Sandbox> {
         let request = proto::PauseSandboxRequest { sandbox_id: self.id.clone() };
-        required(call!(self.connection, Harmless, sandboxes.pause_sandbox(request)).await?.sandbox)
+        required(call!(self.connection, Idempotent, sandboxes.pause_sandbox(request)).await?.sandbox)
     }
 
     pub async fn resume(&self) -> Result<proto::Sandbox> {
         let request = proto::ResumeSandboxRequest { sandbox_id: self.id.clone() };
-        required(call!(self.connection, Harmless, sandboxes.resume_sandbox(request)).await?.sandbox)
+        required(call!(self.connection, Idempotent, sandboxes.resume_sandbox(request)).await?.sandbox)
     }
 
     /// The guest's console and the changes of state so far. The guest chose these bytes.
@@ -229,14 +224,14 @@ impl Sandbox {
 
     async fn read_log(&self, follow: bool) -> Result<Stream<Bytes>> {
         let request = proto::ReadSandboxLogRequest { sandbox_id: self.id.clone(), follow };
-        let messages = call!(self.connection, Harmless, sandboxes.read_sandbox_log(request)).await?;
+        let messages = call!(self.connection, Idempotent, sandboxes.read_sandbox_log(request)).await?;
         Ok(self.connection.stream(messages, |message| message.data))
     }
 
     /// Ends the sandbox. Its snapshots stay.
     pub async fn delete(&self) -> Result<()> {
         let request = proto::DeleteSandboxRequest { sandbox_id: self.id.clone() };
-        client::delete(&self.connection, |raw| async move { raw.sandboxes().delete_sandbox(request).await }).await
+        self.connection.delete(|raw| async move { raw.sandboxes().delete_sandbox(request).await }).await
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{
     error::required,
     limits::{MAX_DIFF_BYTES, MAX_LIST_ITEMS, MAX_PATCH_BYTES},
     proto::{self, import_snapshot_request::Part},
-    transfer::{self, Destination, Parts},
+    transfer::{self, Destination, UploadMessages},
 };
 
 /// An export holds a machine's memory, and so its secrets.
@@ -44,10 +44,10 @@ impl Client {
             }
             Ok(all)
         };
-        self.0.repeat(attempt).await
+        self.0.retrying(attempt).await
     }
 
-    /// A folder's changes as a patch for `git apply`, up to 64 GiB. The folder is the default one unless told.
+    /// A folder's changes as a patch for `git apply`, up to 64 GiB. With no folder, of the default one.
     pub async fn patch(&self, from: &str, to: &str, path: Option<&str>) -> Result<Stream<Bytes>> {
         self.get_patch(from, to, path, false).await
     }
@@ -64,20 +64,20 @@ impl Client {
             to_snapshot: to.into(),
             path: path.unwrap_or_default().into(),
         };
-        let messages = call!(self.0, Harmless, diffs.get_patch(request)).await?;
+        let messages = call!(self.0, Idempotent, diffs.get_patch(request)).await?;
         Ok(transfer::limited(self.0.stream(messages, |message| message.data), MAX_PATCH_BYTES))
     }
 
-    /// Writes a snapshot and its image to one file that only its owner can read. The file lands whole or not at all,
+    /// Writes a snapshot and its image to one file that only its owner can read. It is written whole or not at all,
     /// and its folder must exist.
     pub async fn export_snapshot(&self, snapshot: &str, file: &Path) -> Result<()> {
         let destination = Destination::check(file).await?;
         let attempt = || async {
             let request = proto::ExportSnapshotRequest { snapshot: snapshot.into() };
             let messages = self.0.check(self.raw().snapshots().export_snapshot(request).await)?.into_inner();
-            destination.land(self.0.stream(messages, |message| message.data), EXPORT_MODE).await
+            destination.persist(self.0.stream(messages, |message| message.data), EXPORT_MODE).await
         };
-        self.0.repeat(attempt).await
+        self.0.retrying(attempt).await
     }
 
     /// Adds an export as the root of a new tree. It is sent again only if it can't have arrived, since a repeat
@@ -91,7 +91,7 @@ impl Client {
             // A pipe can't be read twice.
             let is_file = metadata.is_file();
             let mut all_sent = false;
-            let parts = Parts {
+            let parts = UploadMessages {
                 first: Some(proto::ImportSnapshotRequest { part: Some(Part::Header(header.clone())) }),
                 data: |data| proto::ImportSnapshotRequest { part: Some(Part::Data(data)) },
                 last: |total| {
@@ -102,7 +102,7 @@ impl Client {
             let send = |raw: Raw, parts| async move { raw.snapshots().import_snapshot(parts).await };
             match transfer::upload(&self.0, parts, transfer::file_chunks(reader, file), send).await {
                 Ok(response) => return required(response.snapshot),
-                Err(error) if is_file && (!all_sent || error.did_nothing()) => retry.after(error).await?,
+                Err(error) if is_file && (!all_sent || error.had_no_effect()) => retry.after(error).await?,
                 Err(error) => return Err(error),
             }
         }
@@ -110,6 +110,16 @@ impl Client {
 
     /// Has the daemon read its whole store against the checksums. Damage is an answer, not an error.
     pub async fn check_store(&self) -> Result<proto::CheckStoreResponse> {
-        call!(self.0, Harmless, daemon.check_store(proto::CheckStoreRequest {})).await
+        call!(self.0, Idempotent, daemon.check_store(proto::CheckStoreRequest {})).await
+    }
+
+    /// For an admin: what takes the space of the store's file system.
+    pub async fn disk_usage(&self) -> Result<proto::GetDiskUsageResponse> {
+        call!(self.0, Idempotent, daemon.get_disk_usage(proto::GetDiskUsageRequest {})).await
+    }
+
+    /// For an admin: removes what can be made again, such as the cached templates that no sandbox uses.
+    pub async fn prune(&self) -> Result<proto::PruneResponse> {
+        call!(self.0, Idempotent, daemon.prune(proto::PruneRequest {})).await
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 /// With the longest names, these fit in one message.
 const ENTRIES: usize = 100;
 
-type Send<'a> = &'a mut dyn FnMut(SourceReply) -> io::Result<()>;
+type SendReply<'a> = &'a mut dyn FnMut(SourceReply) -> io::Result<()>;
 
 /// It blocks.
 pub(crate) fn answer(root: Option<&Path>, question: Event, requests: &mpsc::Sender<proto::BuildTemplateRequest>) {
@@ -26,10 +26,10 @@ pub(crate) fn answer(root: Option<&Path>, question: Event, requests: &mpsc::Send
     };
     let answered = match (root, question) {
         (Some(root), Event::List(asked)) => {
-            asked.paths.iter().try_for_each(|path| about(root, path, |at| list(at, path, &mut send)))
+            asked.paths.iter().try_for_each(|path| with_source_path(root, path, |at| list(at, path, &mut send)))
         }
         (Some(root), Event::Read(asked)) => {
-            asked.ranges.iter().try_for_each(|it| about(root, &it.path, |at| read(at, it, &mut send)))
+            asked.ranges.iter().try_for_each(|it| with_source_path(root, &it.path, |at| read(at, it, &mut send)))
         }
         _ => Err("the build has no source".into()),
     };
@@ -37,13 +37,13 @@ pub(crate) fn answer(root: Option<&Path>, question: Event, requests: &mpsc::Send
     let _ = send(SourceReply { last: true, error: answered.err().unwrap_or_default(), ..Default::default() });
 }
 
-fn about(root: &Path, path: &str, work: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), String> {
-    beneath(root, path)
+fn with_source_path(root: &Path, path: &str, work: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), String> {
+    resolve_inside(root, path)
         .and_then(|place| work(&place))
         .map_err(|error| format!("can't read {:?}: {error}", root.join(path)))
 }
 
-fn beneath(root: &Path, path: &str) -> io::Result<PathBuf> {
+fn resolve_inside(root: &Path, path: &str) -> io::Result<PathBuf> {
     Path::new(path).components().try_fold(root.to_owned(), |place, part| match part {
         Component::Normal(name) if !place.join(name).is_symlink() => Ok(place.join(name)),
         _ => Err(io::Error::other("it is a link, or lies outside the build's source")),
@@ -73,7 +73,7 @@ fn text(path: PathBuf) -> io::Result<String> {
     path.into_os_string().into_string().map_err(|name| io::Error::other(format!("{name:?} is not UTF-8")))
 }
 
-fn list(place: &Path, path: &str, send: Send) -> io::Result<()> {
+fn list(place: &Path, path: &str, send: SendReply) -> io::Result<()> {
     let (metadata, mut entries) = (fs::metadata(place)?, Vec::new());
     if path.is_empty() && !metadata.is_dir() {
         entries.push(describe(String::new(), place, &metadata)?);
@@ -89,7 +89,7 @@ fn list(place: &Path, path: &str, send: Send) -> io::Result<()> {
     send(SourceReply { entries, ..Default::default() })
 }
 
-fn read(place: &Path, range: &proto::SourceRange, send: Send) -> io::Result<()> {
+fn read(place: &Path, range: &proto::SourceRange, send: SendReply) -> io::Result<()> {
     // Opening a pipe could wait for ever.
     if !fs::metadata(place)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -13,12 +13,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{Error, Result};
-
-/// The server answered, but not as one that we can trust with a token. Trying again won't help.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct Refusal(String);
+use crate::{Error, Result, error::TlsRefusal};
 
 #[derive(Clone)]
 pub(crate) struct Tls {
@@ -48,7 +43,7 @@ impl Tls {
             .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(|error| Error::Invalid(format!("can't set up TLS: {error}")))?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Trust { chains, pinned: pinned.unwrap_or_default() }))
+            .with_custom_certificate_verifier(Arc::new(PinningVerifier { chains, pinned: pinned.unwrap_or_default() }))
             .with_no_client_auth();
         config.alpn_protocols = vec![b"h2".into()];
         Ok(Self { connector: Arc::new(config).into(), name })
@@ -57,7 +52,7 @@ impl Tls {
     pub async fn connect(self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         self.connector.connect(self.name, stream).await.map_err(|error| {
             match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
-                Some(cause) => io::Error::other(Refusal(explain(cause))),
+                Some(cause) => io::Error::other(TlsRefusal(explain(cause))),
                 None => error,
             }
         })
@@ -92,12 +87,12 @@ fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
 /// The usual checks, and besides a server whose own certificate is in the CA file. A self-signed certificate is often
 /// marked as an authority's, which the usual checks refuse in a server.
 #[derive(Debug)]
-struct Trust {
+struct PinningVerifier {
     chains: Arc<WebPkiServerVerifier>,
     pinned: Vec<CertificateDer<'static>>,
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for PinningVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer<'_>,

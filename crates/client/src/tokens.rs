@@ -16,7 +16,7 @@ use crate::{
 pub struct TokenOptions(proto::CreateTokenRequest);
 
 impl TokenOptions {
-    /// Only an admin can name another tenant. A tenant needs no setting up.
+    /// Only an admin can name another tenant. The token makes it, if it doesn't exist.
     pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
         self.0.tenant = tenant.into();
         self
@@ -74,11 +74,11 @@ impl fmt::Debug for NewToken {
 impl Client {
     /// Who the daemon takes this client for.
     pub async fn caller(&self) -> Result<proto::GetCallerResponse> {
-        call!(self.0, Harmless, tokens.get_caller(proto::GetCallerRequest {})).await
+        call!(self.0, Idempotent, tokens.get_caller(proto::GetCallerRequest {})).await
     }
 
     pub async fn create_token(&self, options: TokenOptions) -> Result<NewToken> {
-        let response = call!(self.0, Harmful, tokens.create_token(options.0)).await?;
+        let response = call!(self.0, NotIdempotent, tokens.create_token(options.0)).await?;
         Ok(NewToken { token: required(response.token)?, secret: response.secret })
     }
 
@@ -89,6 +89,6 @@ impl Client {
 
     /// Revokes a token by its id, with the tokens that it made and theirs.
     pub async fn revoke_token(&self, id: &str) -> Result<proto::RevokeTokenResponse> {
-        call!(self.0, Harmful, tokens.revoke_token(proto::RevokeTokenRequest { token_id: id.into() })).await
+        call!(self.0, NotIdempotent, tokens.revoke_token(proto::RevokeTokenRequest { token_id: id.into() })).await
     }
 }

@@ -20,7 +20,7 @@ pub(crate) const CHUNK_BYTES: usize = 256 << 10;
 const QUEUED_CHUNKS: usize = 4;
 
 /// How an upload's messages are made. The daemon keeps nothing unless `last`, which gets the total, arrives.
-pub(crate) struct Parts<M, L> {
+pub(crate) struct UploadMessages<M, L> {
     pub first: Option<M>,
     pub data: fn(Bytes) -> M,
     pub last: L,
@@ -55,7 +55,7 @@ pub(crate) async fn open(path: &Path) -> Result<(File, Metadata)> {
 /// Sends `chunks` in one call. If they fail, the last part is never sent.
 pub(crate) async fn upload<M, A, F>(
     connection: &Connection,
-    parts: Parts<M, impl FnOnce(u64) -> M>,
+    parts: UploadMessages<M, impl FnOnce(u64) -> M>,
     chunks: impl Stream<Item = Result<Bytes>>,
     send: impl FnOnce(Raw, ReceiverStream<M>) -> F,
 ) -> Result<A>
@@ -110,7 +110,7 @@ impl<'a> Destination<'a> {
     pub async fn check(path: &'a Path) -> Result<Self> {
         let name = path.file_name().ok_or_else(|| Error::Invalid(format!("{} names no file", path.display())))?;
         let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-        // Landing is a rename, which would put a file in the place of `/dev/null`.
+        // The rename at the end would put a file in the place of `/dev/null`.
         if tokio::fs::symlink_metadata(path).await.is_ok_and(|found| !found.is_file() && !found.is_symlink()) {
             return Err(Error::Invalid(format!("{} is not a regular file, so it isn't replaced", path.display())));
         }
@@ -118,7 +118,7 @@ impl<'a> Destination<'a> {
     }
 
     /// Writes all of `chunks`, or leaves the destination as it was.
-    pub async fn land(&self, mut chunks: crate::Stream<Bytes>, mode: u32) -> Result<()> {
+    pub async fn persist(&self, mut chunks: crate::Stream<Bytes>, mode: u32) -> Result<()> {
         let (folder, name) = (PathBuf::from(self.folder), PathBuf::from(self.name));
         let (sender, mut receiver) = mpsc::channel::<Option<Bytes>>(QUEUED_CHUNKS);
         // One thread does all the writing, from the buffers as they arrived. `None` is the end: if the sender goes
@@ -128,7 +128,7 @@ impl<'a> Destination<'a> {
             while let Some(chunk) = receiver.blocking_recv() {
                 match chunk {
                     Some(chunk) => pending.file().write_all(&chunk)?,
-                    None => return pending.file().sync_data().and_then(|()| pending.land(mode)),
+                    None => return pending.file().sync_data().and_then(|()| pending.persist(mode)),
                 }
             }
             Ok(())

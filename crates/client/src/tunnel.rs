@@ -84,7 +84,7 @@ impl Tunnel {
             };
             Ok(Call { requests: PollSender::new(sender), responses, we_closed: false, guest_closed: false })
         };
-        Ok(Self { call: Some(connection.repeat(attempt).await?), unread: Bytes::new() })
+        Ok(Self { call: Some(connection.retrying(attempt).await?), unread: Bytes::new() })
     }
 
     /// Ends the connection at once. The guest's program sees a reset, and may miss what was written last.

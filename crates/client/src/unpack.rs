@@ -54,7 +54,7 @@ fn unpack(reader: impl Read, target: &Path) -> Result<()> {
     let root = LocalFolder::open(target).map_err(Error::local("open", target))?;
     let mut unpacker = Unpacker { root, target, files: HashSet::new(), folders: BTreeMap::new(), names_bytes: 0 };
     let budget = Cell::new(0);
-    let mut archive = Archive::new(Budgeted { reader, budget: &budget });
+    let mut archive = Archive::new(LimitedReader { reader, budget: &budget });
     let mut entries = archive.entries().map_err(malformed)?;
     for count in 0.. {
         budget.set(MAX_HEADER_BYTES);
@@ -109,7 +109,7 @@ impl Unpacker<'_> {
                     return Err(Error::Refused(format!("an archive that stops inside {}", name.display())));
                 }
                 self.files.insert(name);
-                modified.map_or(Ok(()), |time| pending.file().set_modified(time)).and_then(|()| pending.land(mode))
+                modified.map_or(Ok(()), |time| pending.file().set_modified(time)).and_then(|()| pending.persist(mode))
             }
             EntryType::Symlink => {
                 self.files.remove(&name);
@@ -150,12 +150,12 @@ impl Unpacker<'_> {
     }
 }
 
-struct Budgeted<'a, R> {
+struct LimitedReader<'a, R> {
     reader: R,
     budget: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Budgeted<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let left = self.budget.get().checked_sub(count as u64);

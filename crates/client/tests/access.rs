@@ -159,7 +159,7 @@ async fn a_call_over_the_rate_waits_and_is_sent_again_even_if_it_is_unsafe_to_re
 }
 
 #[tokio::test]
-async fn a_delay_beyond_the_clients_patience_is_handed_to_the_caller() {
+async fn a_delay_beyond_the_retry_time_is_handed_to_the_caller() {
     let hour = Duration::from_secs(3600);
     let server =
         Script::default().unary("GetDaemon", move |_: GetDaemonRequest| Err::<(), _>(rate_limited(hour))).serve();

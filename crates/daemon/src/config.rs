@@ -6,17 +6,18 @@ use std::{
 };
 
 use anyhow::Context;
-use sandtree_vm::Release;
+use sandtree_backend::{Size, SizeOptions};
+use sandtree_common::{Result, TimeScale, read_files};
+use sandtree_firecracker::{FirecrackerConfig, Release, Uids};
+use sandtree_node::{
+    AdmissionSettings, NetworkSettings, NodeConfig, QuotaSettings, host_memory, observe::AuditSettings,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    access::{self, JwtSettings, QuotaSettings, TlsSettings},
-    admission::AdmissionSettings,
-    builders::ImageSettings,
-    engine::Uids,
-    model::{Size, SizeWish},
-    network::NetworkSettings,
-    ports::PreviewSettings,
+    auth::{self, JwtSettings, TlsSettings, tls},
+    builds::ImageSettings,
+    previews::PreviewSettings,
 };
 
 const MAX_SPARE_JAILS: u32 = 256;
@@ -49,7 +50,7 @@ pub struct Settings {
     pub default_disk_mib: u32,
     /// The most sandboxes, paused ones included.
     pub max_sandboxes: u32,
-    pub audit: crate::ops::AuditSettings,
+    pub audit: AuditSettings,
     /// Each VM runs as a user and group of its own, out of the 65,536 ids from this one.
     pub first_uid: u32,
     /// The size of the XFS pool, where the data folder needs one. Its space is reserved at once.
@@ -65,6 +66,37 @@ pub struct Settings {
     pub jwt: Option<JwtSettings>,
     pub quota: QuotaSettings,
     pub admission: AdmissionSettings,
+}
+
+impl Config {
+    pub(crate) fn time_scale(&self) -> TimeScale {
+        if self.emulated { TimeScale::Emulated } else { TimeScale::Native }
+    }
+
+    pub(crate) fn for_firecracker(&self) -> FirecrackerConfig {
+        let Settings { first_uid, spare_jails, allow_untested_firecracker: allow_untested, .. } = self.settings;
+        let (runtime_dir, time_scale) = (self.runtime_dir.clone(), self.time_scale());
+        FirecrackerConfig { runtime_dir, time_scale, first_uid, spare_jails: spare_jails as usize, allow_untested }
+    }
+
+    pub(crate) fn for_node(&self) -> anyhow::Result<NodeConfig> {
+        let Settings { max_sandboxes, images, audit, network, quota, admission, .. } = self.settings.clone();
+        let (memory_mib, _) = host_memory()?;
+        self.settings.check_memory(memory_mib)?;
+        let (time_scale, default_size, image_cache_mib) =
+            (self.time_scale(), self.settings.default_size(memory_mib)?, images.cache_mib);
+        Ok(NodeConfig {
+            time_scale,
+            memory_mib,
+            default_size,
+            max_sandboxes,
+            image_cache_mib,
+            audit,
+            network,
+            quota,
+            admission,
+        })
+    }
 }
 
 impl Default for Settings {
@@ -93,7 +125,7 @@ impl Default for Settings {
 impl Settings {
     /// Reads the files that the settings name, from `folder` on, and finds mistakes before they stop a daemon.
     pub fn prepared(&self, folder: &Path, exposed: IpAddr) -> anyhow::Result<Self> {
-        let (settings, jails) = (access::read_files(self, folder)?, self.spare_jails);
+        let (settings, jails) = (read_files(self, folder)?, self.spare_jails);
         anyhow::ensure!(jails <= MAX_SPARE_JAILS, "`spare_jails` is {jails}, and the most is {MAX_SPARE_JAILS}");
         // The original, since JSON has no NaN.
         self.admission.check()?;
@@ -101,7 +133,8 @@ impl Settings {
         settings.network.check()?;
         settings.previews.check()?;
         Uids::new(settings.first_uid)?;
-        access::check_settings(&settings, exposed)?;
+        tls::acceptor(settings.tls.as_ref(), exposed)?;
+        auth::jwt_verifier(settings.jwt.as_ref())?;
         Ok(settings)
     }
 
@@ -127,8 +160,8 @@ impl Settings {
         Ok(sandtree_store::pool::check(data_dir, self.pool_gib.into())?)
     }
 
-    pub(crate) fn default_size(&self, host_mib: u32) -> crate::error::Result<Size> {
+    fn default_size(&self, host_mib: u32) -> Result<Size> {
         let Self { default_cpus: cpus, default_memory_mib: memory_mib, default_disk_mib: disk_mib, .. } = *self;
-        Size { cpus, memory_mib, disk_mib }.with(SizeWish::default(), host_mib)
+        Size { cpus, memory_mib, disk_mib }.with(SizeOptions::default(), host_mib)
     }
 }

@@ -1,54 +1,32 @@
-//! Sandtree's daemon, the only privileged part: the lifecycle of sandboxes, templates, and the gRPC services.
+//! Sandtree's daemon, the only privileged part: a node on the Firecracker backend, and the API in front of it.
 //!
 //! ```text
-//! grpc ─▶ sandboxes ─▶ sandbox (a driver task each) ─▶ engine ─▶ store, vm, net
-//!   │     templates ─────────────────────────────────────┘
-//!   └───▶ commands, files ─▶ guest (the link to an agent)
+//! api (decode, call, encode) ─▶ auth (connections, TLS, tokens, JWTs), builds, previews ─▶ sandtree_node
 //! ```
 //!
-//! It never builds an image, and never mounts or parses a file system that a guest wrote.
+//! The use cases and the checks of ownership are the node's.
 
-mod access;
-mod admission;
-mod builders;
-mod code;
-mod commands;
+mod api;
+mod auth;
+mod builds;
 mod config;
-mod diff;
-mod engine;
-mod error;
-mod files;
-#[doc(hidden)]
+#[cfg(any(test, fuzzing))]
+#[path = "tests/fuzzing/mod.rs"]
 pub mod fuzzing;
-pub mod gitignore;
-mod grpc;
-mod guest;
-mod history;
-#[cfg(test)]
-mod hostile;
-mod inspectors;
-mod keyed_lock;
-mod limits;
-mod log;
-mod model;
-mod network;
-mod ops;
-mod ports;
-mod recipes;
-mod redact;
-mod sandbox;
-mod sandboxes;
-mod templates;
-mod transfer;
+mod previews;
 
-pub use access::{builder_token, tls::acceptor as tls_acceptor};
+use std::sync::Arc;
+
 use anyhow::Context;
+pub use auth::{BUILDER, ERASER, derived_token, tls::acceptor as tls_acceptor};
 pub use config::{Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sandtree_backend::Backend;
+use sandtree_firecracker::Firecracker;
+use sandtree_node::Node;
+use sandtree_store::Store;
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_rustls::TlsAcceptor;
-
-use crate::{engine::Engine, sandboxes::Sandboxes};
 
 /// Serves until SIGTERM or SIGINT. VMs run on, and the next daemon adopts them.
 pub fn serve(config: Config) -> anyhow::Result<()> {
@@ -76,34 +54,33 @@ async fn run(config: Config) -> anyhow::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
-    let engine =
-        Engine::open(&config).await.with_context(|| format!("could not start in {}", config.data_dir.display()))?;
+    let failed = || format!("could not start in {}", config.data_dir.display());
+    let open = || Store::open(&sandtree_store::pool::prepare(&config.data_dir, config.settings.pool_gib.into())?);
+    let store = tokio::task::block_in_place(open).with_context(failed)?;
+    let backend = Arc::new(Firecracker::open(store.clone(), config.for_firecracker()).await.with_context(failed)?);
     // However this function ends, dropping the sandboxes must not end their VMs.
-    let _leave = Leave(&engine);
-    let sandboxes = Sandboxes::recover(engine.clone(), admission::Admission::open(&config)?).await?;
-    engine.host.take_charge();
+    let _detach = Detach(&*backend);
+    let node = Node::open(config.for_node()?, store.clone(), backend.clone()).await.with_context(failed)?;
+
     // Dropping it writes the last of the audit log, so it lives until all else has stopped.
-    let mut recording = std::pin::pin!(engine.ops.run());
+    let observer = node.observer().clone();
+    let mut recording = std::pin::pin!(observer.run());
     let stopped = tokio::select! {
-        result = grpc::serve(&config, engine.clone(), sandboxes.clone()) => result,
-        () = sandboxes.watch_memory() => Ok(()),
-        () = engine.collect_garbage() => Ok(()),
-        () = engine.watch_space() => Ok(()),
-        () = engine.prepare_clones() => Ok(()),
-        () = engine.keep_spares() => Ok(()),
+        result = api::serve(&config, node.clone(), store.root()) => result,
+        () = node.run() => Ok(()),
         () = &mut recording => Err(anyhow::anyhow!("the audit log can't be written")),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
     tracing::info!("stopping; running sandboxes wait for the next daemon");
-    engine.stand_down().await;
+    node.stop().await;
     stopped
 }
 
-struct Leave<'a>(&'a Engine);
+struct Detach<'a>(&'a dyn Backend);
 
-impl Drop for Leave<'_> {
+impl Drop for Detach<'_> {
     fn drop(&mut self) {
-        self.0.host.leave();
+        self.0.detach();
     }
 }

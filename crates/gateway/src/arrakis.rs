@@ -20,27 +20,26 @@ use serde_json::{Value, json};
 
 use crate::{
     ArrakisSettings,
-    caller::header,
     failure::{self, Failure, Result, unless},
     limits,
-    request::refuse_query,
+    request::{host, refuse_query},
 };
 
 const VM: &str = "arrakis.vm";
 const SNAPSHOT: &str = "arrakis.snapshot";
 
-struct Face {
+struct Api {
     client: Client,
     settings: ArrakisSettings,
     /// The labels of what is being made.
-    claimed: Mutex<HashSet<(&'static str, String)>>,
+    locked_names: Mutex<HashSet<(&'static str, String)>>,
 }
 
-type Shared = State<Arc<Face>>;
+type Shared = State<Arc<Api>>;
 type Reply = Result<Json<Value>>;
 
 pub fn router(client: Client, settings: ArrakisSettings) -> Router {
-    let shape = |response| failure::reshape(response, |failure| json!({"error": {"message": failure.message}}));
+    let shape = |response| failure::format_error(response, |failure| json!({"error": {"message": failure.message}}));
     Router::new()
         .route("/v1/health", get(health))
         .route("/v1/vms", get(list).post(start).delete(destroy_all))
@@ -53,38 +52,37 @@ pub fn router(client: Client, settings: ArrakisSettings) -> Router {
         .layer(middleware::from_fn(crate::json::limit))
         .layer(middleware::from_fn(refuse_web_pages))
         .layer(middleware::map_response(shape))
-        .with_state(Arc::new(Face { client, settings, claimed: Mutex::default() }))
+        .with_state(Arc::new(Api { client, settings, locked_names: Mutex::default() }))
 }
 
 /// With no token, any page in a browser on this machine could call, directly or by rebinding its name.
 async fn refuse_web_pages(request: Request, next: Next) -> Response {
-    let host = header(request.headers(), "host").and_then(|host| host.parse::<Authority>().ok());
-    let is_loopback = host.as_ref().or(request.uri().authority()).is_some_and(|host| {
+    let is_loopback = host(&request).and_then(|host| host.parse::<Authority>().ok()).is_some_and(|host| {
         let address = host.host().trim_matches(['[', ']']).parse::<IpAddr>();
         host.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())
     });
     if !is_loopback || ["origin", "sec-fetch-site"].iter().any(|name| request.headers().contains_key(*name)) {
-        return Failure::new(StatusCode::FORBIDDEN, "this face serves only programs that call it as localhost")
+        return Failure::new(StatusCode::FORBIDDEN, "this API serves only programs that call it as localhost")
             .into_response();
     }
     next.run(request).await
 }
 
-struct Claim<'a>(&'a Face, (&'static str, String));
+struct NameLock<'a>(&'a Api, (&'static str, String));
 
-impl Drop for Claim<'_> {
+impl Drop for NameLock<'_> {
     fn drop(&mut self) {
-        self.0.claimed.lock().remove(&self.1);
+        self.0.locked_names.lock().remove(&self.1);
     }
 }
 
-impl Face {
-    fn claim(&self, label: &'static str, name: &str) -> Result<Claim<'_>> {
+impl Api {
+    fn lock_name(&self, label: &'static str, name: &str) -> Result<NameLock<'_>> {
         if name.is_empty() {
             return Err(Failure::invalid("the name is empty"));
         }
-        let is_free = self.claimed.lock().insert((label, name.into()));
-        is_free.then(|| Claim(self, (label, name.into()))).ok_or_else(|| taken(name))
+        let is_free = self.locked_names.lock().insert((label, name.into()));
+        is_free.then(|| NameLock(self, (label, name.into()))).ok_or_else(|| taken(name))
     }
 
     async fn all(&self) -> Result<Vec<proto::Sandbox>> {
@@ -116,7 +114,7 @@ fn success() -> Reply {
     Ok(Json(json!({"success": true})))
 }
 
-fn shown(sandbox: &proto::Sandbox) -> Value {
+fn vm_json(sandbox: &proto::Sandbox) -> Value {
     let status = match sandbox.state() {
         SandboxState::Paused => "PAUSED",
         SandboxState::Failed => "STOPPED",
@@ -125,17 +123,17 @@ fn shown(sandbox: &proto::Sandbox) -> Value {
     json!({"vmName": sandbox.labels.get(VM), "status": status, "ip": "", "tapDeviceName": "", "portForwards": []})
 }
 
-async fn health(State(face): Shared) -> Reply {
-    face.client.caller().await?;
+async fn health(State(api): Shared) -> Reply {
+    api.client.caller().await?;
     Ok(Json(json!({"status": "healthy", "timestamp": prost_types::Timestamp::from(SystemTime::now()).to_string()})))
 }
 
-async fn list(State(face): Shared) -> Reply {
-    Ok(Json(json!({"vms": face.all().await?.iter().map(shown).collect::<Vec<_>>()})))
+async fn list(State(api): Shared) -> Reply {
+    Ok(Json(json!({"vms": api.all().await?.iter().map(vm_json).collect::<Vec<_>>()})))
 }
 
-async fn describe(State(face): Shared, Path(name): Path<String>) -> Reply {
-    Ok(Json(shown(&face.vm(&name).await?.info().await?)))
+async fn describe(State(api): Shared, Path(name): Path<String>) -> Reply {
+    Ok(Json(vm_json(&api.vm(&name).await?.info().await?)))
 }
 
 #[derive(Default, Deserialize)]
@@ -149,7 +147,7 @@ struct Start {
     rootfs: String,
 }
 
-async fn start(State(face): Shared, Json(start): Json<Start>) -> Reply {
+async fn start(State(api): Shared, Json(start): Json<Start>) -> Reply {
     if [&start.kernel, &start.initramfs, &start.rootfs, &start.entry_point].iter().any(|text| !text.is_empty()) {
         return Err(Failure::unsupported(
             "a kernel, initramfs, rootfs or entryPoint; the operator chooses the template",
@@ -158,54 +156,54 @@ async fn start(State(face): Shared, Json(start): Json<Start>) -> Reply {
     if start.vm_name.contains(['/', '?', '#']) {
         return Err(Failure::invalid("a VM's name is part of a URL, so it can't hold `/`, `?` or `#`"));
     }
-    let _claim = face.claim(VM, &start.vm_name)?;
-    let options = match (face.named(&start.vm_name).await?, &start.snapshot_id[..]) {
+    let _lock = api.lock_name(VM, &start.vm_name)?;
+    let options = match (api.named(&start.vm_name).await?, &start.snapshot_id[..]) {
         (Some(stopped), "") if matches!(stopped.state(), SandboxState::Paused | SandboxState::Failed) => {
-            return Ok(Json(shown(&face.client.sandbox(stopped.id).resume().await?)));
+            return Ok(Json(vm_json(&api.client.sandbox(stopped.id).resume().await?)));
         }
         (Some(_), _) => return Err(taken(&start.vm_name)),
-        (None, "") => CreateOptions::template(&face.settings.template),
-        (None, id) => match face.snapshot(id).await? {
+        (None, "") => CreateOptions::template(&api.settings.template),
+        (None, id) => match api.snapshot(id).await? {
             Some(snapshot) => CreateOptions::snapshot(snapshot.id).label(SNAPSHOT, ""),
             None => return Err(Failure::not_found(format!("there is no snapshot {id:?}"))),
         },
     };
-    let options = options.label(VM, &start.vm_name).network(face.settings.network.clone()).no_wake();
-    Ok(Json(shown(&face.client.create(options).await?.info().await?)))
+    let options = options.label(VM, &start.vm_name).network(api.settings.network.clone()).no_wake();
+    Ok(Json(vm_json(&api.client.create(options).await?.info().await?)))
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "status", rename_all = "lowercase")]
-enum Wanted {
+enum StateChange {
     Stopped,
     Paused,
     Resume,
 }
 
-async fn set_state(State(face): Shared, Path(name): Path<String>, Json(wanted): Json<Wanted>) -> Reply {
-    let vm = face.vm(&name).await?;
+async fn set_state(State(api): Shared, Path(name): Path<String>, Json(wanted): Json<StateChange>) -> Reply {
+    let vm = api.vm(&name).await?;
     let info = vm.info().await?;
     match (wanted, info.state()) {
-        (Wanted::Stopped | Wanted::Paused, _) => drop(vm.pause().await?),
-        (Wanted::Resume, SandboxState::Paused) => drop(vm.resume().await?),
+        (StateChange::Stopped | StateChange::Paused, _) => drop(vm.pause().await?),
+        (StateChange::Resume, SandboxState::Paused) => drop(vm.resume().await?),
         // A resume would boot it without its processes, and this answer can't say so.
-        (Wanted::Resume, SandboxState::Failed) => {
+        (StateChange::Resume, SandboxState::Failed) => {
             let message = format!("the VM has crashed: {}; start it again to boot on its files", info.failure);
             return Err(Failure::new(StatusCode::CONFLICT, message));
         }
-        (Wanted::Resume, _) => {}
+        (StateChange::Resume, _) => {}
     }
     success()
 }
 
-async fn destroy(State(face): Shared, Path(name): Path<String>) -> Reply {
-    face.vm(&name).await?.delete().await?;
+async fn destroy(State(api): Shared, Path(name): Path<String>) -> Reply {
+    api.vm(&name).await?.delete().await?;
     success()
 }
 
-async fn destroy_all(State(face): Shared) -> Reply {
-    for sandbox in face.all().await? {
-        unless(ErrorReason::SandboxNotFound, face.client.sandbox(sandbox.id).delete().await)?;
+async fn destroy_all(State(api): Shared) -> Reply {
+    for sandbox in api.all().await? {
+        unless(ErrorReason::SandboxNotFound, api.client.sandbox(sandbox.id).delete().await)?;
     }
     success()
 }
@@ -216,13 +214,13 @@ struct NewSnapshot {
     snapshot_id: Option<String>,
 }
 
-async fn snapshot(State(face): Shared, Path(name): Path<String>, Json(new): Json<NewSnapshot>) -> Reply {
+async fn snapshot(State(api): Shared, Path(name): Path<String>, Json(new): Json<NewSnapshot>) -> Reply {
     let id = new.snapshot_id.unwrap_or_else(|| crate::new_id("snapshot"));
-    let (vm, _claim) = (face.vm(&name).await?, face.claim(SNAPSHOT, &id)?);
-    if face.snapshot(&id).await?.is_some() {
+    let (vm, _lock) = (api.vm(&name).await?, api.lock_name(SNAPSHOT, &id)?);
+    if api.snapshot(&id).await?.is_some() {
         return Err(taken(&id));
     }
-    // So a sandbox that is made from it in another way is not this face's.
+    // So a sandbox that is made from it in another way is not this API's.
     vm.snapshot(SnapshotOptions::default().label(SNAPSHOT, &id).label(VM, "")).await?;
     Ok(Json(json!({"snapshotId": id})))
 }
@@ -235,11 +233,11 @@ struct Command {
 }
 
 async fn command(
-    State(face): Shared,
+    State(api): Shared,
     Path(name): Path<String>,
     Json(Command { cmd, blocking }): Json<Command>,
 ) -> Reply {
-    let vm = face.vm(&name).await?;
+    let vm = api.vm(&name).await?;
     // One stream, and no time-out, as Arrakis has it.
     let options = CommandOptions::new(["sh", "-c", r#"exec bash -c "$0" 2>&1"#, &cmd]).background().allow_cut();
     if blocking == Some(false) {
@@ -267,8 +265,8 @@ struct File {
     content: String,
 }
 
-async fn upload(State(face): Shared, Path(name): Path<String>, Json(upload): Json<Upload>) -> Reply {
-    let files = face.vm(&name).await?.files();
+async fn upload(State(api): Shared, Path(name): Path<String>, Json(upload): Json<Upload>) -> Reply {
+    let files = api.vm(&name).await?.files();
     for File { path, content } in upload.files {
         files.write(&path, content).await?;
     }
@@ -281,8 +279,8 @@ struct Download {
     paths: String,
 }
 
-async fn download(State(face): Shared, Path(name): Path<String>, Query(download): Query<Download>) -> Reply {
-    let (files, mut found, mut room) = (face.vm(&name).await?.files(), Vec::new(), limits::BODY_BYTES);
+async fn download(State(api): Shared, Path(name): Path<String>, Query(download): Query<Download>) -> Reply {
+    let (files, mut found, mut room) = (api.vm(&name).await?.files(), Vec::new(), limits::BODY_BYTES);
     for path in download.paths.split(',') {
         let read = files.clone().limit_bytes(room as u64).read(path).await.map_err(|error| error.to_string());
         found.push(match read.and_then(|bytes| String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".into())) {

@@ -1,4 +1,4 @@
-//! What each request does. The effect comes at once, in order of arrival; only answers wait.
+//! What each request does. The effect comes at once, in order of arrival; only responses wait.
 
 use std::{
     cell::RefCell,
@@ -18,44 +18,44 @@ use crate::{
     command::{self, Commands},
     failure::{Reason, Result, failure, invalid},
     files::Files,
-    machine::Machine,
     ports::Ports,
+    system::GuestSystem,
     task::{STDERR, STDOUT, Task},
 };
 
 const MAX_TASKS: usize = 4096;
 const REMEMBERED_SIGNALS: usize = 64;
 
-pub type Answer = LocalBoxFuture<'static, Result<Body>>;
+pub type PendingResponse = LocalBoxFuture<'static, Result<Body>>;
 
-pub struct Agent {
-    machine: Option<Rc<Machine>>,
+pub struct GuestAgent {
+    system: Option<Rc<GuestSystem>>,
     commands: Rc<Commands>,
     files: Rc<Files>,
     ports: Rc<Ports>,
     tasks: RefCell<BTreeMap<u64, Arc<Task>>>,
     /// Released tasks, for as long as they have processes that a Kill could be meant for.
-    lingering: RefCell<BTreeMap<u64, Weak<Task>>>,
+    released: RefCell<BTreeMap<u64, Weak<Task>>>,
 }
 
-impl Agent {
-    /// `etc` holds `passwd` and `group`. Without a `machine`, the agent is a guest in someone else's system: it
-    /// leaves the name, clock and cgroups alone.
-    pub fn new(etc: PathBuf, machine: Option<Machine>) -> std::io::Result<Self> {
-        let machine = machine.map(Rc::new);
-        let commands = Rc::new(Commands::new(etc.clone(), machine.clone())?);
-        let files = Rc::new(Files::new(etc, machine.as_ref().map(|machine| machine.layers.clone())));
+impl GuestAgent {
+    /// `etc` holds `passwd` and `group`. Without a `system`, the agent runs as an ordinary process: it leaves
+    /// the host name, clock and cgroups alone.
+    pub fn new(etc: PathBuf, system: Option<GuestSystem>) -> std::io::Result<Self> {
+        let system = system.map(Rc::new);
+        let commands = Rc::new(Commands::new(etc.clone(), system.clone())?);
+        let files = Rc::new(Files::new(etc, system.as_ref().map(|system| system.overlay.clone())));
         let ports = Rc::new(Ports::new());
-        Ok(Self { machine, commands, files, ports, tasks: RefCell::default(), lingering: RefCell::default() })
+        Ok(Self { system, commands, files, ports, tasks: RefCell::default(), released: RefCell::default() })
     }
 
-    pub fn handle(&self, request: Option<request::Body>) -> Answer {
+    pub fn handle(&self, request: Option<request::Body>) -> PendingResponse {
         std::panic::catch_unwind(AssertUnwindSafe(|| self.apply(request)))
             .unwrap_or_else(|_| Err(panicked()))
             .unwrap_or_else(|failure| std::future::ready(Err(failure)).boxed_local())
     }
 
-    fn apply(&self, request: Option<request::Body>) -> Result<Answer> {
+    fn apply(&self, request: Option<request::Body>) -> Result<PendingResponse> {
         match request.ok_or_else(|| invalid("this sandbox's agent is too old to know the request"))? {
             request::Body::Hello(hello) => self.hello(&hello),
             request::Body::Freeze(freeze) => self.freeze(freeze),
@@ -65,8 +65,8 @@ impl Agent {
             request::Body::Write(write) => self.write(&write),
             request::Body::Signal(signal) => self.signal(&signal),
             request::Body::Kill(kill) => {
-                let lingering = self.lingering.borrow().get(&kill.task).and_then(Weak::upgrade);
-                self.task(kill.task).or_else(|unknown| lingering.ok_or(unknown))?.update(|state| state.stopped = true);
+                let released = self.released.borrow().get(&kill.task).and_then(Weak::upgrade);
+                self.task(kill.task).or_else(|unknown| released.ok_or(unknown))?.update(|state| state.stopped = true);
                 done()
             }
             request::Body::Resize(resize) => self.resize(&resize),
@@ -78,10 +78,10 @@ impl Agent {
                         // What the command left in the background keeps the task, but needs no output.
                         state.outputs.iter_mut().for_each(|output| output.acknowledge(output.len()));
                     });
-                    let mut lingering = self.lingering.borrow_mut();
-                    lingering.insert(release.task, Arc::downgrade(&task));
+                    let mut released = self.released.borrow_mut();
+                    released.insert(release.task, Arc::downgrade(&task));
                     drop(task);
-                    lingering.retain(|_, task| task.strong_count() > 0);
+                    released.retain(|_, task| task.strong_count() > 0);
                 }
                 done()
             }
@@ -93,39 +93,39 @@ impl Agent {
         task.ok_or_else(|| failure(Reason::CommandNotFound, format!("the sandbox has no task {id}")))
     }
 
-    fn hello(&self, hello: &wire::Hello) -> Result<Answer> {
-        if let Some(machine) = &self.machine {
+    fn hello(&self, hello: &wire::Hello) -> Result<PendingResponse> {
+        if let Some(system) = &self.system {
             if let Some(identity) = &hello.identity {
-                machine.assume(identity)?;
+                system.set_identity(identity)?;
             }
-            machine.workload.set_frozen(hello.frozen)?;
+            system.workload.set_frozen(hello.frozen)?;
         }
-        self.commands.hold(hello.frozen);
+        self.commands.set_frozen(hello.frozen);
         let describe = |(&id, task): (&u64, &Arc<Task>)| {
             task.read(|state| TaskState {
                 task: id,
                 stdout_offset: state.outputs[STDOUT].start(),
                 stderr_offset: state.outputs[STDERR].start(),
-                input_offset: state.input.taken(),
+                input_offset: state.input.received(),
             })
         };
-        now(Body::Welcome(Welcome { version: VERSION, tasks: self.tasks.borrow().iter().map(describe).collect() }))
+        ready(Body::Welcome(Welcome { version: VERSION, tasks: self.tasks.borrow().iter().map(describe).collect() }))
     }
 
-    fn freeze(&self, freeze: wire::Freeze) -> Result<Answer> {
-        self.commands.hold(true);
-        let Some(machine) = self.machine.clone() else { return now(Body::Frozen(wire::Frozen::default())) };
+    fn freeze(&self, freeze: wire::Freeze) -> Result<PendingResponse> {
+        self.commands.set_frozen(true);
+        let Some(system) = self.system.clone() else { return ready(Body::Frozen(wire::Frozen::default())) };
         // Here and not in the future, which could run after a later Hello.
-        machine.workload.set_frozen(true)?;
-        Ok(async move { machine.settle(freeze.working_folders).await.map(Body::Frozen) }.boxed_local())
+        system.workload.set_frozen(true)?;
+        Ok(async move { system.finish_freeze(freeze.working_folders).await.map(Body::Frozen) }.boxed_local())
     }
 
-    fn sync(&self) -> Result<Answer> {
-        let Some(machine) = self.machine.clone() else { return done() };
-        Ok(async move { machine.sync().await }.map(|()| Ok(Body::Done(Done {}))).boxed_local())
+    fn sync(&self) -> Result<PendingResponse> {
+        let Some(system) = self.system.clone() else { return done() };
+        Ok(async move { system.sync().await }.map(|()| Ok(Body::Done(Done {}))).boxed_local())
     }
 
-    fn start(&self, start: wire::Start) -> Result<Answer> {
+    fn start(&self, start: wire::Start) -> Result<PendingResponse> {
         let task = match self.task(start.task) {
             Ok(task) => task,
             Err(_) => self.create(start)?,
@@ -157,13 +157,13 @@ impl Agent {
         Ok(task)
     }
 
-    fn poll(&self, poll: wire::Poll) -> Result<Answer> {
+    fn poll(&self, poll: wire::Poll) -> Result<PendingResponse> {
         let task = self.task(poll.task)?;
         task.update(|state| state.acknowledge(&poll))?;
         Ok(async move { task.wait_for(|state| state.progress(&poll)).await.map(Body::Progress) }.boxed_local())
     }
 
-    fn write(&self, write: &wire::Write) -> Result<Answer> {
+    fn write(&self, write: &wire::Write) -> Result<PendingResponse> {
         let task = self.task(write.task)?;
         let end = task.update(|state| state.input.write(write.offset, &write.data, write.close))?;
         Ok(async move {
@@ -173,7 +173,7 @@ impl Agent {
         .boxed_local())
     }
 
-    fn signal(&self, signal: &wire::Signal) -> Result<Answer> {
+    fn signal(&self, signal: &wire::Signal) -> Result<PendingResponse> {
         if !(1..=64).contains(&signal.signal) {
             return Err(invalid(format!("signal {} is not between 1 and 64", signal.signal)));
         }
@@ -193,7 +193,7 @@ impl Agent {
         })
     }
 
-    fn resize(&self, resize: &wire::Resize) -> Result<Answer> {
+    fn resize(&self, resize: &wire::Resize) -> Result<PendingResponse> {
         let size = command::terminal_size(&resize.size.ok_or_else(|| invalid("a resize needs a size"))?)?;
         self.task(resize.task)?.update(|state| {
             *state.terminal.as_mut().ok_or_else(|| invalid("the command has no terminal"))? = size;
@@ -202,12 +202,12 @@ impl Agent {
     }
 }
 
-fn now(body: Body) -> Result<Answer> {
+fn ready(body: Body) -> Result<PendingResponse> {
     Ok(std::future::ready(Ok(body)).boxed_local())
 }
 
-fn done() -> Result<Answer> {
-    now(Body::Done(Done {}))
+fn done() -> Result<PendingResponse> {
+    ready(Body::Done(Done {}))
 }
 
 fn panicked() -> wire::Failure {

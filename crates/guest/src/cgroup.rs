@@ -33,11 +33,12 @@ pub struct Workload {
     freeze: File,
     events: File,
     frozen: Cell<bool>,
-    /// As many processes as the guest has room for, and how many of them the workload may have.
-    most_pids: u64,
+    /// As many processes as the guest's kernel allows.
+    max_pids: u64,
+    /// How many of them the workload may have.
     pids: Cell<u64>,
     command_pids: String,
-    created: Cell<u64>,
+    next_number: Cell<u64>,
 }
 
 impl Workload {
@@ -65,17 +66,17 @@ impl Workload {
             events: open(&folder, "cgroup.events", OFlags::RDONLY).context("open cgroup.events")?,
             folder: Rc::new(folder),
             frozen: Cell::new(false),
-            most_pids: pids,
+            max_pids: pids,
             pids: Cell::new(pids),
             // One command's fork bomb leaves process ids for the others.
             command_pids: (pids / 3).to_string(),
-            created: Cell::new(0),
+            next_number: Cell::new(0),
         })
     }
 
     /// Zero is no limit of the sandbox's own. Processes that are there already live on.
     pub fn limit_processes(&self, limit: u32) -> io::Result<()> {
-        let pids = if limit == 0 { self.most_pids } else { self.most_pids.min(limit.into()) };
+        let pids = if limit == 0 { self.max_pids } else { self.max_pids.min(limit.into()) };
         if self.pids.get() != pids {
             open(&self.folder, "pids.max", OFlags::WRONLY)?.write_at(pids.to_string().as_bytes(), 0)?;
             self.pids.set(pids);
@@ -102,7 +103,7 @@ impl Workload {
 
     /// Never reuse one: some kernels kill whatever is cloned into a cgroup that has ever been killed.
     pub fn add(&self) -> io::Result<Cgroup> {
-        let name = format!("command-{}", self.created.replace(self.created.get() + 1));
+        let name = format!("command-{}", self.next_number.replace(self.next_number.get() + 1));
         rustix::fs::mkdirat(&self.folder, &name, Mode::from_raw_mode(0o755))?;
         let folder = rustix::fs::openat(&self.folder, &name, FOLDER, Mode::empty()).inspect_err(|_| {
             let _ = rustix::fs::unlinkat(&self.folder, &name, AtFlags::REMOVEDIR);
@@ -121,7 +122,7 @@ pub struct Cgroup {
 }
 
 #[derive(Default)]
-pub struct Usage {
+pub struct CgroupUsage {
     pub cpu_micros: u64,
     pub peak_memory_bytes: u64,
     pub oom_killed: bool,
@@ -140,9 +141,9 @@ impl Cgroup {
         wait_for_event(&self.folder, "populated", 0).await
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> CgroupUsage {
         let text = |name| open(&self.folder, name, OFlags::RDONLY).and_then(|file| read(&file)).unwrap_or_default();
-        Usage {
+        CgroupUsage {
             cpu_micros: field(&text("cpu.stat"), "usage_usec").unwrap_or(0),
             peak_memory_bytes: text("memory.peak").trim().parse().unwrap_or(0),
             oom_killed: field(&text("memory.events"), "oom_kill").is_some_and(|kills| kills > 0),

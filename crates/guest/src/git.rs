@@ -18,19 +18,19 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat};
 const MAX_FOLDERS: usize = 16;
 const MAX_PARENTS: usize = 64;
 /// Git's own limit on references that name references.
-const MAX_HOPS: usize = 5;
+const MAX_SYMBOLIC_REFS: usize = 5;
 const MAX_LINE_BYTES: u64 = 4200;
 const MAX_PACKED_BYTES: u64 = 32 << 20;
 
 /// HEAD, in hex, of the repository that holds the first of `folders` that is in one.
 pub fn commit(root: impl AsFd, folders: &[String]) -> Option<String> {
-    let files = Files(root.as_fd());
+    let files = RootFolder(root.as_fd());
     let repository = folders.iter().take(MAX_FOLDERS).find_map(|folder| files.repository(folder.into()))?;
     // A worktree has its own HEAD, and shares the branches.
     let common = files.line(&repository.join("commondir"));
     let common = common.map_or_else(|| repository.clone(), |common| repository.join(OsStr::from_bytes(&common)));
     let mut value = files.line(&repository.join("HEAD"))?;
-    for _ in 0..MAX_HOPS {
+    for _ in 0..MAX_SYMBOLIC_REFS {
         let Some(name) = value.strip_prefix(b"ref:").map(<[u8]>::trim_ascii) else { break };
         let loose = |folder: &Path| files.line(&folder.join(OsStr::from_bytes(name)));
         value = loose(&common).or_else(|| loose(&repository)).or_else(|| files.packed(&common, name))?;
@@ -39,9 +39,9 @@ pub fn commit(root: impl AsFd, folders: &[String]) -> Option<String> {
     is_hash.then(|| String::from_utf8_lossy(&value).to_ascii_lowercase())
 }
 
-struct Files<'a>(BorrowedFd<'a>);
+struct RootFolder<'a>(BorrowedFd<'a>);
 
-impl Files<'_> {
+impl RootFolder<'_> {
     /// The `.git` folder, or what a `.git` file names instead.
     fn repository(&self, mut folder: PathBuf) -> Option<PathBuf> {
         let mut previous = None;

@@ -4,9 +4,9 @@
 //! nothing of sandboxes, snapshots or clients; a snapshot is only a freeze and a lost connection.
 //!
 //! ```text
-//! boot ─▶ link ─▶ agent ─▶ task ◀─ command, ports   (futures on the one event loop)
-//!                   │        ▲──── files            (a thread for each task)
-//!                   └─▶ machine: identity, freeze, sync
+//! link ─▶ agent ─┬─▶ command, ports ─▶ task     (futures on the one event loop)
+//!                ├─▶ files ──────────▶ task     (a thread for each task)
+//! boot ──────────┴─▶ system ─▶ cgroup, hostname, network, overlay, trust_store
 //! ```
 //!
 //! Three rules shape the code. The image can't be relied on: after boot nothing is loaded or run from it. An idle
@@ -19,25 +19,26 @@ mod cgroup;
 mod command;
 mod failure;
 mod files;
+mod frame;
 mod git;
+mod hostname;
 mod link;
-mod machine;
-mod names;
+mod network;
+mod overlay;
 mod ports;
-mod severed;
 mod stream;
 mod sys;
+mod system;
 mod task;
 #[cfg(test)]
 mod tests;
-mod trust;
+mod trust_store;
 mod users;
 mod vsock;
 
 use std::{convert::Infallible, io, path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
 
-pub use crate::files::swap;
-use crate::{agent::Agent, failure::log, link::Transport, machine::Machine};
+use crate::{agent::GuestAgent, failure::log, link::Transport, system::GuestSystem};
 
 /// The guest's `/init`. It returns only if it is not PID 1, or if it could not even end the VM.
 pub fn main() -> ExitCode {
@@ -67,7 +68,7 @@ fn keep_freed_buffers() {
     }
 }
 
-fn serve(etc: PathBuf, machine: Option<Machine>, transport: impl Transport) -> io::Result<Infallible> {
+fn serve(etc: PathBuf, system: Option<GuestSystem>, transport: impl Transport) -> io::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         // The one thread that syncs the disk stays, or its ending would wake an idle guest.
@@ -75,5 +76,5 @@ fn serve(etc: PathBuf, machine: Option<Machine>, transport: impl Transport) -> i
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .build()?;
     let tasks = tokio::task::LocalSet::new();
-    tasks.block_on(&runtime, async { link::serve(Rc::new(Agent::new(etc, machine)?), transport).await })
+    tasks.block_on(&runtime, async { link::serve(Rc::new(GuestAgent::new(etc, system)?), transport).await })
 }

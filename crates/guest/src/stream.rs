@@ -13,7 +13,7 @@ use sandtree_proto::v1::MAX_CHUNK_BYTES;
 use crate::failure::{Reason, Result, failure, invalid};
 
 /// An output may always hold this much, so that stalled tasks can't stop another.
-const OWN_BYTES: usize = 32 << 10;
+const GUARANTEED_BYTES: usize = 32 << 10;
 /// It may grow to a whole chunk while all outputs together hold less than this.
 const SHARED_BYTES: usize = 12 << 20;
 /// Input that was sent ahead of its answers is refused past this.
@@ -23,12 +23,12 @@ const SHORT_INPUT_BYTES: usize = 16 << 10;
 
 static ALL_OUTPUT_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-/// Output that has not been acknowledged: `sent`, then `fresh`.
+/// Output that has not been acknowledged: `sent`, then `unsent`.
 #[derive(Default)]
 pub struct Output {
     start: u64,
     sent: Bytes,
-    fresh: Vec<u8>,
+    unsent: Vec<u8>,
 }
 
 impl Output {
@@ -37,49 +37,49 @@ impl Output {
     }
 
     pub fn len(&self) -> usize {
-        self.sent.len() + self.fresh.len()
+        self.sent.len() + self.unsent.len()
     }
 
     /// How much one output may hold now.
-    pub fn allowance() -> usize {
-        if ALL_OUTPUT_BYTES.load(Relaxed) < SHARED_BYTES { MAX_CHUNK_BYTES } else { OWN_BYTES }
+    pub fn capacity() -> usize {
+        if ALL_OUTPUT_BYTES.load(Relaxed) < SHARED_BYTES { MAX_CHUNK_BYTES } else { GUARANTEED_BYTES }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.len() < Self::allowance()
+    pub fn has_capacity(&self) -> bool {
+        self.len() < Self::capacity()
     }
 
     /// As [`Self::push`], with no copy if nothing else waits to be sent.
     pub fn push_whole(&mut self, data: Vec<u8>) {
-        if !self.fresh.is_empty() {
+        if !self.unsent.is_empty() {
             return self.push(&data);
         }
         ALL_OUTPUT_BYTES.fetch_add(data.len(), Relaxed);
-        self.fresh = data;
+        self.unsent = data;
     }
 
     pub fn push(&mut self, data: &[u8]) {
-        self.fresh.extend_from_slice(data);
+        self.unsent.extend_from_slice(data);
         ALL_OUTPUT_BYTES.fetch_add(data.len(), Relaxed);
     }
 
     /// One read, straight into the buffer, which grows only by what is waiting.
     pub fn read_from(&mut self, fd: impl AsFd) -> io::Result<usize> {
         let waiting = usize::try_from(rustix::io::ioctl_fionread(&fd).unwrap_or(0)).unwrap_or(0);
-        self.fresh.reserve(waiting.clamp(64, MAX_CHUNK_BYTES));
-        let count = rustix::io::read(fd, rustix::buffer::spare_capacity(&mut self.fresh))?;
+        self.unsent.reserve(waiting.clamp(64, MAX_CHUNK_BYTES));
+        let count = rustix::io::read(fd, rustix::buffer::spare_capacity(&mut self.unsent))?;
         ALL_OUTPUT_BYTES.fetch_add(count, Relaxed);
         Ok(count)
     }
 
     /// As [`Self::read_from`], for a socket, in which far more can wait than in a pipe.
-    pub fn read_at_most(&mut self, fd: impl AsFd, most: usize) -> io::Result<usize> {
+    pub fn read_at_most(&mut self, fd: impl AsFd, max_bytes: usize) -> io::Result<usize> {
         let waiting = usize::try_from(rustix::io::ioctl_fionread(&fd).unwrap_or(0)).unwrap_or(0);
-        let held = self.fresh.len();
-        self.fresh.resize(held + waiting.clamp(64, most), 0);
-        let read = rustix::io::read(fd, &mut self.fresh[held..]);
-        self.fresh.truncate(held + read.unwrap_or(0));
-        ALL_OUTPUT_BYTES.fetch_add(self.fresh.len() - held, Relaxed);
+        let held = self.unsent.len();
+        self.unsent.resize(held + waiting.clamp(64, max_bytes), 0);
+        let read = rustix::io::read(fd, &mut self.unsent[held..]);
+        self.unsent.truncate(held + read.unwrap_or(0));
+        ALL_OUTPUT_BYTES.fetch_add(self.unsent.len() - held, Relaxed);
         Ok(read?)
     }
 
@@ -99,7 +99,7 @@ impl Output {
         if self.sent.is_empty() {
             self.sent = Bytes::new();
         }
-        self.fresh.drain(..count - of_sent);
+        self.unsent.drain(..count - of_sent);
         self.start += count as u64;
         ALL_OUTPUT_BYTES.fetch_sub(count, Relaxed);
     }
@@ -107,7 +107,7 @@ impl Output {
     /// The first bytes held, which stay until they are acknowledged.
     pub fn chunk(&mut self) -> Bytes {
         if self.sent.is_empty() {
-            self.sent = std::mem::take(&mut self.fresh).into();
+            self.sent = std::mem::take(&mut self.unsent).into();
         }
         self.sent.slice(..self.sent.len().min(MAX_CHUNK_BYTES))
     }
@@ -122,7 +122,7 @@ impl Drop for Output {
 /// Input that was taken from the daemon and that the task has not consumed.
 #[derive(Default)]
 pub struct Input {
-    taken: u64,
+    received: u64,
     consumed: u64,
     /// None is empty.
     held: VecDeque<Bytes>,
@@ -135,8 +135,8 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn taken(&self) -> u64 {
-        self.taken
+    pub fn received(&self) -> u64 {
+        self.received
     }
 
     /// The first bytes held, and empty only if there are none.
@@ -157,18 +157,18 @@ impl Input {
         if data.len() > MAX_CHUNK_BYTES {
             return Err(invalid(format!("{} bytes of input at once; the limit is {MAX_CHUNK_BYTES}", data.len())));
         }
-        let Some(seen) = self.taken.checked_sub(offset) else {
+        let Some(seen) = self.received.checked_sub(offset) else {
             return Err(if self.broken {
                 input_closed()
             } else {
-                invalid(format!("input at offset {offset} leaves a gap after the {} bytes taken", self.taken))
+                invalid(format!("input at offset {offset} leaves a gap after the {} bytes taken", self.received))
             });
         };
         let new = usize::try_from(seen).ok().and_then(|seen| data.get(seen..)).unwrap_or_default();
         if !new.is_empty() && (self.closed || self.broken) {
             return Err(input_closed());
         }
-        if !new.is_empty() && self.taken - self.consumed + new.len() as u64 > MAX_INPUT_BYTES as u64 {
+        if !new.is_empty() && self.received - self.consumed + new.len() as u64 > MAX_INPUT_BYTES as u64 {
             return Err(failure(Reason::LimitReached, format!("{MAX_INPUT_BYTES} bytes of input are still unread")));
         }
         if new.len() >= SHORT_INPUT_BYTES {
@@ -177,7 +177,7 @@ impl Input {
             let last = self.held.pop_back_if(|last| last.len() < SHORT_INPUT_BYTES).unwrap_or_default();
             self.held.push_back([&last[..], new].concat().into());
         }
-        self.taken += new.len() as u64;
+        self.received += new.len() as u64;
         self.closed |= close;
         Ok(offset + data.len() as u64)
     }
@@ -185,7 +185,7 @@ impl Input {
     /// The answer to a write that ended at `end`. Holding it back is what slows the sender.
     pub fn answer(&self, end: u64) -> Option<Result<u64>> {
         if end <= self.consumed + if self.unbuffered { 0 } else { MAX_CHUNK_BYTES as u64 } {
-            Some(Ok(self.taken))
+            Some(Ok(self.received))
         } else {
             self.broken.then(|| Err(input_closed()))
         }

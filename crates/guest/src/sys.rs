@@ -1,7 +1,7 @@
 //! Small helpers around system calls.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, Read},
     os::fd::{AsFd, OwnedFd},
     path::Path,
@@ -38,6 +38,11 @@ pub fn read_start(mut file: &File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(2048);
     file.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+/// The id of every process.
+pub fn pids() -> io::Result<impl Iterator<Item = u32>> {
+    Ok(fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }
 
 /// The number after `key` in lines of the form `key number`, as in `/proc/meminfo` and cgroup files.

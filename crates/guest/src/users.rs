@@ -23,12 +23,12 @@ pub struct User {
 }
 
 /// The two files as they were at one moment.
-pub struct Accounts {
+pub struct UserDatabase {
     passwd: String,
     group: String,
 }
 
-impl Accounts {
+impl UserDatabase {
     pub fn load(etc: &Path) -> Result<Self> {
         Ok(Self { passwd: read(&etc.join("passwd"))?, group: read(&etc.join("group"))? })
     }

@@ -37,10 +37,10 @@ impl Transport for Vsock {
         Ok(from_host.then_some(connection))
     }
 
-    fn ring(&self) -> io::Result<OwnedFd> {
-        let bell = open()?;
-        match socket::connect(bell.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_HOST, BELL_PORT)) {
-            Ok(()) | Err(Errno::EINPROGRESS) => Ok(bell),
+    fn notify_daemon(&self) -> io::Result<OwnedFd> {
+        let stream = open()?;
+        match socket::connect(stream.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_HOST, BELL_PORT)) {
+            Ok(()) | Err(Errno::EINPROGRESS) => Ok(stream),
             Err(errno) => Err(errno.into()),
         }
     }

@@ -89,7 +89,7 @@ impl Cache {
             .and_then(|()| File::create(self.root.join(format!(".{name}.lock"))))
             .with_context(|| format!("can't write to the cache {}; SANDTREE_CACHE moves it", self.root.display()))?;
         let start = Instant::now();
-        let mut told = false;
+        let mut reported = false;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
@@ -99,7 +99,7 @@ impl Cache {
                 }
                 Err(TryLockError::WouldBlock) => {}
             }
-            if !std::mem::replace(&mut told, true) {
+            if !std::mem::replace(&mut reported, true) {
                 report.step(&format!("Waiting for another process to build {name}"));
             }
             thread::sleep(Duration::from_millis(100));

@@ -15,8 +15,8 @@ use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType};
 
 use crate::{
-    pax::{Records, Tap},
-    squash::{self, Described},
+    pax::{PaxReader, Records},
+    squash::{self, EntryMetadata},
 };
 
 /// Changes whenever the same layer or tarball would become another file.
@@ -32,7 +32,7 @@ const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 const FILE: &str = "layer.squashfs";
 
 /// Fails once the work is no longer wanted.
-pub type CarryOn<'a> = &'a dyn Fn() -> Result<()>;
+pub type CancelCheck<'a> = &'a dyn Fn() -> Result<()>;
 
 #[derive(Debug)]
 pub struct Layer {
@@ -47,7 +47,7 @@ pub fn is_compressed(start: &[u8]) -> bool {
 }
 
 /// Copies a file that is plain, gzip or zstd, and gives the plain length.
-pub fn decompress(file: File, out: &mut dyn Write, carry_on: CarryOn) -> Result<u64> {
+pub fn decompress(file: File, out: &mut dyn Write, check_cancelled: CancelCheck) -> Result<u64> {
     let mut file = BufReader::with_capacity(1 << 20, file);
     let start = file.fill_buf()?;
     let mut plain: Box<dyn Read> = match is_compressed(start).then(|| start.starts_with(GZIP)) {
@@ -60,14 +60,14 @@ pub fn decompress(file: File, out: &mut dyn Write, carry_on: CarryOn) -> Result<
         total += count as u64;
         ensure!(total <= MAX_BYTES, "it holds more than {} GiB", MAX_BYTES >> 30);
         out.write_all(&buffer[..count])?;
-        carry_on()?;
+        check_cancelled()?;
     }
     Ok(total)
 }
 
-struct Hashed(File, Sha256);
+struct HashingWriter(File, Sha256);
 
-impl Write for Hashed {
+impl Write for HashingWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.write(bytes).inspect(|&count| self.1.update(&bytes[..count]))
     }
@@ -78,43 +78,45 @@ impl Write for Hashed {
 }
 
 /// `diff_id` is the digest that the plain tar must have. It writes only in `folder`.
-pub fn convert(layer: File, diff_id: &str, folder: &Path, carry_on: CarryOn) -> Result<Layer> {
+pub fn convert(layer: File, diff_id: &str, folder: &Path, check_cancelled: CancelCheck) -> Result<Layer> {
     let (tar, file) = (folder.join("layer.tar"), folder.join(FILE));
-    let mut plain = Hashed(File::create(&tar)?, Sha256::new());
-    let length = decompress(layer, &mut plain, carry_on)?;
+    let mut plain = HashingWriter(File::create(&tar)?, Sha256::new());
+    let length = decompress(layer, &mut plain, check_cancelled)?;
     ensure!(format!("sha256:{}", hex::encode(plain.1.finalize())) == diff_id, "it doesn't match its digest");
     // Some tools leave out the padding and the blocks that end an archive.
     let padding = length.next_multiple_of(512) - length + 1024;
     let open = || File::open(&tar).map(|tar| BufReader::with_capacity(1 << 20, tar).chain(io::repeat(0).take(padding)));
 
-    let plan = Plan::read(open()?, length, carry_on)?;
-    let is_empty = plan.last.is_empty() && plan.whiteouts.is_empty() && plan.opaque.iter().all(|it| it == "");
+    let index = LayerIndex::read(open()?, length, check_cancelled)?;
+    let is_empty = index.last.is_empty() && index.whiteouts.is_empty() && index.opaque.iter().all(|it| it == "");
     if !is_empty {
-        squash::pack(&file, false, |out| plan.write(open()?, out, carry_on))?;
+        squash::pack(&file, false, |out| index.write(open()?, out, check_cancelled))?;
     }
     std::fs::remove_file(tar)?;
-    Ok(Layer { file: (!is_empty).then_some(file), hides_lower: plan.opaque.contains(Path::new("")) })
+    Ok(Layer { file: (!is_empty).then_some(file), hides_lower: index.opaque.contains(Path::new("")) })
 }
 
 /// A layer with one empty folder, since every image needs a part.
 pub fn blank(folder: &Path) -> Result<PathBuf> {
     let write = |out: &mut dyn Write| {
-        Described::plain(EntryType::Directory).write("etc".as_ref(), io::empty(), &mut Builder::new(out))
+        EntryMetadata::plain(EntryType::Directory).write("etc".as_ref(), io::empty(), &mut Builder::new(out))
     };
     squash::pack(&folder.join(FILE), false, write).map(|()| folder.join(FILE))
 }
 
 /// Gives `visit` each entry with its number and its path, but for the root and for aufs's own files.
-fn each<R: Read>(
+fn for_each_entry<R: Read>(
     tar: R,
-    carry_on: CarryOn,
-    mut visit: impl FnMut(usize, PathBuf, &mut tar::Entry<&Tap<R>>, &Records) -> Result<()>,
+    check_cancelled: CancelCheck,
+    mut visit: impl FnMut(usize, PathBuf, &mut tar::Entry<&PaxReader<R>>, &Records) -> Result<()>,
 ) -> Result<()> {
-    let tap = Tap::new(tar);
-    let mut archive = tar::Archive::new(&tap);
+    let reader = PaxReader::new(tar);
+    let mut archive = tar::Archive::new(&reader);
     let (mut entries, mut bytes) = (archive.entries()?, 0u64);
     for number in 0.. {
-        let Some((mut entry, records)) = tap.next(&mut entries).context("it is no whole tar archive")? else { break };
+        let Some((mut entry, records)) = reader.next(&mut entries).context("it is no whole tar archive")? else {
+            break;
+        };
         ensure!(number < MAX_ENTRIES, "it holds more than {MAX_ENTRIES} files");
         // A sparse file is larger than it looks.
         bytes = bytes.saturating_add(entry.size());
@@ -125,7 +127,7 @@ fn each<R: Read>(
             visit(number, path.clone(), &mut entry, &records).with_context(|| format!("can't pack {path:?}"))?;
         }
         io::copy(&mut entry, &mut io::sink())?;
-        carry_on()?;
+        check_cancelled()?;
     }
     Ok(())
 }
@@ -135,38 +137,38 @@ fn parents(path: &Path) -> impl Iterator<Item = &Path> {
 }
 
 #[derive(Default)]
-struct Plan {
+struct LayerIndex {
     /// The number of the last entry with each path, which is the one that counts. A folder is held whole, since it has
     /// to be written before what is in it, and marked with what only that shows.
-    last: BTreeMap<PathBuf, (usize, Option<Box<Described>>)>,
+    last: BTreeMap<PathBuf, (usize, Option<Box<EntryMetadata>>)>,
     whiteouts: BTreeSet<PathBuf>,
     opaque: BTreeSet<PathBuf>,
 }
 
-impl Plan {
-    fn read(tar: impl Read, length: u64, carry_on: CarryOn) -> Result<Self> {
-        let (mut plan, mut bytes) = (Self::default(), 0);
-        each(tar, carry_on, |number, path, entry, records| {
+impl LayerIndex {
+    fn read(tar: impl Read, length: u64, check_cancelled: CancelCheck) -> Result<Self> {
+        let (mut index, mut bytes) = (Self::default(), 0);
+        for_each_entry(tar, check_cancelled, |number, path, entry, records| {
             let stored = entry.header().entry_size()?;
             ensure!(entry.raw_file_position().saturating_add(stored) <= length, "the layer ends in the middle of it");
             // With the folders that it may imply.
             bytes += path.ancestors().map(|name| name.as_os_str().len()).sum::<usize>() / 4 + path.as_os_str().len();
             let name = path.file_name().unwrap_or_default().as_bytes();
             if name == OPAQUE {
-                plan.opaque.insert(path.parent().unwrap_or(&path).into());
+                index.opaque.insert(path.parent().unwrap_or(&path).into());
             } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
                 ensure!(![&b""[..], b".", b".."].contains(&hidden), "it is a whiteout of no file");
-                plan.whiteouts.insert(path.with_file_name(OsStr::from_bytes(hidden)));
+                index.whiteouts.insert(path.with_file_name(OsStr::from_bytes(hidden)));
             } else if entry.header().entry_type().is_dir() {
                 bytes += records.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
-                plan.last.insert(path, (number, Some(Described::of(entry, records)?.into())));
+                index.last.insert(path, (number, Some(EntryMetadata::of(entry, records)?.into())));
             } else {
-                plan.last.insert(path, (number, None));
+                index.last.insert(path, (number, None));
             }
             ensure!(bytes <= MAX_NAMES_BYTES, "the layer has over {} MiB of names", MAX_NAMES_BYTES >> 20);
             Ok(())
         })?;
-        Ok(plan)
+        Ok(index)
     }
 
     /// The number of an entry that makes one of this path's parents something else than a folder.
@@ -179,7 +181,7 @@ impl Plan {
         self.opaque.contains(folder) || self.whiteouts.contains(folder)
     }
 
-    fn write(&self, tar: impl Read, out: &mut dyn Write, carry_on: CarryOn) -> Result<()> {
+    fn write(&self, tar: impl Read, out: &mut dyn Write, check_cancelled: CancelCheck) -> Result<()> {
         let mut out = Builder::new(out);
         let listed = self.last.iter().filter(|(_, (_, folder))| folder.is_some()).map(|(path, _)| path);
         let all = self.last.keys().chain(&self.whiteouts).chain(&self.opaque);
@@ -192,7 +194,7 @@ impl Plan {
             let mut folder = match self.last.get(path) {
                 Some((_, Some(folder))) => (**folder).clone(),
                 Some((_, None)) => continue,
-                None => Described::plain(EntryType::Directory),
+                None => EntryMetadata::plain(EntryType::Directory),
             };
             if self.is_opaque(path) {
                 folder.records.push(("SCHILY.xattr.trusted.overlay.opaque".into(), b"y".into()));
@@ -200,7 +202,7 @@ impl Plan {
             folder.write(path, io::empty(), &mut out)?;
         }
 
-        each(tar, carry_on, |number, path, entry, records| {
+        for_each_entry(tar, check_cancelled, |number, path, entry, records| {
             let blocker = self.blocked_by(&path);
             ensure!(blocker.is_none_or(|later| later > number), "it lies under a link or a file of the same layer");
             if blocker.is_some() || !matches!(self.last.get(&path), Some((last, None)) if *last == number) {
@@ -210,7 +212,7 @@ impl Plan {
                 matches!(self.last.get(target), Some((last, None)) if *last < number)
                     && self.blocked_by(target).is_none()
             };
-            Described::of(entry, records)?.linked_to(is_earlier)?.write(&path, entry, &mut out)
+            EntryMetadata::of(entry, records)?.linked_to(is_earlier)?.write(&path, entry, &mut out)
         })?;
 
         // Where nothing lies below, overlayfs would list a whiteout as a file.
@@ -221,7 +223,7 @@ impl Plan {
                 && !path.ancestors().skip(1).any(|parent| self.is_opaque(parent))
         };
         for path in self.whiteouts.iter().filter(is_needed) {
-            Described::plain(EntryType::Char).write(path, io::empty(), &mut out)?;
+            EntryMetadata::plain(EntryType::Char).write(path, io::empty(), &mut out)?;
         }
         Ok(out.finish()?)
     }
@@ -256,9 +258,9 @@ mod tests {
     /// What sqfstar is given: each entry's path, kind, mode, records and text.
     fn rewritten(lines: &[&str]) -> Result<Vec<String>> {
         let (tar, mut out) = (tar(lines), Vec::new());
-        Plan::read(&tar[..], tar.len() as u64, &|| Ok(()))?.write(&tar[..], &mut out, &|| Ok(()))?;
+        LayerIndex::read(&tar[..], tar.len() as u64, &|| Ok(()))?.write(&tar[..], &mut out, &|| Ok(()))?;
         let mut found = Vec::new();
-        each(&out[..], &|| Ok(()), |_, path, entry, records| {
+        for_each_entry(&out[..], &|| Ok(()), |_, path, entry, records| {
             let (kind, mode) = (entry.header().entry_type(), entry.header().mode()?);
             let names: String = records.keys().filter_map(|key| key.rsplit('.').next()).collect();
             found.push(

@@ -12,27 +12,27 @@ use crate::tool;
 
 /// Writes `wanted` and all that they need from `tree` (a /lib/modules/VERSION) as `into/NN-name.ko`, in loading order.
 pub(crate) fn collect(tree: &Path, wanted: &[&str], into: &Path) -> Result<()> {
-    let mut picker = Picker { files: HashMap::new(), seen: HashSet::new(), ordered: Vec::new() };
-    picker.index(tree)?;
-    picker.seen.extend(fs::read_to_string(tree.join("modules.builtin"))?.lines().filter_map(module_name));
+    let mut resolver = ModuleResolver { files: HashMap::new(), seen: HashSet::new(), ordered: Vec::new() };
+    resolver.index(tree)?;
+    resolver.seen.extend(fs::read_to_string(tree.join("modules.builtin"))?.lines().filter_map(module_name));
     for name in wanted {
-        picker.pick(name)?;
+        resolver.add_with_dependencies(name)?;
     }
     fs::create_dir(into)?;
-    let width = picker.ordered.len().to_string().len().max(2);
-    for (position, (name, module)) in picker.ordered.iter().enumerate() {
+    let width = resolver.ordered.len().to_string().len().max(2);
+    for (position, (name, module)) in resolver.ordered.iter().enumerate() {
         fs::write(into.join(format!("{position:0width$}-{name}.ko")), module)?;
     }
     Ok(())
 }
 
-struct Picker {
+struct ModuleResolver {
     files: HashMap<String, PathBuf>,
     seen: HashSet<String>,
     ordered: Vec<(String, Vec<u8>)>,
 }
 
-impl Picker {
+impl ModuleResolver {
     fn index(&mut self, folder: &Path) -> Result<()> {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
@@ -45,7 +45,7 @@ impl Picker {
         Ok(())
     }
 
-    fn pick(&mut self, name: &str) -> Result<()> {
+    fn add_with_dependencies(&mut self, name: &str) -> Result<()> {
         let name = name.replace('-', "_");
         if !self.seen.insert(name.clone()) {
             return Ok(());
@@ -59,7 +59,7 @@ impl Picker {
             fs::read(file)?
         };
         for dependency in dependencies(&module) {
-            self.pick(&dependency)?;
+            self.add_with_dependencies(&dependency)?;
         }
         self.ordered.push((name, module));
         Ok(())

@@ -1,7 +1,7 @@
 //! Reads a tar entry's pax records.
 //!
 //! The tar crate splits records at line feeds, which file capabilities and names can hold, and puts no bound on
-//! their size. So this listens in on the bytes that it reads between two entries.
+//! their size. So this captures the bytes that it reads between two entries.
 
 use std::{
     cell::RefCell,
@@ -16,41 +16,41 @@ const MAX_HEADER_BYTES: usize = 1 << 20;
 
 pub type Records = BTreeMap<String, Vec<u8>>;
 
-/// A tar stream that can be listened in on. Give the tar crate a reference to it.
-pub struct Tap<R>(RefCell<State<R>>);
+/// A tar stream whose headers are captured. Give the tar crate a reference to it.
+pub struct PaxReader<R>(RefCell<State<R>>);
 
 struct State<R> {
     input: R,
     /// How far into a block the stream is.
     offset: usize,
-    heard: Option<Vec<u8>>,
+    captured: Option<Vec<u8>>,
 }
 
-impl<R: Read> Tap<R> {
+impl<R: Read> PaxReader<R> {
     pub fn new(input: R) -> Self {
-        Self(RefCell::new(State { input, offset: 0, heard: None }))
+        Self(RefCell::new(State { input, offset: 0, captured: None }))
     }
 
     /// The next entry, with its records. The one before must have been read to its end.
     pub fn next<E>(&self, entries: &mut impl Iterator<Item = io::Result<E>>) -> Result<Option<(E, Records)>> {
         let padding = (BLOCK - self.0.borrow().offset) % BLOCK;
-        self.0.borrow_mut().heard = Some(Vec::new());
+        self.0.borrow_mut().captured = Some(Vec::new());
         let entry = entries.next().transpose();
-        let heard = self.0.borrow_mut().heard.take().unwrap_or_default();
-        let (entry, headers) = (entry?, heard.get(padding..).unwrap_or_default());
+        let captured = self.0.borrow_mut().captured.take().unwrap_or_default();
+        let (entry, headers) = (entry?, captured.get(padding..).unwrap_or_default());
         ensure!(!headers.is_empty(), "it is cut short");
         entry.map(|entry| Ok((entry, records(headers).context("it has a malformed pax header")?))).transpose()
     }
 }
 
-impl<R: Read> Read for &Tap<R> {
+impl<R: Read> Read for &PaxReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut state = self.0.borrow_mut();
         let length = state.input.read(buffer)?;
         state.offset = (state.offset + length) % BLOCK;
-        if let Some(heard) = &mut state.heard {
-            heard.extend(&buffer[..length]);
-            if heard.len() > MAX_HEADER_BYTES {
+        if let Some(captured) = &mut state.captured {
+            captured.extend(&buffer[..length]);
+            if captured.len() > MAX_HEADER_BYTES {
                 return Err(io::Error::other("one file has over 1 MiB of headers"));
             }
         }

@@ -17,7 +17,7 @@ use tar::{EntryType, Header};
 
 use crate::{
     Quiet,
-    pax::{Records, Tap},
+    pax::{PaxReader, Records},
     tool,
 };
 
@@ -33,12 +33,20 @@ pub(crate) fn convert(tarball: impl Read, image: &Path) -> Result<BTreeSet<PathB
     pack(image, true, |out| normalise(tarball, out, MAX_ENTRIES))
 }
 
-/// Writes `image` from the tar stream that `write` makes. `tightly` gains about a tenth, in ten times as long.
-pub(crate) fn pack<T>(image: &Path, tightly: bool, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+/// Writes `image` from the tar stream that `write` makes. `high_compression` gains about a tenth, in ten times as long.
+pub(crate) fn pack<T>(
+    image: &Path,
+    high_compression: bool,
+    write: impl FnOnce(&mut dyn Write) -> Result<T>,
+) -> Result<T> {
     let (reader, writer) = io::pipe()?;
     let mut command = tool::SQFSTAR.command()?;
     // sqfstar refuses this variable together with its options for times.
-    command.args(OPTIONS.split_whitespace()).args(tightly.then_some("-Xhc")).arg(image).env_remove("SOURCE_DATE_EPOCH");
+    command
+        .args(OPTIONS.split_whitespace())
+        .args(high_compression.then_some("-Xhc"))
+        .arg(image)
+        .env_remove("SOURCE_DATE_EPOCH");
     command.stdin(reader).stdout(Stdio::null());
     let packer = thread::spawn(|| tool::run(command, Duration::from_secs(3600), &Quiet));
     let mut out = BufWriter::with_capacity(1 << 20, writer);
@@ -74,13 +82,13 @@ fn clear_root_time(image: &Path) -> io::Result<()> {
 
 /// Rewrites the tarball in the one dialect that every release of sqfstar reads alike: plain relative names, and
 /// each folder listed before what it holds (sqfstar would give an unlisted one to whoever runs it).
-fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result<BTreeSet<PathBuf>> {
+fn normalise(tarball: impl Read, out: impl Write, max_entries: usize) -> Result<BTreeSet<PathBuf>> {
     let mut out = tar::Builder::new(out);
     let (mut paths, mut bytes) = (BTreeSet::new(), 0u64);
-    let tap = Tap::new(tarball);
-    let mut archive = tar::Archive::new(&tap);
+    let pax_reader = PaxReader::new(tarball);
+    let mut archive = tar::Archive::new(&pax_reader);
     let mut entries = archive.entries()?;
-    while let Some((mut entry, records)) = tap.next(&mut entries).context("the tarball is damaged")? {
+    while let Some((mut entry, records)) = pax_reader.next(&mut entries).context("the tarball is damaged")? {
         let kind = entry.header().entry_type();
         let path = path_of(&entry, &records)?;
         bytes = bytes.saturating_add(entry.size());
@@ -93,13 +101,13 @@ fn normalise(tarball: impl Read, out: impl Write, most_entries: usize) -> Result
                 out.append_data(&mut header(EntryType::Directory, 0o755), parent, io::empty())?;
                 paths.insert(parent.to_owned());
             }
-            let described =
-                Described::of(&entry, &records).and_then(|it| it.linked_to(|target| paths.contains(target)));
-            let written = described.and_then(|it| it.write(&path, &mut entry, &mut out));
+            let metadata =
+                EntryMetadata::of(&entry, &records).and_then(|it| it.linked_to(|target| paths.contains(target)));
+            let written = metadata.and_then(|it| it.write(&path, &mut entry, &mut out));
             written.with_context(|| format!("can't pack {path:?}"))?;
             paths.insert(path);
         }
-        ensure!(paths.len() <= most_entries, "the tarball holds more than {most_entries} files");
+        ensure!(paths.len() <= max_entries, "the tarball holds more than {max_entries} files");
         io::copy(&mut entry, &mut io::sink())?;
     }
     ensure!(!paths.is_empty(), "the tarball is empty");
@@ -115,7 +123,7 @@ pub(crate) fn path_of(entry: &tar::Entry<impl Read>, records: &Records) -> Resul
 
 /// An entry as sqfstar is to see it, but for its name and its content.
 #[derive(Clone)]
-pub(crate) struct Described {
+pub(crate) struct EntryMetadata {
     header: Header,
     pub records: Vec<(String, Vec<u8>)>,
     /// Of a hard link.
@@ -124,7 +132,7 @@ pub(crate) struct Described {
     long_link: Option<Vec<u8>>,
 }
 
-impl Described {
+impl EntryMetadata {
     /// Root's. As a character device it is a whiteout.
     pub fn plain(kind: EntryType) -> Self {
         let mut header = header(kind, 0o755);
@@ -137,7 +145,7 @@ impl Described {
     pub fn of(entry: &tar::Entry<impl Read>, records: &Records) -> Result<Self> {
         let sparse = records.keys().any(|key| key.starts_with("GNU.sparse."));
         ensure!(!sparse, "it is a sparse file in pax form; pack it without --sparse");
-        // squashfs has no place for the other namespaces, and overlayfs would take its own for orders.
+        // squashfs has no place for the other namespaces, and overlayfs would act on its own.
         let spaces = ["SCHILY.xattr.user.", "SCHILY.xattr.trusted.", "SCHILY.xattr.security."];
         let mut kept = records.clone();
         kept.retain(|key, _| spaces.iter().any(|it| key.starts_with(it)) && !key.contains(".trusted.overlay."));

@@ -19,17 +19,18 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Action, Egress, Error, GUEST, Namespace,
+    Action, Egress, Error, Namespace,
+    addresses::GUEST,
     dns::{QUERY_BYTES, Query},
+    error::Denial,
     limits,
     namespace::{Queue, Sockets, Verdict, parse_queued},
-    outside::Denial,
     packet::{Packet, Protocol},
     stream::GuestStream,
 };
 
 /// An error such as a lack of descriptors would come again at once.
-const AFTER_AN_ERROR: Duration = Duration::from_millis(50);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// Dropping it resets the VM's connections.
 #[derive(Debug)]
@@ -40,12 +41,12 @@ pub struct Attachment {
 /// A connection's two ends, as the guest sees them.
 type Ends = (SocketAddr, SocketAddr);
 
-struct Served {
+struct Proxy {
     egress: Arc<Egress>,
     queue: AsyncFd<Queue>,
     listener: TcpListener,
     /// From a connection's first packet until the listener has it.
-    opening: Mutex<HashMap<Ends, oneshot::Sender<GuestStream>>>,
+    pending: Mutex<HashMap<Ends, oneshot::Sender<GuestStream>>>,
 }
 
 impl Egress {
@@ -54,57 +55,51 @@ impl Egress {
         let register = || {
             let Sockets { listener, dns, queue } = namespace.take_sockets()?;
             dns.set_nonblocking(true)?;
-            let served = Served {
+            let proxy = Proxy {
                 egress: self.clone(),
                 // SAFETY: a queue keeps its one descriptor open until it is dropped.
                 queue: unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?,
                 listener: TcpListener::from_std(listener)?,
-                opening: Mutex::default(),
+                pending: Mutex::default(),
             };
-            io::Result::Ok((Arc::new(served), UdpSocket::from_std(dns)?))
+            io::Result::Ok((Arc::new(proxy), UdpSocket::from_std(dns)?))
         };
-        let (served, dns) = register().map_err(Error::Sockets)?;
+        let (proxy, dns) = register().map_err(Error::Sockets)?;
         let task = tokio::spawn(async move {
-            tokio::join!(
-                served.judge_packets(),
-                served.accept_connections(),
-                answer_queries(&served.egress, dns, GUEST)
-            );
+            tokio::join!(proxy.filter_packets(), proxy.accept_connections(), answer_queries(&proxy.egress, dns, GUEST));
         });
         Ok(Attachment { _task: AbortOnDropHandle::new(task) })
     }
 }
 
-impl Served {
-    async fn judge_packets(self: &Arc<Self>) {
+impl Proxy {
+    async fn filter_packets(self: &Arc<Self>) {
         let (mut connections, mut buffer) = (JoinSet::new(), [0; 512]);
         loop {
-            self.egress.turn().await;
-            let receive = |queue: &Queue| {
-                Ok(parse_queued(queue.receive(&mut buffer)?).map(|(id, bytes)| (id, Packet::parse(bytes))))
-            };
+            self.egress.wait_for_rate_limit().await;
+            let receive = |queue: &Queue| queue.receive(&mut buffer).map(parse_queued);
             let received = tokio::select! {
                 received = self.queue.async_io(Interest::READABLE, receive) => received,
                 Some(_) = connections.join_next() => continue,
             };
-            self.egress.charge(limits::ATTEMPT_COST);
+            self.egress.count_against_rate(limits::ATTEMPT_COST);
             match received {
-                Ok(Some((id, packet))) => match self.screen(packet) {
+                Ok(Some((id, packet))) => match self.check_packet(packet) {
                     Ok((Packet { from, to, .. }, guest)) => {
                         connections.spawn(self.clone().connect(id, from, to, guest));
                     }
-                    Err(verdict) => self.queue.get_ref().judge(id, verdict),
+                    Err(verdict) => self.queue.get_ref().set_verdict(id, verdict),
                 },
                 Ok(None) => {}
                 // The kernel has dropped packets of a flood.
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
-                Err(_) => sleep(AFTER_AN_ERROR).await,
+                Err(_) => sleep(RETRY_DELAY).await,
             }
         }
     }
 
     /// Passes only the first packet of a new TCP connection.
-    fn screen(&self, packet: Option<Packet>) -> Result<(Packet, oneshot::Receiver<GuestStream>), Verdict> {
+    fn check_packet(&self, packet: Option<Packet>) -> Result<(Packet, oneshot::Receiver<GuestStream>), Verdict> {
         let packet @ Packet { protocol, from, to } = packet.ok_or(Verdict::Drop)?;
         let (action, why, verdict) = match protocol {
             _ if *from.ip() != GUEST => (Action::Send, "its source address is forged", Verdict::Drop),
@@ -112,9 +107,9 @@ impl Served {
             // The kernel would answer a ping in the name of any address.
             Protocol::Other => (Action::Send, "only TCP leaves a sandbox", Verdict::Drop),
             Protocol::Tcp => {
-                let mut opening = self.opening.lock();
+                let mut pending = self.pending.lock();
                 // The guest repeats itself while the server is slow.
-                let Entry::Vacant(entry) = opening.entry((from.into(), to.into())) else { return Err(Verdict::Drop) };
+                let Entry::Vacant(entry) = pending.entry((from.into(), to.into())) else { return Err(Verdict::Drop) };
                 let (sender, receiver) = oneshot::channel();
                 entry.insert(sender);
                 return Ok((packet, receiver));
@@ -131,13 +126,13 @@ impl Served {
         to: SocketAddrV4,
         guest: oneshot::Receiver<GuestStream>,
     ) {
-        let forget = || self.opening.lock().remove(&(from.into(), to.into()));
+        let forget = || self.pending.lock().remove(&(from.into(), to.into()));
         let Some(admitted) = self.egress.admit(to).await else {
             forget();
-            return self.queue.get_ref().judge(id, Verdict::Refuse);
+            return self.queue.get_ref().set_verdict(id, Verdict::Refuse);
         };
-        self.queue.get_ref().judge(id, Verdict::Admit);
-        match timeout(limits::PATIENCE, guest).await {
+        self.queue.get_ref().set_verdict(id, Verdict::Admit);
+        match timeout(limits::SETUP_TIMEOUT, guest).await {
             Ok(Ok(guest)) => admitted.serve(guest).await,
             _ => drop(forget()),
         }
@@ -146,14 +141,14 @@ impl Served {
     async fn accept_connections(&self) {
         let hand_over = |(socket, from): (TcpStream, SocketAddr)| {
             let (to, guest) = (socket.local_addr()?, GuestStream::new(socket)?);
-            if let Some(waiting) = self.opening.lock().remove(&(from, to)) {
+            if let Some(waiting) = self.pending.lock().remove(&(from, to)) {
                 let _ = waiting.send(guest);
             }
             Ok(())
         };
         loop {
             if self.listener.accept().await.and_then(hand_over).is_err() {
-                sleep(AFTER_AN_ERROR).await;
+                sleep(RETRY_DELAY).await;
             }
         }
     }
@@ -163,14 +158,14 @@ impl Served {
 pub async fn answer_queries(egress: &Arc<Egress>, socket: UdpSocket, guest: Ipv4Addr) {
     let (socket, mut queries, mut buffer) = (Arc::new(socket), JoinSet::new(), [0; QUERY_BYTES]);
     loop {
-        egress.turn().await;
+        egress.wait_for_rate_limit().await;
         let received = tokio::select! {
             received = socket.recv_from(&mut buffer), if queries.len() < limits::QUERIES => received,
             Some(_) = queries.join_next() => continue,
         };
-        egress.charge(limits::ATTEMPT_COST);
+        egress.count_against_rate(limits::ATTEMPT_COST);
         let Ok((length, from)) = received else {
-            sleep(AFTER_AN_ERROR).await;
+            sleep(RETRY_DELAY).await;
             continue;
         };
         if let Some(query) = Query::parse(&buffer[..length]).filter(|_| from.ip() == guest) {

@@ -1,4 +1,4 @@
-//! Carries one admitted connection.
+//! Admits one connection, and forwards it.
 
 use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
 
@@ -7,21 +7,22 @@ use tokio::time::timeout;
 
 use crate::{
     Action, Egress, Mode, Outcome,
-    limits::PATIENCE,
+    concurrency::Permits,
+    connector::Addresses,
+    error::Denial,
+    first_message::{FirstMessage, is_web},
+    limits::SETUP_TIMEOUT,
     names,
-    opening::{Opening, is_web},
-    outside::Denial,
-    relay::{self, Site},
+    relay::{self, Origin},
     rule::{Domain, Host, Target},
-    share::Permits,
     stream::{GuestStream, ServerStream, splice},
 };
 
 /// A guest that waits for the server to speak first will never name it.
-const NAMING_LIMIT: Duration = Duration::from_secs(10);
+const HOST_NAME_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
-pub enum Server {
+enum Server {
     Connected(ServerStream),
     /// The guest learnt this address in another sandbox or from another daemon, and has yet to say what it stands for.
     Unnamed(SocketAddrV4),
@@ -29,32 +30,70 @@ pub enum Server {
 
 #[derive(Debug)]
 pub struct Admitted {
-    pub egress: Arc<Egress>,
-    pub server: Server,
-    pub _place: Permits,
+    egress: Arc<Egress>,
+    server: Server,
+    _permits: Permits,
+}
+
+impl Egress {
+    /// Checks a connection, and connects to its server. A refusal is in the audit log when this returns.
+    pub(crate) async fn admit(self: &Arc<Self>, to: SocketAddrV4) -> Option<Admitted> {
+        let target = self.host_at(to).map(|host| Target { host, port: to.port() });
+        let permits = self.concurrency.connection().inspect_err(|denial| {
+            self.deny(Action::Connect, &target.as_ref().map_or(to.to_string(), Target::to_string), denial);
+        });
+        let permits = permits.ok()?;
+        let server = match target {
+            Some(target) => Server::Connected(self.connect(target).await?),
+            None => {
+                let allowed = self.policy.borrow().check_unlisted_names(to.port());
+                allowed.inspect_err(|why| self.deny(Action::Connect, &to, &Denial::refused(*why))).ok()?;
+                Server::Unnamed(to)
+            }
+        };
+        Some(Admitted { egress: self.clone(), server, _permits: permits })
+    }
+
+    async fn connect(self: &Arc<Self>, target: Target) -> Option<ServerStream> {
+        let dial = async {
+            let addresses = match &target.host {
+                Host::Name(name) => self.look_up(name).await?.1,
+                Host::Address(address) => Addresses::Resolved([(*address).into()].into()),
+            };
+            self.connector.dial(&target, &addresses).await
+        };
+        let dialled = tokio::select! {
+            biased;
+            why = self.until_forbidden(&target) => Err(Denial::refused(why)),
+            dialled = dial => dialled,
+        };
+        let (socket, address) = dialled.inspect_err(|denial| self.deny(Action::Connect, &target, denial)).ok()?;
+        self.record(Action::Connect, &target, Outcome::Allowed(&address));
+        Some(ServerStream::new(socket, target, self.clone()))
+    }
 }
 
 impl Admitted {
     pub async fn serve(self, mut guest: GuestStream) {
-        let Self { egress, server, _place } = self;
-        let (server, opening) = match server {
+        let Self { egress, server, _permits } = self;
+        let (server, first) = match server {
             Server::Connected(server) => (server, None),
             Server::Unnamed(to) => {
-                let Some((name, opening)) = name_of(&mut guest, to).await else {
+                let Some((name, first)) = read_host_name(&mut guest, to).await else {
                     let denial = Denial::refused("the address is from an old lookup; look the name up again");
                     return egress.deny(Action::Connect, &to, &denial);
                 };
                 let Some(server) = egress.connect(Target { host: Host::Name(name), port: to.port() }).await else {
                     return;
                 };
-                (server, Some(opening))
+                (server, Some(first))
             }
         };
         let target = server.target.clone();
         let ended = tokio::select! {
             biased;
-            why = egress.forbids(&target) => Err(Denial::refused(format!("ended by a new policy: {why}"))),
-            ended = carry(&egress, guest, server, opening) => ended,
+            why = egress.until_forbidden(&target) => Err(Denial::refused(format!("ended by a new policy: {why}"))),
+            ended = forward(&egress, guest, server, first) => ended,
         };
         if let Err(denial) = ended {
             egress.deny(Action::Connect, &target, &denial);
@@ -62,17 +101,17 @@ impl Admitted {
     }
 }
 
-async fn name_of(guest: &mut GuestStream, to: SocketAddrV4) -> Option<(Domain, Opening)> {
-    let opening = timeout(NAMING_LIMIT, Opening::read(guest, true)).await.ok()?.ok()??;
-    let (Opening::Tls(Some(name)) | Opening::Http(Some(name))) = &opening else { return None };
-    names::may_stand_for(*to.ip(), name).then(|| (name.clone(), opening.clone()))
+async fn read_host_name(guest: &mut GuestStream, to: SocketAddrV4) -> Option<(Domain, FirstMessage)> {
+    let first = timeout(HOST_NAME_TIMEOUT, FirstMessage::read(guest, true)).await.ok()?.ok()??;
+    let (FirstMessage::Tls(Some(name)) | FirstMessage::Http(Some(name))) = &first else { return None };
+    names::is_address_of(*to.ip(), name).then(|| (name.clone(), first.clone()))
 }
 
-async fn carry(
+async fn forward(
     egress: &Arc<Egress>,
     mut guest: GuestStream,
     server: ServerStream,
-    opening: Option<Opening>,
+    first: Option<FirstMessage>,
 ) -> Result<(), Denial> {
     let target = server.target.clone();
     let (web, secrets) = (is_web(target.port), egress.secrets(&target));
@@ -83,33 +122,37 @@ async fn carry(
             return Ok(());
         }
     };
-    let opening = match opening {
-        Some(opening) => opening,
-        None => match first_words(&mut guest, &server, web).await? {
-            Some(opening) => opening,
+    let first = match first {
+        Some(first) => first,
+        None => match wait_for_first_message(&mut guest, &server, web).await? {
+            Some(first) => first,
             None => return Ok(()),
         },
     };
-    let site = Site { egress: egress.clone(), target, name, secure: false };
-    match opening {
-        Opening::Tls(Some(asked)) if asked != site.name => {
+    let origin = Origin { egress: egress.clone(), target, name, secure: false };
+    match first {
+        FirstMessage::Tls(Some(asked)) if asked != origin.name => {
             return Err(Denial::refused(format!("its TLS hello asks for {}", asked.as_str())));
         }
-        Opening::Tls(None) if web => return Err(Denial::refused("its TLS hello names no host")),
-        Opening::Tls(_) if !secrets.is_empty() => {
+        FirstMessage::Tls(None) if web => return Err(Denial::refused("its TLS hello names no host")),
+        FirstMessage::Tls(_) if !secrets.is_empty() => {
             let names: Vec<_> = secrets.iter().map(|(name, _)| name.as_str()).collect();
-            return Box::pin(intercept(Site { secure: true, ..site }, guest, server, &names.join(","))).await;
+            return Box::pin(intercept(Origin { secure: true, ..origin }, guest, server, &names.join(","))).await;
         }
-        Opening::Http(_) => Box::pin(relay::carry(site, guest, server)).await,
-        Opening::Unreadable => return Err(Denial::refused("its TLS hello can't be read")),
-        Opening::Other if web => return Err(Denial::refused("only TLS and HTTP/1 may use this port by name")),
-        Opening::Tls(_) | Opening::Other => splice(guest, server).await,
+        FirstMessage::Http(_) => Box::pin(relay::forward(origin, guest, server)).await,
+        FirstMessage::Unreadable => return Err(Denial::refused("its TLS hello can't be read")),
+        FirstMessage::Other if web => return Err(Denial::refused("only TLS and HTTP/1 may use this port by name")),
+        FirstMessage::Tls(_) | FirstMessage::Other => splice(guest, server).await,
     }
     Ok(())
 }
 
 /// None if the connection is over. Either side may stay silent for as long as the other lets it.
-async fn first_words(guest: &mut GuestStream, server: &ServerStream, web: bool) -> Result<Option<Opening>, Denial> {
+async fn wait_for_first_message(
+    guest: &mut GuestStream,
+    server: &ServerStream,
+    web: bool,
+) -> Result<Option<FirstMessage>, Denial> {
     let (mut guests, mut servers) = ([0], [0]);
     let guest_spoke = tokio::select! {
         biased;
@@ -120,32 +163,34 @@ async fn first_words(guest: &mut GuestStream, server: &ServerStream, web: bool) 
         },
     };
     if !guest_spoke {
-        return Ok((!web).then_some(Opening::Other));
+        return Ok((!web).then_some(FirstMessage::Other));
     }
-    timeout(PATIENCE, Opening::read(guest, web)).await.map_err(|_| Denial::failed("its first message stalled"))?
+    timeout(SETUP_TIMEOUT, FirstMessage::read(guest, web))
+        .await
+        .map_err(|_| Denial::failed("its first message stalled"))?
 }
 
 /// The server is verified first, but the guest's TLS is ended either way, so that it can be told what went wrong.
-async fn intercept(site: Site, guest: GuestStream, server: ServerStream, secrets: &str) -> Result<(), Denial> {
-    let authority = &site.egress.outside.authority;
+async fn intercept(origin: Origin, guest: GuestStream, server: ServerStream, secrets: &str) -> Result<(), Denial> {
+    let authority = &origin.egress.connector.authority;
     let verify = async {
-        let name = ServerName::try_from(site.name.as_str().to_owned()).map_err(io::Error::other)?;
+        let name = ServerName::try_from(origin.name.as_str().to_owned()).map_err(io::Error::other)?;
         authority.connector().await?.connect(name, server).await
     };
-    let server = timeout(PATIENCE, verify).await.map_err(io::Error::from).flatten();
-    let accept = authority.acceptor(&site.name).map_err(Denial::failed)?.accept(guest);
-    let guest = timeout(PATIENCE, accept).await.map_err(io::Error::from).flatten().map_err(|error| {
+    let server = timeout(SETUP_TIMEOUT, verify).await.map_err(io::Error::from).flatten();
+    let accept = authority.acceptor(&origin.name).map_err(Denial::failed)?.accept(guest);
+    let guest = timeout(SETUP_TIMEOUT, accept).await.map_err(io::Error::from).flatten().map_err(|error| {
         Denial::failed(format!("the guest's TLS failed, perhaps for not trusting the proxy's certificate: {error}"))
     })?;
     match server {
         Ok(server) => {
-            site.egress.record(Action::Intercept, &site.target, Outcome::Allowed(secrets));
-            relay::carry(site, guest, server).await;
+            origin.egress.record(Action::Intercept, &origin.target, Outcome::Allowed(secrets));
+            relay::forward(origin, guest, server).await;
         }
         Err(error) => {
             let why = format!("the server could not be verified: {error}");
-            site.egress.deny(Action::Intercept, &site.target, &Denial::failed(&why));
-            relay::explain(guest, &why).await;
+            origin.egress.deny(Action::Intercept, &origin.target, &Denial::failed(&why));
+            relay::reply_with_error(guest, &why).await;
         }
     }
     Ok(())

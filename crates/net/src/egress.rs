@@ -1,4 +1,4 @@
-//! One sandbox's way out: its policy, its bounds, and the verdicts on its queries and connections.
+//! One sandbox's access to the network: its policy, its limits, and the answers to its DNS queries.
 
 use std::{
     fmt,
@@ -18,20 +18,19 @@ use tokio::{
 };
 
 use crate::{
-    Ceiling, Outside, Policy, Secret, Share, SideEffects,
-    connection::{Admitted, Server},
+    Ceiling, ConcurrencyLimits, Connector, Policy, Secret, SideEffects,
+    concurrency::SandboxLimits,
+    connection_log::{ConnectionLog, Entry},
+    connector::Addresses,
     dns::{Answer, Kind, Query},
-    ledger::{Entry, Ledger},
+    error::Denial,
     limits,
-    names::{self, Names},
-    outside::{Addresses, Denial},
+    names::{self, NameTable},
     rule::{Domain, Host, Target},
-    share::Shares,
-    stream::ServerStream,
 };
 
 /// A guest connects just after it has asked for the name, and one lookup serves both.
-const LOOKUP_LASTS: Duration = Duration::from_secs(10);
+const LOOKUP_TTL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -61,7 +60,8 @@ pub enum Outcome<'a> {
 
 /// What the proxy needs from whoever owns the sandbox. No call may block.
 pub trait Owner: fmt::Debug + Send + Sync {
-    fn share(&self) -> Share;
+    fn tenant_limits(&self) -> ConcurrencyLimits;
+    /// The one to start with. [`Egress::set_ceiling`] replaces it.
     fn ceiling(&self) -> &Ceiling;
     fn secret(&self, name: &str) -> Option<Arc<Secret>>;
     fn record(&self, action: Action, target: &str, outcome: Outcome<'_>);
@@ -69,7 +69,7 @@ pub trait Owner: fmt::Debug + Send + Sync {
 
 /// A connection among a sandbox's side effects.
 #[derive(Debug)]
-pub struct Tracked(Arc<Ledger>, Entry);
+pub struct Tracked(Arc<ConnectionLog>, Entry);
 
 impl Tracked {
     pub fn sent(&self) {
@@ -80,28 +80,31 @@ impl Tracked {
 /// Lives as long as its sandbox, through every rollback and pause.
 #[derive(Debug)]
 pub struct Egress {
-    pub(crate) outside: Arc<Outside>,
+    pub(crate) connector: Arc<Connector>,
     pub(crate) policy: watch::Sender<Policy>,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) log: Arc<ConnectionLog>,
     pub(crate) sent: AtomicU64,
     pub(crate) received: AtomicU64,
+    /// What `policy` was made from. Held while that is replaced.
+    requested: Mutex<(Policy, Ceiling)>,
     owner: Box<dyn Owner>,
-    names: Mutex<Names>,
-    shares: Shares,
-    /// When what the guest has asked for so far will have been paid for.
+    names: Mutex<NameTable>,
+    pub(crate) concurrency: SandboxLimits,
+    /// The rate limit: each attempt moves this on, and the guest waits while it is too far ahead of the clock.
     busy_until: Mutex<Instant>,
 }
 
 impl Egress {
     /// It keeps one file in `folder`.
-    pub fn new(outside: Arc<Outside>, owner: impl Owner + 'static, folder: &Path, policy: Policy) -> Arc<Self> {
+    pub fn new(connector: Arc<Connector>, owner: impl Owner + 'static, folder: &Path, policy: Policy) -> Arc<Self> {
         Arc::new(Self {
-            outside,
-            policy: watch::Sender::new(owner.ceiling().narrow(policy)),
-            ledger: Ledger::open(folder),
+            connector,
+            policy: watch::Sender::new(owner.ceiling().narrow(policy.clone())),
+            requested: Mutex::new((policy, owner.ceiling().clone())),
+            log: ConnectionLog::open(folder),
             sent: AtomicU64::new(0),
             received: AtomicU64::new(0),
-            shares: Shares::within(owner.share()),
+            concurrency: SandboxLimits::new(owner.tenant_limits()),
             owner: Box::new(owner),
             names: Mutex::default(),
             busy_until: Mutex::new(Instant::now()),
@@ -110,7 +113,16 @@ impl Egress {
 
     /// Resets the connections that it doesn't allow.
     pub fn set_policy(&self, policy: Policy) {
-        self.policy.send_replace(self.owner.ceiling().narrow(policy));
+        let (requested, ceiling) = &mut *self.requested.lock();
+        *requested = policy;
+        self.policy.send_replace(ceiling.narrow(requested.clone()));
+    }
+
+    /// Resets the connections that it doesn't allow. A wider one gives back what the last one took from the policy.
+    pub fn set_ceiling(&self, new: Ceiling) {
+        let (requested, ceiling) = &mut *self.requested.lock();
+        *ceiling = new;
+        self.policy.send_replace(ceiling.narrow(requested.clone()));
     }
 
     /// The one in force: what the owner's ceiling leaves of the one that was set.
@@ -120,12 +132,12 @@ impl Egress {
 
     /// Lists a connection that leaves the sandbox by another way among its side effects.
     pub fn track(&self, host: &str, port: u16) -> Tracked {
-        Tracked(self.ledger.clone(), self.ledger.opened(host, port))
+        Tracked(self.log.clone(), self.log.opened(host, port))
     }
 
     /// The connections that were opened, or sent data, at this time or later.
     pub fn since(&self, time: SystemTime) -> SideEffects {
-        self.ledger.since(time)
+        self.log.since(time)
     }
 
     /// Sent and received, under this daemon.
@@ -138,7 +150,7 @@ impl Egress {
     }
 
     pub(crate) fn deny(&self, action: Action, target: &dyn fmt::Display, denial: &Denial) {
-        self.charge(limits::REFUSAL_COST);
+        self.count_against_rate(limits::REFUSAL_COST);
         let outcome = match denial {
             Denial::Refused(why) => Outcome::Refused(why),
             Denial::NoSuchName => Outcome::Failed("there is no such name"),
@@ -147,13 +159,13 @@ impl Egress {
         self.record(action, target, outcome);
     }
 
-    pub(crate) fn charge(&self, cost: Duration) {
+    pub(crate) fn count_against_rate(&self, cost: Duration) {
         let mut busy_until = self.busy_until.lock();
         *busy_until = Instant::now().max(*busy_until) + cost;
     }
 
     /// Waits while the guest is past its rate.
-    pub(crate) async fn turn(&self) {
+    pub(crate) async fn wait_for_rate_limit(&self) {
         loop {
             let busy_until = *self.busy_until.lock();
             if busy_until <= Instant::now() + limits::BURST {
@@ -177,7 +189,9 @@ impl Egress {
         };
         let allowed = self.policy.borrow().check_name(name).map_err(Denial::refused);
         let answer = match (allowed, query.kind) {
-            (Ok(()), Kind::Ipv4) => self.look_up(name).await.map(|(stand_in, _)| Answer::Address(stand_in)),
+            (Ok(()), Kind::Ipv4) => {
+                self.look_up(name).await.map(|(virtual_address, _)| Answer::Address(virtual_address))
+            }
             (Ok(()), _) => Ok(Answer::Nothing),
             // It comes with a query for IPv4, and one entry in the audit log will do.
             (Err(_), Kind::Ipv6) => Ok(Answer::NoSuchName),
@@ -189,67 +203,31 @@ impl Egress {
         })
     }
 
-    async fn look_up(&self, name: &Domain) -> Result<(Ipv4Addr, Addresses), Denial> {
-        if let Some((stand_in, known)) = self.names.lock().find(name)
-            && known.time.elapsed() < LOOKUP_LASTS
+    pub(crate) async fn look_up(&self, name: &Domain) -> Result<(Ipv4Addr, Addresses), Denial> {
+        if let Some((virtual_address, known)) = self.names.lock().find(name)
+            && known.time.elapsed() < LOOKUP_TTL
         {
-            return Ok((stand_in, known.addresses.clone()));
+            return Ok((virtual_address, known.addresses.clone()));
         }
-        let addresses = self.outside.resolve(name, &self.shares).await?;
-        // Even a lookup carries the guest's words out.
+        let addresses = self.connector.resolve(name, &self.concurrency).await?;
+        // Even a lookup can carry data out.
         self.record(Action::Resolve, &name.as_str(), Outcome::Allowed(""));
-        let stand_in = self.names.lock().insert(name.clone(), addresses.clone());
-        Ok((stand_in.ok_or_else(|| Denial::failed("other names hold all of its addresses"))?, addresses))
+        let virtual_address = self.names.lock().insert(name.clone(), addresses.clone());
+        Ok((virtual_address.ok_or_else(|| Denial::failed("other names hold all of its addresses"))?, addresses))
     }
 
     /// None for an address that stands for a name which only the guest remembers.
-    fn host_at(&self, to: SocketAddrV4) -> Option<Host> {
-        if !names::is_stand_in(*to.ip()) {
+    pub(crate) fn host_at(&self, to: SocketAddrV4) -> Option<Host> {
+        if !names::is_virtual(*to.ip()) {
             return Some(Host::Address(*to.ip()));
         }
         let known = self.names.lock().get(*to.ip()).map(|known| known.name.clone());
-        let listed = || self.policy.borrow().listed_names().find(|name| names::may_stand_for(*to.ip(), name)).cloned();
+        let listed = || self.policy.borrow().listed_names().find(|name| names::is_address_of(*to.ip(), name)).cloned();
         known.or_else(listed).map(Host::Name)
     }
 
-    /// Judges a connection, and makes its outer half. A refusal is in the audit log when this returns.
-    pub(crate) async fn admit(self: &Arc<Self>, to: SocketAddrV4) -> Option<Admitted> {
-        let target = self.host_at(to).map(|host| Target { host, port: to.port() });
-        let place = self.shares.connection().inspect_err(|denial| {
-            self.deny(Action::Connect, &target.as_ref().map_or(to.to_string(), Target::to_string), denial);
-        });
-        let place = place.ok()?;
-        let server = match target {
-            Some(target) => Server::Connected(self.connect(target).await?),
-            None => {
-                let allowed = self.policy.borrow().check_unlisted_names(to.port());
-                allowed.inspect_err(|why| self.deny(Action::Connect, &to, &Denial::refused(*why))).ok()?;
-                Server::Unnamed(to)
-            }
-        };
-        Some(Admitted { egress: self.clone(), server, _place: place })
-    }
-
-    pub(crate) async fn connect(self: &Arc<Self>, target: Target) -> Option<ServerStream> {
-        let dial = async {
-            let addresses = match &target.host {
-                Host::Name(name) => self.look_up(name).await?.1,
-                Host::Address(address) => Addresses::These([(*address).into()].into()),
-            };
-            self.outside.dial(&target, &addresses).await
-        };
-        let dialled = tokio::select! {
-            biased;
-            why = self.forbids(&target) => Err(Denial::refused(why)),
-            dialled = dial => dialled,
-        };
-        let (socket, address) = dialled.inspect_err(|denial| self.deny(Action::Connect, &target, denial)).ok()?;
-        self.record(Action::Connect, &target, Outcome::Allowed(&address));
-        Some(ServerStream::new(socket, target, self.clone()))
-    }
-
     /// Returns, with the reason, as soon as the policy doesn't allow `target`.
-    pub(crate) async fn forbids(&self, target: &Target) -> &'static str {
+    pub(crate) async fn until_forbidden(&self, target: &Target) -> &'static str {
         let mut policy = self.policy.subscribe();
         loop {
             if let Err(why) = policy.borrow_and_update().check_target(target) {

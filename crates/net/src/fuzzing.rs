@@ -3,8 +3,8 @@
 use crate::{
     Rule,
     dns::{Answer, Query},
+    first_message::FirstMessage,
     namespace::parse_queued,
-    opening::Opening,
     packet::Packet,
     upstream,
 };
@@ -21,8 +21,8 @@ pub fn query(bytes: &[u8]) {
 }
 
 pub fn opening(bytes: &[u8]) {
-    Opening::parse(bytes, true);
-    Opening::parse(bytes, false);
+    FirstMessage::parse(bytes, true);
+    FirstMessage::parse(bytes, false);
     upstream::status(bytes);
 }
 

@@ -18,18 +18,18 @@ pub const REFUSAL_COST: Duration = Duration::from_millis(45);
 pub const BURST: Duration = Duration::from_secs(10);
 /// DNS queries that wait for an answer.
 pub const QUERIES: usize = 128;
-/// A lookup holds a thread for as long as a name server cares to stall.
+/// A lookup holds sockets for as long as a name server stalls.
 pub const LOOKUPS: usize = 8;
 pub const TENANT_LOOKUPS: usize = 32;
 pub const DAEMON_LOOKUPS: usize = 128;
 /// Names whose addresses are remembered.
 pub const NAMES: usize = 1024;
 /// Connections that are remembered as side effects.
-pub const LEDGER: usize = 4096;
+pub const LOGGED_CONNECTIONS: usize = 4096;
 /// A TLS hello, or the head of an HTTP request.
 pub const HEAD_BYTES: usize = 64 << 10;
 /// The reads in which a connection's first one must arrive. Each parses everything again.
 pub const HEAD_PIECES: usize = 128;
 
 /// For a lookup, a dial or a handshake.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const SETUP_TIMEOUT: Duration = Duration::from_secs(60);

@@ -5,18 +5,13 @@ use std::{
     os::fd::{AsRawFd, OwnedFd, RawFd},
 };
 
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_REQUEST, NetlinkBuffer};
 use nix::{
     errno::Errno,
     sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType},
 };
 
 pub const HEADER_BYTES: usize = 16;
-pub const REPLACE: u16 = 0x100;
-pub const CREATE: u16 = 0x400;
-pub const APPEND: u16 = 0x800;
-const REQUEST: u16 = 1;
-const ERROR: u16 = 2;
-const NESTED: u16 = 0x8000;
 
 /// Our own requests are all far below the limit.
 fn length(bytes: usize) -> u16 {
@@ -30,7 +25,7 @@ pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 }
 
 pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | NESTED, &attributes.concat())
+    attribute(kind | NLA_F_NESTED, &attributes.concat())
 }
 
 pub fn text(kind: u16, value: &str) -> Vec<u8> {
@@ -45,25 +40,8 @@ pub fn number(kind: u16, value: u32) -> Vec<u8> {
 pub fn message(kind: u16, flags: u16, fixed: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
     let attributes = attributes.concat();
     let total = u32::from(length(HEADER_BYTES + fixed.len() + attributes.len()));
-    [&total.to_ne_bytes()[..], &kind.to_ne_bytes(), &(REQUEST | flags).to_ne_bytes(), &[0; 8], fixed, &attributes]
+    [&total.to_ne_bytes()[..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], fixed, &attributes]
         .concat()
-}
-
-pub fn kind(message: &[u8]) -> Option<u16> {
-    Some(u16::from_ne_bytes(*message.get(4..)?.first_chunk()?))
-}
-
-/// The value of the first attribute of this kind.
-pub fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
-        let &[a, b, c, d] = attributes.first_chunk()?;
-        let length = usize::from(u16::from_ne_bytes([a, b]));
-        let value = attributes.get(4..length)?;
-        if u16::from_ne_bytes([c, d]) & !NESTED == wanted {
-            return Some(value);
-        }
-        attributes = attributes.get(length.next_multiple_of(4)..)?;
-    }
 }
 
 /// It belongs to the namespace of the thread that made it.
@@ -88,14 +66,18 @@ impl Socket {
     /// Sends requests, and fails if the first answer is an error. Any other answer is left to be received.
     pub fn request(&self, messages: &[Vec<u8>]) -> io::Result<()> {
         self.send(&messages.concat())?;
-        let mut answer = [0; HEADER_BYTES + 4];
-        match socket::recv(self.as_raw_fd(), &mut answer, MsgFlags::MSG_PEEK) {
-            Ok(_) if kind(&answer) == Some(ERROR) => {
-                let [.., a, b, c, d] = answer;
-                Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([a, b, c, d])))
+        // An error quotes the message that caused it.
+        let mut buffer = [0; 4096];
+        let length = match socket::recv(self.as_raw_fd(), &mut buffer, MsgFlags::MSG_PEEK) {
+            Err(Errno::EAGAIN) => return Ok(()),
+            received => received?,
+        };
+        let answer = NetlinkBuffer::new(&buffer[..length]).map_err(io::Error::other)?;
+        match answer.payload().first_chunk() {
+            Some(code) if i32::from(answer.message_type()) == libc::NLMSG_ERROR => {
+                Err(io::Error::from_raw_os_error(-i32::from_ne_bytes(*code)))
             }
-            Ok(_) | Err(Errno::EAGAIN) => Ok(()),
-            Err(errno) => Err(errno.into()),
+            _ => Ok(()),
         }
     }
 }

@@ -19,8 +19,8 @@ use tokio::time::timeout;
 
 use crate::{
     Action, Egress,
-    limits::{HEAD_BYTES, PATIENCE},
-    outside::Denial,
+    error::Denial,
+    limits::{HEAD_BYTES, SETUP_TIMEOUT},
     rule::{Domain, Target},
     stream::{Stream, splice},
 };
@@ -29,7 +29,7 @@ type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
 /// The one host that a connection's requests may ask for.
 #[derive(Debug)]
-pub struct Site {
+pub struct Origin {
     pub egress: Arc<Egress>,
     pub target: Target,
     pub name: Domain,
@@ -49,12 +49,12 @@ enum Upgrade {
 }
 
 struct Relay {
-    site: Site,
+    origin: Origin,
     server: tokio::sync::Mutex<SendRequest<Incoming>>,
     upgrade: Mutex<Upgrade>,
 }
 
-impl Site {
+impl Origin {
     fn check<B>(&self, request: &Request<B>) -> Result<(), &'static str> {
         let in_headers = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
         let mut hosts = in_headers.chain(request.uri().authority().map(|authority| authority.as_str()));
@@ -73,7 +73,7 @@ impl Site {
     }
 }
 
-fn own_reply(status: StatusCode, why: &str) -> Reply {
+fn error_reply(status: StatusCode, why: &str) -> Reply {
     let mut reply = Response::new(Either::Right(Full::from(format!("Sandtree did not send this request: {why}\n"))));
     *reply.status_mut() = status;
     reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
@@ -84,10 +84,10 @@ fn own_reply(status: StatusCode, why: &str) -> Reply {
 impl Relay {
     /// An error resets the guest's connection, as the server has done to ours.
     async fn pass(self: Arc<Self>, mut request: Request<Incoming>) -> hyper::Result<Reply> {
-        let Site { egress, target, secure, .. } = &self.site;
-        if let Err(why) = self.site.check(&request) {
+        let Origin { egress, target, secure, .. } = &self.origin;
+        if let Err(why) = self.origin.check(&request) {
             egress.deny(Action::Request, target, &Denial::refused(why));
-            return Ok(own_reply(StatusCode::FORBIDDEN, why));
+            return Ok(error_reply(StatusCode::FORBIDDEN, why));
         }
         // In HTTP/2 the guest could name any host unseen. The server goes on in HTTP/1.
         let is_http_2 = |value: &HeaderValue| value.as_bytes().windows(2).any(|part| part.eq_ignore_ascii_case(b"h2"));
@@ -120,11 +120,11 @@ fn guest_side() -> server::Builder {
 }
 
 /// It spawns nothing, so that dropping it ends the whole connection.
-pub async fn carry(site: Site, guest: impl Stream, server: impl Stream) {
+pub async fn forward(origin: Origin, guest: impl Stream, server: impl Stream) {
     let handshake =
         client::Builder::new().preserve_header_case(true).max_buf_size(HEAD_BYTES).handshake(TokioIo::new(server));
     let Ok((sender, sending)) = handshake.await else { return };
-    let relay = Arc::new(Relay { site, server: sender.into(), upgrade: Mutex::default() });
+    let relay = Arc::new(Relay { origin, server: sender.into(), upgrade: Mutex::default() });
     let shared = relay.clone();
     let service = service_fn(move |request| shared.clone().pass(request));
     let mut serving = pin!(guest_side().serve_connection(TokioIo::new(guest), service).with_upgrades());
@@ -151,9 +151,9 @@ pub async fn carry(site: Site, guest: impl Stream, server: impl Stream) {
 }
 
 /// Answers the guest's first request with why it goes nowhere.
-pub async fn explain(guest: impl Stream, why: &str) {
+pub async fn reply_with_error(guest: impl Stream, why: &str) {
     let why = why.to_owned();
     let service =
-        service_fn(move |_| std::future::ready(Ok::<_, Infallible>(own_reply(StatusCode::BAD_GATEWAY, &why))));
-    let _ = timeout(PATIENCE, guest_side().serve_connection(TokioIo::new(guest), service)).await;
+        service_fn(move |_| std::future::ready(Ok::<_, Infallible>(error_reply(StatusCode::BAD_GATEWAY, &why))));
+    let _ = timeout(SETUP_TIMEOUT, guest_side().serve_connection(TokioIo::new(guest), service)).await;
 }

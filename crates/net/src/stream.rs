@@ -10,18 +10,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use nix::sys::socket::{setsockopt, sockopt};
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes},
     net::TcpStream,
     time::{Instant, Sleep, sleep},
 };
 
-use crate::{Action, Egress, Outcome, ledger::Entry, rule::Target};
+use crate::{Action, Egress, Outcome, connection_log::Entry, rule::Target};
 
 const UP_BYTES: usize = 16 << 10;
 const DOWN_BYTES: usize = 32 << 10;
-const DRAIN_LOOK: Duration = Duration::from_millis(100);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 nix::ioctl_read_bad!(unacknowledged_bytes, libc::TIOCOUTQ, libc::c_int);
 
@@ -45,7 +45,7 @@ pub struct GuestStream {
 }
 
 fn reset_on_close(socket: &TcpStream, reset: bool) -> io::Result<()> {
-    Ok(setsockopt(socket, sockopt::Linger, &libc::linger { l_onoff: reset.into(), l_linger: 0 })?)
+    SockRef::from(socket).set_linger(reset.then_some(Duration::ZERO))
 }
 
 impl GuestStream {
@@ -96,12 +96,12 @@ impl AsyncWrite for GuestStream {
             if bytes <= 1 || self.socket.peer_addr().is_err() {
                 return Poll::Ready(reset_on_close(&self.socket, false));
             }
-            self.draining = Some(Box::pin(sleep(DRAIN_LOOK)));
+            self.draining = Some(Box::pin(sleep(DRAIN_POLL_INTERVAL)));
         }
     }
 }
 
-/// Keeps the sandbox's ledger and counts, and tells the audit log of its end. It too ends in a reset unless it is shut
+/// Keeps the sandbox's connection log and counts, and tells the audit log of its end. It too ends in a reset unless it is shut
 /// down, so a server never takes a cut upload for a whole one, and what is still queued stays unsent.
 #[derive(Debug)]
 pub struct ServerStream {
@@ -118,7 +118,7 @@ impl ServerStream {
     pub fn new(socket: TcpStream, target: Target, egress: Arc<Egress>) -> Self {
         // This fails only for a socket that has ended already.
         let _ = reset_on_close(&socket, true);
-        let entry = egress.ledger.opened(&target.host.to_string(), target.port);
+        let entry = egress.log.opened(&target.host.to_string(), target.port);
         Self { socket, target, egress, entry, opened: Instant::now(), sent: 0, received: 0 }
     }
 }
@@ -141,7 +141,7 @@ impl AsyncRead for ServerStream {
 impl AsyncWrite for ServerStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let count = ready!(Pin::new(&mut self.socket).poll_write(context, bytes))?;
-        self.egress.ledger.sent(&self.entry);
+        self.egress.log.sent(&self.entry);
         self.sent += count as u64;
         self.egress.sent.fetch_add(count as u64, Relaxed);
         Poll::Ready(Ok(count))

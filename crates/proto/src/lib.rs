@@ -62,3 +62,10 @@ pub mod builder {
         tonic::include_proto!("sandtree.builder.v1");
     }
 }
+
+/// Between the daemon and the processes that erase what they keep for a tenant.
+pub mod deletions {
+    pub mod v1 {
+        tonic::include_proto!("sandtree.deletions.v1");
+    }
+}

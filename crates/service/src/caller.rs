@@ -7,13 +7,14 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use sandtree_client::{Client, Role, proto};
+use sandtree_proxy::{E2B_KEY_PREFIX, TOKEN_PREFIX};
 
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    tenants,
+};
 
-const TOKEN_PREFIX: &str = "sandtree_";
-const E2B_KEY_PREFIX: &str = "e2b_";
-
-/// One whom the daemon knows. Routes behind [`admit`] can extract it.
+/// A caller whose token the daemon has accepted. Routes behind [`authenticate`] can extract it.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub client: Client,
@@ -33,8 +34,8 @@ fn change_prefix(text: &str, old: &str, new: &str) -> String {
     text.strip_prefix(old).map_or_else(|| text.into(), |rest| format!("{new}{rest}"))
 }
 
-/// A layer that refuses strangers before their bodies are read.
-pub async fn admit(State(daemon): State<Client>, mut request: Request, next: Next) -> Response {
+/// A layer that refuses a request with no good token before its body is read.
+pub async fn authenticate(State(daemon): State<Client>, mut request: Request, next: Next) -> Response {
     match identify(&daemon, request.headers()).await {
         Ok(caller) => {
             request.extensions_mut().insert(caller);
@@ -52,15 +53,21 @@ async fn identify(daemon: &Client, headers: &HeaderMap) -> Result<Caller> {
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
     let token = header(headers, "x-api-key").or(bearer).map(str::trim).filter(|token| !token.is_empty());
     let client = token.and_then(|token| daemon.with_token(&change_prefix(token, E2B_KEY_PREFIX, TOKEN_PREFIX)).ok());
-    let client = client.ok_or_else(|| stranger("send a token as `Authorization: Bearer TOKEN` or as `X-API-Key`"))?;
+    let client =
+        client.ok_or_else(|| unauthorized("send a token as `Authorization: Bearer TOKEN` or as `X-API-Key`"))?;
     Ok(Caller { who: client.caller().await?, client })
 }
 
-pub fn stranger(message: &str) -> Failure {
+pub fn unauthorized(message: &str) -> Failure {
     Failure::new(StatusCode::UNAUTHORIZED, message)
 }
 
 impl Caller {
+    /// See [`tenants::key`].
+    pub fn tenant_key(&self) -> String {
+        tenants::key(&self.who.tenant, self.who.tenant_generation)
+    }
+
     /// For what a service holds itself, where no call to the daemon would refuse.
     pub fn require(&self, least: Role) -> Result<()> {
         if self.who.role() < least || !self.who.sandbox_id.is_empty() {
@@ -78,6 +85,6 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        parts.extensions.get().cloned().ok_or_else(|| stranger("this route takes no token"))
+        parts.extensions.get().cloned().ok_or_else(|| unauthorized("this route takes no token"))
     }
 }

@@ -74,7 +74,7 @@ impl IntoResponse for Failure {
 }
 
 /// Gives an error the body that `shape` makes, and perhaps another status. Any other response stays as it is.
-pub async fn reshape(response: Response, shape: impl FnOnce(&mut Failure) -> Value) -> Response {
+pub async fn format_error(response: Response, shape: impl FnOnce(&mut Failure) -> Value) -> Response {
     if response.status().as_u16() < 400 {
         return response;
     }

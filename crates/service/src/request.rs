@@ -1,4 +1,4 @@
-//! A request's query string, length and form.
+//! A request's host, query string, length and form.
 
 use std::sync::{
     Arc,
@@ -30,6 +30,11 @@ pub async fn refuse_query(request: Request, next: Next) -> Result<Response> {
         }
         None => Ok(next.run(request).await),
     }
+}
+
+/// With its port, as the caller named it.
+pub fn host(request: &Request) -> Option<&str> {
+    header(request.headers(), "host").or(request.uri().authority().map(|authority| authority.as_str()))
 }
 
 /// Zero if the request doesn't say.

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -17,7 +18,7 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
+    net::{TcpListener, TcpStream, UnixListener},
     sync::Semaphore,
     time::{sleep, timeout},
 };
@@ -26,45 +27,70 @@ use tower::ServiceExt;
 
 use crate::limits::{CONNECTIONS, HEADER_WAIT};
 
+/// Serves one of the front's ports.
 pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) -> Infallible {
     serve_within(listener, tls, router, CONNECTIONS, HEADER_WAIT).await
+}
+
+/// Serves a worker's socket, to which the front sends requests.
+pub async fn serve_unix(listener: UnixListener, router: Router) -> Infallible {
+    let serve = |(socket, _)| serve_connection(socket, router.clone(), HEADER_WAIT);
+    accept_all(CONNECTIONS, || listener.accept(), serve).await
 }
 
 async fn serve_within(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     router: Router,
-    most: usize,
+    max_connections: usize,
     wait: Duration,
 ) -> Infallible {
-    let places = Arc::new(Semaphore::new(most));
+    let serve = |(socket, _): (TcpStream, _)| {
+        let _ = socket.set_nodelay(true);
+        let (tls, router) = (tls.clone(), router.clone());
+        async move {
+            match tls {
+                None => serve_connection(socket, router, wait).await,
+                Some(tls) => {
+                    if let Ok(Ok(socket)) = timeout(wait, tls.accept(socket)).await {
+                        serve_connection(socket, router, wait).await;
+                    }
+                }
+            }
+        }
+    };
+    accept_all(max_connections, || listener.accept(), serve).await
+}
+
+async fn accept_all<S, A, C>(max_connections: usize, accept: impl Fn() -> A, serve: impl Fn(S) -> C) -> Infallible
+where
+    A: Future<Output = io::Result<S>>,
+    C: Future<Output = ()> + Send + 'static,
+{
+    let permits = Arc::new(Semaphore::new(max_connections));
     loop {
-        let place = places.clone().acquire_owned().await;
-        let Ok((socket, _)) = listener.accept().await else {
+        let permit = permits.clone().acquire_owned().await;
+        let Ok(socket) = accept().await else {
             // Out of descriptors, most likely.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let _ = socket.set_nodelay(true);
-        let (tls, router) = (tls.clone(), router.clone());
+        let connection = serve(socket);
         tokio::spawn(async move {
-            match tls {
-                None => converse(socket, router, wait).await,
-                Some(tls) => {
-                    if let Ok(Ok(socket)) = timeout(wait, tls.accept(socket)).await {
-                        converse(socket, router, wait).await;
-                    }
-                }
-            }
-            drop(place);
+            connection.await;
+            drop(permit);
         });
     }
 }
 
-async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router, wait: Duration) {
-    let asked = AtomicBool::new(false);
+async fn serve_connection(
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+    wait: Duration,
+) {
+    let has_request = AtomicBool::new(false);
     let service = service_fn(|request: Request<Incoming>| {
-        asked.store(true, Ordering::Relaxed);
+        has_request.store(true, Ordering::Relaxed);
         router.clone().oneshot(request)
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
@@ -72,7 +98,7 @@ async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, 
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(wait).keep_alive_timeout(wait);
     let silent = async {
         sleep(wait).await;
-        if asked.load(Ordering::Relaxed) {
+        if has_request.load(Ordering::Relaxed) {
             std::future::pending().await
         }
     };
@@ -84,10 +110,7 @@ async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, 
 
 #[cfg(test)]
 mod tests {
-    use tokio::{
-        io::{AsyncReadExt, AsyncWriteExt},
-        net::TcpStream,
-    };
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
 

@@ -6,7 +6,7 @@ use sandtree_client::{CommandOptions, Execution, Files, Result, RunResult};
 
 pub use crate::limits::{EDITED_BYTES, TOOL_TEXT_BYTES};
 
-const USUAL_SECONDS: u32 = 120;
+const DEFAULT_SECONDS: u32 = 120;
 
 /// Keeps the start and the end, where commands say what they did and why they failed.
 pub fn cut(text: &str, bytes: usize) -> String {
@@ -27,7 +27,7 @@ pub fn sections<const N: usize>(parts: [(&str, &str); N]) -> String {
 }
 
 pub fn timeout(seconds: Option<u32>) -> Duration {
-    Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(USUAL_SECONDS).into())
+    Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(DEFAULT_SECONDS).into())
 }
 
 /// Models write for Bash, which not every image has.

@@ -1,33 +1,25 @@
 //! Immutable files by digest: images, and the programs and kernels that snapshots need.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use rusqlite::Connection;
 use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::catalog::{Sql, count, int, now};
 use crate::error::Context;
-use crate::files::{self, BATCH_BYTES, Stamp, TempFile};
+use crate::files::{self, BATCH_BYTES, FileVersion, TempFile};
 use crate::{Digest, Durability, Error, Result, Store, durable, limits, to_usize};
 
+/// An image is added before the template that names it.
+pub(crate) const BLOB_GRACE: Duration = Duration::from_secs(3600);
 /// Blobs are linked into the jails of many users, and some are programs.
 const MODE: u32 = 0o555;
 /// Runs of zeros this long become holes. A finer grain would only fragment the file.
 const HOLE_BYTES: usize = 64 << 10;
-
-#[derive(Default)]
-pub(crate) struct Blobs {
-    /// Held to add or remove a blob's file and row together.
-    pub changing: Mutex<()>,
-    pub pins: Mutex<HashMap<Digest, usize>>,
-    /// Blobs whose content was right when they looked like this.
-    pub verified: Mutex<HashMap<Digest, Stamp>>,
-}
 
 /// Runs `insert` with (owner, position, digest) for each blob.
 pub(crate) fn link(db: &Connection, insert: &str, owner: i64, blobs: &[Digest]) -> Result<()> {
@@ -208,10 +200,23 @@ impl Store {
     /// repairs it.
     pub fn verify_blob(&self, digest: &Digest) -> Result<()> {
         let known = self.0.blobs.verified.lock().get(digest).copied();
-        if known.is_some() && known == File::open(self.blob_path(digest)).ok().and_then(|file| Stamp::of(&file).ok()) {
+        if known.is_some()
+            && known == File::open(self.blob_path(digest)).ok().and_then(|file| FileVersion::of(&file).ok())
+        {
             return Ok(());
         }
         self.read_blob(digest, |_| Ok(()))
+    }
+
+    /// Verifies an image's parts, and gives the file that a VM is to read: a single part itself, or else a table and
+    /// then each part. The parts must be held meanwhile. Hard-link it; never change its mode or owner.
+    pub fn image_drive(&self, parts: &[Digest]) -> Result<PathBuf> {
+        limits::check("the number of an image's parts", parts.len(), limits::IMAGE_PARTS)?;
+        parts.iter().try_for_each(|part| self.verify_blob(part))?;
+        if let [only] = parts {
+            return Ok(self.blob_path(only));
+        }
+        self.0.drives.path(&self.0.layout, parts)
     }
 
     /// Passes the whole blob to `visit`, then fails if it was damaged.
@@ -219,7 +224,7 @@ impl Store {
         let (bytes, expected) = self.0.catalog.read(|db| size_and_sum(db, digest))?;
         let path = self.blob_path(digest);
         let file = files::open_stored(&path)?;
-        let stamp = Stamp::of(&file)?;
+        let version = FileVersion::of(&file)?;
         // SHA-256 vouched for the content once. Against accidents xxh3 is as good, and many times faster.
         let mut sum = Xxh3Default::new();
         let mut buffer = vec![0; to_usize(bytes).min(BATCH_BYTES)];
@@ -229,11 +234,11 @@ impl Store {
             sum.update(part);
             visit(part)?;
         }
-        if stamp.len != bytes || sum.digest() != expected {
+        if version.len != bytes || sum.digest() != expected {
             self.0.blobs.verified.lock().remove(digest);
             return Err(Error::Damaged(format!("blob {digest} fails its checksum")));
         }
-        self.0.blobs.verified.lock().insert(*digest, stamp);
+        self.0.blobs.verified.lock().insert(*digest, version);
         Ok(())
     }
 
@@ -251,12 +256,12 @@ impl Store {
         let rows: Vec<_> = staged.iter().map(|blob| (blob.digest, int(blob.bytes), blob.xxh3.cast_signed())).collect();
         let mut added = Vec::new();
         for mut blob in staged {
-            // A sound file stays, since running VMs share its page cache.
+            // An intact file stays, since running VMs share its page cache.
             match self.verify_blob(&blob.digest) {
                 Ok(()) => {}
                 Err(Error::NotFound { .. }) => {
                     blob.file.rename(self.blob_path(&blob.digest))?;
-                    added.push((blob.digest, Stamp::of(&blob.file.file)?, blob.file));
+                    added.push((blob.digest, FileVersion::of(&blob.file.file)?, blob.file));
                 }
                 Err(_) => {
                     blob.file.rename(self.blob_path(&blob.digest))?;
@@ -267,9 +272,9 @@ impl Store {
         durable::sync_folder(&self.0.layout.blobs)?;
         let sql = "INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET added = excluded.added";
         let result = commit(&|db| rows.iter().try_for_each(|row| db.run(sql, (row.0, row.1, row.2, now())).map(drop)));
-        for (digest, stamp, file) in added {
+        for (digest, version, file) in added {
             if result.is_ok() {
-                self.0.blobs.verified.lock().insert(digest, stamp);
+                self.0.blobs.verified.lock().insert(digest, version);
             }
             if crate::catalog::may_have_committed(&result) {
                 file.keep();

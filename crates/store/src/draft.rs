@@ -7,14 +7,16 @@ use std::time::SystemTime;
 
 use rusqlite::Connection;
 
-use crate::catalog::snapshots::{self, Description, DiskUse};
-use crate::catalog::{may_have_committed, requests, sandboxes, templates};
+use crate::artifacts::{self, Artifacts};
+use crate::catalog::may_have_committed;
 use crate::error::Context;
-use crate::files::{self, Stamp, TempFile};
-use crate::index::Index;
+use crate::files::{self, FileVersion, TempFile};
 use crate::layer::LayerWriter;
+use crate::node::Index;
 use crate::pack::Packer;
-use crate::pin::Hold;
+use crate::pin::PinGuard;
+use crate::records::snapshots::{self, SnapshotAttributes};
+use crate::records::{requests, sandboxes, templates};
 use crate::{
     Digest, Durability, Error, Labels, Name, PAGE, PackStats, Pin, Request, Result, SandboxChange, SandboxId,
     SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, Tenant, disk, durable, limits,
@@ -30,8 +32,7 @@ pub struct NewSnapshot<'a> {
     pub memory_bytes: u64,
     /// The VM was booted on the parent's files and not restored, so a hole means zero and any size will do.
     pub booted: bool,
-    /// Firecracker's state file.
-    pub state: &'a [u8],
+    pub artifacts: &'a Artifacts,
     /// Its owner, who need not be its parent's.
     pub tenant: Tenant,
     pub name: Option<Name>,
@@ -53,13 +54,13 @@ pub struct NewSnapshot<'a> {
 }
 
 impl<'a> NewSnapshot<'a> {
-    pub fn new(parent: Option<&'a Pin>, memory: &'a File, memory_bytes: u64, state: &'a [u8]) -> Self {
+    pub fn new(parent: Option<&'a Pin>, memory: &'a File, memory_bytes: u64, artifacts: &'a Artifacts) -> Self {
         Self {
             parent,
             memory,
             memory_bytes,
             booted: false,
-            state,
+            artifacts,
             tenant: Tenant::default(),
             name: None,
             labels: Labels::new(),
@@ -110,7 +111,7 @@ pub struct Draft {
     id: SnapshotId,
     disk: TempFile,
     has_disk: bool,
-    disk_changes: Option<disk::Changes>,
+    disk_extents: Option<disk::ExtentLists>,
     reserve_bytes: u64,
 }
 
@@ -123,7 +124,7 @@ impl Store {
             id: SnapshotId::random(),
             disk: self.0.layout.temp_file()?,
             has_disk: false,
-            disk_changes: None,
+            disk_extents: None,
             reserve_bytes,
         })
     }
@@ -141,7 +142,7 @@ impl Draft {
             return Err(Error::Invalid("the snapshot has a disk already".into()));
         }
         match self.store.0.spares.take(disk) {
-            Some((spare, changes)) => (self.disk, self.disk_changes) = (spare, Some(changes)),
+            Some((spare, changes)) => (self.disk, self.disk_extents) = (spare, Some(changes)),
             None => disk::clone_into(disk, &self.disk).inspect_err(|_| drop(self.disk.set_len(0)))?,
         }
         self.has_disk = true;
@@ -154,12 +155,12 @@ impl Draft {
         if !self.has_disk {
             return Err(Error::Invalid("the snapshot has no disk".into()));
         }
-        limits::check("the size of the VM state", new.state.len(), limits::STATE_BYTES)?;
+        let artifacts = artifacts::Encoded::new(new.artifacts)?;
         let base = new.base(store)?;
         // The layer is no larger than the file's data, and running guests need the reserve while it is written.
-        let most_bytes = new.memory.metadata().doing("look at the memory file")?.blocks() * 512;
-        store.check_space(self.reserve_bytes.saturating_add(most_bytes))?;
-        let description = Description {
+        let max_bytes = new.memory.metadata().doing("look at the memory file")?.blocks() * 512;
+        store.check_space(self.reserve_bytes.saturating_add(max_bytes))?;
+        let attributes = SnapshotAttributes {
             id: self.id,
             tenant: new.tenant,
             name: new.name,
@@ -170,7 +171,7 @@ impl Draft {
             blobs: new.blobs,
             meta: new.meta,
         };
-        store.0.catalog.read(|db| description.check(db))?;
+        store.0.catalog.read(|db| attributes.check(db))?;
 
         // The number is drawn only now that the parent exists, so it is above the parent's. Collection relies on that.
         let seq = store.next_seq();
@@ -179,19 +180,19 @@ impl Draft {
         packer.add_file(new.memory, &mut layer)?;
         let (memory, stats) = packer.finish(&mut layer)?;
 
-        let parts = Parts {
+        let staged = StagedSnapshot {
             layer,
             memory,
-            state: new.state,
+            artifacts,
             disk: self.disk,
-            disk_changes: self.disk_changes,
+            disk_extents: self.disk_extents,
             parent: new.parent,
         };
-        let pin = store.publish(parts, &description, &|_| Ok(()), |db| {
+        let pin = store.publish(staged, &attributes, &|_| Ok(()), |db| {
             if let Some(state) = new.advance {
                 let keep = new.keeps.map(|keeps| SandboxChange::Keep(state.id.clone(), keeps));
                 for change in [SandboxChange::Update(state)].into_iter().chain(keep) {
-                    sandboxes::apply(db, &store.0.holds, &change)?;
+                    sandboxes::apply(db, &store.0.pins, &change)?;
                 }
             }
             new.request.iter().try_for_each(|request| requests::put(db, request))?;
@@ -203,21 +204,32 @@ impl Draft {
     /// As [`Self::commit`], for an implicit snapshot that has only the disk, and starts a tree of its own.
     pub fn commit_files(self, tenant: Tenant, labels: Labels, blobs: Vec<Digest>, meta: String) -> Result<Pin> {
         let Self { store, id, disk, .. } = self;
-        let description =
-            Description { id, tenant, name: None, labels, sandbox: None, implicit: true, expires: None, blobs, meta };
+        let attributes = SnapshotAttributes {
+            id,
+            tenant,
+            name: None,
+            labels,
+            sandbox: None,
+            implicit: true,
+            expires: None,
+            blobs,
+            meta,
+        };
         let layer = LayerWriter::create(&store.0.layout, store.next_seq(), 0)?;
-        let parts = Parts { layer, memory: Index::zeros(0), state: &[], disk, disk_changes: None, parent: None };
-        store.publish(parts, &description, &|_| Ok(()), |_| Ok(()))
+        let artifacts = artifacts::Encoded::new(&Artifacts::new())?;
+        let staged =
+            StagedSnapshot { layer, memory: Index::zeros(0), artifacts, disk, disk_extents: None, parent: None };
+        store.publish(staged, &attributes, &|_| Ok(()), |_| Ok(()))
     }
 }
 
 /// A snapshot whose memory is packed and whose disk is written.
-pub(crate) struct Parts<'a> {
+pub(crate) struct StagedSnapshot<'a> {
     pub layer: LayerWriter,
     pub memory: Index,
-    pub state: &'a [u8],
+    pub artifacts: artifacts::Encoded,
     pub disk: TempFile,
-    pub disk_changes: Option<disk::Changes>,
+    pub disk_extents: Option<disk::ExtentLists>,
     pub parent: Option<&'a Pin>,
 }
 
@@ -225,29 +237,28 @@ impl Store {
     /// Makes the files durable, then commits the row between `before` and `after`.
     pub(crate) fn publish(
         &self,
-        parts: Parts<'_>,
-        description: &Description,
+        staged: StagedSnapshot<'_>,
+        attributes: &SnapshotAttributes,
         before: &dyn Fn(&Connection) -> Result<()>,
         after: impl FnOnce(&Connection) -> Result<()>,
     ) -> Result<Pin> {
-        let Parts { mut layer, memory, state, mut disk, disk_changes, parent } = parts;
+        let StagedSnapshot { mut layer, memory, artifacts, mut disk, disk_extents, parent } = staged;
         let (shared, seq) = (&self.0, layer.number());
         disk.seal()?;
-        let stamp = Stamp::of(&disk.file)?;
-        check_size("disk", stamp.len, limits::DISK_BYTES)?;
+        let version = FileVersion::of(&disk.file)?;
+        check_size("disk", version.len, limits::DISK_BYTES)?;
 
         // The parent's disk only saves reading. If it was lost or written to, this snapshot need not suffer.
         let theirs = parent.and_then(|parent| {
             let file = files::open_stored(&parent.disk_path()).ok()?;
-            let stamp = Stamp::of(&file).ok()?;
-            let verified = shared.verified_disks.lock().get(parent.seq()) == Some(stamp);
-            (verified || stamp.is_sealed()).then_some((file, parent.record().disk, verified))
+            let version = FileVersion::of(&file).ok()?;
+            let verified = shared.verified_disks.get(&parent.seq()) == Some(version);
+            (verified || version.is_sealed()).then_some((file, parent.record().disk, verified))
         });
         let base = theirs.as_ref().map(|(file, index, _)| (file, *index));
-        let changed = disk_changes.filter(|it| Some(it.since) == parent.map(Pin::seq)).map(|it| it.runs);
-        let (disk_index, disk_bytes) = disk::index(&shared.layers, &disk, stamp.len, base, changed, &mut layer)?;
-        let data_bytes = disk.file.metadata().at("look at", &disk.path)?.blocks() * 512;
-        let (layer, header) = layer.finish(state, memory, disk_index)?;
+        let known = disk_extents.filter(|it| Some(it.since) == parent.map(Pin::seq));
+        let (disk_index, disk_use) = disk::index(&shared.layers, &disk, version.len, base, known, &mut layer)?;
+        let (layer, header) = layer.finish(&artifacts, memory, disk_index)?;
         disk.rename(shared.layout.disk(seq))?;
 
         // With all changes made before the first fsync, one flush of the journal serves all three.
@@ -255,11 +266,11 @@ impl Store {
         disk.sync()?;
         durable::sync(&shared.data_folder, &shared.layout.data)?;
 
-        // Held before the row exists, or an implicit snapshot could be collected at once.
-        let hold = Hold::take(self, seq).ok_or_else(|| Error::not_found("snapshot", &description.id))?;
+        // Pinned before the row exists, or an implicit snapshot could be collected at once.
+        let guard = PinGuard::take(self, seq).ok_or_else(|| Error::not_found("snapshot", &attributes.id))?;
         let result = shared.catalog.write(Durability::Synced, |db| {
             before(db)?;
-            snapshots::insert(db, description, &header, DiskUse { added_bytes: disk_bytes, data_bytes })?;
+            snapshots::insert(db, attributes, &header, disk_use)?;
             after(db)?;
             snapshots::load(db, seq)
         });
@@ -269,8 +280,8 @@ impl Store {
         }
         let record = result?;
         if theirs.is_none_or(|(_, _, verified)| verified) {
-            shared.verified_disks.lock().insert(seq, stamp);
+            shared.verified_disks.insert(seq, version);
         }
-        Ok(Pin::new(hold, record))
+        Ok(Pin::new(guard, record))
     }
 }

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 
 use crate::error::Context;
-use crate::files::{self, Stamp, TempFile};
-use crate::{Digest, PAGE, Result, Store, limits};
+use crate::files::{self, FileVersion, Layout, TempFile};
+use crate::{Digest, PAGE, Result};
 
 /// The guest's agent reads this, so it never changes.
 const MAGIC: [u8; 8] = *b"SNDTPART";
@@ -20,43 +20,35 @@ pub(crate) struct Drives(Mutex<HashMap<Vec<Digest>, Drive>>);
 struct Drive {
     file: TempFile,
     /// A part that has been repaired since has other blocks.
-    parts: Vec<Stamp>,
+    parts: Vec<FileVersion>,
 }
 
 impl Drives {
     /// For blobs that have been removed, whose blocks a drive would keep.
-    pub fn forget(&self, blobs: &[Digest]) {
+    pub fn evict(&self, blobs: &[Digest]) {
         let has_one = |parts: &Vec<Digest>, _: &mut Drive| parts.iter().any(|part| blobs.contains(part));
         let gone: Vec<_> = self.0.lock().extract_if(has_one).collect();
         // Removing a file is too slow to do under the lock.
         drop(gone);
     }
-}
 
-impl Store {
-    /// Verifies an image's parts, and gives the file that a VM is to read: a single part itself, or else a table and
-    /// then each part. The parts must be held meanwhile. Hard-link it; never change its mode or owner.
-    pub fn image_drive(&self, parts: &[Digest]) -> Result<PathBuf> {
-        limits::check("the number of an image's parts", parts.len(), limits::IMAGE_PARTS)?;
-        parts.iter().try_for_each(|part| self.verify_blob(part))?;
-        if let [only] = parts {
-            return Ok(self.blob_path(only));
-        }
-        let open = |part| files::open_stored(&self.blob_path(part));
-        let stamps = parts.iter().map(|part| Stamp::of(&open(part)?)).collect::<Result<Vec<_>>>()?;
+    /// A table and then each part, made if need be.
+    pub fn path(&self, layout: &Layout, parts: &[Digest]) -> Result<PathBuf> {
+        let open = |part| files::open_stored(&layout.blob(part));
+        let versions = parts.iter().map(|part| FileVersion::of(&open(part)?)).collect::<Result<Vec<_>>>()?;
         let current = |drives: &HashMap<_, Drive>| {
-            let drive = drives.get(parts).filter(|drive| drive.parts == stamps)?;
+            let drive = drives.get(parts).filter(|drive| drive.parts == versions)?;
             let sealed = std::fs::metadata(&drive.file.path).is_ok_and(|found| files::is_sealed(&found));
             sealed.then(|| drive.file.path.clone())
         };
-        if let Some(path) = current(&self.0.drives.0.lock()) {
+        if let Some(path) = current(&self.0.lock()) {
             return Ok(path);
         }
 
-        let mut file = self.0.layout.temp_file()?;
+        let mut file = layout.temp_file()?;
         let (mut table, mut offset) = ([MAGIC, (parts.len() as u64).to_le_bytes()].concat(), PAGE);
-        for (part, stamp) in parts.iter().zip(&stamps) {
-            let (mut from, length) = (open(part)?, stamp.len.next_multiple_of(PAGE));
+        for (part, version) in parts.iter().zip(&versions) {
+            let (mut from, length) = (open(part)?, version.len.next_multiple_of(PAGE));
             // Between aligned places of one file system, the kernel makes this a reflink.
             let copied = file.file.seek(SeekFrom::Start(offset)).and_then(|_| io::copy(&mut from, &mut file.file));
             copied.at("join an image's parts in", &file.path)?;
@@ -68,10 +60,10 @@ impl Store {
         file.set_mode(0o444)?;
         file.seal()?;
         // Another caller may be about to link the one that it has made meanwhile.
-        let mut drives = self.0.drives.0.lock();
+        let mut drives = self.0.lock();
         Ok(current(&drives).unwrap_or_else(|| {
             let path = file.path.clone();
-            drives.insert(parts.into(), Drive { file, parts: stamps.clone() });
+            drives.insert(parts.into(), Drive { file, parts: versions.clone() });
             path
         }))
     }
@@ -81,7 +73,7 @@ impl Store {
 mod tests {
     use std::fs;
 
-    use super::*;
+    use crate::limits;
     use crate::tests::{collect_after, new_store};
 
     #[test]

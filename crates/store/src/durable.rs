@@ -7,6 +7,14 @@ use std::path::Path;
 use crate::Result;
 use crate::error::Context;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// Survives a power cut, as does everything written before it.
+    Synced,
+    /// Survives the end of the process. A power cut may undo it, with all that follows it.
+    Lazy,
+}
+
 #[derive(Debug)]
 #[cfg_attr(not(test), expect(dead_code, reason = "only tests look inside"))]
 pub(crate) enum Step<'a> {
@@ -14,7 +22,7 @@ pub(crate) enum Step<'a> {
     Synced(&'a File),
     /// A file was renamed or removed.
     Moved,
-    Committed(crate::Durability),
+    Committed(Durability),
 }
 
 #[cfg(not(test))]

@@ -1,8 +1,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::Name;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -10,7 +8,7 @@ pub enum Error {
     #[error("there is no {kind} {key}")]
     NotFound { kind: &'static str, key: String },
     #[error("the name {0} is taken")]
-    NameTaken(Name),
+    NameTaken(String),
     #[error("not enough space: {0}")]
     NoSpace(String),
     #[error("the export holds more than the {} MiB that are left of the tenant's quota", room_bytes >> 20)]

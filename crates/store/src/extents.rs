@@ -39,13 +39,59 @@ pub(crate) struct Extent {
     pub pages: Range<u64>,
     /// Address on the device less offset in the file, if that identifies the content.
     pub shift: Option<u64>,
+    /// Identifies the block of its first page, if it has been given one. The others follow in order.
+    first_block: Option<u128>,
+    /// Whether any other file has these blocks.
+    pub is_shared: bool,
+    /// Reserved, but never written. A clone has a hole here.
+    pub is_unwritten: bool,
+}
+
+impl Extent {
+    /// Data of which only the position in the file is known.
+    pub fn at(pages: Range<u64>) -> Self {
+        Self { pages, shift: None, first_block: None, is_shared: false, is_unwritten: false }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.pages.end - self.pages.start) * PAGE
+    }
+
+    /// Two files have the same numbers exactly where they share space on the device.
+    pub fn blocks(&self) -> Option<Range<u128>> {
+        self.first_block.map(|first| first..first + u128::from(self.pages.end - self.pages.start))
+    }
+
+    fn of(raw: &RawExtent) -> Self {
+        let has = |flag| raw.flags & flag != 0;
+        let aligned = raw.logical.is_multiple_of(PAGE) && raw.length.is_multiple_of(PAGE);
+        let first_block = match u128::from(raw.physical / PAGE) {
+            _ if has(EXTENT_UNKNOWN | EXTENT_NOT_ALIGNED) => None,
+            // Compressed pages have no addresses of their own: all report that of their extent.
+            address if has(EXTENT_ENCODED) => Some((address + 1) << 64 | u128::from(raw.logical / PAGE)),
+            address => Some(address),
+        };
+        Self {
+            pages: raw.logical / PAGE..(raw.logical + raw.length).div_ceil(PAGE),
+            shift: (aligned && !has(!EXTENT_PLAIN)).then(|| raw.physical.wrapping_sub(raw.logical)),
+            first_block,
+            is_shared: has(EXTENT_SHARED),
+            is_unwritten: has(EXTENT_UNWRITTEN),
+        }
+    }
 }
 
 const FIEMAP_BATCH: usize = 1024;
 const FIEMAP_FLAG_SYNC: u32 = 1;
 const EXTENT_LAST: u32 = 1;
-/// Last, merged and shared. With any other flag (delayed, compressed, inline, unwritten) an address proves nothing.
-const EXTENT_PLAIN: u32 = EXTENT_LAST | 0x1000 | 0x2000;
+const EXTENT_UNKNOWN: u32 = 0x2;
+const EXTENT_ENCODED: u32 = 0x8;
+const EXTENT_NOT_ALIGNED: u32 = 0x100;
+const EXTENT_UNWRITTEN: u32 = 0x800;
+const EXTENT_MERGED: u32 = 0x1000;
+const EXTENT_SHARED: u32 = 0x2000;
+/// With any other flag (delayed, compressed, inline, unwritten) an address says nothing about the content.
+const EXTENT_PLAIN: u32 = EXTENT_LAST | EXTENT_MERGED | EXTENT_SHARED;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -71,13 +117,22 @@ struct Fiemap {
 
 nix::ioctl_readwrite_bad!(fiemap, nix::request_code_readwrite!(b'f', 11, 32), Fiemap);
 
-/// All of a file's data, in order.
+/// All of a file's data, in order. Writes out what is still in the page cache.
 pub(crate) fn list(file: &File) -> Result<Vec<Extent>> {
+    list_with(file, FIEMAP_FLAG_SYNC)
+}
+
+/// As [`list`], but pending writes may be missing or have no blocks yet.
+pub(crate) fn list_without_sync(file: &File) -> Result<Vec<Extent>> {
+    list_with(file, 0)
+}
+
+fn list_with(file: &File, flags: u32) -> Result<Vec<Extent>> {
     let mut found = Vec::new();
     let mut map = Fiemap {
         start: 0,
         length: u64::MAX,
-        flags: FIEMAP_FLAG_SYNC,
+        flags,
         mapped: 0,
         capacity: u32::try_from(FIEMAP_BATCH).unwrap_or(0),
         reserved: 0,
@@ -90,13 +145,7 @@ pub(crate) fn list(file: &File) -> Result<Vec<Extent>> {
             result => result.doing("list a disk's extents")?,
         };
         let batch = &map.extents[..map.mapped as usize];
-        found.extend(batch.iter().map(|raw| {
-            let plain = raw.flags & !EXTENT_PLAIN == 0 && raw.logical % PAGE == 0 && raw.length % PAGE == 0;
-            Extent {
-                pages: raw.logical / PAGE..(raw.logical + raw.length).div_ceil(PAGE),
-                shift: plain.then(|| raw.physical.wrapping_sub(raw.logical)),
-            }
-        }));
+        found.extend(batch.iter().map(Extent::of));
         match batch.last() {
             Some(last) if last.flags & EXTENT_LAST == 0 => map.start = last.logical + last.length,
             _ => return Ok(found),
@@ -107,7 +156,7 @@ pub(crate) fn list(file: &File) -> Result<Vec<Extent>> {
 fn list_by_seeking(file: &File) -> Result<Vec<Extent>> {
     let mut found: Vec<Extent> = Vec::new();
     while let Some(pages) = next_data(file, found.last().map_or(0, |last| last.pages.end))? {
-        found.push(Extent { pages, shift: None });
+        found.push(Extent::at(pages));
     }
     Ok(found)
 }

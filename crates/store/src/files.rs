@@ -1,9 +1,12 @@
 //! Where the store's files are, and small helpers for writing them.
 
 use std::fs::{self, File, Metadata, Permissions};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
+
+use nix::errno::Errno;
 
 use crate::error::Context;
 use crate::{Digest, PAGE_SIZE, Result, durable};
@@ -125,13 +128,13 @@ pub(crate) fn is_sealed(metadata: &Metadata) -> bool {
 
 /// Changes when a file is written or replaced, but not when it is linked into a jail.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct FileVersion {
     inode: u64,
     pub len: u64,
     modified: (i64, i64),
 }
 
-impl Stamp {
+impl FileVersion {
     pub fn of(file: &File) -> Result<Self> {
         let found = file.metadata().doing("look at a stored file")?;
         Ok(Self { inode: found.ino(), len: found.len(), modified: (found.mtime(), found.mtime_nsec()) })
@@ -151,13 +154,22 @@ pub(crate) fn read_stored(file: &File, buffer: &mut [u8], offset: u64, path: &Pa
     file.read_exact_at(buffer, offset).at("read", path).map_err(crate::Error::in_stored_file)
 }
 
+/// Makes `to` share all of `from`'s blocks. False if the file system has no reflinks, or the files are on two.
+pub(crate) fn reflink(from: &File, to: &TempFile) -> Result<bool> {
+    use rustix::io::Errno;
+    match rustix::fs::ioctl_ficlone(&to.file, from) {
+        Err(Errno::OPNOTSUPP | Errno::XDEV | Errno::NOTTY | Errno::INVAL) => Ok(false),
+        result => result.at("clone a disk to", &to.path).map(|()| true),
+    }
+}
+
 pub(crate) fn is_zero(bytes: &[u8]) -> bool {
     static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
     bytes.chunks(PAGE_SIZE).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }
 
 /// Removes the files in `folder` whose names `wanted` turns down.
-pub(crate) fn sweep(folder: &Path, mut wanted: impl FnMut(&str) -> Result<bool>) -> Result<()> {
+pub(crate) fn remove_files_unless(folder: &Path, mut wanted: impl FnMut(&str) -> Result<bool>) -> Result<()> {
     for entry in fs::read_dir(folder).at("list", folder)? {
         let entry = entry.at("list", folder)?;
         if !wanted(&entry.file_name().to_string_lossy())? {
@@ -171,4 +183,29 @@ pub(crate) fn sweep(folder: &Path, mut wanted: impl FnMut(&str) -> Result<bool>)
 pub(crate) fn free_bytes(file: &File) -> Result<u64> {
     let stats = nix::sys::statvfs::fstatvfs(file).doing("measure the free space")?;
     Ok(stats.blocks_available().saturating_mul(stats.fragment_size()))
+}
+
+pub(crate) fn total_bytes(file: &File) -> Result<u64> {
+    let stats = nix::sys::statvfs::fstatvfs(file).doing("measure the file system")?;
+    Ok(stats.blocks().saturating_mul(stats.fragment_size()))
+}
+
+/// The kernel's `xfs_fs_eofblocks`. With all filters zero, it applies to every file.
+#[repr(C)]
+struct XfsTrimRequest {
+    version: u32,
+    filters: [u32; 31],
+}
+
+nix::ioctl_read!(xfs_free_eofblocks, b'X', 58, XfsTrimRequest);
+
+/// XFS frees removed files in the background. This waits for that, and also gives back what XFS has allocated ahead
+/// of writes. On other file systems, and without root, it does nothing.
+pub(crate) fn wait_for_freed_space(file: &File) -> Result<()> {
+    let mut request = XfsTrimRequest { version: 1, filters: [0; 31] };
+    // SAFETY: `request` has the kernel's layout and outlives the call.
+    match unsafe { xfs_free_eofblocks(file.as_raw_fd(), &raw mut request) } {
+        Err(Errno::ENOTTY | Errno::EOPNOTSUPP | Errno::EPERM) => Ok(()),
+        result => result.doing("wait for freed space").map(drop),
+    }
 }

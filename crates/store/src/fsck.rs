@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use sha2::{Digest as _, Sha256};
 
-use crate::catalog::{Sql, count, int, snapshots};
+use crate::catalog::{Sql, count, int};
 use crate::files::{self, BATCH_BYTES, BATCH_PAGES};
-use crate::layers::Layers;
-use crate::pin::Hold;
+use crate::layer_reader::LayerReader;
+use crate::pin::PinGuard;
+use crate::records::snapshots;
 use crate::{Digest, Error, Name, PAGE_SIZE, Pin, Result, SnapshotId, Store, disk};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,14 +53,14 @@ fn problem(result: Result<()>) -> Result<Option<String>> {
 }
 
 impl Store {
-    /// Safe beside every other call. What a snapshot shares with a sound parent is read only once.
+    /// Safe beside every other call. What a snapshot shares with an intact parent is read only once.
     pub fn fsck(&self) -> Result<FsckReport> {
-        let mut check = Check {
+        let mut check = Checker {
             store: self,
             // What is in the store's own caches says nothing about the files.
-            layers: Layers::new(self.0.layout.clone()),
-            sound_memory: HashSet::new(),
-            sound_disks: HashSet::new(),
+            layers: LayerReader::new(self.0.layout.clone()),
+            intact_memory: HashSet::new(),
+            intact_disks: HashSet::new(),
             buffer: vec![0; BATCH_BYTES],
             report: FsckReport { catalog: self.0.catalog.check()?, ..FsckReport::default() },
         };
@@ -70,26 +71,26 @@ impl Store {
         let mut last = 0;
         while let Some((seq, parent)) = next(last)? {
             last = seq;
-            let Some(hold) = Hold::take(self, seq) else { continue };
+            let Some(guard) = PinGuard::take(self, seq) else { continue };
             match self.0.catalog.read(|db| snapshots::load(db, seq)) {
                 Err(Error::NotFound { .. }) => {}
-                record => check.snapshot(&Pin::new(hold, record?), parent)?,
+                record => check.snapshot(&Pin::new(guard, record?), parent)?,
             }
         }
         Ok(check.report)
     }
 }
 
-struct Check<'a> {
+struct Checker<'a> {
     store: &'a Store,
-    layers: Layers,
-    sound_memory: HashSet<u64>,
-    sound_disks: HashSet<u64>,
+    layers: LayerReader,
+    intact_memory: HashSet<u64>,
+    intact_disks: HashSet<u64>,
     buffer: Vec<u8>,
     report: FsckReport,
 }
 
-impl Check<'_> {
+impl Checker<'_> {
     fn blobs(&mut self) -> Result<()> {
         let catalog = &self.store.0.catalog;
         for digest in catalog.read(|db| db.column::<Digest>("SELECT digest FROM blobs", []))? {
@@ -117,18 +118,18 @@ impl Check<'_> {
     }
 
     fn snapshot(&mut self, pin: &Pin, parent: u64) -> Result<()> {
-        let state = problem(self.layers.layer(pin.seq()).and_then(|layer| layer.state().map(drop)))?;
+        let state = problem(self.layers.layer(pin.seq()).and_then(|layer| layer.artifacts().map(drop)))?;
         let memory = problem(self.memory(pin, parent))?;
         let disk = problem(self.disk(pin, parent))?;
         let blob = pin.snapshot().blobs.iter().find_map(|digest| self.report.blobs.get(digest)).cloned();
         if memory.is_none() {
-            self.sound_memory.insert(pin.seq());
+            self.intact_memory.insert(pin.seq());
             self.flat_file(pin)?;
         }
         if disk.is_none() {
-            self.sound_disks.insert(pin.seq());
+            self.intact_disks.insert(pin.seq());
         } else {
-            self.store.0.verified_disks.lock().remove(pin.seq());
+            self.store.0.verified_disks.remove(&pin.seq());
         }
         self.report.checked_snapshots += 1;
         let mut problems: Vec<_> = [state, memory, disk, blob].into_iter().flatten().collect();
@@ -141,8 +142,8 @@ impl Check<'_> {
     }
 
     fn memory(&mut self, pin: &Pin, parent: u64) -> Result<()> {
-        let sound_up_to = if self.sound_memory.contains(&parent) { parent } else { 0 };
-        pin.record().memory.for_each_run_after(sound_up_to, &self.layers, BATCH_PAGES, |_, entries| {
+        let intact_up_to = if self.intact_memory.contains(&parent) { parent } else { 0 };
+        pin.record().memory.for_each_run_after(intact_up_to, &self.layers, BATCH_PAGES, |_, entries| {
             self.layers.read(entries, &mut self.buffer[..entries.len() * PAGE_SIZE])
         })
     }
@@ -150,9 +151,9 @@ impl Check<'_> {
     fn disk(&self, pin: &Pin, parent: u64) -> Result<()> {
         let path = pin.disk_path();
         let theirs =
-            self.sound_disks.get(&parent).and_then(|_| files::open_stored(&self.store.0.layout.disk(parent)).ok());
-        let sound = theirs.as_ref().map(|file| (file, parent));
-        disk::verify(&self.layers, &files::open_stored(&path)?, &path, pin.record().disk, sound)
+            self.intact_disks.get(&parent).and_then(|_| files::open_stored(&self.store.0.layout.disk(parent)).ok());
+        let intact = theirs.as_ref().map(|file| (file, parent));
+        disk::verify(&self.layers, &files::open_stored(&path)?, &path, pin.record().disk, intact)
     }
 
     fn flat_file(&mut self, pin: &Pin) -> Result<()> {

@@ -3,97 +3,18 @@
 //! Every entry carries the checksum of what it names, so the root in the catalog vouches for all below it. An entry is
 //! only ever inherited from the parent, at the same position. Collection depends on that.
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use crate::layer::LayerWriter;
-use crate::layers::Layers;
-use crate::{PAGE, Result, to_usize};
-
-const FANOUT_BITS: u32 = 6;
-pub(crate) const FANOUT: usize = 1 << FANOUT_BITS;
-const ENTRY_BYTES: usize = 16;
-pub(crate) const NODE_BYTES: usize = FANOUT * ENTRY_BYTES;
-const SLOT_BITS: u32 = 28;
-
-/// Names a page or a node. In a disk's index the leaves hold only checksums, and their slots are 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Entry {
-    /// The layer, then the slot.
-    pub place: u64,
-    pub sum: u64,
-}
-
-impl Entry {
-    /// Zeros, however many pages it covers. Layers are numbered from 1.
-    pub const ZERO: Self = Self { place: 0, sum: 0 };
-
-    pub fn new(layer: u64, slot: u64, sum: u64) -> Self {
-        Self { place: layer << SLOT_BITS | slot, sum }
-    }
-
-    pub fn is_zero(self) -> bool {
-        self.place == 0
-    }
-
-    pub fn layer(self) -> u64 {
-        self.place >> SLOT_BITS
-    }
-
-    pub fn slot(self) -> u64 {
-        self.place & ((1 << SLOT_BITS) - 1)
-    }
-}
-
-pub(crate) fn checksum(bytes: &[u8]) -> u64 {
-    xxh3_64(bytes)
-}
-
-pub(crate) type Node = [Entry; FANOUT];
-
-pub(crate) fn encode_node(node: &Node) -> [u8; NODE_BYTES] {
-    let mut bytes = [0; NODE_BYTES];
-    for (words, entry) in bytes.as_chunks_mut::<8>().0.chunks_mut(2).zip(node) {
-        words[0] = entry.place.to_le_bytes();
-        words[1] = entry.sum.to_le_bytes();
-    }
-    bytes
-}
-
-pub(crate) fn decode_node(bytes: &[u8; NODE_BYTES]) -> Node {
-    let words = bytes.as_chunks::<8>().0;
-    std::array::from_fn(|i| Entry {
-        place: u64::from_le_bytes(words[2 * i]),
-        sum: u64::from_le_bytes(words[2 * i + 1]),
-    })
-}
+use crate::layer_reader::LayerReader;
+use crate::node::{Entry, FANOUT, FANOUT_BITS, Index, Node, encode_node};
+use crate::{Result, to_usize};
 
 fn within_node(position: u64) -> usize {
     to_usize(position % FANOUT as u64)
 }
 
-/// Level 0 holds the leaves. The node at `position` of a level is the parent of those from `position * FANOUT` below.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Index {
-    pub bytes: u64,
-    pub root: Entry,
-}
-
 impl Index {
-    pub fn zeros(bytes: u64) -> Self {
-        Self { bytes, root: Entry::ZERO }
-    }
-
-    pub fn pages(&self) -> u64 {
-        self.bytes / PAGE
-    }
-
-    /// The level of the root.
-    pub fn top(&self) -> u32 {
-        self.pages().saturating_sub(1).checked_ilog2().map_or(0, |bits| bits / FANOUT_BITS)
-    }
-
     /// The entry that names the node at `position` of `level`.
-    pub fn find(&self, layers: &Layers, level: u32, position: u64) -> Result<Entry> {
+    pub fn find(&self, layers: &LayerReader, level: u32, position: u64) -> Result<Entry> {
         let mut entry = self.root;
         for below in (level..self.top()).rev() {
             if entry.is_zero() {
@@ -105,7 +26,7 @@ impl Index {
     }
 
     /// The entries of `pages`. Neighbours share one descent.
-    pub fn entries(&self, layers: &Layers, pages: impl IntoIterator<Item = u64>) -> Result<Vec<Entry>> {
+    pub fn entries(&self, layers: &LayerReader, pages: impl IntoIterator<Item = u64>) -> Result<Vec<Entry>> {
         let mut last = None;
         let look_up = |page: u64| {
             let position = page >> FANOUT_BITS;
@@ -121,7 +42,7 @@ impl Index {
     /// Calls `visit` with each run of pages that aren't zero, in order, at most `limit` pages at a time.
     pub fn for_each_run(
         &self,
-        layers: &Layers,
+        layers: &LayerReader,
         limit: usize,
         visit: impl FnMut(u64, &[Entry]) -> Result<()>,
     ) -> Result<()> {
@@ -132,7 +53,7 @@ impl Index {
     pub fn for_each_run_after(
         &self,
         ancestor: u64,
-        layers: &Layers,
+        layers: &LayerReader,
         limit: usize,
         visit: impl FnMut(u64, &[Entry]) -> Result<()>,
     ) -> Result<()> {
@@ -141,10 +62,10 @@ impl Index {
 
     /// As [`Self::for_each_run`], for the pages that may differ from those of `other`, which has the same size.
     /// Some of them may be zero.
-    pub fn for_each_run_unlike(
+    pub fn for_each_changed_run(
         &self,
         other: &Self,
-        layers: &Layers,
+        layers: &LayerReader,
         limit: usize,
         visit: impl FnMut(u64, &[Entry]) -> Result<()>,
     ) -> Result<()> {
@@ -153,7 +74,7 @@ impl Index {
 
     fn runs(
         &self,
-        layers: &Layers,
+        layers: &LayerReader,
         other_root: Entry,
         skip: &impl Fn(Entry, Entry) -> bool,
         limit: usize,
@@ -177,7 +98,7 @@ impl Index {
 
 /// Descends two indexes side by side, and visits the first one's pages. `skip` gets their entries at each position.
 fn walk(
-    layers: &Layers,
+    layers: &LayerReader,
     skip: &impl Fn(Entry, Entry) -> bool,
     nodes: [Entry; 2],
     level: u32,
@@ -196,15 +117,15 @@ fn walk(
 }
 
 /// Makes an index from a base and changes in ascending order, holding one node per level.
-pub(crate) struct Builder<'a> {
-    layers: &'a Layers,
+pub(crate) struct IndexBuilder<'a> {
+    layers: &'a LayerReader,
     index: Index,
     /// For each level: the position of the node that is being changed, if any, and that node.
     open: Vec<(Option<u64>, Node)>,
 }
 
-impl<'a> Builder<'a> {
-    pub fn new(layers: &'a Layers, base: Index) -> Self {
+impl<'a> IndexBuilder<'a> {
+    pub fn new(layers: &'a LayerReader, base: Index) -> Self {
         Self { layers, index: base, open: vec![(None, [Entry::ZERO; FANOUT]); base.top() as usize + 1] }
     }
 
@@ -241,14 +162,14 @@ impl<'a> Builder<'a> {
         if node.iter().any(|entry| !entry.is_zero()) {
             entry = out.add_node(&encode_node(&node))?;
             // The next snapshot will most likely start from this node.
-            self.layers.remember(entry, node);
+            self.layers.cache_node(entry, node);
         }
         let place = match self.open.get_mut(level + 1) {
             Some((_, parent)) => &mut parent[within_node(position)],
             None => &mut self.index.root,
         };
         // Or a chain would fill the cache with the nodes of snapshots that nobody uses.
-        self.layers.forget_node(std::mem::replace(place, entry));
+        self.layers.evict_node(std::mem::replace(place, entry));
         Ok(())
     }
 }

@@ -1,16 +1,17 @@
-//! The layer file: a header, pages, index nodes, then either the VM state or, once rewritten, a map of the slots left.
+//! The layer file: a header, pages, index nodes, then either the artifacts or, once rewritten, a map of the slots left.
 
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::path::PathBuf;
 
+use crate::artifacts::{self, Artifacts};
 use crate::error::Context;
 use crate::files::{self, BATCH_BYTES, Layout, TempFile};
-use crate::index::{Entry, Index, NODE_BYTES, checksum};
+use crate::node::{Entry, Index, NODE_BYTES, checksum};
 use crate::{Error, PAGE, PAGE_SIZE, Result, to_usize};
 
 const MAGIC: [u8; 8] = *b"SNDTLAYR";
-const VERSION: u32 = 1;
+const NEWEST_FORMAT: u32 = artifacts::NAMED;
 const HEADER_WORDS: usize = 18;
 const NODE: u64 = NODE_BYTES as u64;
 /// Nodes beyond this wait in a file until the last page is written.
@@ -18,6 +19,8 @@ const NODES_IN_MEMORY: usize = if cfg!(test) { 4 * NODE_BYTES } else { 8 << 20 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Header {
+    /// Says how the artifacts are encoded.
+    pub format: u32,
     pub number: u64,
     /// The layer of the snapshot that this one was taken after, or 0.
     pub parent: u64,
@@ -51,7 +54,7 @@ impl Header {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         let words = [
-            [VERSION.into(), self.number, self.parent, self.page_slots],
+            [self.format.into(), self.number, self.parent, self.page_slots],
             [self.node_slots, self.pages, self.nodes, self.rewritten.into()],
             [self.tail_bytes, self.tail_sum, self.memory.bytes, self.memory.root.place],
             [self.memory.root.sum, self.disk.bytes, self.disk.root.place, self.disk.root.sum],
@@ -68,11 +71,12 @@ impl Header {
         if bytes[..8] != MAGIC || checksum(&bytes[..bytes.len() - 8]) != word(HEADER_WORDS - 1) || word(2) != number {
             return Err(Error::Damaged(format!("layer {number} has a bad header")));
         }
-        if word(1) > VERSION.into() {
-            let found = u32::try_from(word(1)).unwrap_or(u32::MAX);
-            return Err(Error::NewerFormat { what: format!("layer {number}"), found, known: VERSION });
+        let format = u32::try_from(word(1)).unwrap_or(u32::MAX);
+        if format > NEWEST_FORMAT {
+            return Err(Error::NewerFormat { what: format!("layer {number}"), found: format, known: NEWEST_FORMAT });
         }
         Ok(Self {
+            format,
             number,
             parent: word(3),
             page_slots: word(4),
@@ -131,8 +135,11 @@ impl Layer {
         Ok(bytes)
     }
 
-    pub fn state(&self) -> Result<Vec<u8>> {
-        if self.header.rewritten { Err(self.damaged("has lost its VM state")) } else { self.tail() }
+    pub fn artifacts(&self) -> Result<Artifacts> {
+        if self.header.rewritten {
+            return Err(self.damaged("has lost its VM state"));
+        }
+        artifacts::Encoded { format: self.header.format, bytes: self.tail()? }.decode()
     }
 
     /// How many slots lie before this one in the file. Nodes count on from the pages.
@@ -216,12 +223,13 @@ impl LayerWriter {
     }
 
     /// The file is complete, but not yet durable.
-    pub fn finish(mut self, state: &[u8], memory: Index, disk: Index) -> Result<(TempFile, Header)> {
+    pub fn finish(mut self, artifacts: &artifacts::Encoded, memory: Index, disk: Index) -> Result<(TempFile, Header)> {
         let header = Header {
+            format: artifacts.format,
             page_slots: self.header.pages,
             node_slots: self.header.nodes,
-            tail_bytes: state.len() as u64,
-            tail_sum: checksum(state),
+            tail_bytes: artifacts.bytes.len() as u64,
+            tail_sum: checksum(&artifacts.bytes),
             memory,
             disk,
             ..self.header
@@ -236,7 +244,7 @@ impl LayerWriter {
             }
             offset += len;
         }
-        self.nodes.extend_from_slice(state);
+        self.nodes.extend_from_slice(&artifacts.bytes);
         self.file.write_at(&self.nodes, offset)?;
         self.file.write_at(&header.encode(), 0)?;
         Ok((self.file, header))

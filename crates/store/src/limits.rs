@@ -4,7 +4,9 @@ use crate::{Error, Result};
 
 pub const MEMORY_BYTES: u64 = 64 << 30;
 pub const DISK_BYTES: u64 = 4 << 40;
+/// All of a snapshot's artifacts together.
 pub const STATE_BYTES: usize = 16 << 20;
+pub const ARTIFACTS: usize = 4096;
 pub const META_BYTES: usize = 1 << 20;
 pub const NAME_BYTES: usize = 128;
 pub const LABELS: usize = 256;

@@ -5,9 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use crate::error::Context;
 use crate::files::{BATCH_BYTES, BATCH_PAGES, is_zero};
-use crate::index::{Builder, Entry, Index, checksum};
+use crate::index::IndexBuilder;
 use crate::layer::LayerWriter;
-use crate::layers::Layers;
+use crate::layer_reader::LayerReader;
+use crate::node::{Entry, Index, checksum};
 use crate::{PAGE, PAGE_SIZE, Result, extents, to_usize};
 
 /// What became of the pages in a memory file.
@@ -21,9 +22,9 @@ pub struct PackStats {
 }
 
 pub(crate) struct Packer<'a> {
-    layers: &'a Layers,
+    layers: &'a LayerReader,
     base: Index,
-    builder: Builder<'a>,
+    builder: IndexBuilder<'a>,
     /// The pages that wait in `buffer`.
     pages: Vec<u64>,
     buffer: Vec<u8>,
@@ -32,11 +33,11 @@ pub(crate) struct Packer<'a> {
 }
 
 impl<'a> Packer<'a> {
-    pub fn new(layers: &'a Layers, base: Index) -> Self {
+    pub fn new(layers: &'a LayerReader, base: Index) -> Self {
         Self {
             layers,
             base,
-            builder: Builder::new(layers, base),
+            builder: IndexBuilder::new(layers, base),
             pages: Vec::with_capacity(BATCH_PAGES),
             buffer: vec![0; BATCH_BYTES],
             scratch: Vec::new(),

@@ -1,85 +1,37 @@
 //! Pins keep a snapshot readable, deleted or not, and are the only way to read one.
 
-use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::catalog::snapshots::{self, Record};
+use crate::blocks::allocated_bytes;
 use crate::catalog::{Sql, count};
-use crate::error::Context;
-use crate::files::{self, Stamp};
-use crate::{Error, PAGE_SIZE, Result, Snapshot, SnapshotId, Store, disk};
+use crate::files::{self, FileVersion};
+use crate::records::snapshots::{self, Record};
+use crate::{Artifacts, Error, PAGE_SIZE, Result, Snapshot, SnapshotId, Store, disk};
 
-/// Which snapshots are pinned, and which collection has claimed. None is both.
-#[derive(Default)]
-pub(crate) struct Holds(Mutex<HoldsState>);
-
-#[derive(Default)]
-struct HoldsState {
-    pins: HashMap<u64, usize>,
-    claimed: HashSet<u64>,
-}
-
-impl Holds {
-    pub fn is_pinned(&self, seq: u64) -> bool {
-        self.0.lock().pins.contains_key(&seq)
-    }
-
-    pub fn is_claimed(&self, seq: u64) -> bool {
-        self.0.lock().claimed.contains(&seq)
-    }
-
-    /// Keeps new pins off a snapshot, unless it has one.
-    pub fn claim(&self, seq: u64) -> Option<Claim<'_>> {
-        let mut state = self.0.lock();
-        (!state.pins.contains_key(&seq) && state.claimed.insert(seq)).then(|| Claim(self, seq))
-    }
-}
-
-pub(crate) struct Claim<'a>(&'a Holds, u64);
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        self.0.0.lock().claimed.remove(&self.1);
-    }
-}
-
-/// One count in [`Holds`].
-pub(crate) struct Hold {
+/// One count in the table of pins.
+pub(crate) struct PinGuard {
     store: Store,
     seq: u64,
     is_first: bool,
 }
 
-impl Hold {
+impl PinGuard {
     pub fn take(store: &Store, seq: u64) -> Option<Self> {
-        let mut state = store.0.holds.0.lock();
-        if state.claimed.contains(&seq) {
-            return None;
-        }
-        let pins = state.pins.entry(seq).or_default();
-        *pins += 1;
-        Some(Self { store: store.clone(), seq, is_first: *pins == 1 })
+        store.0.pins.pin(seq).map(|pins| Self { store: store.clone(), seq, is_first: pins == 1 })
     }
 }
 
-impl Drop for Hold {
+impl Drop for PinGuard {
     fn drop(&mut self) {
-        let mut state = self.store.0.holds.0.lock();
-        match state.pins.get_mut(&self.seq) {
-            Some(pins) if *pins > 1 => *pins -= 1,
-            _ => drop(state.pins.remove(&self.seq)),
-        }
+        self.store.0.pins.unpin(self.seq);
     }
 }
 
-/// Keeps a snapshot's memory, state, disk and blobs from collection. Cloning and dropping one do no I/O.
+/// Keeps a snapshot's memory, artifacts, disk and blobs from collection. Cloning and dropping one do no I/O.
 #[derive(Clone)]
-pub struct Pin(Arc<(Hold, Record)>);
+pub struct Pin(Arc<(PinGuard, Record)>);
 
 impl Store {
     /// Also finds a deleted snapshot, while a sandbox or another pin holds it.
@@ -91,20 +43,20 @@ impl Store {
     }
 
     pub(crate) fn pin_number(&self, seq: u64) -> Result<Option<Pin>> {
-        let Some(hold) = Hold::take(self, seq) else { return Ok(None) };
-        // Only a row that is read after taking the hold is sure to stay.
-        let record = self.0.catalog.read(|db| match snapshots::load(db, hold.seq) {
-            Ok(record) if record.deleted && hold.is_first && !snapshots::is_held(db, hold.seq)? => Ok(None),
+        let Some(guard) = PinGuard::take(self, seq) else { return Ok(None) };
+        // Only a row that is read after pinning is sure to stay.
+        let record = self.0.catalog.read(|db| match snapshots::load(db, guard.seq) {
+            Ok(record) if record.deleted && guard.is_first && !snapshots::is_held(db, guard.seq)? => Ok(None),
             Err(Error::NotFound { .. }) => Ok(None),
             other => other.map(Some),
         })?;
-        Ok(record.map(|record| Pin::new(hold, record)))
+        Ok(record.map(|record| Pin::new(guard, record)))
     }
 }
 
 impl Pin {
-    pub(crate) fn new(hold: Hold, record: Record) -> Self {
-        Self(Arc::new((hold, record)))
+    pub(crate) fn new(guard: PinGuard, record: Record) -> Self {
+        Self(Arc::new((guard, record)))
     }
 
     pub(crate) fn store(&self) -> &Store {
@@ -128,9 +80,9 @@ impl Pin {
         &self.record().snapshot
     }
 
-    /// The VM state, verified. Empty if the snapshot holds only files.
-    pub fn state(&self) -> Result<Vec<u8>> {
-        self.store().0.layers.layer(self.seq())?.state()
+    /// Verified. There are none if the snapshot holds only files.
+    pub fn artifacts(&self) -> Result<Artifacts> {
+        self.store().0.layers.layer(self.seq())?.artifacts()
     }
 
     /// The size of the memory in bytes. 0 if the snapshot holds only files.
@@ -144,8 +96,7 @@ impl Pin {
 
     /// The disk's length without its holes.
     pub fn disk_data_bytes(&self) -> Result<u64> {
-        let path = self.disk_path();
-        Ok(files::open_stored(&path)?.metadata().at("look at", &path)?.blocks() * 512)
+        allocated_bytes(&files::open_stored(&self.disk_path())?)
     }
 
     /// Fills `buffer`, a whole number of pages, with verified memory from `first_page` on.
@@ -165,7 +116,13 @@ impl Pin {
 
     /// Verifies the disk as [`Self::verify_disk`] does, and clones it as [`clone_disk`](crate::clone_disk) does.
     pub fn clone_disk_to(&self, path: &Path) -> Result<File> {
-        disk::clone_quickly(&self.store().0.spares, &self.verified_disk()?, path)
+        disk::clone_from_spare(&self.store().0.spares, &self.verified_disk()?, path)
+    }
+
+    /// If the disk is fragmented, does the slow part of the next clone of it or of a near relative: a sandbox's next
+    /// snapshot or rollback. Call it after each of those, when nobody is waiting.
+    pub fn prepare_clone(&self) -> Result<()> {
+        self.store().0.spares.prepare(&self.store().0.layout, self.seq(), self.disk_len())
     }
 
     /// Reads all of the disk's data, unless this process has written or verified it and the file is unchanged.
@@ -180,10 +137,10 @@ impl Pin {
     fn verified_disk(&self) -> Result<File> {
         let (store, path) = (&self.store().0, self.disk_path());
         let file = files::open_stored(&path)?;
-        let stamp = Stamp::of(&file)?;
-        if store.verified_disks.lock().get(self.seq()) != Some(stamp) {
+        let version = FileVersion::of(&file)?;
+        if store.verified_disks.get(&self.seq()) != Some(version) {
             disk::verify(&store.layers, &file, &path, self.record().disk, None)?;
-            store.verified_disks.lock().insert(self.seq(), stamp);
+            store.verified_disks.insert(self.seq(), version);
         }
         Ok(file)
     }

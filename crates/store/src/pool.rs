@@ -15,14 +15,14 @@ use nix::mount::{MsFlags, mount, umount};
 
 use crate::error::Context;
 use crate::files::{self, TempFile};
-use crate::{Error, PAGE_SIZE, Result, disk, durable};
+use crate::{Error, PAGE_SIZE, Result, durable};
 
 const POOL_FILE: &str = "pool.xfs";
 const UNFINISHED_FILE: &str = "pool.new";
 const MOUNT_POINT: &str = "pool";
-const LARGEST_GIB: u64 = 1 << 20;
+const MAX_GIB: u64 = 1 << 20;
 /// How long to wait for another caller, or for a loop device that is coming or going.
-const PATIENCE: Duration = Duration::from_secs(30);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns the folder to open the store in. A data folder keeps the choice that was made first, and a pool its size.
 ///
@@ -75,8 +75,8 @@ fn check_new_pool(data_dir: &Path, folder: &File, pool_gib: u64) -> Result<()> {
             data_dir.display()
         )));
     }
-    if !(1..=LARGEST_GIB).contains(&pool_gib) {
-        return Err(Error::Invalid(format!("a pool has 1 to {LARGEST_GIB} GiB, not {pool_gib}")));
+    if !(1..=MAX_GIB).contains(&pool_gib) {
+        return Err(Error::Invalid(format!("a pool has 1 to {MAX_GIB} GiB, not {pool_gib}")));
     }
     // What an interrupted attempt took is given back before the next.
     let unfinished = fs::metadata(data_dir.join(UNFINISHED_FILE)).map_or(0, |file| file.blocks() * 512);
@@ -110,11 +110,11 @@ pub fn has_reflinks(folder: &Path) -> Result<bool> {
     let probe = || TempFile::create(folder.join(format!(".probe-{:016x}", rand::random::<u64>())));
     let from = probe()?;
     from.write_at(&[1; PAGE_SIZE], 0)?;
-    disk::reflink(&from.file, &probe()?)
+    files::reflink(&from.file, &probe()?)
 }
 
 fn wait_for<T>(path: &Path, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         match attempt()? {
             Some(value) => return Ok(value),

@@ -1,5 +1,6 @@
 //! Opens a store, and holds what its calls share.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
@@ -7,34 +8,35 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 
-use crate::blobs::Blobs;
-use crate::cache::Cache;
 use crate::catalog::{Catalog, Sql, count};
+use crate::disk::Spares;
+use crate::drives::Drives;
 use crate::error::Context;
-use crate::files::{self, Layout, Stamp};
-use crate::flat::FlatFiles;
-use crate::layers::Layers;
-use crate::pin::Holds;
-use crate::{Error, Result, durable};
+use crate::files::{self, FileVersion, Layout};
+use crate::flat_cache::FlatCache;
+use crate::layer_reader::LayerReader;
+use crate::pin_table::PinTable;
+use crate::{Digest, Error, Result, charges, durable};
 
 const VERIFIED_DISKS: usize = 16_384;
 
 /// A handle to an open store. It closes when the last handle, pin and draft are dropped.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<Shared>);
+pub struct Store(pub(crate) Arc<Inner>);
 
-pub(crate) struct Shared {
+pub(crate) struct Inner {
     pub layout: Layout,
     pub catalog: Catalog,
-    pub layers: Layers,
-    pub holds: Holds,
-    pub blobs: Blobs,
-    pub drives: crate::drives::Drives,
-    pub flat: FlatFiles,
-    pub spares: crate::disk::Spares,
+    pub layers: LayerReader,
+    pub pins: PinTable,
+    pub blobs: BlobState,
+    pub drives: Drives,
+    pub flat: FlatCache,
+    pub spares: Spares,
     /// Disks whose checksums were right when they looked like this.
-    pub verified_disks: Mutex<Cache<u64, Stamp>>,
+    pub verified_disks: Cache<u64, FileVersion>,
     /// One collection runs at a time.
     pub collecting: Mutex<()>,
     /// Kept open to sync it.
@@ -42,6 +44,15 @@ pub(crate) struct Shared {
     next_seq: AtomicU64,
     /// Last, so that the catalog is closed before another process can open it.
     _lock: Lock,
+}
+
+#[derive(Default)]
+pub(crate) struct BlobState {
+    /// Held to add or remove a blob's file and row together.
+    pub changing: Mutex<()>,
+    pub pins: Mutex<HashMap<Digest, usize>>,
+    /// Blobs whose content was right when they looked like this.
+    pub verified: Mutex<HashMap<Digest, FileVersion>>,
 }
 
 struct Lock(File);
@@ -65,7 +76,7 @@ impl Store {
         if !has_catalog && fs::read_dir(&layout.data).is_ok_and(|mut entries| entries.next().is_some()) {
             return Err(Error::Damaged(format!("{} holds snapshots but no catalog", root.display())));
         }
-        let catalog = Catalog::open(&layout.catalog())?;
+        let catalog = Catalog::open(&layout.catalog(), |db| charges::recount(db, &layout))?;
         // Blobs and flat files are readable by all, and only this keeps other users from them.
         fs::set_permissions(root, Permissions::from_mode(0o700)).at("set the mode of", root)?;
         for folder in [&layout.data, &layout.blobs, &layout.flat, &layout.tmp] {
@@ -81,14 +92,14 @@ impl Store {
         remove_leftovers(&layout, &catalog)?;
         let last_seq = catalog
             .read(|db| db.one("SELECT seq FROM sqlite_sequence WHERE name = 'snapshots'", [], |row| count(row, 0)))?;
-        Ok(Self(Arc::new(Shared {
-            layers: Layers::new(layout.clone()),
-            holds: Holds::default(),
+        Ok(Self(Arc::new(Inner {
+            layers: LayerReader::new(layout.clone()),
+            pins: PinTable::default(),
             spares: Default::default(),
-            blobs: Blobs::default(),
+            blobs: BlobState::default(),
             drives: Default::default(),
-            flat: FlatFiles::open(&layout, &catalog)?,
-            verified_disks: Mutex::new(Cache::new(VERIFIED_DISKS)),
+            flat: FlatCache::open(&layout, &catalog)?,
+            verified_disks: Cache::new(VERIFIED_DISKS),
             collecting: Mutex::new(()),
             data_folder: File::open(&layout.data).at("open", &layout.data)?,
             next_seq: AtomicU64::new(last_seq.unwrap_or(0) + 1),
@@ -143,13 +154,17 @@ fn lock(root: &Path) -> Result<Lock> {
 }
 
 fn remove_leftovers(layout: &Layout, catalog: &Catalog) -> Result<()> {
-    files::sweep(&layout.tmp, |_| Ok(false))?;
+    files::remove_files_unless(&layout.tmp, |_| Ok(false))?;
     catalog.read(|db| {
-        files::sweep(&layout.blobs, |name| db.exists("SELECT 1 FROM blobs WHERE digest = 'sha256:' || ?", [name]))?;
-        files::sweep(&layout.data, |name| match name.split_once('.').map(|(seq, kind)| (seq.parse::<i64>(), kind)) {
-            Some((Ok(seq), "layer")) => db.exists("SELECT 1 FROM layers WHERE seq = ?", [seq]),
-            Some((Ok(seq), "disk")) => db.exists("SELECT 1 FROM snapshots WHERE seq = ?", [seq]),
-            _ => Ok(true),
+        files::remove_files_unless(&layout.blobs, |name| {
+            db.exists("SELECT 1 FROM blobs WHERE digest = 'sha256:' || ?", [name])
+        })?;
+        files::remove_files_unless(&layout.data, |name| {
+            match name.split_once('.').map(|(seq, kind)| (seq.parse::<i64>(), kind)) {
+                Some((Ok(seq), "layer")) => db.exists("SELECT 1 FROM layers WHERE seq = ?", [seq]),
+                Some((Ok(seq), "disk")) => db.exists("SELECT 1 FROM snapshots WHERE seq = ?", [seq]),
+                _ => Ok(true),
+            }
         })
     })
 }

@@ -8,7 +8,7 @@ from typing import Self
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 from pydantic import BaseModel, model_validator
 
-from sandtree import Limits
+from sandtree import AsyncClient, Limits
 from sandtree._containers import Container, Recipe, Rules, compose
 from sandtree._containers.launch import TAIL
 from sandtree._data import read_document
@@ -31,9 +31,9 @@ class SandtreeConfig(BaseModel, frozen=True, extra="forbid"):
     memory_mib: int | None = None
     disk_mib: int | None = None
     network: Rules | None = None
-    """Unless told, it is what a Compose file says, or else "none"."""
+    """By default, it is what a Compose file says, or else "none"."""
     build_network: Rules | None = None
-    """What a Dockerfile's steps can reach: "open" unless told, as under Docker."""
+    """What a Dockerfile's steps can reach: "open" by default, as under Docker."""
     secrets: tuple[str, ...] = ()
     limits: Limits | None = None
     max_wait: float | None = 3600
@@ -69,22 +69,23 @@ def settings_of(config: SandboxEnvironmentConfigType | None) -> SandtreeConfig:
     return SandtreeConfig(template=config)
 
 
-def varies_by_sample(settings: SandtreeConfig) -> bool:
+async def varies_by_sample(client: AsyncClient, settings: SandtreeConfig) -> bool:
     if settings.compose is None:
         return False
-    compose.service_name(settings.compose)
-    # Without the zeros, so that it is found in UTF-16 too.
-    return _METADATA.encode() in read_document(settings.compose).replace(b"\0", b"")
+    await compose.service_name(client, settings.compose)
+    return _METADATA in compose.decode(read_document(settings.compose))
 
 
-def container_of(config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, object]) -> Container | None:
+async def container_of(
+    client: AsyncClient, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, object]
+) -> Container | None:
     """None for a template or a snapshot."""
     settings = settings_of(config)
     if isinstance(config, ComposeConfig):
-        container = compose.parse(config.model_dump(by_alias=True, exclude_unset=True), os.getcwd())
+        container = await compose.parse(client, config.model_dump(by_alias=True, exclude_unset=True), os.getcwd())
     elif settings.compose is not None:
         variables = {_METADATA + key.replace(" ", "_").upper(): str(value) for key, value in metadata.items()}
-        container = compose.read(settings.compose, variables)
+        container = await compose.read(client, settings.compose, variables)
     elif settings.dockerfile is not None:
         container = Container(recipe=Recipe(dockerfile=os.path.abspath(settings.dockerfile)), command=TAIL)
     elif settings.image is not None:

@@ -28,6 +28,7 @@ BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "TOKEN_NOT_FOUND": errors.NotFoundError,
     "SECRET_NOT_FOUND": errors.NotFoundError,
     "CONTEXT_NOT_FOUND": errors.NotFoundError,
+    "TENANT_NOT_FOUND": errors.TenantNotFoundError,
     "PROGRAM_NOT_FOUND": errors.ProgramNotFoundError,
     "PROGRAM_NOT_EXECUTABLE": errors.ProgramNotExecutableError,
     "USER_NOT_FOUND": errors.UserNotFoundError,

@@ -58,6 +58,10 @@ class NotFoundError(CallerError, LookupError):
     """The tenant has no such sandbox, snapshot, template, image, command, context, token or secret; see `reason`."""
 
 
+class TenantNotFoundError(NotFoundError):
+    """There is no such tenant. Check `tenant=` and SANDTREE_TENANT, or make it with `create_tenant`."""
+
+
 class NameTakenError(CallerError):
     pass
 

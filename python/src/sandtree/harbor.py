@@ -42,7 +42,7 @@ class SandtreeOptions(EnvironmentOptions):
     """Given as `--ek NAME=VALUE`."""
 
     build_network: Rules | None = Field(
-        None, description="What a Dockerfile's steps can reach: none, open, or a list of rules. Open unless told."
+        None, description="What a Dockerfile's steps can reach: none, open, or a list of rules. Open by default."
     )
     max_wait: float = Field(
         3600, ge=0, le=3600, description="Seconds to wait for room on a full host, within the task's build time-out."
@@ -109,7 +109,7 @@ class SandtreeEnvironment(BaseEnvironment):
         try:
             try:
                 # Not when this object is made, where one task that can't run would end the whole job.
-                container = self._container(force_build)
+                container = await self._container(self._client, force_build)
                 built = await launch.build(self._client, container, self.logger)
             except (errors.CallerError, errors.WorkloadError, OSError) as error:
                 raise SandboxBuildFailedError(str(error)) from error
@@ -217,7 +217,7 @@ class SandtreeEnvironment(BaseEnvironment):
         if self._host_mounts:
             raise errors.InvalidArgumentError("a sandbox can't mount this machine's folders")
 
-    def _container(self, force_build: bool) -> Container:
+    async def _container(self, client: AsyncClient, force_build: bool) -> Container:
         folder, task = self.environment_dir.absolute(), self.task_env_config
         if definition.should_use_prebuilt_docker_image(folder, docker_image=task.docker_image, force_build=force_build):
             recipe = Recipe(image=task.docker_image)
@@ -225,12 +225,14 @@ class SandtreeEnvironment(BaseEnvironment):
             recipe = Recipe(dockerfile=str(folder / definition.DOCKERFILE_NAME))
         container = Container(recipe=recipe, network="open")
         if (path := folder / definition.COMPOSE_FILE_NAME).exists():
-            if (name := compose.service_name(str(path))) != MAIN_SERVICE_NAME:
+            if (name := await compose.service_name(client, str(path))) != MAIN_SERVICE_NAME:
                 # Harbor adds its own service to those of the file.
                 raise errors.InvalidArgumentError(
                     f"{path}: a sandbox runs one service, and this task has 2: {MAIN_SERVICE_NAME}, {name}"
                 )
-            container = compose.read(str(path), self._startup_env() | {"CONTEXT_DIR": str(folder)}, recipe)
+            container = await compose.read(
+                client, str(path), self._startup_env() | {"CONTEXT_DIR": str(folder)}, recipe
+            )
         recipe = replace(container.recipe, cwd=task.workdir or container.recipe.cwd).overridden(
             cpus=self._effective_cpus,
             memory_mib=self._effective_memory_mb,

@@ -69,12 +69,10 @@ class SandtreeEnvironment(SandboxEnvironment):
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         """Fails once, before any sample does, if there is no daemon, or nothing to start from, or the build fails."""
         settings = settings_of(config)
-        varies = varies_by_sample(settings)
-        container = None if varies else container_of(config, {})
         async with AsyncClient() as client:
-            if varies:
-                await client.caller()
-            elif container:
+            if await varies_by_sample(client, settings):
+                return
+            if container := await container_of(client, config, {}):
                 await _build(client, container, again=True)
             elif settings.snapshot:
                 await client.snapshot(settings.snapshot)
@@ -86,10 +84,10 @@ class SandtreeEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         labels = {**_this_run(), "inspect.task": task_name[:200]}
-        container = container_of(config, metadata)
         async with AsyncExitStack() as undo:
             client = AsyncClient()
             undo.push_async_callback(finish, client.close)
+            container = await container_of(client, config, metadata)
             sandbox = await undo.enter_async_context(await _create(client, settings_of(config), container, labels))
             monitor = await Monitor.begin(sandbox)
             if container:

@@ -7,9 +7,6 @@ from support import eventually
 from sandtree import Client
 
 CONFIG = """
-[daemon.quota.tenants.thrifty]
-model_tokens_per_day = 2000
-
 [agent]
 at_once = 1
 
@@ -42,7 +39,7 @@ def model_server():
 def agent(daemon, tmp_path_factory, model_server):
     home = tmp_path_factory.mktemp("agent")
     (home / "key").write_text("sk-scripted\n")
-    agent = Service("agent", "agent-service", home, CONFIG.format(url=model_server.url))
+    agent = Service("agent", home, CONFIG.format(url=model_server.url))
     yield agent
     agent.stop()
 

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from jobs import BETTER, CHECK, FIX, PROJECT, Jobs, archive
 from scripted_model import Call, shell
-from services import PROGRAM, cli, new_token
+from services import PROGRAM, cli, new_token, tenant_call
 from support import eventually
 
 from sandtree import Template
@@ -108,8 +108,28 @@ def test_jobs_queue_are_their_tenants_own_and_can_be_cancelled_and_removed(agent
         assert jobs.get(f"/files/{id}/..%2Fjobs.db").status_code == 404
         assert (jobs.delete(f"/jobs/{id}").status_code, jobs.get(f"/status/{id}").status_code) == (204, 404)
         assert not (agent.home / "agent" / id).exists()
-    status = Path(f"/proc/{agent.process.pid}/status").read_text()
-    assert not re.search(r"^Uid:\s+0\b", status, re.M) and "NoNewPrivs:\t1" in status
+    for process in agent.processes:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        assert not re.search(r"^Uid:\s+0\b", status, re.M) and "NoNewPrivs:\t1" in status
+
+
+def holds(process, text):
+    """Whether the text is anywhere in the writable memory of a child of the test's."""
+    ranges = re.findall(r"^(\w+)-(\w+) rw", Path(f"/proc/{process.pid}/maps").read_text(), re.M)
+    with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as memory:
+        return any(text in os.pread(memory.fileno(), int(end, 16) - int(at, 16), int(at, 16)) for at, end in ranges)
+
+
+def test_only_the_worker_holds_a_models_key_and_the_front_outlasts_it(agent, jobs):
+    jobs.get("/jobs").raise_for_status()
+    front, worker = agent.processes
+    assert (holds(front, b"sk-scripted"), holds(worker, b"sk-scripted")) == (False, True)
+    worker.kill()
+    worker.communicate()
+    answer = jobs.get("/jobs")
+    agent.processes[1] = agent.spawn("agent-worker")
+    assert (answer.status_code, "the agent does not answer" in answer.json()["error"]) == (503, True)
+    eventually(lambda: jobs.get("/jobs").is_success)
 
 
 @pytest.mark.parametrize(
@@ -243,6 +263,7 @@ def test_a_cancelled_job_keeps_its_work(jobs, model):
 @pytest.mark.full
 def test_a_tenant_past_its_quota_of_tokens_keeps_its_work_and_starts_no_more(agent, model):
     model.follow(shell(BETTER), Call("read", {"path": "largest"}))
+    tenant_call("CreateTenant", "thrifty", quota={"model_tokens_per_day": 2000})
     with Jobs(agent.url, new_token(tenant="thrifty")) as jobs:
         job = jobs.run()
         assert "quota of 2000 model tokens" in job["error"] and "+tail" in jobs.get(job["patch"]).text

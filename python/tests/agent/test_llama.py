@@ -71,7 +71,7 @@ def relay(llama):
 
 
 def test_a_real_models_call_is_run_and_its_result_is_taken_back(relay, token, tmp_path):
-    agent = Service("agent", "agent-service", tmp_path, CONFIG.format(url=f"http://127.0.0.1:{relay.server_port}"))
+    agent = Service("agent", tmp_path, CONFIG.format(url=f"http://127.0.0.1:{relay.server_port}"))
     try:
         with Jobs(agent.url, token) as jobs:
             call = {"name": "write", "arguments": {"path": "hello.txt", "content": "hello"}}

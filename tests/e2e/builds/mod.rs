@@ -7,10 +7,10 @@ use std::{fs, time::Duration};
 use futures::{StreamExt, stream};
 use registry::{Registry, sandbox_of, sh};
 use sandtree_client::{
-    BuildOptions, CommandOptions, ErrorReason, SnapshotOptions, TokenOptions,
+    BuildOptions, CommandOptions, ErrorReason, Role, SnapshotOptions, TokenOptions,
     proto::{self, STEP_PREFIX, build_spec::Source, build_template_request::Part},
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, client, home, token_client};
+use sandtree_tests::{TIME_LIMIT, TestBox, assert_fails, client, home, token_client};
 use tokio::time::timeout;
 
 #[tokio::test]
@@ -131,7 +131,7 @@ async fn a_thirty_third_build_waits_for_its_turn() {
     let (mut last, _handle) = builds.pop().unwrap();
     assert!(timeout(Duration::from_secs(1), last.message()).await.is_err());
     builds.pop();
-    assert!(timeout(PATIENCE, last.message()).await.unwrap().unwrap().is_some());
+    assert!(timeout(TIME_LIMIT, last.message()).await.unwrap().unwrap().is_some());
 }
 
 mod full {
@@ -148,4 +148,15 @@ mod full {
         sandbox.files().write("/note", "kept").await.unwrap();
         assert_eq!(sandbox.forks(1).await[0].files().read("note").await.unwrap(), b"kept");
     }
+}
+
+#[tokio::test]
+async fn the_builder_forgets_the_images_of_a_tenant_that_is_erased() {
+    let (registry, tenant) = (Registry::start(&[]).await, sandtree_tests::tenant_client("puller", Role::Admin).await);
+    let options = BuildOptions::image(&registry.push("busybox")).login(&registry.host, "user", "secret");
+    tenant.build_template(options, |_| ()).await.unwrap();
+    let records = home().root().join("builder/records/puller#0");
+    assert_eq!(fs::read_dir(&records).unwrap().count(), 1);
+    client().delete_tenant("puller").await.unwrap();
+    sandtree_tests::eventually(false, async || records.exists()).await;
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use sandtree_client::{BuildOptions, CommandOptions, CreateOptions, proto};
-use sandtree_tests::{PATIENCE, TestBox, cli, cli_command, client, eventually};
+use sandtree_tests::{TIME_LIMIT, TestBox, cli, cli_command, client, eventually};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -118,7 +118,7 @@ pub async fn sandbox_of(template: &str) -> TestBox {
 
 /// As [`TestBox::sh`], for an image with no bash.
 pub async fn sh(sandbox: &TestBox, script: &str) -> String {
-    let result = sandbox.run(CommandOptions::new(["sh", "-euc", script]).timeout(PATIENCE)).await.unwrap();
+    let result = sandbox.run(CommandOptions::new(["sh", "-euc", script]).timeout(TIME_LIMIT)).await.unwrap();
     assert!(result.success(), "{script}: {:?}: {}", result.result, result.stderr.text());
     result.stdout.text().trim_end().into()
 }

@@ -6,7 +6,7 @@ use sandtree_client::{
     CellEvent, CellStatus, CodeOptions, CreateOptions, ErrorReason, Execution, Role,
     proto::{self, table_value::Kind},
 };
-use sandtree_tests::{PATIENCE, TestBox, assert_fails, cli, cli_command, client, tenant_client};
+use sandtree_tests::{TIME_LIMIT, TestBox, assert_fails, cli, cli_command, client, tenant_client};
 
 use crate::terminal::Terminal;
 
@@ -15,7 +15,7 @@ pub async fn python() -> TestBox {
 }
 
 pub fn cell(code: &str) -> CodeOptions {
-    CodeOptions::new(code).timeout(PATIENCE)
+    CodeOptions::new(code).timeout(TIME_LIMIT)
 }
 
 pub async fn run(sandbox: &TestBox, options: CodeOptions) -> Execution {

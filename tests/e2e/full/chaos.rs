@@ -8,7 +8,7 @@ use sandtree_client::{
     Client, CommandOptions, CreateOptions, Sandbox, SnapshotFilter, SnapshotOptions, proto::SandboxState,
 };
 use sandtree_tests::{
-    FullDisk, PATIENCE, client, eventually, kill_newest_vm, power_cut, random_bytes, restart_daemon, settle, sha256,
+    FullDisk, TIME_LIMIT, client, eventually, kill_newest_vm, power_cut, random_bytes, restart_daemon, settle, sha256,
     stored_files,
 };
 
@@ -42,7 +42,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 async fn dd(sandbox: &Sandbox, arguments: &[String], input: Vec<u8>) -> Vec<u8> {
     let argv = ["dd", "status=none", "bs=256k"].map(String::from).into_iter().chain(arguments.iter().cloned());
-    let result = sandbox.run(CommandOptions::new(argv).stdin(input).timeout(PATIENCE)).await.unwrap();
+    let result = sandbox.run(CommandOptions::new(argv).stdin(input).timeout(TIME_LIMIT)).await.unwrap();
     assert!(result.success(), "{result:?}");
     result.stdout.bytes
 }
@@ -145,7 +145,7 @@ impl Chaos {
     /// What a guest has synced must outlast a crash.
     async fn sync_all(&self) {
         for at in 0..self.sandboxes.len() {
-            assert!(self.handle(at).run(CommandOptions::new(["sync"]).timeout(PATIENCE)).await.unwrap().success());
+            assert!(self.handle(at).run(CommandOptions::new(["sync"]).timeout(TIME_LIMIT)).await.unwrap().success());
         }
     }
 

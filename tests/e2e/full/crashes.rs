@@ -100,7 +100,7 @@ async fn a_hung_guest_gives_no_snapshot_that_lacks_files_and_can_be_resumed_or_r
         ErrorReason::WrongState,
         "all its files",
     );
-    assert_eq!(other.rollback(&snapshot).await.unwrap().state(), SandboxState::Running);
+    assert_eq!(other.rollback(&snapshot).await.unwrap().sandbox.state(), SandboxState::Running);
     assert_eq!(other.sh("echo fine").await, "fine");
 }
 

@@ -30,7 +30,7 @@ async fn a_daemon_killed_in_the_middle_of_a_snapshot_loses_no_page_and_the_retry
 #[tokio::test]
 async fn a_daemon_that_fails_to_start_ends_no_sandbox() {
     let sandbox = TestBox::new().await;
-    // The daemon adopts its VMs, and then can't listen. Its keeper tries again until the folder is gone.
+    // The daemon adopts its VMs, and then can't listen. Its supervisor tries again until the folder is gone.
     let failures = "rm /run/sandtree/daemon.sock; mkdir /run/sandtree/daemon.sock; touch /var/lib/sandtree/logs/stray
         for attempt in 1 2; do
             pid=$(cat /run/daemon.pid); [ $attempt = 2 ] || kill -9 $pid

@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use sandtree_client::{CommandOptions, CreateOptions, Network};
-use sandtree_tests::{PATIENCE, TestBox, cli, client, config_file, eventually, on_host, sha256, with_settings};
+use sandtree_tests::{TIME_LIMIT, TestBox, cli, client, config_file, eventually, on_host, sha256, with_settings};
 use serde_json::json;
 
 use crate::network::internet::{Internet, TestSecret, reached, sandbox_with};
@@ -132,7 +132,7 @@ async fn memory_rebuilt_from_layers_equals_a_full_snapshot_under_network_load() 
     let sandbox = sandbox_with(Network::allow(["www.test"])).await;
     let script = "exec 3< /dev/tcp/www.test/7001; while head -c 256K <&3 | wc -c | grep -x 262144; do :; done";
     let download =
-        sandbox.start(CommandOptions::new(["bash", "-c", script]).background().timeout(PATIENCE * 4)).await.unwrap();
+        sandbox.start(CommandOptions::new(["bash", "-c", script]).background().timeout(TIME_LIMIT * 4)).await.unwrap();
     let goes_on = async || {
         let before = download.info().await.unwrap().stdout_bytes;
         eventually(true, async || download.info().await.unwrap().stdout_bytes > before).await;

@@ -21,7 +21,7 @@ async fn a_cold_boot_has_the_files_and_none_of_the_processes_at_another_size() {
         ErrorReason::InvalidArgument,
         "only grow",
     );
-    assert_eq!(cold.rollback(&snapshot).await.unwrap().size, sandbox.info().await.unwrap().size);
+    assert_eq!(cold.rollback(&snapshot).await.unwrap().sandbox.size, sandbox.info().await.unwrap().size);
     assert_eq!(cold.sh("cat /dev/shm/note").await, "in memory");
 }
 

@@ -4,7 +4,7 @@ pub mod internet;
 
 use internet::{Internet, TestSecret, assert_audited, reached, sandbox_with};
 use sandtree_client::{CreateOptions, ErrorReason, Network, UpdateOptions, proto::SideEffects};
-use sandtree_host::emulated::LISTEN;
+use sandtree_home::emulated::LISTEN;
 use sandtree_tests::{TestBox, assert_fails, client, restart_daemon, sha256, with_settings};
 use serde_json::json;
 

@@ -1,5 +1,6 @@
 //! Tenants neither see nor touch what is another's, by any call of the protocol.
 
+mod manage;
 mod requests;
 mod walk;
 
@@ -69,7 +70,7 @@ async fn two_tenants_share_a_templates_root_and_nothing_that_grows_from_it() {
     assert_eq!(tree(&ann.user).await, [root.clone(), her_step.clone()]);
     assert_eq!(tree(&bob.user).await, [root.clone(), his_step]);
     assert_eq!(tree(&tenant_client("eve", Role::User).await).await, [""; 0]);
-    assert_eq!(his.rollback(&root).await.unwrap().tenant, "bob");
+    assert_eq!(his.rollback(&root).await.unwrap().sandbox.tenant, "bob");
 
     // An admin is in one tenant at a time too.
     assert!(!tree(&client()).await.contains(&her_step));

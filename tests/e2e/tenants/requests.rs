@@ -17,6 +17,7 @@ const NAMELESS: &[&str] = &[
     "ImportSnapshotHeader.name",
     "NetworkPolicy.allow",
     "NetworkPolicy.secrets",
+    "Quota.network",
     "SourceReply.error",
     "Start.ready_argv",
     "code",
@@ -36,6 +37,9 @@ const NAMELESS: &[&str] = &[
     "user",
     "warm_script",
 ];
+
+/// The builder reaches what these name only by other calls, with a token of the caller's tenant.
+const LEFT_OUT: &[&str] = &["sandtree.v1.BuildSpec.compose", "sandtree.v1.BuildSpec.steps"];
 
 /// Values by `Method.field`, `Message.field`, `field.inner_field` or just `field`, the first that there is.
 #[derive(Debug, Clone, Default)]
@@ -75,7 +79,7 @@ impl Fields {
         fields: Vec<FieldDescriptor>,
     ) -> DynamicMessage {
         let mut message = DynamicMessage::new(kind.clone());
-        for field in fields.into_iter().filter(|field| !field.is_map()) {
+        for field in fields.into_iter().filter(|field| !field.is_map() && !LEFT_OUT.contains(&field.full_name())) {
             let name = field.name();
             let keys =
                 [format!("{method}.{name}"), format!("{}.{name}", kind.name()), format!("{outer}.{name}"), name.into()];

@@ -7,7 +7,7 @@ use prost_reflect::{DescriptorPool, MethodDescriptor, Value};
 use sandtree_client::{
     Client, Code, CommandOptions, CreateOptions, ErrorReason, Role, SnapshotOptions, TokenOptions, proto,
 };
-use sandtree_tests::{PATIENCE, client, sha256, tenant_client, token_client};
+use sandtree_tests::{TIME_LIMIT, client, sha256, tenant_client, token_client};
 
 use super::{TestTenant, requests::Fields};
 
@@ -16,7 +16,17 @@ const MARK: &str = "for-her-eyes-only";
 const PORT: u16 = 8080;
 
 const READING: &[&str] = &["Get", "List", "Read", "Stat", "Wait", "Watch", "Download", "Diff"];
-const ADMINS_ONLY: &[&str] = &["CheckStore", "Drain", "VerifySnapshot"];
+const ADMINS_ONLY: &[&str] = &[
+    "CheckStore",
+    "CreateTenant",
+    "DeleteTenant",
+    "Drain",
+    "GetDiskUsage",
+    "ListTenants",
+    "Prune",
+    "UpdateTenant",
+    "VerifySnapshot",
+];
 /// What these are given only narrows what the caller sees. The owner's answer has something of the victim's in it.
 const LISTS: &[&str] = &[
     "ListAuditEntries",
@@ -29,7 +39,7 @@ const LISTS: &[&str] = &[
     "ListUsage",
 ];
 /// These are about the caller, whatever they name.
-const OWN_AFFAIRS: &[&str] = &["GetCaller", "GetDaemon", "PutSecret", "WatchEvents"];
+const OWN_AFFAIRS: &[&str] = &["GetCaller", "GetDaemon", "GetTenant", "PutSecret", "WatchEvents"];
 /// The uploads here are not what they claim to be, except the owner's image, and the build has nothing to build.
 const IMPORTS: &[&str] = &["BuildTemplate", "ImportImage", "ImportSnapshot"];
 /// The owner makes these last, and in this order, since each needs or ends what comes before it.
@@ -83,6 +93,7 @@ impl Ids {
         (fields.text("tenant", &self.tenant).text("sandbox_id", &self.sandbox).text("tree_id", &self.tree))
             .text("snapshot from_snapshot to_snapshot", &self.snapshot)
             .text("digest image_digests", &self.image)
+            .text("CreateTenant.name UpdateTenant.name DeleteTenant.name", &self.tenant)
             .text("token_id", &self.token)
             .text("name template", &self.name)
             .text("FileRef.snapshot CreateSandbox.snapshot Template.snapshot", "")
@@ -120,7 +131,7 @@ type Answer = sandtree_client::Result<Bytes>;
 async fn call(client: &Client, method: &MethodDescriptor, messages: Vec<Bytes>) -> Answer {
     let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
     let first = async { client.raw().open(&path, messages).await?.next().await.unwrap_or(Ok(Bytes::new())) };
-    tokio::time::timeout(PATIENCE, first).await.unwrap_or_else(|_| panic!("{path} did not answer"))
+    tokio::time::timeout(TIME_LIMIT, first).await.unwrap_or_else(|_| panic!("{path} did not answer"))
 }
 
 fn mentions(answer: &Answer, texts: &[&str]) -> bool {
@@ -244,7 +255,8 @@ async fn no_call_of_the_protocol_reaches_a_tenants_things_but_its_own() {
         assert_eq!(refusal, Some(ErrorReason::Unauthenticated), "{} with no token", method.name());
 
         let (name, answer) = (method.name(), call(&viewer, method, owners.messages(method)).await);
-        let may = READING.iter().any(|verb| name.starts_with(verb)) && name != "ListTokens";
+        let may =
+            READING.iter().any(|verb| name.starts_with(verb)) && name != "ListTokens" && !ADMINS_ONLY.contains(&name);
         let refusal = answer.as_ref().err().map(sandtree_client::Error::reason);
         let refusal = refusal.filter(|reason| ![ErrorReason::LanguageMissing, ErrorReason::NoDesktop].contains(reason));
         assert_eq!(refusal, (!may).then_some(ErrorReason::PermissionDenied), "{name} as a viewer: {answer:?}");

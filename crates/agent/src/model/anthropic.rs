@@ -1,12 +1,13 @@
-//! Anthropic's Messages API. Thinking blocks are not sent back, since rollbacks and summaries change what came before them.
+//! Anthropic's Messages API. Thinking blocks are not sent back, since rollbacks and summaries change what came before
+//! them.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
 use super::{
-    Call, Message, Model, Prompt, Reply,
-    wire::{Dialect, items, text},
+    endpoint::{Protocol, items, text},
+    message::{Message, Prompt, Reply, ToolCall},
 };
 
 pub const URL: &str = "https://api.anthropic.com";
@@ -21,7 +22,7 @@ fn blocks(message: &Message) -> (&'static str, Vec<Value>) {
         Message::User(text) => ("user", text_block(text).into_iter().collect()),
         Message::Assistant(text, call) => {
             let call = call.as_ref().map(|call| {
-                json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.object().unwrap_or_default()})
+                json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.parse_arguments().unwrap_or_default()})
             });
             ("assistant", text_block(text).into_iter().chain(call).collect())
         }
@@ -35,7 +36,7 @@ fn blocks(message: &Message) -> (&'static str, Vec<Value>) {
     }
 }
 
-pub fn request(model: &Model, prompt: &Prompt) -> Value {
+pub fn request(model: &str, reply_tokens: u32, prompt: &Prompt) -> Value {
     let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
     for (role, more) in prompt.messages.iter().map(blocks) {
         match turns.last_mut() {
@@ -46,8 +47,8 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
     // One mark keeps the tools and the role for every branch, and the other this conversation for its next step.
     // That step won't have this one's picture.
     let mut system = text_block(&prompt.system);
-    let lasting = turns.iter_mut().flat_map(|(_, blocks)| blocks).take_while(|block| block["content"][1].is_null());
-    for block in system.iter_mut().chain(lasting.last()) {
+    let cacheable = turns.iter_mut().flat_map(|(_, blocks)| blocks).take_while(|block| block["content"][1].is_null());
+    for block in system.iter_mut().chain(cacheable.last()) {
         block["cache_control"] = json!({"type": "ephemeral"});
     }
     let tools = prompt
@@ -55,8 +56,8 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
         .iter()
         .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.schema}));
     json!({
-        "model": model.name,
-        "max_tokens": model.reply_tokens,
+        "model": model,
+        "max_tokens": reply_tokens,
         "stream": true,
         "system": system.as_slice(),
         "tools": Value::from_iter(tools),
@@ -65,14 +66,14 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct Parser {
     reply: Reply,
-    calls: BTreeMap<u64, Call>,
+    calls: BTreeMap<u64, ToolCall>,
     has_ended: bool,
 }
 
-impl Reader {
-    fn block(&mut self, index: u64, block: &Value) {
+impl Parser {
+    fn read_block(&mut self, index: u64, block: &Value) {
         match text(&block["type"]) {
             "text" | "text_delta" => self.reply.text += text(&block["text"]),
             "tool_use" => {
@@ -81,7 +82,7 @@ impl Reader {
                 let arguments = whole.map(|_| block["input"].to_string()).unwrap_or_default();
                 self.calls.insert(
                     index,
-                    Call { id: text(&block["id"]).into(), name: text(&block["name"]).into(), arguments },
+                    ToolCall { id: text(&block["id"]).into(), name: text(&block["name"]).into(), arguments },
                 );
             }
             "input_json_delta" => {
@@ -92,7 +93,7 @@ impl Reader {
     }
 
     /// Each count is the whole so far.
-    fn progress(&mut self, usage: &Value, stop_reason: &Value) {
+    fn read_usage(&mut self, usage: &Value, stop_reason: &Value) {
         let spent = &mut self.reply.spent;
         for (count, name) in [
             (&mut spent.input_tokens, "input_tokens"),
@@ -104,11 +105,11 @@ impl Reader {
         }
         self.has_ended |= stop_reason.is_string();
         self.reply.is_refusal |= stop_reason == "refusal";
-        self.reply.is_cut |= matches!(text(stop_reason), "max_tokens" | "model_context_window_exceeded");
+        self.reply.is_truncated |= matches!(text(stop_reason), "max_tokens" | "model_context_window_exceeded");
     }
 }
 
-impl Dialect for Reader {
+impl Protocol for Parser {
     fn headers(key: Option<&str>) -> Vec<(&'static str, String)> {
         key.map(|key| ("x-api-key", key.into()))
             .into_iter()
@@ -116,16 +117,16 @@ impl Dialect for Reader {
             .collect()
     }
 
-    fn take(&mut self, event: &Value) {
+    fn read_event(&mut self, event: &Value) {
         let index = event["index"].as_u64().unwrap_or_default();
         match text(&event["type"]) {
-            "message_start" => self.progress(&event["message"]["usage"], &Value::Null),
-            "content_block_start" => self.block(index, &event["content_block"]),
-            "content_block_delta" => self.block(index, &event["delta"]),
-            "message_delta" => self.progress(&event["usage"], &event["delta"]["stop_reason"]),
+            "message_start" => self.read_usage(&event["message"]["usage"], &Value::Null),
+            "content_block_start" => self.read_block(index, &event["content_block"]),
+            "content_block_delta" => self.read_block(index, &event["delta"]),
+            "message_delta" => self.read_usage(&event["usage"], &event["delta"]["stop_reason"]),
             "message" => {
-                (0..).zip(items(&event["content"])).for_each(|(index, block)| self.block(index, block));
-                self.progress(&event["usage"], &event["stop_reason"]);
+                (0..).zip(items(&event["content"])).for_each(|(index, block)| self.read_block(index, block));
+                self.read_usage(&event["usage"], &event["stop_reason"]);
             }
             _ => {}
         }

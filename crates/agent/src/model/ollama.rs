@@ -1,17 +1,19 @@
-//! Ollama's own API. Its other APIs can't set the context's size, and silently drop what doesn't fit in the default one.
+//! Ollama's own API. Its other APIs can't set the context's size, and silently drop what doesn't fit in the default
+//! one.
 
 use serde_json::{Value, json};
 
 use super::{
-    Call, Message, Model, Prompt, Reply, openai,
-    wire::{Dialect, items, text},
+    endpoint::{Protocol, items, text},
+    message::{Message, Prompt, Reply, ToolCall},
+    openai,
 };
 
 pub const ROUTE: &str = "/api/chat";
 /// The whole of its front page.
 pub const GREETING: &str = "Ollama is running";
 
-pub fn request(model: &Model, prompt: &Prompt) -> Value {
+pub fn request(model: &str, context_tokens: usize, reply_tokens: u32, prompt: &Prompt) -> Value {
     let (mut messages, mut tool) = (vec![json!({"role": "system", "content": prompt.system})], "");
     for message in &prompt.messages {
         match message {
@@ -19,8 +21,7 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
             Message::Assistant(text, None) => messages.push(json!({"role": "assistant", "content": text})),
             Message::Assistant(text, Some(call)) => {
                 tool = &call.name;
-                let call =
-                    json!({"id": call.id, "function": {"name": tool, "arguments": call.object().unwrap_or_default()}});
+                let call = json!({"id": call.id, "function": {"name": tool, "arguments": call.parse_arguments().unwrap_or_default()}});
                 messages.push(json!({"role": "assistant", "content": text, "tool_calls": [call]}));
             }
             Message::Output { id, text, picture, .. } => {
@@ -30,10 +31,11 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
         }
     }
     json!({
-        "model": model.name,
+        "model": model,
         "stream": true,
-        "options": {"num_ctx": model.context_tokens, "num_predict": model.reply_tokens},
-        // A model that was trained on less gets a smaller context than we ask for. These make too long a prompt an error.
+        "options": {"num_ctx": context_tokens, "num_predict": reply_tokens},
+        // A model that was trained on less gets a smaller context than we ask for. These make too long a prompt an
+        // error.
         "truncate": false,
         "shift": false,
         "tools": openai::tools(prompt),
@@ -42,29 +44,29 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct Parser {
     reply: Reply,
     has_ended: bool,
 }
 
-impl Dialect for Reader {
+impl Protocol for Parser {
     const IS_JSON_LINES: bool = true;
 
     fn headers(key: Option<&str>) -> Vec<(&'static str, String)> {
-        openai::Reader::headers(key)
+        openai::Parser::headers(key)
     }
 
-    fn take(&mut self, event: &Value) {
+    fn read_event(&mut self, event: &Value) {
         let (reply, message) = (&mut self.reply, &event["message"]);
         reply.text += text(&message["content"]);
-        reply.calls.extend(items(&message["tool_calls"]).iter().map(|call| Call {
+        reply.calls.extend(items(&message["tool_calls"]).iter().map(|call| ToolCall {
             id: text(&call["id"]).into(),
             name: text(&call["function"]["name"]).into(),
             arguments: call["function"]["arguments"].to_string(),
         }));
         if event["done"] == true {
             self.has_ended = true;
-            reply.is_cut = event["done_reason"] == "length";
+            reply.is_truncated = event["done_reason"] == "length";
             reply.spent.input_tokens = event["prompt_eval_count"].as_u64().unwrap_or_default();
             reply.spent.output_tokens = event["eval_count"].as_u64().unwrap_or_default();
         }

@@ -1,14 +1,15 @@
-//! OpenAI's Chat Completions, as its own and compatible servers speak it. They cache a prompt's start unasked.
+//! OpenAI's Chat Completions, as its own and compatible servers speak it. They cache a prompt's start automatically.
 
 use serde_json::{Value, json};
+use ureq::http::Uri;
 
 use super::{
-    Call, Message, Model, Prompt, Reply,
-    wire::{Dialect, items, text},
+    endpoint::{Protocol, items, text},
+    message::{Message, Prompt, Reply, ToolCall},
 };
 
 pub const URL: &str = "https://api.openai.com";
-const CALLS: usize = 1000;
+const MAX_CALLS: usize = 1000;
 
 fn messages(message: &Message) -> Vec<Value> {
     match message {
@@ -36,18 +37,18 @@ pub fn tools(prompt: &Prompt) -> Value {
     tools.collect()
 }
 
-pub fn request(model: &Model, prompt: &Prompt) -> Value {
+pub fn request(url: &Uri, model: &str, reply_tokens: u32, prompt: &Prompt) -> Value {
     let system = json!({"role": "system", "content": prompt.system});
     // OpenAI's reasoning models refuse the old name, and some other servers know no other.
-    let host = model.server.url.host().unwrap_or_default();
+    let host = url.host().unwrap_or_default();
     let limit = if host.ends_with(".openai.com") || host.ends_with(".azure.com") {
         "max_completion_tokens"
     } else {
         "max_tokens"
     };
     json!({
-        "model": model.name,
-        limit: model.reply_tokens,
+        "model": model,
+        limit: reply_tokens,
         "stream": true,
         "stream_options": {"include_usage": true},
         "tools": tools(prompt),
@@ -56,23 +57,23 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
 }
 
 #[derive(Default)]
-pub struct Reader {
+pub struct Parser {
     reply: Reply,
     /// Each with its index in the stream.
-    calls: Vec<(Option<u64>, Call)>,
+    calls: Vec<(Option<u64>, ToolCall)>,
     has_ended: bool,
 }
 
-impl Reader {
+impl Parser {
     /// Some servers give every call the index 0, or none, so a new id starts a new call too.
-    fn piece(&mut self, piece: &Value) {
-        let (index, id) = (piece["index"].as_u64(), text(&piece["id"]));
+    fn read_call_delta(&mut self, delta: &Value) {
+        let (index, id) = (delta["index"].as_u64(), text(&delta["id"]));
         let found = self.calls.iter().rposition(|(at, call)| *at == index && (id.is_empty() || id == call.id));
-        if found.is_none() && self.calls.len() < CALLS {
-            self.calls.push((index, Call { id: id.into(), ..Call::default() }));
+        if found.is_none() && self.calls.len() < MAX_CALLS {
+            self.calls.push((index, ToolCall { id: id.into(), ..ToolCall::default() }));
         }
         let at = found.unwrap_or(self.calls.len() - 1);
-        let (call, function) = (&mut self.calls[at].1, &piece["function"]);
+        let (call, function) = (&mut self.calls[at].1, &delta["function"]);
         if call.name.is_empty() {
             call.name = text(&function["name"]).into();
         }
@@ -84,20 +85,20 @@ impl Reader {
     }
 }
 
-impl Dialect for Reader {
+impl Protocol for Parser {
     fn headers(key: Option<&str>) -> Vec<(&'static str, String)> {
         key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
     }
 
-    fn take(&mut self, event: &Value) {
+    fn read_event(&mut self, event: &Value) {
         let (choice, usage) = (&event["choices"][0], &event["usage"]);
         let part = if choice["delta"].is_object() { &choice["delta"] } else { &choice["message"] };
         self.reply.text.extend([text(&part["content"]), text(&part["refusal"])]);
         self.reply.is_refusal |= !text(&part["refusal"]).is_empty() || choice["finish_reason"] == "content_filter";
         self.reply.may_have_lost_prompt |= event["system_fingerprint"] == "fp_ollama";
-        items(&part["tool_calls"]).iter().for_each(|piece| self.piece(piece));
+        items(&part["tool_calls"]).iter().for_each(|delta| self.read_call_delta(delta));
         self.has_ended |= choice["finish_reason"].is_string() || choice["message"].is_object();
-        self.reply.is_cut |= choice["finish_reason"] == "length";
+        self.reply.is_truncated |= choice["finish_reason"] == "length";
         if let Some(prompt) = usage["prompt_tokens"].as_u64() {
             let spent = &mut self.reply.spent;
             spent.cache_read_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or_default();

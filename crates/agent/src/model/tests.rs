@@ -1,4 +1,4 @@
-use std::{collections::VecDeque, convert::Infallible};
+use std::{collections::VecDeque, convert::Infallible, fs, sync::Arc};
 
 use axum::{
     Router,
@@ -6,11 +6,12 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::*;
-use crate::tree::Step;
+use crate::settings::{Api, Price};
 
 type Requests = Arc<Mutex<Vec<(Instant, HeaderMap, Value)>>>;
 
@@ -59,12 +60,14 @@ async fn ask(settings: &[ModelSettings], role: &str) -> Result<Reply> {
 }
 
 async fn ask_and_count(settings: &[ModelSettings], role: &str, spent: &mut Spent) -> Result<Reply> {
-    let call = Call { id: "a".into(), name: "shell".into(), arguments: "{broken".into() };
-    let steps =
-        (1..100).map(|number| (number, Step { call: Some(call.clone()), output: "1".repeat(1000), ..Step::default() }));
+    let call = ToolCall { id: "a".into(), name: "shell".into(), arguments: "{broken".into() };
+    let steps = (1..100)
+        .map(|number| (number, Exchange { call: Some(call.clone()), output: "1".repeat(1000), ..Exchange::default() }));
     let (system, task, advice) = ("Be brief.".into(), "Count.".into(), String::new());
     let conversation = Conversation { system, tools: Vec::new(), task, steps: steps.collect(), advice, picture: None };
-    Models::new(settings, Path::new("/"), &["coder", "tester"])?.ask(role, &conversation, None, &drop, spent).await
+    Models::new(&Settings { models: settings.into(), ..Settings::default() }, Path::new("/"))?
+        .ask(role, &conversation, None, &drop, spent)
+        .await
 }
 
 fn calls(reply: &Reply) -> Vec<[&str; 3]> {
@@ -87,7 +90,7 @@ async fn openai_calls_are_put_together_from_pieces_and_cached_tokens_cost_less()
     let reply = ask(&[settings], "coder").await.unwrap();
     assert_eq!(calls(&reply), [["a", "shell", "{\"command\": 1}"], ["b", "read", ""], ["c", "recall", "{\"step\":1}"]]);
     assert_eq!(
-        (reply.is_cut, reply.spent.input_tokens, reply.spent.tokens(), reply.spent.cost_usd),
+        (reply.is_truncated, reply.spent.input_tokens, reply.spent.tokens(), reply.spent.cost_usd),
         (true, 100, 350, Some(3.0))
     );
 }
@@ -182,7 +185,7 @@ async fn ollama_is_asked_through_its_own_api_for_a_context_that_holds_the_prompt
 
     let reply = ask(&[settings], "coder").await.unwrap();
     assert_eq!((&reply.text[..], calls(&reply)), ("So.", vec![["", "read", r#"{"path":"a"}"#]]));
-    assert_eq!((reply.is_cut, reply.spent.tokens()), (true, 9007));
+    assert_eq!((reply.is_truncated, reply.spent.tokens()), (true, 9007));
     let bodies: Vec<_> = requests.lock().iter().map(|request| request.2.clone()).collect();
     assert!(bodies[2].to_string().len() < bodies[0].to_string().len());
     for body in bodies {
@@ -233,7 +236,7 @@ fn a_url_gains_its_route_and_bad_settings_are_named() {
         ("http://a.test/v2/id/openai/v1/", "http://a.test/v2/id/openai/v1/chat/completions"),
         ("http://a.test/v1/chat/completions?v=1", "http://a.test/v1/chat/completions?v=1"),
     ] {
-        assert_eq!(new(&format!("url = '{url}'")).unwrap().server.url, whole);
+        assert_eq!(new(&format!("url = '{url}'")).unwrap().endpoint.url, whole);
     }
     for (more, words) in [
         ("url = 'a.test:80'", "http://"),

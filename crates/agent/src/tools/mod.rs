@@ -1,18 +1,17 @@
 //! The tools that work on a sandbox.
 
-pub mod delegate;
 mod schema;
 
 use base64::prelude::*;
 use sandtree_client::{CodeOptions, CommandOptions, Error, ErrorReason, Result, Sandbox, proto};
 use sandtree_service::tools;
-pub use schema::{Input, NAMES, Request, all, parse};
+pub use schema::{DesktopAction, Request, all, parse};
 use sha2::{Digest, Sha256};
 
 use crate::{
     limits::PICTURE_BYTES,
-    machines::{self, PROJECT, in_project},
     model::Picture,
+    sandboxes::{self, PROJECT, in_project},
 };
 
 #[derive(Default)]
@@ -35,14 +34,14 @@ impl Output {
 }
 
 impl Request {
-    /// Whether the machine needs a snapshot afterwards.
+    /// Whether the sandbox needs a snapshot afterwards.
     pub fn can_change(&self) -> bool {
         use Request::*;
         !matches!(
             self,
             Read { .. }
                 | Search { .. }
-                | Desktop(Input::Screenshot {})
+                | Desktop(DesktopAction::Screenshot {})
                 | Checkpoint { .. }
                 | Rollback { .. }
                 | Recall { .. }
@@ -55,7 +54,7 @@ fn picture(media_type: &str, data: &[u8]) -> Option<Picture> {
         .then(|| Picture { media_type: media_type.into(), base64: BASE64_STANDARD.encode(data) })
 }
 
-fn place(path: &str) -> String {
+fn absolute(path: &str) -> String {
     if path.starts_with('/') { path.into() } else { format!("{PROJECT}/{path}") }
 }
 
@@ -87,29 +86,29 @@ async fn search(sandbox: &Sandbox, pattern: &str, path: &str) -> Result<Output> 
     })
 }
 
-async fn desktop(sandbox: &Sandbox, input: Input) -> Result<Output> {
+async fn desktop(sandbox: &Sandbox, action: DesktopAction) -> Result<Output> {
     let desktop = sandbox.desktop();
-    match input {
-        Input::Screenshot {} => {}
-        Input::Click { x, y, count } => {
+    match action {
+        DesktopAction::Screenshot {} => {}
+        DesktopAction::Click { x, y, count } => {
             desktop.click_with((x, y), proto::PointerButton::Left, count.unwrap_or(1)).await?
         }
-        Input::RightClick { x, y } => desktop.click_with((x, y), proto::PointerButton::Right, 1).await?,
-        Input::Move { x, y } => desktop.move_to((x, y)).await?,
-        Input::Drag { x, y, to_x, to_y } => desktop.drag((x, y), (to_x, to_y)).await?,
-        Input::Scroll { count } => desktop.scroll(0, count).await?,
-        Input::Type { text } => desktop.type_text(&text).await?,
-        Input::Key { text } => desktop.key(&text).await?,
+        DesktopAction::RightClick { x, y } => desktop.click_with((x, y), proto::PointerButton::Right, 1).await?,
+        DesktopAction::Move { x, y } => desktop.move_to((x, y)).await?,
+        DesktopAction::Drag { x, y, to_x, to_y } => desktop.drag((x, y), (to_x, to_y)).await?,
+        DesktopAction::Scroll { count } => desktop.scroll(0, count).await?,
+        DesktopAction::Type { text } => desktop.type_text(&text).await?,
+        DesktopAction::Key { text } => desktop.key(&text).await?,
     }
     let screen = desktop.screenshot().await?;
-    // By this mark, five scrolls that show five screens are not taken for being stuck.
-    let mark = hex::encode(&Sha256::digest(&screen.png)[..4]);
-    let text = format!("screen {mark}, {} by {}; it may still be changing", screen.width, screen.height);
+    // By this digest, five scrolls that show five screens are not taken for being stuck.
+    let digest = hex::encode(&Sha256::digest(&screen.png)[..4]);
+    let text = format!("screen {digest}, {} by {}; it may still be changing", screen.width, screen.height);
     Ok(Output { text, failed: false, picture: picture("image/png", &screen.png) })
 }
 
 pub async fn run(sandbox: &Sandbox, request: Request) -> Result<Output> {
-    let files = machines::files(sandbox);
+    let files = sandboxes::files(sandbox);
     match request {
         Request::Shell { command, timeout_seconds } => {
             let ran = sandbox.run(in_project(tools::shell(&command, timeout_seconds))).await?;
@@ -119,14 +118,14 @@ pub async fn run(sandbox: &Sandbox, request: Request) -> Result<Output> {
             run_code(sandbox, code, language.unwrap_or_default(), timeout_seconds).await
         }
         Request::Read { path, first_line, line_count } => {
-            tools::read(&files, &place(&path), first_line, line_count).await.map(Into::into)
+            tools::read(&files, &absolute(&path), first_line, line_count).await.map(Into::into)
         }
-        Request::Write { path, content } => tools::write(&files, &place(&path), content).await.map(Into::into),
-        Request::Edit { path, old, new } => tools::edit(&files, &place(&path), &old, &new).await.map(Into::into),
+        Request::Write { path, content } => tools::write(&files, &absolute(&path), content).await.map(Into::into),
+        Request::Edit { path, old, new } => tools::edit(&files, &absolute(&path), &old, &new).await.map(Into::into),
         Request::Search { pattern, path } => {
             search(sandbox, &pattern, path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".")).await
         }
-        Request::Desktop(input) => desktop(sandbox, input).await,
+        Request::Desktop(action) => desktop(sandbox, action).await,
         Request::Checkpoint { .. } | Request::Rollback { .. } | Request::Recall { .. } | Request::Delegate { .. } => {
             Err(Error::Invalid("that tool does not work on a sandbox".into()))
         }

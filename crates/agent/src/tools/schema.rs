@@ -1,35 +1,56 @@
 //! What a model reads about its tools, and the arguments that they take.
 
+use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::{
-    model::{Call, Tool},
-    tree::{Subtask, one_line},
+    model::{Tool, ToolCall},
+    search::Subtask,
+    text::one_line,
 };
 
-pub const NAMES: [&str; 11] =
-    ["shell", "run_code", "read", "write", "edit", "search", "desktop", "checkpoint", "rollback", "recall", "delegate"];
-
-#[derive(Debug, Deserialize)]
+// Each variant is a tool, and its doc comment is what the model reads.
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
+    /// Run a command in a new shell in the project's folder, for 120 seconds by default. End it with & to leave a
+    /// server running.
     Shell { command: String, timeout_seconds: Option<u32> },
+    /// Run code as in a notebook, where variables last. The language is the machine's own by default: python,
+    /// javascript, bash, sql.
     RunCode { code: String, language: Option<String>, timeout_seconds: Option<u32> },
+    /// Read a text file, or some of its lines.
     Read { path: String, first_line: Option<usize>, line_count: Option<usize> },
+    /// Create or replace a text file.
     Write { path: String, content: String },
+    /// Replace `old`, which a file must have exactly once.
     Edit { path: String, old: String, new: String },
+    /// Find the lines that match an extended regular expression.
     Search { pattern: String, path: Option<String> },
-    Desktop(Input),
+    /// See the screen, or work it and then see it. `count` is clicks, or notches down; a key's `text` is like ctrl+l
+    /// or Return.
+    Desktop(DesktopAction),
+    /// Name the present state, to roll back to it later.
     Checkpoint { name: String },
-    Rollback { to: Option<Value>, lesson: Option<String> },
+    /// Put files, processes and this conversation back. `to` is a checkpoint's name, a step's number or "start";
+    /// without it the last change is undone. You keep only `lesson`.
+    Rollback {
+        // Some models write a step's number without quotes.
+        #[schemars(with = "Option<String>")]
+        to: Option<Value>,
+        lesson: Option<String>,
+    },
+    /// Search all earlier steps for words, those cut, left out or rolled back too; or read one step whole.
     Recall { query: Option<String>, step: Option<u32>, first_line: Option<usize> },
+    /// Give up to four subtasks to others, who each work in a copy of this machine and know only their task. Their
+    /// changes to the project are merged into yours.
     Delegate { subtasks: Vec<Subtask> },
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
-pub enum Input {
+pub enum DesktopAction {
     // Without the braces, serde would take any arguments.
     Screenshot {},
     Click { x: u32, y: u32, count: Option<u32> },
@@ -42,12 +63,12 @@ pub enum Input {
 }
 
 /// The error is for the model.
-pub fn parse(call: &Call, offered: &[Tool]) -> Result<Request, String> {
+pub fn parse(call: &ToolCall, offered: &[Tool]) -> Result<Request, String> {
     if !offered.iter().any(|tool| tool.name == call.name) {
-        let names: Vec<_> = offered.iter().map(|tool| tool.name).collect();
+        let names: Vec<_> = offered.iter().map(|tool| &tool.name[..]).collect();
         return Err(format!("there is no tool {:?}; yours are {}", one_line(&call.name, 80), names.join(", ")));
     }
-    let mut arguments = call.object().map_err(|error| {
+    let mut arguments = call.parse_arguments().map_err(|error| {
         format!(
             "the arguments are not a JSON object ({}): {}",
             one_line(&error.to_string(), 200),
@@ -60,64 +81,42 @@ pub fn parse(call: &Call, offered: &[Tool]) -> Result<Request, String> {
         .map_err(|error| format!("invalid arguments, so nothing was done: {}", one_line(&error.to_string(), 300)))
 }
 
-/// A field whose name ends with `?` may be left out.
-fn object<const N: usize>(fields: [(&str, Value); N]) -> Value {
-    let required: Vec<_> = fields.iter().map(|(name, _)| *name).filter(|name| !name.ends_with('?')).collect();
-    let properties = fields.iter().map(|(name, schema)| (name.trim_end_matches('?').to_owned(), schema.clone()));
-    json!({"type": "object", "properties": Value::from_iter(properties), "required": required})
+/// Keeps the few keywords that every server takes. The others would also cost tokens in each prompt.
+fn simplify(schema: &Value) -> Value {
+    // Anthropic refuses `oneOf` at the top, so the desktop's actions become one object with all their arguments.
+    if let Some(variants) = schema["oneOf"].as_array() {
+        let mut properties: Map<_, _> = variants.iter().flat_map(simple_properties).collect();
+        properties["action"]["enum"] = variants.iter().map(|it| it["properties"]["action"]["const"].clone()).collect();
+        return json!({"type": "object", "properties": properties, "required": ["action"]});
+    }
+    // An optional argument's type is a list that ends with "null".
+    let kind = schema["type"].get(0).unwrap_or(&schema["type"]);
+    match kind.as_str() {
+        Some("object") => {
+            let required = schema["required"].as_array().cloned().unwrap_or_default();
+            json!({"type": kind, "properties": simple_properties(schema), "required": required})
+        }
+        Some("array") => json!({"type": kind, "items": simplify(&schema["items"])}),
+        _ => json!({"type": kind}),
+    }
 }
 
-/// In the order of [`NAMES`].
+fn simple_properties(schema: &Value) -> Map<String, Value> {
+    schema["properties"].as_object().into_iter().flatten().map(|(name, it)| (name.clone(), simplify(it))).collect()
+}
+
+/// `roles` are those that can be given a subtask.
 pub fn all(roles: &[&str]) -> Vec<Tool> {
-    let (text, number) = (|| json!({"type": "string"}), || json!({"type": "integer"}));
-    let actions = ["screenshot", "click", "right_click", "move", "drag", "scroll", "type", "key"];
-    let subtask = object([("role", json!({"type": "string", "enum": roles})), ("task", text())]);
-    let described = [
-        (
-            "Run a command in a new shell in the project's folder, for 120 seconds unless told. End it with & to leave a server running.",
-            object([("command", text()), ("timeout_seconds?", number())]),
-        ),
-        (
-            "Run code as in a notebook, where variables last. The language is the machine's own unless told: python, javascript, bash, sql.",
-            object([("code", text()), ("language?", text()), ("timeout_seconds?", number())]),
-        ),
-        (
-            "Read a text file, or some of its lines.",
-            object([("path", text()), ("first_line?", number()), ("line_count?", number())]),
-        ),
-        ("Create or replace a text file.", object([("path", text()), ("content", text())])),
-        (
-            "Replace `old`, which a file must have exactly once.",
-            object([("path", text()), ("old", text()), ("new", text())]),
-        ),
-        ("Find the lines that match an extended regular expression.", object([("pattern", text()), ("path?", text())])),
-        (
-            "See the screen, or work it and then see it. `count` is clicks, or notches down; a key's `text` is like ctrl+l or Return.",
-            object([
-                ("action", json!({"type": "string", "enum": actions})),
-                ("x?", number()),
-                ("y?", number()),
-                ("to_x?", number()),
-                ("to_y?", number()),
-                ("count?", number()),
-                ("text?", text()),
-            ]),
-        ),
-        ("Name the present state, to roll back to it later.", object([("name", text())])),
-        (
-            "Put files, processes and this conversation back. `to` is a checkpoint's name, a step's number or \"start\"; without it the last change is undone. You keep only `lesson`.",
-            object([("to?", text()), ("lesson?", text())]),
-        ),
-        (
-            "Search all earlier steps for words, those cut, left out or rolled back too; or read one step whole.",
-            object([("query?", text()), ("step?", number()), ("first_line?", number())]),
-        ),
-        (
-            "Give up to four subtasks to others, who each work in a copy of this machine and know only their task. Their changes to the project are merged into yours.",
-            object([("subtasks", json!({"type": "array", "items": subtask}))]),
-        ),
-    ];
-    NAMES.into_iter().zip(described).map(|(name, (description, schema))| Tool { name, description, schema }).collect()
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
+    let request = settings.into_generator().into_root_schema_for::<Request>().to_value();
+    let tool = |variant: &Value| {
+        let (name, mut schema) = simple_properties(variant).into_iter().next()?;
+        if let Some(role) = schema.pointer_mut("/properties/subtasks/items/properties/role") {
+            role["enum"] = json!(roles);
+        }
+        Some(Tool { name, description: variant["description"].as_str()?.replace('\n', " "), schema })
+    };
+    request["oneOf"].as_array().into_iter().flatten().filter_map(tool).collect()
 }
 
 #[cfg(test)]
@@ -125,7 +124,7 @@ mod tests {
     use super::*;
 
     fn call(name: &str, arguments: &str) -> Result<Request, String> {
-        parse(&Call { id: String::new(), name: name.into(), arguments: arguments.into() }, &all(&["coder"]))
+        parse(&ToolCall { id: String::new(), name: name.into(), arguments: arguments.into() }, &all(&["coder"]))
     }
 
     fn example(schema: &Value) -> Value {
@@ -140,15 +139,37 @@ mod tests {
     }
 
     #[test]
+    fn every_tool_that_a_role_can_name_has_a_plain_schema() {
+        let tools = all(&["coder"]);
+        assert_eq!(tools.iter().map(|tool| &tool.name).collect::<Vec<_>>(), crate::roles::TOOL_NAMES);
+        assert!(tools[0].description.ends_with("End it with & to leave a server running."));
+        let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+        let object =
+            |properties, required: &[&str]| json!({"type": "object", "properties": properties, "required": required});
+        let actions = ["screenshot", "click", "right_click", "move", "drag", "scroll", "type", "key"];
+        let desktop = json!({"action": {"type": "string", "enum": actions}, "text": text,
+            "x": number, "y": number, "to_x": number, "to_y": number, "count": number});
+        let subtask = object(json!({"role": {"type": "string", "enum": ["coder"]}, "task": text}), &["role", "task"]);
+        for (name, schema) in [
+            ("shell", object(json!({"command": text, "timeout_seconds": number}), &["command"])),
+            ("desktop", object(desktop, &["action"])),
+            ("rollback", object(json!({"to": text, "lesson": text}), &[])),
+            ("delegate", object(json!({"subtasks": {"type": "array", "items": subtask}}), &["subtasks"])),
+        ] {
+            assert_eq!(tools.iter().find(|tool| tool.name == name).unwrap().schema, schema);
+        }
+    }
+
+    #[test]
     fn each_tool_needs_just_what_its_schema_requires() {
         for Tool { name, schema, .. } in all(&["coder"]).into_iter().filter(|tool| tool.name != "desktop") {
             let whole = example(&schema);
-            call(name, &whole.to_string()).unwrap();
+            call(&name, &whole.to_string()).unwrap();
             for field in whole.as_object().unwrap().keys() {
                 let mut less = whole.clone();
                 less.as_object_mut().unwrap().remove(field);
                 let is_required = schema["required"].as_array().unwrap().contains(&json!(field));
-                assert_eq!(call(name, &less.to_string()).is_err(), is_required, "{name} {field}");
+                assert_eq!(call(&name, &less.to_string()).is_err(), is_required, "{name} {field}");
             }
         }
     }
@@ -158,7 +179,7 @@ mod tests {
         for Tool { name, schema, .. } in all(&["coder"]).into_iter().filter(|tool| tool.name != "desktop") {
             let mut arguments = example(&schema);
             arguments["cwd"] = "/".into();
-            let error = call(name, &arguments.to_string()).unwrap_err();
+            let error = call(&name, &arguments.to_string()).unwrap_err();
             assert!(error.contains("nothing was done: unknown field `cwd`"), "{error}");
             assert!(schema["properties"].as_object().unwrap().keys().all(|own| error.contains(own)), "{error}");
         }

@@ -18,15 +18,14 @@ use anyhow::{Context, Result, ensure};
 use sandtree_client::proto::Defaults;
 use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
-pub use vm::{Slot, Vm};
+pub use vm::{Vm, VmFiles};
 
 use crate::{
+    host::{DaemonHost, Scratch},
     product::Product,
-    site::{Scratch, Site},
     workload,
 };
 
-pub const DISK_MIB: u32 = 2048;
 /// For any one answer. No run that succeeds waits this out.
 const LIMIT: Duration = Duration::from_secs(900);
 
@@ -41,13 +40,13 @@ pub struct Bare {
 }
 
 /// A snapshot that can be restored.
-pub struct Saved {
+pub struct BareSnapshot {
     /// Holds `state` and `memory`.
     folder: TempDir,
     disk: Disk,
 }
 
-impl Saved {
+impl BareSnapshot {
     fn file(&self, name: &str) -> Result<PathBuf> {
         Ok(path::absolute(self.folder.path().join(name))?)
     }
@@ -74,7 +73,7 @@ impl Disk {
     /// As the daemon makes it.
     fn format() -> Result<Self> {
         let file = NamedTempFile::new_in(path::absolute(".")?)?;
-        file.as_file().set_len(u64::from(DISK_MIB) << 20)?;
+        file.as_file().set_len(u64::from(workload::DISK_MIB) << 20)?;
         let mut mkfs = Command::new("mkfs.ext4");
         mkfs.args("-q -F -m 0 -b 4096 -I 256 -i 8192 -E lazy_journal_init=1".split(' ')).arg(file.path());
         let output = mkfs.output().context("can't run mkfs.ext4")?;
@@ -84,15 +83,15 @@ impl Disk {
 }
 
 impl Bare {
-    pub fn like(product: &Product, site: &Site) -> Result<Self> {
+    pub fn matching(product: &Product, host: &DaemonHost) -> Result<Self> {
         let ([digest], "") = (&product.base.image_digests[..], &*product.base.snapshot) else {
             anyhow::bail!("the baselines need a `base` whose image is one file system, as `sandtree up` makes it");
         };
         let digest: sandtree_store::Digest = digest.parse()?;
         let old = product.firecracker_version.trim_start_matches('v').starts_with("1.12.");
         Ok(Self {
-            runtime_dir: site.runtime_dir.clone(),
-            image: site.store().join("blobs").join(digest.hex()),
+            runtime_dir: host.runtime_dir.clone(),
+            image: host.store().join("blobs").join(digest.hex()),
             defaults: product.base.defaults.clone().unwrap_or_default(),
             warm_script: product.base.warm_script.clone(),
             tracking_field: if old { "enable_diff_snapshots" } else { "track_dirty_pages" },
@@ -100,14 +99,14 @@ impl Bare {
     }
 
     /// Boots and warms a guest as the daemon does a template's. Gives its snapshot, and the VM, which runs on.
-    pub fn boot(&self, memory_mib: u32) -> Result<(Saved, Vm<'_>)> {
+    pub fn boot(&self, memory_mib: u32) -> Result<(BareSnapshot, Vm<'_>)> {
         let boot_args = fs::read_to_string(self.runtime_dir.join("boot-args"))?;
         let source = json!({
             "kernel_image_path": self.runtime_dir.join("vmlinux"),
             "initrd_path": self.runtime_dir.join("initramfs.cpio"),
             "boot_args": boot_args.trim(),
         });
-        let mut vm = Slot::new(self, Disk::format()?)?.start(|api| {
+        let mut vm = VmFiles::new(self, Disk::format()?)?.start(|api| {
             let machine = json!({ "vcpu_count": 1, "mem_size_mib": memory_mib, "track_dirty_pages": true });
             api.put("/machine-config", machine)?;
             api.put("/boot-source", source)?;
@@ -126,14 +125,14 @@ impl Bare {
         })?;
         vm.run_as("0", "/", &["/bin/sh", "-c", &workload::warm_script(&self.warm_script, memory_mib)])?;
         // A VM's first Diff is complete.
-        let mut saved = Saved { folder: TempDir::new_in(Scratch::TMPFS)?, disk: vm.slot.disk.reflink()? };
+        let mut saved = BareSnapshot { folder: TempDir::new_in(Scratch::TMPFS)?, disk: vm.vm_files.disk.reflink()? };
         vm.save_onto(&mut saved)?;
         vm.reconnect()?;
         Ok((saved, vm))
     }
 
     /// Gets a folder and a disk ready for a restore, which is not counted as part of it.
-    pub fn slot(&self, saved: &Saved) -> Result<Slot<'_>> {
-        Slot::new(self, saved.disk.reflink()?)
+    pub fn vm_files(&self, saved: &BareSnapshot) -> Result<VmFiles<'_>> {
+        VmFiles::new(self, saved.disk.reflink()?)
     }
 }

@@ -27,18 +27,18 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::{
-    Bare, Disk, LIMIT, Saved,
+    Bare, BareSnapshot, Disk, LIMIT,
     agent::{self, Agent},
     api::Api,
 };
 use crate::{
-    site::Scratch,
+    host::Scratch,
     stop,
     workload::{Guest, STREAM_PORT},
 };
 
 /// All that a VM needs before its process starts.
-pub struct Slot<'a> {
+pub struct VmFiles<'a> {
     bare: &'a Bare,
     /// Relative, so that it fits a socket address.
     path: PathBuf,
@@ -74,7 +74,7 @@ impl Drop for Process {
     }
 }
 
-impl<'a> Slot<'a> {
+impl<'a> VmFiles<'a> {
     pub(super) fn new(bare: &'a Bare, disk: Disk) -> Result<Self> {
         let folder = TempDir::new_in(Scratch::TMPFS)?;
         let path = Path::new(Scratch::TMPFS).join(folder.path().file_name().unwrap_or_default());
@@ -107,23 +107,23 @@ impl<'a> Slot<'a> {
             stream.set_read_timeout(Some(LIMIT))?;
             let mut api = Api(BufReader::new(stream));
             run(&mut api)?;
-            anyhow::Ok((self.answer_bell(&mut process)?, process, api))
+            anyhow::Ok((self.accept_guest_call(&mut process)?, process, api))
         };
         let (agent, process, api) = start().with_context(|| {
             let log = fs::read_to_string(self.path.join("log")).unwrap_or_default();
             format!("a bare VM did not start, after {:?}", log.lines().rev().take(3).collect::<Vec<_>>())
         })?;
-        Ok(Vm { process, api, agent, slot: self })
+        Ok(Vm { process, api, agent, vm_files: self })
     }
 
-    fn answer_bell(&self, process: &mut Process) -> Result<Agent> {
+    fn accept_guest_call(&self, process: &mut Process) -> Result<Agent> {
         process.wait_for(&self.bell)?;
         self.bell.accept()?;
         Agent::connect(&self.path.join("vsock"))
     }
 
     /// Returns when the first command has answered. Only a VM with `track_changes` can write a Diff.
-    pub fn restore(self, saved: &Saved, track_changes: bool) -> Result<Vm<'a>> {
+    pub fn restore(self, saved: &BareSnapshot, track_changes: bool) -> Result<Vm<'a>> {
         let request = json!({
             "snapshot_path": saved.file("state")?,
             "mem_backend": { "backend_type": "File", "backend_path": saved.file("memory")? },
@@ -142,12 +142,12 @@ pub struct Vm<'a> {
     process: Process,
     api: Api,
     agent: Agent,
-    pub(super) slot: Slot<'a>,
+    pub(super) vm_files: VmFiles<'a>,
 }
 
 impl Guest for Vm<'_> {
     fn run(&mut self, argv: &[&str]) -> Result<String> {
-        let defaults = &self.slot.bare.defaults;
+        let defaults = &self.vm_files.bare.defaults;
         self.run_as(&defaults.user, &defaults.cwd, argv)
     }
 }
@@ -155,7 +155,7 @@ impl Guest for Vm<'_> {
 impl Vm<'_> {
     pub(super) fn run_as(&mut self, user: &str, cwd: &str, argv: &[&str]) -> Result<String> {
         stop::check()?;
-        let (argv, env) = (argv.iter().map(|&word| word.into()).collect(), self.slot.bare.defaults.env.clone());
+        let (argv, env) = (argv.iter().map(|&word| word.into()).collect(), self.vm_files.bare.defaults.env.clone());
         self.agent.run(user, Exec { argv, env, cwd: cwd.into(), ..Default::default() })
     }
 
@@ -166,7 +166,7 @@ impl Vm<'_> {
         self.api.set_state("Paused")?;
         let request = json!({ "snapshot_type": kind, "snapshot_path": state, "mem_file_path": memory });
         self.api.put("/snapshot/create", request)?;
-        let result = meanwhile(&self.slot.disk)?;
+        let result = meanwhile(&self.vm_files.disk)?;
         self.api.set_state("Resumed")?;
         Ok(result)
     }
@@ -180,7 +180,7 @@ impl Vm<'_> {
 
     /// The cheapest snapshot that can be restored: it merges a Diff into the one that this VM came from, which is lost.
     /// The VM has its own copy of every page that is written, so its mapping of the file doesn't change.
-    pub fn save_onto(&mut self, saved: &mut Saved) -> Result<impl Sized + use<>> {
+    pub fn save_onto(&mut self, saved: &mut BareSnapshot) -> Result<impl Sized + use<>> {
         let disk = self.snapshot("Diff", saved.folder.path(), Disk::reflink)?;
         // The caller chooses when the old disk is freed.
         Ok(std::mem::replace(&mut saved.disk, disk))
@@ -198,12 +198,12 @@ impl Vm<'_> {
     }
 
     pub fn reconnect(&mut self) -> Result<()> {
-        self.agent = self.slot.answer_bell(&mut self.process)?;
+        self.agent = self.vm_files.accept_guest_call(&mut self.process)?;
         self.agent.ping()
     }
 
     fn stream(&self, direction: u8, bytes: usize) -> Result<BufReader<UnixStream>> {
-        let mut stream = agent::dial(&self.slot.path.join("vsock"), STREAM_PORT)?;
+        let mut stream = agent::dial(&self.vm_files.path.join("vsock"), STREAM_PORT)?;
         stream.get_mut().write_all(&[&[direction][..], &(bytes as u64).to_be_bytes()].concat())?;
         Ok(stream)
     }

@@ -4,13 +4,12 @@ use std::{fs::File, time::Duration};
 
 use anyhow::Result;
 
-use super::{BARE, Bench, PRODUCT, Pair};
+use super::{BARE, Bench, GuestPair, PRODUCT};
 use crate::{
-    Measure, Report, Row,
+    Measure, Report, Row, host,
     options::SLOW_EVERY,
     product::Sandbox,
     report::{AtDepth, say},
-    site,
     stats::{Series, milliseconds},
     workload::Guest,
 };
@@ -21,8 +20,8 @@ const SEARCH_READ_MIB: u32 = 64;
 /// Turns that no chain reaches, so that a measured step repeats none of a chain's places.
 const MEASURED_TURNS: usize = 1 << 20;
 
-pub fn gap<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
-    let tick = Duration::from_millis(if bench.site.emulated { 10 } else { 1 });
+pub fn gap<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
+    let tick = Duration::from_millis(if bench.host.emulated { 10 } else { 1 });
     let (mut sandbox, vm) = (bench.product.create(&pair.template)?, &mut pair.vm);
     let [mut product, mut bare] = <[Series; 2]>::default();
     // So that no measured snapshot holds more than its step.
@@ -45,7 +44,7 @@ pub fn gap<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> R
 }
 
 /// Each turn goes back to the snapshot of the turn before.
-pub fn search<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn search<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let (mut sandbox, mut saved) = (bench.product.create(&pair.template)?, pair.saved.copy()?);
     let mut last = sandbox.snapshot()?;
     let [mut product, mut bare] = <[Series; 2]>::default();
@@ -56,9 +55,9 @@ pub fn search<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -
             sandbox.step(turn)?;
             sandbox.snapshot()
         })?;
-        let slot = bench.bare.slot(&saved)?;
+        let vm_files = bench.bare.vm_files(&saved)?;
         bench.meter.time(&mut bare, || {
-            let mut vm = slot.restore(&saved, true)?;
+            let mut vm = vm_files.restore(&saved, true)?;
             vm.read(SEARCH_READ_MIB)?;
             vm.step(turn)?;
             Ok((vm.save_onto(&mut saved)?, vm))
@@ -75,7 +74,7 @@ struct Costs {
 }
 
 /// A sandbox that goes back to one snapshot again and again, and takes a step and a snapshot each time.
-struct Station<'a> {
+struct DepthProbe<'a> {
     depth: u32,
     node: String,
     sandbox: Sandbox<'a>,
@@ -85,11 +84,11 @@ struct Station<'a> {
 impl<'a> Bench<'a> {
     /// Takes a step and a snapshot, over and over. Gives the snapshots, and the store's growth per step in MiB.
     fn chain(&self, template: &str, length: u32) -> Result<(Vec<String>, f64)> {
-        let store = self.site.store();
+        let store = self.host.store();
         let free_mib = || {
-            self.meter.rest()?;
+            self.meter.wait_until_idle()?;
             nix::unistd::syncfs(File::open(&store)?)?;
-            site::free_mib(&store)
+            host::free_mib(&store)
         };
         let mut sandbox = self.product.create(template)?;
         let (mut nodes, before) = (Vec::new(), free_mib()?);
@@ -103,21 +102,21 @@ impl<'a> Bench<'a> {
         Ok((nodes, (before - free_mib()?) / f64::from(length)))
     }
 
-    fn station(&self, nodes: &[String], depth: u32) -> Result<Station<'a>> {
+    fn probe(&self, nodes: &[String], depth: u32) -> Result<DepthProbe<'a>> {
         let node = nodes[depth as usize - 1].clone();
         let mut sandbox = self.product.create_from(&node)?;
         sandbox.step(MEASURED_TURNS - 1)?;
-        Ok(Station { depth, node, sandbox, costs: Costs::default() })
+        Ok(DepthProbe { depth, node, sandbox, costs: Costs::default() })
     }
 
-    fn product_turn(&self, station: &mut Station<'_>, turn: usize) -> Result<()> {
-        let Station { node, sandbox, costs, .. } = station;
+    fn product_turn(&self, probe: &mut DepthProbe<'_>, turn: usize) -> Result<()> {
+        let DepthProbe { node, sandbox, costs, .. } = probe;
         self.meter.time(&mut costs.rollback, || sandbox.rollback(node))?;
         sandbox.step(MEASURED_TURNS + turn)?;
         self.meter.time(&mut costs.snapshot, || sandbox.snapshot()).map(drop)
     }
 
-    fn bare_turn(&self, pair: &mut Pair<'_>, costs: &mut Costs, turn: usize) -> Result<()> {
+    fn bare_turn(&self, pair: &mut GuestPair<'_>, costs: &mut Costs, turn: usize) -> Result<()> {
         self.time_restores(&mut costs.rollback, &pair.saved, 1, 1)?;
         if self.options.wants(Measure::Size) {
             pair.vm.step(MEASURED_TURNS + turn)?;
@@ -129,7 +128,7 @@ impl<'a> Bench<'a> {
 }
 
 /// Every depth and size takes its turn in the same rounds, so that all are compared with one shallow, small side.
-pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let options = bench.options;
     let depths: &[u32] = match options.wants(Measure::Depth) {
         true => options.scale(&[SHALLOW, 100, 200, 350, 500][..], &[SHALLOW, 25]),
@@ -150,25 +149,25 @@ pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
     let mut large = None;
     if options.wants(Measure::Size) {
         let pair = bench.pair(LARGE_MIB)?;
-        let station = bench.station(&bench.chain(&pair.template, SHALLOW)?.0, SHALLOW)?;
-        large = Some((pair, station, Costs::default()));
+        let probe = bench.probe(&bench.chain(&pair.template, SHALLOW)?.0, SHALLOW)?;
+        large = Some((pair, probe, Costs::default()));
     }
-    let mut stations = depths.iter().map(|&depth| bench.station(&nodes, depth)).collect::<Result<Vec<_>>>()?;
+    let mut probes = depths.iter().map(|&depth| bench.probe(&nodes, depth)).collect::<Result<Vec<_>>>()?;
     let (mut bare, mut full_copy) = (Costs::default(), Series::default());
-    bench.meter.rest()?;
+    bench.meter.wait_until_idle()?;
 
     for turn in 0..options.runs() {
         let slow_too = turn.is_multiple_of(SLOW_EVERY);
-        for station in &mut stations {
-            if slow_too || [SHALLOW, deepest].contains(&station.depth) {
-                bench.product_turn(station, turn)?;
+        for probe in &mut probes {
+            if slow_too || [SHALLOW, deepest].contains(&probe.depth) {
+                bench.product_turn(probe, turn)?;
             }
         }
         if options.wants_any(&[Measure::Rollback, Measure::Size]) {
             bench.bare_turn(pair, &mut bare, turn)?;
         }
-        if let Some((pair, station, bare)) = &mut large {
-            bench.product_turn(station, turn)?;
+        if let Some((pair, probe, bare)) = &mut large {
+            bench.product_turn(probe, turn)?;
             bench.bare_turn(pair, bare, turn)?;
         }
         if slow_too && options.wants(Measure::Snapshot) {
@@ -178,7 +177,7 @@ pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
         }
     }
 
-    let shallow = &stations[0].costs;
+    let shallow = &probes[0].costs;
     if options.wants(Measure::Rollback) {
         report.add(Row::ratio("rollback", shallow.rollback.summary(PRODUCT), bare.rollback.summary(BARE)).at_most(1.3));
     }
@@ -187,22 +186,22 @@ pub fn cycle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
         report.add(Row::speed("snapshot, until durable", product, full_copy).at_least(30.0));
     }
     if options.wants(Measure::Depth) {
-        report_depths(&stations, report);
+        report_depths(&probes, report);
     }
-    if let Some((_, station, large_bare)) = &large {
-        let all = [&station.costs, shallow, large_bare, &bare];
+    if let Some((_, probe, large_bare)) = &large {
+        let all = [&probe.costs, shallow, large_bare, &bare];
         report.add(size_row("snapshot", all.map(|costs| &costs.snapshot)));
         report.add(size_row("rollback", all.map(|costs| &costs.rollback)));
     }
     Ok(())
 }
 
-fn report_depths(stations: &[Station<'_>], report: &mut Report) {
-    let at_depth = |Station { depth, costs, .. }: &Station<'_>| {
+fn report_depths(probes: &[DepthProbe<'_>], report: &mut Report) {
+    let at_depth = |DepthProbe { depth, costs, .. }: &DepthProbe<'_>| {
         let name = format!("depth {depth}");
         AtDepth { depth: *depth, snapshot: costs.snapshot.summary(&name), rollback: costs.rollback.summary(&name) }
     };
-    let depths: Vec<_> = stations.iter().map(at_depth).collect();
+    let depths: Vec<_> = probes.iter().map(at_depth).collect();
     for (index, at) in depths.iter().enumerate().skip(1) {
         let (snapshot, rollback) = (&depths[0].snapshot, &depths[0].rollback);
         for (name, deep, shallow) in [("snapshot", &at.snapshot, snapshot), ("rollback", &at.rollback, rollback)] {

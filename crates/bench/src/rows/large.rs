@@ -2,18 +2,18 @@
 
 use anyhow::Result;
 
-use super::{Bench, PRODUCT, Pair};
+use super::{Bench, GuestPair, PRODUCT};
 use crate::{Report, Row, stats::Series, workload::Guest};
 
 const MEMORY_MIB: u32 = 4096;
 const STEP_MIB: u32 = 256;
 
-pub fn run<'a>(bench: &Bench<'a>, _: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn run<'a>(bench: &Bench<'a>, _: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let template = bench.product.template(MEMORY_MIB, 0)?;
     let mut sandbox = bench.product.create(&template)?;
     let ([mut snapshot, mut rollback], mut taken) = (<[Series; 2]>::default(), Vec::new());
     for _ in 0..bench.options.slow_runs() {
-        sandbox.order("churn", STEP_MIB.into())?;
+        sandbox.request("churn", STEP_MIB.into())?;
         let id = bench.meter.time(&mut snapshot, || sandbox.snapshot())?;
         bench.meter.time(&mut rollback, || sandbox.rollback(&id))?;
         taken.push(id);

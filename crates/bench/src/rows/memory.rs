@@ -2,14 +2,15 @@
 
 use anyhow::Result;
 
-use super::{Bench, Pair};
+use super::{Bench, GuestPair};
 use crate::{Report, Row, meter::memory_mib, workload::Guest};
 
-pub fn idle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn idle<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let count = bench.options.scale(100, 10);
-    bench.meter.crowd.set(count);
+    bench.meter.idle_guests.set(count);
     // As `free` counts it.
-    let used_mib = || bench.meter.rest().and_then(|()| Ok(memory_mib("MemTotal")? - memory_mib("MemAvailable")?));
+    let used_mib =
+        || bench.meter.wait_until_idle().and_then(|()| Ok(memory_mib("MemTotal")? - memory_mib("MemAvailable")?));
     let before = used_mib()?;
     let each = || anyhow::Ok((used_mib()? - before) / f64::from(count));
     let sandboxes = (0..count).map(|_| bench.product.create(&pair.template)).collect::<Result<Vec<_>>>()?;
@@ -21,16 +22,16 @@ pub fn idle<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> 
     Ok(())
 }
 
-pub fn sharing<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn sharing<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let (count, mib) = bench.options.scale((16, 128), (8, 32));
-    bench.meter.crowd.set(count);
+    bench.meter.idle_guests.set(count);
     let mut source = bench.product.create(&pair.template)?;
     source.step(0)?;
     let mut forks = source.fork(count)?;
-    // What the workload itself touches to take an order is no copy of the data.
+    // What the workload itself touches to read a request is no copy of the data.
     forks.iter_mut().try_for_each(|fork| fork.read(0))?;
     // Private copies, and each page of a file once however many map it. Used memory would leave the latter out.
-    let held_mib = || bench.meter.rest().and_then(|()| Ok(memory_mib("AnonPages")? + memory_mib("Mapped")?));
+    let held_mib = || bench.meter.wait_until_idle().and_then(|()| Ok(memory_mib("AnonPages")? + memory_mib("Mapped")?));
     let before = held_mib()?;
     forks.iter_mut().try_for_each(|fork| fork.read(mib))?;
     let copies = (held_mib()? - before) / f64::from(mib);

@@ -13,11 +13,11 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     Measure::*,
     Options, Report,
-    bare::{Bare, Saved, Vm},
+    bare::{Bare, BareSnapshot, Vm},
+    host::{self, DaemonHost, Scratch},
     meter::{self, Meter},
     product::Product,
     report::say,
-    site::{self, Scratch, Site},
 };
 
 const MEMORY_MIB: u32 = 512;
@@ -26,36 +26,36 @@ const BARE: &str = "bare";
 
 struct Bench<'a> {
     options: &'a Options,
-    site: &'a Site,
+    host: &'a DaemonHost,
     meter: Meter,
     product: &'a Product,
     bare: &'a Bare,
 }
 
 /// The same guest on both sides.
-struct Pair<'a> {
+struct GuestPair<'a> {
     template: String,
-    saved: Saved,
+    saved: BareSnapshot,
     /// The bare VM that was booted.
     vm: Vm<'a>,
 }
 
 impl<'a> Bench<'a> {
-    fn pair(&self, memory_mib: u32) -> Result<Pair<'a>> {
+    fn pair(&self, memory_mib: u32) -> Result<GuestPair<'a>> {
         say(format_args!("Booting both sides with {memory_mib} MiB, and filling half of it"));
         let template = self.product.template(memory_mib, 0)?;
         let (saved, vm) = self.bare.boot(memory_mib)?;
-        Ok(Pair { template, saved, vm })
+        Ok(GuestPair { template, saved, vm })
     }
 
     /// Ends the product's sandboxes and snapshots, and waits until their space is free.
     fn clear(&self) -> Result<()> {
         self.product.clear()?;
-        self.meter.rest()
+        self.meter.wait_until_idle()
     }
 }
 
-type Section = for<'a> fn(&Bench<'a>, &mut Pair<'a>, &mut Report) -> Result<()>;
+type Section = for<'a> fn(&Bench<'a>, &mut GuestPair<'a>, &mut Report) -> Result<()>;
 
 const SECTIONS: [(&str, &[crate::Measure], Section); 11] = [
     ("`true`", &[True], traffic::run_true),
@@ -73,24 +73,24 @@ const SECTIONS: [(&str, &[crate::Measure], Section); 11] = [
 ];
 
 /// Must run as root, on the daemon's host.
-pub fn run(site: &Site, options: &Options) -> Result<Report> {
+pub fn run(host: &DaemonHost, options: &Options) -> Result<Report> {
     // The thread's mounts and working folder become its own.
-    std::thread::scope(|scope| scope.spawn(|| measure(site, options)).join()).ok().context("the benchmark panicked")?
+    std::thread::scope(|scope| scope.spawn(|| measure(host, options)).join()).ok().context("the benchmark panicked")?
 }
 
-fn measure(site: &Site, options: &Options) -> Result<Report> {
-    let _scratch = Scratch::enter(site)?;
-    check_room(site, options).context("the daemon's host is too small for the benchmark")?;
-    let product = Product::connect(site)?;
-    let bare = Bare::like(&product, site)?;
-    let bench = Bench { options, site, meter: Meter::new()?, product: &product, bare: &bare };
+fn measure(host: &DaemonHost, options: &Options) -> Result<Report> {
+    let _scratch = Scratch::enter(host)?;
+    check_room(host, options).context("the daemon's host is too small for the benchmark")?;
+    let product = Product::connect(host)?;
+    let bare = Bare::matching(&product, host)?;
+    let bench = Bench { options, host, meter: Meter::new()?, product: &product, bare: &bare };
     let (start, cpu_ms) = (Instant::now(), meter::cpu_ms()?);
     let mut pair = bench.pair(MEMORY_MIB)?;
-    let mut report = Report { emulated: site.emulated, ..Report::default() };
+    let mut report = Report { emulated: host.emulated, ..Report::default() };
     for (name, measures, section) in SECTIONS {
         if options.wants_any(measures) {
             report.section(name, |report| bench.clear().and_then(|()| section(&bench, &mut pair, report)));
-            bench.meter.crowd.set(0);
+            bench.meter.idle_guests.set(0);
         }
     }
     let (seconds, cpu_seconds) = (start.elapsed().as_secs(), (meter::cpu_ms()? - cpu_ms) / 1e3);
@@ -98,9 +98,9 @@ fn measure(site: &Site, options: &Options) -> Result<Report> {
     Ok(report)
 }
 
-fn check_room(site: &Site, options: &Options) -> Result<()> {
+fn check_room(host: &DaemonHost, options: &Options) -> Result<()> {
     let (memory_gib, disk_gib) = if options.wants_any(&[Size, Large]) { (5, 12) } else { (3, 8) };
     let available_gib = meter::memory_mib("MemAvailable")? / 1024.0;
     ensure!(available_gib >= memory_gib.into(), "it needs {memory_gib} GiB of memory, and {available_gib:.1} are free");
-    site::check_disk(&site.store(), disk_gib)
+    host::check_disk(&host.store(), disk_gib)
 }

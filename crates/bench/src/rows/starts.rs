@@ -4,26 +4,32 @@ use std::{num::NonZero, sync::Mutex, thread};
 
 use anyhow::{Context, Result};
 
-use super::{BARE, Bench, MEMORY_MIB, PRODUCT, Pair};
+use super::{BARE, Bench, GuestPair, MEMORY_MIB, PRODUCT};
 use crate::{
     Measure, Report, Row,
-    bare::{Saved, Slot, Vm},
+    bare::{BareSnapshot, Vm, VmFiles},
     stats::Series,
     workload::Guest,
 };
 
 impl Bench<'_> {
     /// Times `count` bare restores, `at_once` at a time, and then ends them.
-    pub(super) fn time_restores(&self, series: &mut Series, saved: &Saved, count: u32, at_once: usize) -> Result<()> {
-        let slots = (0..count).map(|_| self.bare.slot(saved)).collect::<Result<Vec<_>>>()?;
+    pub(super) fn time_restores(
+        &self,
+        series: &mut Series,
+        saved: &BareSnapshot,
+        count: u32,
+        at_once: usize,
+    ) -> Result<()> {
+        let slots = (0..count).map(|_| self.bare.vm_files(saved)).collect::<Result<Vec<_>>>()?;
         self.meter.time(series, || restore_all(slots, saved, at_once)).map(drop)
     }
 }
 
-fn restore_all<'a>(slots: Vec<Slot<'a>>, saved: &Saved, at_once: usize) -> Result<Vec<Vm<'a>>> {
+fn restore_all<'a>(slots: Vec<VmFiles<'a>>, saved: &BareSnapshot, at_once: usize) -> Result<Vec<Vm<'a>>> {
     let slots = Mutex::new(slots);
     let work = || -> Result<Vec<_>> {
-        std::iter::from_fn(|| slots.lock().ok()?.pop()).map(|slot| slot.restore(saved, false)).collect()
+        std::iter::from_fn(|| slots.lock().ok()?.pop()).map(|vm_files| vm_files.restore(saved, false)).collect()
     };
     thread::scope(|scope| {
         let others: Vec<_> = (1..at_once).map(|_| scope.spawn(work)).collect();
@@ -35,7 +41,7 @@ fn restore_all<'a>(slots: Vec<Slot<'a>>, saved: &Saved, at_once: usize) -> Resul
     })
 }
 
-pub fn create<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn create<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let mut sides = Vec::new();
     if bench.options.wants(Measure::Create) {
         sides.push(("create", 1.0, pair.template.clone(), Series::default()));
@@ -43,7 +49,7 @@ pub fn create<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -
     let pooled = bench.options.wants(Measure::Warm).then(|| bench.product.template(MEMORY_MIB, 2)).transpose()?;
     if let Some(template) = &pooled {
         sides.push(("create from a warm pool", 0.4, template.clone(), Series::default()));
-        bench.meter.rest()?;
+        bench.meter.wait_until_idle()?;
     }
     let mut bare = Series::default();
     for _ in 0..bench.options.runs() {
@@ -59,9 +65,9 @@ pub fn create<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -
     pooled.map_or(Ok(()), |template| bench.product.remove_template(&template))
 }
 
-pub fn burst<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn burst<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let count = bench.options.scale(50, 10);
-    bench.meter.crowd.set(count);
+    bench.meter.idle_guests.set(count);
     let [mut product, mut bare] = <[Series; 2]>::default();
     for _ in 0..bench.options.slow_runs() {
         bench
@@ -75,14 +81,14 @@ pub fn burst<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) ->
     Ok(())
 }
 
-pub fn fork<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn fork<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let (count, cpus) = (bench.options.scale(32, 8), thread::available_parallelism().map_or(1, NonZero::get));
-    bench.meter.crowd.set(count);
+    bench.meter.idle_guests.set(count);
     let [mut product, mut bare] = <[Series; 2]>::default();
     for turn in 0..bench.options.slow_runs() {
         let mut source = bench.product.create(&pair.template)?;
         source.step(turn)?;
-        bench.meter.rest()?;
+        bench.meter.wait_until_idle()?;
         bench.meter.time(&mut product, || source.fork(count))?;
         bench.clear()?;
         bench.time_restores(&mut bare, &pair.saved, count, cpus)?;

@@ -4,15 +4,15 @@ use anyhow::Result;
 use rand::RngCore;
 use sandtree_client::Bytes;
 
-use super::{Bench, PRODUCT, Pair};
+use super::{Bench, GuestPair, PRODUCT};
 use crate::{Report, Row, stats::Series, workload::Guest};
 
 /// A restored guest is slow wherever it touches a page for the first time, which other rows measure.
 const WARM_UPS: usize = 3;
 
-pub fn run_true<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
+pub fn run_true<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
     let mut sandbox = bench.product.create(&pair.template)?;
-    let mut vm = bench.bare.slot(&pair.saved)?.restore(&pair.saved, false)?;
+    let mut vm = bench.bare.vm_files(&pair.saved)?.restore(&pair.saved, false)?;
     for _ in 0..WARM_UPS {
         sandbox.run_true()?;
         vm.run_true()?;
@@ -26,8 +26,8 @@ pub fn run_true<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report)
     Ok(())
 }
 
-pub fn transfer<'a>(bench: &Bench<'a>, pair: &mut Pair<'a>, report: &mut Report) -> Result<()> {
-    let mib = if bench.site.emulated { 8 } else { 64 };
+pub fn transfer<'a>(bench: &Bench<'a>, pair: &mut GuestPair<'a>, report: &mut Report) -> Result<()> {
+    let mib = if bench.host.emulated { 8 } else { 64 };
     let mut buffer = vec![0; mib << 20];
     rand::rng().fill_bytes(&mut buffer);
     let (data, sandbox, vm) = (Bytes::from(buffer.clone()), bench.product.create(&pair.template)?, &pair.vm);

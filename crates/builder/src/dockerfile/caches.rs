@@ -1,15 +1,18 @@
 //! `RUN --mount=type=cache`. An image may have no `mount`, so a cache is a folder that is moved to its target for a step.
-//! Between steps it is in `FOLDER`, which the build's last step removes.
+//! Between steps it is in `CACHES_FOLDER`, which the build's last step removes.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use sandtree_client::{Files, Sandbox};
 
-use super::make_folder;
-use crate::{job::Job, oci::Config, source::tidy, template::name_for};
-
-pub const FOLDER: &str = "/.sandtree-caches";
+use crate::{
+    hash::hashed_name,
+    image::ImageConfig,
+    job::Job,
+    source::normalize,
+    step::copy::{CACHES_FOLDER, make_folder},
+};
 
 const TARGET: [&str; 3] = ["target", "dst", "destination"];
 const OTHER_OPTIONS: [&str; 10] = ["type", "id", "uid", "gid", "mode", "sharing", "ro", "readonly", "rw", "readwrite"];
@@ -33,14 +36,14 @@ pub struct Cache {
 
 impl Cache {
     /// `mount` has its variables filled in.
-    pub fn parse(mount: &str, config: &Config) -> Result<Self> {
+    pub fn parse(mount: &str, config: &ImageConfig) -> Result<Self> {
         let option = |names: &[&str]| options(mount).filter(|(key, _)| names.contains(key)).last().map(|it| it.1);
         let number = |name: &str, radix, default| {
             let parsed = option(&[name]).map_or(Ok(default), |text| u32::from_str_radix(text, radix));
             parsed.ok().with_context(|| format!("the cache's {name} is no number"))
         };
         let target = option(&TARGET).filter(|target| !target.is_empty()).context("the cache has no target")?;
-        let target = format!("/{}", tidy(config.resolve(target)).display());
+        let target = format!("/{}", normalize(config.resolve(target)).display());
         ensure!(target != "/", "a cache can't be mounted on /");
         let owner = format!("{}:{}", number("uid", 10, 0)?, number("gid", 10, 0)?);
         Ok(Self { id: option(&["id"]).unwrap_or(&target).into(), target, owner, mode: number("mode", 8, 0o755)? })
@@ -48,14 +51,14 @@ impl Cache {
 }
 
 /// Runs `work` with each cache at its target.
-pub fn with(job: &Job, sandbox: &Sandbox, caches: &[Cache], work: &dyn Fn() -> Result<()>) -> Result<()> {
+pub fn with_mounted(job: &Job, sandbox: &Sandbox, caches: &[Cache], work: &dyn Fn() -> Result<()>) -> Result<()> {
     let Some((cache, outer)) = caches.split_last() else { return work() };
-    with(job, sandbox, outer, &|| {
+    with_mounted(job, sandbox, outer, &|| {
         let files = sandbox.files().user("0");
         // One folder can't be in two places, so a step that names a cache twice gets two.
         let repeats = outer.iter().filter(|other| other.id == cache.id).count();
-        let kept = format!("{FOLDER}/{}", name_for("cache", &(&cache.id, &cache.owner, cache.mode, repeats)));
-        let covered = format!("{FOLDER}/covered-{}", outer.len());
+        let kept = format!("{CACHES_FOLDER}/{}", hashed_name("cache", &(&cache.id, &cache.owner, cache.mode, repeats)));
+        let covered = format!("{CACHES_FOLDER}/covered-{}", outer.len());
         if job.find_file(files.stat(&kept))?.is_none() {
             job.call(files.make_folder(&kept, Some(cache.mode)))?;
             job.call(files.set_owner(&kept, &cache.owner))?;
@@ -86,7 +89,7 @@ fn move_if_there(job: &Job, files: &Files, from: &str, to: &str) -> Result<bool>
 }
 
 pub fn remove_all(job: &Job, sandbox: &Sandbox) -> Result<()> {
-    job.find_file(sandbox.files().user("0").remove_all(FOLDER)).map(drop)
+    job.find_file(sandbox.files().user("0").remove_all(CACHES_FOLDER)).map(drop)
 }
 
 #[cfg(test)]
@@ -95,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_cache_is_known_by_its_target_unless_it_has_an_id_and_bad_options_are_named() {
-        let parse = |mount| Cache::parse(mount, &Config { cwd: "/app".into(), ..Config::default() });
+        let parse = |mount| Cache::parse(mount, &ImageConfig { cwd: "/app".into(), ..ImageConfig::default() });
         let cache =
             |id: &str, owner: &str, mode| Cache { id: id.into(), target: "/app/c".into(), owner: owner.into(), mode };
         assert_eq!(parse("type=cache,target=./c/").unwrap(), cache("/app/c", "0:0", 0o755));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{caches, words::split};
-use crate::{failure, limits};
+use crate::{error, limits, text::decode};
 
 /// Each instruction, with the flags that it takes.
 const KNOWN: [(&str, &[&str]); 17] = [
@@ -65,25 +65,13 @@ pub fn first_word(text: &str) -> (&str, &str) {
     text.split_once(char::is_whitespace).map_or((text, ""), |(first, rest)| (first, rest.trim_start()))
 }
 
-pub fn decode(bytes: &[u8]) -> String {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').into(),
-    };
-    if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") }
-}
-
 pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
     let text = decode(bytes);
     let mut directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
     let escape = match directives.find(|(key, _)| key.trim().eq_ignore_ascii_case("escape")).map(|it| it.1.trim()) {
         None | Some("\\") => '\\',
         Some("`") => '`',
-        Some(other) => bail!(failure::invalid(format!("the Dockerfile's escape is {other:?}, and not \\ or `"))),
+        Some(other) => bail!(error::invalid(format!("the Dockerfile's escape is {other:?}, and not \\ or `"))),
     };
     let is_blank = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
     let (mut lines, mut instructions, mut marks) = ((1..).zip(text.lines()), Vec::new(), 0);
@@ -97,7 +85,7 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
         marks += joined.matches("<<").count();
         if marks > limits::INSTRUCTIONS {
             let most = limits::INSTRUCTIONS;
-            bail!(failure::invalid(format!("line {number} of the Dockerfile: the most is {most} here-documents")));
+            bail!(error::invalid(format!("line {number} of the Dockerfile: the most is {most} here-documents")));
         }
         let instruction = Instruction::read(number, joined.trim(), escape, &mut lines).and_then(|it| {
             let started = instructions.iter().any(|earlier: &Instruction| earlier.name == "FROM");
@@ -106,10 +94,10 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile> {
             Ok(it)
         });
         instructions
-            .push(instruction.map_err(|error| failure::invalid(format!("line {number} of the Dockerfile: {error}")))?);
+            .push(instruction.map_err(|error| error::invalid(format!("line {number} of the Dockerfile: {error}")))?);
     }
     if instructions.iter().all(|instruction| instruction.name != "FROM") {
-        bail!(failure::invalid("the Dockerfile has no FROM"));
+        bail!(error::invalid("the Dockerfile has no FROM"));
     }
     Ok(Dockerfile { escape, instructions })
 }

@@ -21,9 +21,9 @@ use ureq::{
     },
 };
 
-use crate::failure::Reasoned;
+use crate::error::BuildError;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const REDIRECTS: usize = 10;
 
 static SYSTEM_ROOTS: LazyLock<Vec<Certificate<'static>>> = LazyLock::new(|| {
@@ -36,7 +36,7 @@ pub enum Method {
     Head,
 }
 
-pub struct Web {
+pub struct HttpClient {
     direct: Agent,
     proxied: Option<(Proxy, Agent)>,
     only_public: Option<Ranges>,
@@ -44,17 +44,17 @@ pub struct Web {
 
 /// Checks the very addresses that are dialled, so that a name can't change between the check and its use.
 #[derive(Debug)]
-struct PublicOnly(DefaultResolver, Ranges);
+struct PublicOnlyResolver(DefaultResolver, Ranges);
 
-fn check(ranges: &Ranges, address: IpAddr) -> Result<(), Reasoned> {
+fn check(ranges: &Ranges, address: IpAddr) -> Result<(), BuildError> {
     ranges.check(address).map_err(|what| {
         let message =
             format!("it leads to {what}, which takes a registry in the daemon's settings, or an admin who names it");
-        Reasoned(sandtree_client::ErrorReason::PermissionDenied, message)
+        BuildError(sandtree_client::ErrorReason::PermissionDenied, message)
     })
 }
 
-impl Resolver for PublicOnly {
+impl Resolver for PublicOnlyResolver {
     fn resolve(&self, uri: &Uri, config: &Config, timeout: NextTimeout) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let found = self.0.resolve(uri, config, timeout)?;
         found.iter().try_for_each(|address| check(&self.1, address.ip())).map_err(io::Error::other)?;
@@ -71,11 +71,11 @@ pub fn is_loopback(url: &Uri) -> bool {
 }
 
 /// Of a name that can't be looked up here, nothing is known.
-pub fn check_name(ranges: &Ranges, url: &Uri) -> Result<(), Reasoned> {
+pub fn check_name(ranges: &Ranges, url: &Uri) -> Result<(), BuildError> {
     (bare_host(url), 0).to_socket_addrs().into_iter().flatten().try_for_each(|address| check(ranges, address.ip()))
 }
 
-impl Web {
+impl HttpClient {
     /// It trusts the system's authorities, and those in the PEM text.
     pub fn new(only_public: Option<Ranges>, trusted_certificates: &str) -> Result<Self> {
         let mut roots = SYSTEM_ROOTS.clone();
@@ -90,13 +90,13 @@ impl Web {
         let config = |proxy| {
             (Agent::config_builder().http_status_as_error(false).max_redirects(0).proxy(proxy).tls_config(tls.clone()))
                 .user_agent(concat!("sandtree/", env!("CARGO_PKG_VERSION")))
-                .timeout_resolve(Some(PATIENCE))
-                .timeout_connect(Some(PATIENCE))
-                .timeout_per_read(Some(PATIENCE))
-                .timeout_per_write(Some(PATIENCE))
+                .timeout_resolve(Some(TIMEOUT))
+                .timeout_connect(Some(TIMEOUT))
+                .timeout_per_read(Some(TIMEOUT))
+                .timeout_per_write(Some(TIMEOUT))
                 .build()
         };
-        let direct = match only_public.clone().map(|ranges| PublicOnly(DefaultResolver::default(), ranges)) {
+        let direct = match only_public.clone().map(|ranges| PublicOnlyResolver(DefaultResolver::default(), ranges)) {
             Some(resolver) => Agent::with_parts(config(None), DefaultConnector::default(), resolver),
             None => config(None).new_agent(),
         };
@@ -105,7 +105,7 @@ impl Web {
     }
 
     /// Follows redirects. `authorization` goes only to the URL's own server.
-    pub fn ask(
+    pub fn request(
         &self,
         method: Method,
         url: &str,
@@ -120,13 +120,13 @@ impl Web {
                 Method::Get => agent.get(&url),
                 Method::Head => agent.head(&url),
             };
-            let at_home = (url.scheme(), url.authority()) == (first.scheme(), first.authority());
-            let login = authorization.filter(|_| at_home).map(|value| ("authorization", value));
+            let is_same_server = (url.scheme(), url.authority()) == (first.scheme(), first.authority());
+            let login = authorization.filter(|_| is_same_server).map(|value| ("authorization", value));
             for (name, value) in headers.iter().copied().chain(login) {
                 request = request.header(name, value);
             }
             let response = request.call().map_err(|error| match error {
-                ureq::Error::Io(error) => error.downcast::<Reasoned>().map_or_else(Into::into, Into::into),
+                ureq::Error::Io(error) => error.downcast::<BuildError>().map_or_else(Into::into, Into::into),
                 error => anyhow::Error::from(error),
             });
             let response = response.with_context(|| format!("no answer from {}", bare_host(&url)))?;
@@ -135,7 +135,7 @@ impl Web {
                     url = follow(&url, location.to_str()?).context("the registry's redirect is no URL, or drops TLS")?
                 }
                 // Its challenge would be answered with the registry's login.
-                None if response.status() == 401 && !at_home => {
+                None if response.status() == 401 && !is_same_server => {
                     bail!("the registry redirects to a server that refuses")
                 }
                 None => return Ok(response),

@@ -1,4 +1,4 @@
-//! An image on the caller's machine: an OCI layout, as a folder or an archive, or an archive from `docker save`.
+//! An image on the caller's runner: an OCI layout, as a folder or an archive, or an archive from `docker save`.
 //! Only the pieces that are needed are sent, unless the archive is compressed.
 
 use std::{
@@ -14,19 +14,18 @@ use serde::Deserialize;
 use tempfile::NamedTempFile;
 
 use super::{
-    Origin,
-    manifest::{self, Descriptor, Document, Image, check_digest},
+    manifest::{self, Descriptor, Image, ImageSource, ManifestOrIndex, check_digest},
     reference::Reference,
 };
 use crate::{
-    failure, limits,
-    source::{Source, check_document, tidy},
+    error, limits,
+    source::{Source, check_document, normalize},
 };
 
-const MOST_MEMBERS: usize = 10_000;
+const MAX_MEMBERS: usize = 10_000;
 const TAGS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
 
-pub struct Local<'a> {
+pub struct LocalImage<'a> {
     source: &'a dyn Source,
     /// A compressed archive, made plain.
     plain: Option<NamedTempFile>,
@@ -37,18 +36,18 @@ pub struct Local<'a> {
 
 /// The archive, for the tar crate to skip through.
 struct Cursor<'a> {
-    local: &'a Local<'a>,
+    local: &'a LocalImage<'a>,
     offset: u64,
     size: u64,
     /// That crate holds a long name in memory, whatever its length.
-    allowance: u64,
+    bytes_left: u64,
 }
 
 impl Read for Cursor<'_> {
     fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.size.saturating_sub(self.offset).min(buffer.len() as u64);
-        self.allowance =
-            self.allowance.checked_sub(length).ok_or_else(|| io::Error::other("its headers are too long"))?;
+        self.bytes_left =
+            self.bytes_left.checked_sub(length).ok_or_else(|| io::Error::other("its headers are too long"))?;
         let range = SourceRange { path: String::new(), offset: self.offset, length };
         self.local.read(range, &mut buffer).map_err(io::Error::other)?;
         self.offset += length;
@@ -64,16 +63,16 @@ impl Seek for Cursor<'_> {
     }
 }
 
-impl<'a> Local<'a> {
+impl<'a> LocalImage<'a> {
     pub fn open(
         source: &'a dyn Source,
         scratch_file: impl Fn() -> Result<NamedTempFile>,
-        carry_on: layer::CarryOn,
+        check_cancelled: layer::CancelCheck,
     ) -> Result<Self> {
         let mut members = BTreeMap::new();
         source.list(vec![String::new()], &mut |entry| {
             members.insert(PathBuf::from(&entry.path), SourceRange { path: entry.path, offset: 0, length: entry.size });
-            ensure!(members.len() <= MOST_MEMBERS, "it has over {MOST_MEMBERS} files");
+            ensure!(members.len() <= MAX_MEMBERS, "it has over {MAX_MEMBERS} files");
             Ok(())
         })?;
         let archive = members.remove(Path::new(""));
@@ -85,7 +84,7 @@ impl<'a> Local<'a> {
             ensure!(size <= limits::LAYER_BYTES, "it is larger than {} GiB", limits::LAYER_BYTES >> 30);
             let (mut compressed, mut plain) = (scratch_file()?, scratch_file()?);
             source.read(vec![whole], &mut compressed)?;
-            size = layer::decompress(compressed.reopen()?, &mut plain, carry_on)?;
+            size = layer::decompress(compressed.reopen()?, &mut plain, check_cancelled)?;
             local.plain = Some(plain);
         }
         local.members = local.index(size).context("it is not a whole tar archive")?;
@@ -93,16 +92,16 @@ impl<'a> Local<'a> {
     }
 
     fn index(&self, size: u64) -> Result<BTreeMap<PathBuf, SourceRange>> {
-        let mut archive = tar::Archive::new(Cursor { local: self, offset: 0, size, allowance: 16 << 20 });
+        let mut archive = tar::Archive::new(Cursor { local: self, offset: 0, size, bytes_left: 16 << 20 });
         let (mut members, mut links) = (BTreeMap::new(), Vec::new());
         for (count, entry) in archive.entries_with_seek()?.enumerate() {
-            ensure!(count < MOST_MEMBERS, "it has over {MOST_MEMBERS} files");
+            ensure!(count < MAX_MEMBERS, "it has over {MAX_MEMBERS} files");
             let entry = entry?;
-            let (path, offset, length) = (tidy(entry.path()?), entry.raw_file_position(), entry.size());
+            let (path, offset, length) = (normalize(entry.path()?), entry.raw_file_position(), entry.size());
             ensure!(offset.saturating_add(length) <= size, "it is cut short");
             match (entry.link_name()?, entry.header().entry_type().is_symlink()) {
-                (Some(target), true) => links.push((tidy(path.with_file_name(&*target)), path)),
-                (Some(target), false) => links.push((tidy(target), path)),
+                (Some(target), true) => links.push((normalize(path.with_file_name(&*target)), path)),
+                (Some(target), false) => links.push((normalize(target), path)),
                 (None, _) => drop(members.insert(path, SourceRange { path: String::new(), offset, length })),
             }
         }
@@ -122,7 +121,7 @@ impl<'a> Local<'a> {
     }
 
     fn member(&self, path: &str) -> Result<SourceRange> {
-        self.members.get(&tidy(path)).cloned().with_context(|| format!("it lacks {path:?}"))
+        self.members.get(&normalize(path)).cloned().with_context(|| format!("it lacks {path:?}"))
     }
 
     fn document(&self, range: SourceRange) -> Result<Vec<u8>> {
@@ -131,7 +130,7 @@ impl<'a> Local<'a> {
         self.read(range, &mut bytes).map(|()| bytes)
     }
 
-    fn place(&self, which: &Descriptor) -> Result<SourceRange> {
+    fn range_of(&self, which: &Descriptor) -> Result<SourceRange> {
         if self.is_docker() {
             return self.member(&which.digest);
         }
@@ -148,9 +147,9 @@ impl<'a> Local<'a> {
             return self.resolve_docker(tag);
         }
         let Ok(index) = self.member("index.json") else {
-            bail!(failure::invalid("it is neither an OCI layout nor an archive from `docker save`"));
+            bail!(error::invalid("it is neither an OCI layout nor an archive from `docker save`"));
         };
-        let mut index: Document = manifest::parse(&self.document(index)?)?;
+        let mut index: ManifestOrIndex = manifest::parse(&self.document(index)?)?;
         let tags = |entry: &Descriptor| {
             TAGS.iter().filter_map(|key| entry.annotations.as_ref()?.get(*key).cloned()).collect::<Vec<_>>()
         };
@@ -185,25 +184,25 @@ fn choose<T>(mut entries: Vec<T>, tag: &str, tags: impl Fn(&T) -> Vec<String>) -
     known.dedup();
     let (several, known) = (known.len() > 1, known.concat());
     if tag.is_empty() && several {
-        bail!(failure::invalid(format!("it holds several images; add one of {known:?} to its path, after a colon")));
+        bail!(error::invalid(format!("it holds several images; add one of {known:?} to its path, after a colon")));
     }
     let wanted = tag.parse::<Reference>().ok();
     let is_wanted = |name: &String| name == tag || wanted.is_some() && name.parse().ok() == wanted;
     entries.retain(|entry| tag.is_empty() || tags(entry).iter().any(is_wanted));
     if entries.is_empty() {
-        bail!(failure::no_image(format!("it has no image {tag:?}; its tags are {known:?}")));
+        bail!(error::no_image(format!("it has no image {tag:?}; its tags are {known:?}")));
     }
     Ok(entries)
 }
 
-impl Origin for Local<'_> {
+impl ImageSource for LocalImage<'_> {
     fn manifest(&self, which: &Descriptor) -> Result<Vec<u8>> {
-        self.document(self.place(which)?)
+        self.document(self.range_of(which)?)
     }
 
     fn blob(&self, which: &Descriptor, out: &mut dyn Write) -> Result<()> {
-        let place = self.place(which)?;
-        ensure!(place.length == which.size, "{} has {} bytes, and not {}", which.digest, place.length, which.size);
-        self.read(place, out)
+        let range = self.range_of(which)?;
+        ensure!(range.length == which.size, "{} has {} bytes, and not {}", which.digest, range.length, which.size);
+        self.read(range, out)
     }
 }

@@ -1,18 +1,26 @@
 //! Indexes, manifests and configurations, in OCI's format and in Docker's.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::{
-    Origin,
-    config::{Config, RawConfig},
+use crate::{
+    error,
+    image::{ImageConfig, RawImageConfig},
+    source::check_document,
 };
-use crate::{failure, source::check_document};
 
 const NESTED_INDEXES: usize = 4;
+
+/// A registry's repository, or an image on the caller's machine.
+pub trait ImageSource {
+    /// A manifest or an index.
+    fn manifest(&self, which: &Descriptor) -> Result<Vec<u8>>;
+    /// Writes exactly as many bytes as `which` says.
+    fn blob(&self, which: &Descriptor, out: &mut dyn Write) -> Result<()>;
+}
 
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Descriptor {
@@ -32,7 +40,7 @@ pub struct Platform {
 
 /// An index has the first field, and a manifest the others.
 #[derive(Debug, Deserialize)]
-pub struct Document {
+pub struct ManifestOrIndex {
     pub manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
@@ -42,7 +50,7 @@ pub struct Document {
 pub struct Image {
     /// The digest of its configuration, which names all of its content.
     pub id: String,
-    pub config: Config,
+    pub config: ImageConfig,
     /// The lowest first, each with the digest of its plain tar.
     pub layers: Vec<(Descriptor, String)>,
 }
@@ -69,27 +77,27 @@ pub fn verified(bytes: Vec<u8>, expected: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn parse(json: &[u8]) -> Result<Document> {
+pub fn parse(json: &[u8]) -> Result<ManifestOrIndex> {
     serde_json::from_slice(json).context("its manifest is malformed")
 }
 
 /// Follows indexes down to the image for this machine.
-pub(super) fn resolve(origin: &dyn Origin, mut document: Document) -> Result<Image> {
+pub fn resolve(source: &dyn ImageSource, mut document: ManifestOrIndex) -> Result<Image> {
     for _ in 0..=NESTED_INDEXES {
         let Some(choices) = document.manifests else {
             let (config, layers) = document.config.zip(document.layers).context("its manifest is of no known kind")?;
             check_document("its configuration", config.size)?;
             let mut json = Vec::new();
-            origin.blob(&config, &mut json)?;
+            source.blob(&config, &mut json)?;
             return Image::new(&verified(json, &config.digest)?, layers);
         };
         let Some(chosen) = choices.iter().find(|choice| choice.platform.as_ref().is_none_or(Platform::runs_here))
         else {
             let others = choices.iter().flat_map(|choice| &choice.platform).take(20);
             let others: Vec<_> = others.map(|it| format!("{}/{}", it.os, it.architecture)).collect();
-            bail!(failure::no_image(format!("it has no image for linux/amd64, only for {others:?}")));
+            bail!(error::no_image(format!("it has no image for linux/amd64, only for {others:?}")));
         };
-        document = parse(&verified(origin.manifest(chosen)?, &chosen.digest)?)?;
+        document = parse(&verified(source.manifest(chosen)?, &chosen.digest)?)?;
     }
     bail!("its indexes are nested more than {NESTED_INDEXES} deep")
 }
@@ -100,7 +108,7 @@ impl Image {
         struct Configuration {
             #[serde(flatten)]
             platform: Platform,
-            config: Option<RawConfig>,
+            config: Option<RawImageConfig>,
             rootfs: RootFs,
         }
         #[derive(Deserialize)]
@@ -111,7 +119,7 @@ impl Image {
             serde_json::from_slice(json).context("its configuration is malformed, or is not an image's")?;
         if !platform.runs_here() {
             let Platform { os, architecture } = platform;
-            bail!(failure::no_image(format!("it is for {os}/{architecture}, and only linux/amd64 runs here")));
+            bail!(error::no_image(format!("it is for {os}/{architecture}, and only linux/amd64 runs here")));
         }
         let diff_ids = rootfs.diff_ids.unwrap_or_default();
         ensure!(diff_ids.len() == layers.len(), "its manifest and its configuration differ in their number of layers");

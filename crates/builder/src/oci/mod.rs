@@ -1,6 +1,5 @@
 //! OCI images, from wherever they are to parts in the daemon's store.
 
-mod config;
 mod http;
 mod local;
 mod manifest;
@@ -9,34 +8,25 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::Cell, io::Write, path::Path};
+use std::{cell::Cell, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use config::Config;
-#[cfg(test)]
-pub use config::RawConfig;
-use manifest::{Descriptor, Image};
-use sandtree_client::proto::MAX_IMAGE_PARTS;
+use backon::{ConstantBuilder, Retryable};
+use manifest::{Descriptor, Image, ImageSource};
+use sandtree_client::{ErrorReason, proto::MAX_IMAGE_PARTS};
 use sandtree_image::layer::{self, Layer};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    job::{Job, Watcher},
+    hash::hashed_name,
+    image::{BuiltImage, ImageConfig, Rootfs},
+    job::{Job, Progress},
     limits,
-    template::{Built, Files, name_for},
 };
-
-/// A registry's repository, or an image on the caller's machine.
-trait Origin {
-    /// A manifest or an index.
-    fn manifest(&self, which: &Descriptor) -> Result<Vec<u8>>;
-    /// Writes exactly as many bytes as `which` says.
-    fn blob(&self, which: &Descriptor, out: &mut dyn Write) -> Result<()>;
-}
 
 /// What a layer became.
 #[derive(Serialize, Deserialize)]
-struct Converted {
+struct ConvertedLayer {
     /// None if it is empty.
     part: Option<String>,
     hides_lower: bool,
@@ -44,69 +34,74 @@ struct Converted {
 
 /// An image whose layers are in the daemon's store.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredImage {
     id: String,
-    config: Config,
+    config: ImageConfig,
     parts: Vec<String>,
 }
 
-impl Stored {
-    fn is_whole(&self, job: &Job) -> Result<bool> {
+impl StoredImage {
+    fn has_all_parts(&self, job: &Job) -> Result<bool> {
         self.parts.iter().try_fold(true, |whole, part| Ok(whole && job.find(job.client.image(part))?.is_some()))
     }
 
-    fn named(self, name: &str) -> Built {
+    fn named(self, name: &str) -> BuiltImage {
         let description = format!("{name}, whose id is {}", self.id);
-        Built { files: Files::Parts(self.parts), config: self.config, description }
+        BuiltImage { files: Rootfs::Parts(self.parts), config: self.config, description }
     }
 }
 
 /// For an image that the tenant has, a registry is asked only what a tag stands for, which no rate limit counts.
-pub fn pull(job: &Job, text: &str) -> Result<Built> {
+pub fn pull(job: &Job, text: &str) -> Result<BuiltImage> {
     let reference: reference::Reference = text.parse()?;
-    let key = |digest: &str| name_for("image", &(&job.assignment.tenant, digest, layer::VERSION));
+    let owner = format!("{}#{}", job.assignment.tenant, job.call(job.client.caller())?.tenant_generation);
+    let key = |digest: &str| format!("{owner}/{}", hashed_name("image", &(digest, layer::VERSION)));
     let pull = || {
         let repository = registry::Repository::open(&reference, &job.assignment, &job.spec.logins, job)?;
         let digest = repository.digest(&reference)?;
-        let _turn = digest.as_ref().map(|digest| job.lock(digest)).transpose()?;
-        if let Some(known) = digest.and_then(|digest| job.workshop.recall::<Stored>(&key(&digest)))
-            && known.is_whole(job)?
+        let _lock = digest.as_ref().map(|digest| job.lock(digest)).transpose()?;
+        if let Some(known) = digest.and_then(|digest| job.shared.load_record::<StoredImage>(&key(&digest)))
+            && known.has_all_parts(job)?
         {
             return Ok(known);
         }
         let (digest, image) = repository.resolve(&reference)?;
         let stored = store(job, &repository, image, text)?;
-        job.workshop.record(&key(&digest), &stored).map(|()| stored)
+        job.shared.save_record(&key(&digest), &stored).map(|()| stored)
     };
     Ok(pull().with_context(|| format!("can't pull {text}"))?.named(text))
 }
 
-pub fn load(job: &Job, tag: &str) -> Result<Built> {
+pub fn load(job: &Job, tag: &str) -> Result<BuiltImage> {
     let name = if tag.is_empty() { "a local image".into() } else { format!("the local image {tag}") };
-    let local = local::Local::open(job, || job.scratch_file(), &|| job.carry_on());
+    let local = local::LocalImage::open(job, || job.scratch_file(), &|| job.check_cancelled());
     let loaded = local.and_then(|local| store(job, &local, local.resolve(tag)?, &name));
     Ok(loaded.context("can't read the image")?.named(&name))
 }
 
 /// An image with nothing in it.
-pub fn scratch(job: &Job) -> Result<Built> {
-    Ok(Built { files: Files::Parts(vec![blank(job)?]), config: Config::default(), description: "scratch".into() })
+pub fn scratch(job: &Job) -> Result<BuiltImage> {
+    Ok(BuiltImage {
+        files: Rootfs::Parts(vec![blank(job)?]),
+        config: ImageConfig::default(),
+        description: "scratch".into(),
+    })
 }
 
 fn blank(job: &Job) -> Result<String> {
     upload(job, &layer::blank(job.scratch_folder()?.path())?)
 }
 
-fn store(job: &Job, origin: &dyn Origin, image: Image, name: &str) -> Result<Stored> {
+fn store(job: &Job, source: &dyn ImageSource, image: Image, name: &str) -> Result<StoredImage> {
     let count = image.layers.len();
     ensure!(count <= MAX_IMAGE_PARTS, "it has {count} layers, and the most is {MAX_IMAGE_PARTS}");
-    let mut stored = Stored { id: image.id, config: image.config, parts: Vec::new() };
+    let mut stored = StoredImage { id: image.id, config: image.config, parts: Vec::new() };
     // A part can be evicted with another image while the later ones are fetched.
     for _ in 0..3 {
         stored.parts.clear();
         for (number, (blob, diff_id)) in (1..).zip(&image.layers) {
             let title = format!("layer {number} of {count} of {name}");
-            let layer = convert(job, origin, blob, diff_id, &title).with_context(|| format!("layer {number}"))?;
+            let layer = convert(job, source, blob, diff_id, &title).with_context(|| format!("layer {number}"))?;
             if layer.hides_lower {
                 stored.parts.clear();
             }
@@ -115,7 +110,7 @@ fn store(job: &Job, origin: &dyn Origin, image: Image, name: &str) -> Result<Sto
         if stored.parts.is_empty() {
             stored.parts.push(blank(job)?);
         }
-        if stored.is_whole(job)? {
+        if stored.has_all_parts(job)? {
             return Ok(stored);
         }
     }
@@ -123,10 +118,16 @@ fn store(job: &Job, origin: &dyn Origin, image: Image, name: &str) -> Result<Sto
 }
 
 /// Does nothing for a layer whose part the tenant has. Knowing a layer's digest gives a tenant no other's part.
-fn convert(job: &Job, origin: &dyn Origin, blob: &Descriptor, diff_id: &str, title: &str) -> Result<Converted> {
-    let key = name_for("layer", &(diff_id, layer::VERSION));
-    let _turn = job.lock(&key)?;
-    if let Some(known) = job.workshop.recall::<Converted>(&key) {
+fn convert(
+    job: &Job,
+    source: &dyn ImageSource,
+    blob: &Descriptor,
+    diff_id: &str,
+    title: &str,
+) -> Result<ConvertedLayer> {
+    let key = hashed_name("layer", &(diff_id, layer::VERSION));
+    let _lock = job.lock(&key)?;
+    if let Some(known) = job.shared.load_record::<ConvertedLayer>(&key) {
         match &known.part {
             Some(part) if job.find(job.client.image(part))?.is_none() => {}
             _ => return Ok(known),
@@ -135,15 +136,16 @@ fn convert(job: &Job, origin: &dyn Origin, blob: &Descriptor, diff_id: &str, tit
     ensure!(blob.size <= limits::LAYER_BYTES, "it is larger than {} GiB", limits::LAYER_BYTES >> 30);
     job.step(format!("Fetching {title}"))?;
     let mut fetched = job.scratch_file()?;
-    origin.blob(blob, &mut fetched)?;
+    source.blob(blob, &mut fetched)?;
 
     job.step(format!("Packing {title}"))?;
-    // Nothing that waits for the caller or the daemon may happen during a turn.
-    let (turn, folder) = (job.turn_to_convert()?, job.scratch_folder()?);
-    let Layer { file, hides_lower } = layer::convert(fetched.reopen()?, diff_id, folder.path(), &|| job.carry_on())?;
-    drop((turn, fetched));
-    let converted = Converted { part: file.map(|file| upload(job, &file)).transpose()?, hides_lower };
-    job.workshop.record(&key, &converted).map(|()| converted)
+    // Nothing that waits for the caller or the daemon may happen while the permit is held.
+    let (permit, folder) = (job.conversion_permit()?, job.scratch_folder()?);
+    let Layer { file, hides_lower } =
+        layer::convert(fetched.reopen()?, diff_id, folder.path(), &|| job.check_cancelled())?;
+    drop((permit, fetched));
+    let converted = ConvertedLayer { part: file.map(|file| upload(job, &file)).transpose()?, hides_lower };
+    job.shared.save_record(&key, &converted).map(|()| converted)
 }
 
 fn upload(job: &Job, file: &Path) -> Result<String> {
@@ -153,18 +155,13 @@ fn upload(job: &Job, file: &Path) -> Result<String> {
     }
     job.step("Sending it to the daemon".into())?;
     let (total, sent) = (file.metadata()?.len(), Cell::new(0));
-    let mut upload = std::pin::pin!(async {
-        // The tenant's other transfers may have every slot.
-        loop {
-            match job.client.import_image(file, &digest, |bytes| sent.set(bytes)).await {
-                Err(error) if error.reason() == sandtree_client::ErrorReason::LimitReached => {}
-                result => return result,
-            }
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
-    });
+    let import = || job.client.import_image(file, &digest, |bytes| sent.set(bytes));
+    // The tenant's other transfers may have every slot.
+    let every_second = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
+    let mut upload =
+        std::pin::pin!(import.retry(every_second).when(|error| error.reason() == ErrorReason::LimitReached));
     loop {
-        match job.wait(async { tokio::time::timeout(std::time::Duration::from_millis(300), &mut upload).await })? {
+        match job.wait(async { tokio::time::timeout(Duration::from_millis(300), &mut upload).await })? {
             Ok(image) => return Ok(image?.digest),
             Err(_) => job.bytes(sent.get(), total)?,
         }

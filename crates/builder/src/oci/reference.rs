@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::manifest::check_digest;
-use crate::failure;
+use crate::error;
 
 pub const DOCKER_HUB: &str = "docker.io";
 
@@ -29,7 +29,7 @@ impl FromStr for Reference {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let malformed = |why: &str| failure::invalid(format!("{text:?} is no image's name: {why}"));
+        let malformed = |why: &str| error::invalid(format!("{text:?} is no image's name: {why}"));
         let made_of = |word: &str, signs: &str| {
             word.starts_with(|first: char| first.is_ascii_alphanumeric() || "_[".contains(first))
                 && word.chars().all(|it| it.is_ascii_alphanumeric() || signs.contains(it))

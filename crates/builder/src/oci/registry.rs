@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use base64::prelude::*;
 use sandtree_client::{ErrorReason, proto::RegistryLogin};
 use sandtree_net::Ranges;
@@ -18,25 +19,27 @@ use ureq::{
 };
 
 use super::{
-    Origin,
-    http::{Method, Web, check_name, is_loopback},
-    manifest::{self, Descriptor, Image, check_digest},
+    http::{HttpClient, Method, check_name, is_loopback},
+    manifest::{self, Descriptor, Image, ImageSource, check_digest},
     reference::{self, DOCKER_HUB, Reference},
 };
-use crate::{failure, job::Watcher, limits, source::check_document};
+use crate::{error, job::Progress, limits, source::check_document};
 
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 /// Of a request that fails, and of a download that gets no further.
 const ATTEMPTS: u32 = 4;
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_delay(Duration::from_secs(60))
+    .without_max_times();
 
 pub struct Repository<'a> {
     name: String,
     /// The mirrors, and then the registry.
     servers: Vec<Server>,
-    web: Web,
-    watcher: &'a dyn Watcher,
+    http: HttpClient,
+    progress: &'a dyn Progress,
 }
 
 struct Server {
@@ -50,7 +53,7 @@ struct Server {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the registry answered {0}")]
-struct Unexpected(StatusCode);
+struct UnexpectedStatus(StatusCode);
 
 fn basic(login: &RegistryLogin) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", login.username, login.password)))
@@ -86,7 +89,7 @@ impl<'a> Repository<'a> {
         reference: &Reference,
         assignment: &Assignment,
         logins: &BTreeMap<String, RegistryLogin>,
-        watcher: &'a dyn Watcher,
+        progress: &'a dyn Progress,
     ) -> Result<Self> {
         let is_ours = |host: &String| reference::host(host) == reference.host;
         let listed = assignment.registries.iter().find_map(|(host, settings)| is_ours(host).then_some(settings));
@@ -114,8 +117,8 @@ impl<'a> Repository<'a> {
         Ok(Self {
             name: reference.repository.clone(),
             servers: settings.mirrors.iter().map(mirror).chain([registry]).collect(),
-            web: Web::new((!is_trusted).then_some(ranges), &settings.trusted_certificates)?,
-            watcher,
+            http: HttpClient::new((!is_trusted).then_some(ranges), &settings.trusted_certificates)?,
+            progress,
         })
     }
 
@@ -124,12 +127,12 @@ impl<'a> Repository<'a> {
         if reference.version.contains(':') {
             return Ok(Some(reference.version.clone()));
         }
-        match self.ask(Method::Head, &format!("manifests/{}", reference.version), &[("accept", MANIFESTS)]) {
+        match self.request(Method::Head, &format!("manifests/{}", reference.version), &[("accept", MANIFESTS)]) {
             Ok(response) => {
                 Ok(Some(header(&response, "docker-content-digest").into())
                     .filter(|it: &String| check_digest(it).is_ok()))
             }
-            Err(error) if error.is::<Unexpected>() => Ok(None),
+            Err(error) if error.is::<UnexpectedStatus>() => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -144,7 +147,7 @@ impl<'a> Repository<'a> {
     }
 
     fn fetch_manifest(&self, version: &str) -> Result<Vec<u8>> {
-        self.document(self.ask(Method::Get, &format!("manifests/{version}"), &[("accept", MANIFESTS)])?)
+        self.document(self.request(Method::Get, &format!("manifests/{version}"), &[("accept", MANIFESTS)])?)
     }
 
     fn document(&self, response: Response<Body>) -> Result<Vec<u8>> {
@@ -153,35 +156,35 @@ impl<'a> Repository<'a> {
             bytes.extend_from_slice(&buffer[..count]);
             check_document("the registry's answer", bytes.len() as u64)?;
             // A server that drips must not outlast the build.
-            self.watcher.bytes(0, 0)?;
+            self.progress.bytes(0, 0)?;
         }
         Ok(bytes)
     }
 
     /// A success, from the first server that has one.
-    fn ask(&self, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
+    fn request(&self, method: Method, path: &str, headers: &[(&str, &str)]) -> Result<Response<Body>> {
         let mut answer = Err(anyhow!("there is no server to ask"));
         for server in &self.servers {
-            answer = answer.or_else(|_| self.ask_server(server, method, path, headers));
+            answer = answer.or_else(|_| self.request_from(server, method, path, headers));
         }
         answer
     }
 
-    fn ask_server(
+    fn request_from(
         &self,
         server: &Server,
         method: Method,
         path: &str,
         headers: &[(&str, &str)],
     ) -> Result<Response<Body>> {
-        let mut ask = || {
+        let mut send = || {
             let url = format!("{}/v2/{}/{path}", server.url.borrow(), self.name);
-            let answer = self.web.ask(method, &url, server.authorization.borrow().as_deref(), headers);
+            let answer = self.http.request(method, &url, server.authorization.borrow().as_deref(), headers);
             if answer.is_ok() || !server.try_plain.get() {
                 server.try_plain.set(false);
                 return answer;
             }
-            let plain = match (answer, self.web.ask(method, &url.replacen("https", "http", 1), None, headers)) {
+            let plain = match (answer, self.http.request(method, &url.replacen("https", "http", 1), None, headers)) {
                 // A server with TLS answers so, and then the first error says more.
                 (answer, Ok(plain)) if plain.status() == 400 => return answer,
                 (Err(tls), Err(plain)) if format!("{tls:#}") != format!("{plain:#}") => {
@@ -193,49 +196,53 @@ impl<'a> Repository<'a> {
             server.url.replace_with(|url| url.replacen("https", "http", 1));
             Ok(plain)
         };
-        let mut response = self.patiently(server, &mut ask)?;
+        let mut response = self.with_retries(server, &mut send)?;
         // A token also runs out in the middle of a long pull.
         if response.status() == 401 {
             let authorization = self.log_in(server, header(&response, "www-authenticate"))?;
             if authorization.is_some() {
                 server.authorization.replace(authorization);
-                response = self.patiently(server, &mut ask)?;
+                response = self.with_retries(server, &mut send)?;
             }
         }
         match response.status().as_u16() {
             200 | 206 => Ok(response),
-            404 => Err(failure::no_image(format!("the registry has no {path} in {}", self.name))),
+            404 => Err(error::no_image(format!("the registry has no {path} in {}", self.name))),
             401 | 403 if server.login.is_none() => {
-                Err(failure::no_image("the registry has no such image, or shows it only after a login"))
+                Err(error::no_image("the registry has no such image, or shows it only after a login"))
             }
             401 | 403 => bail!("the registry refused the login, or has no such image for it"),
-            _ => bail!(Unexpected(response.status())),
+            _ => bail!(UnexpectedStatus(response.status())),
         }
     }
 
     /// Asks until the answer is neither a rate limit nor a passing fault. A mirror gets one try.
-    fn patiently(&self, server: &Server, ask: &mut dyn FnMut() -> Result<Response<Body>>) -> Result<Response<Body>> {
-        let (mut failures, mut waited, mut pause) = (0, Duration::ZERO, Duration::from_millis(500));
-        loop {
-            let answer = ask();
-            let mut wait = pause;
+    fn with_retries(
+        &self,
+        server: &Server,
+        send: &mut dyn FnMut() -> Result<Response<Body>>,
+    ) -> Result<Response<Body>> {
+        let (mut failures, mut waited) = (0, Duration::ZERO);
+        // Not backon's own loop, whose blocking sleep can't be cancelled.
+        for mut wait in BACKOFF.build() {
+            let answer = send();
             match &answer {
                 _ if server.is_mirror => return answer,
                 Ok(response) if response.status() == 429 => {
-                    wait = retry_after(response).map_or(pause, |asked| asked.max(Duration::from_secs(1)));
+                    wait = retry_after(response).map_or(wait, |asked| asked.max(Duration::from_secs(1)));
                     waited = waited.saturating_add(wait);
                     let (seconds, most) = (wait.as_secs_f64().ceil(), limits::RATE_LIMIT_WAIT.as_secs());
                     ensure!(waited <= limits::RATE_LIMIT_WAIT, "the registry's rate limit lasts for over {most} s");
-                    self.watcher.step(format!("Waiting {seconds} s for the registry's rate limit"))?;
+                    self.progress.step(format!("Waiting {seconds} s for the registry's rate limit"))?;
                 }
                 Ok(response) if !response.status().is_server_error() => return answer,
-                Err(error) if failure::reason(error) == ErrorReason::PermissionDenied => return answer,
+                Err(error) if error::reason(error) == ErrorReason::PermissionDenied => return answer,
                 _ if failures + 1 == ATTEMPTS => return answer,
                 _ => failures += 1,
             }
-            self.watcher.pause(wait)?;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            self.progress.sleep(wait)?;
         }
+        bail!("the registry keeps failing")
     }
 
     /// The header that answers a challenge, if there is one.
@@ -249,7 +256,8 @@ impl<'a> Repository<'a> {
         let service = parameter(challenge, "service").map(|service| format!("&service={}", escaped(service)));
         let (mark, scope) = (if realm.contains('?') { '&' } else { '?' }, format!("repository:{}:pull", self.name));
         let url = format!("{realm}{mark}scope={}{}", escaped(&scope), service.unwrap_or_default());
-        let response = self.patiently(server, &mut || self.web.ask(Method::Get, &url, server.login.as_deref(), &[]))?;
+        let response =
+            self.with_retries(server, &mut || self.http.request(Method::Get, &url, server.login.as_deref(), &[]))?;
         if [401, 403].contains(&response.status().as_u16()) {
             return Ok(None);
         }
@@ -260,35 +268,35 @@ impl<'a> Repository<'a> {
     }
 }
 
-impl Origin for Repository<'_> {
+impl ImageSource for Repository<'_> {
     fn manifest(&self, which: &Descriptor) -> Result<Vec<u8>> {
         check_digest(&which.digest).and_then(|_| self.fetch_manifest(&which.digest))
     }
 
     fn blob(&self, which: &Descriptor, out: &mut dyn Write) -> Result<()> {
         check_digest(&which.digest)?;
-        let (mut done, mut fruitless, mut buffer) = (0, 0, vec![0; 256 << 10]);
+        let (mut done, mut stalled_attempts, mut buffer) = (0, 0, vec![0; 256 << 10]);
         while done < which.size {
             let (before, range) = (done, format!("bytes={done}-"));
             let headers = [("range", &*range)];
             let response =
-                self.ask(Method::Get, &format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
+                self.request(Method::Get, &format!("blobs/{}", which.digest), if done == 0 { &[] } else { &headers })?;
             let resumed = response.status() == 206;
             let in_place = header(&response, "content-range").starts_with(&format!("bytes {done}-"));
             ensure!(!resumed || in_place, "the registry resumed a download at the wrong place");
             // A server that can't resume starts again.
-            let mut place = if resumed { done } else { 0 };
-            let mut body = response.into_body().into_reader().take(which.size - place);
+            let mut offset = if resumed { done } else { 0 };
+            let mut body = response.into_body().into_reader().take(which.size - offset);
             while let Ok(count @ 1..) = body.read(&mut buffer) {
-                let known = usize::try_from(done - place)?.min(count);
+                let known = usize::try_from(done - offset)?.min(count);
                 out.write_all(&buffer[known..count])?;
-                place += count as u64;
-                done = done.max(place);
-                self.watcher.bytes(done, which.size)?;
+                offset += count as u64;
+                done = done.max(offset);
+                self.progress.bytes(done, which.size)?;
             }
-            fruitless = if done > before { 0 } else { fruitless + 1 };
-            ensure!(fruitless < ATTEMPTS, "the download keeps breaking off, at {done} of {} bytes", which.size);
-            self.watcher.pause(Duration::from_secs(fruitless.into()))?;
+            stalled_attempts = if done > before { 0 } else { stalled_attempts + 1 };
+            ensure!(stalled_attempts < ATTEMPTS, "the download keeps breaking off, at {done} of {} bytes", which.size);
+            self.progress.sleep(Duration::from_secs(stalled_attempts.into()))?;
         }
         Ok(())
     }

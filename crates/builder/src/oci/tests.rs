@@ -14,13 +14,18 @@ use sandtree_client::{ErrorReason, proto::RegistryLogin};
 use sandtree_proto::builder::v1::{Assignment, Registry};
 use serde_json::json;
 
-use super::{Origin, local::Local, manifest::digest, reference::Reference, registry::Repository};
-use crate::{failure, job::Watcher, limits, source::tests::Files};
+use super::{
+    local::LocalImage,
+    manifest::{ImageSource, digest},
+    reference::Reference,
+    registry::Repository,
+};
+use crate::{error, job::Progress, limits, source::tests::MemorySource};
 
 #[derive(Default)]
-struct Pauses(RefCell<Vec<Duration>>);
+struct Sleeps(RefCell<Vec<Duration>>);
 
-impl Watcher for Pauses {
+impl Progress for Sleeps {
     fn step(&self, _: String) -> Result<()> {
         Ok(())
     }
@@ -29,7 +34,7 @@ impl Watcher for Pauses {
         Ok(())
     }
 
-    fn pause(&self, time: Duration) -> Result<()> {
+    fn sleep(&self, time: Duration) -> Result<()> {
         self.0.borrow_mut().push(time);
         Ok(())
     }
@@ -63,8 +68,8 @@ fn reply(status: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// What a sound registry says to this request.
-fn sound(request: &str) -> Vec<u8> {
+/// What a correct registry says to this request.
+fn valid_reply(request: &str) -> Vec<u8> {
     let ((index, all), name) = (blobs("amd64"), request.split(' ').nth(1).unwrap().rsplit('/').next().unwrap());
     match all.get(name) {
         _ if name == "v1" => reply("200 OK", "", &index),
@@ -97,23 +102,23 @@ fn admin() -> Assignment {
 }
 
 /// The layer's bytes.
-fn pull(name: &str, assignment: &Assignment, login: Option<&str>, pauses: &Pauses) -> Result<Vec<u8>> {
+fn pull(name: &str, assignment: &Assignment, login: Option<&str>, sleeps: &Sleeps) -> Result<Vec<u8>> {
     let reference: Reference = name.parse()?;
     let login = login
         .map(|password| (reference.host.clone(), RegistryLogin { username: "u".into(), password: password.into() }));
-    let repository = Repository::open(&reference, assignment, &login.into_iter().collect(), pauses)?;
+    let repository = Repository::open(&reference, assignment, &login.into_iter().collect(), sleeps)?;
     let (image, mut layer) = (repository.resolve(&reference)?.1, Vec::new());
     assert_eq!(image.config.user, "app");
     repository.blob(&image.layers[0].0, &mut layer).map(|()| layer)
 }
 
 fn pull_from(host: &str) -> Result<Vec<u8>> {
-    pull(&format!("{host}/app:v1"), &admin(), None, &Pauses::default())
+    pull(&format!("{host}/app:v1"), &admin(), None, &Sleeps::default())
 }
 
 #[track_caller]
 fn assert_fails<T: std::fmt::Debug>(result: Result<T>, reason: ErrorReason, words: &str) {
-    let failure = failure::describe(&result.unwrap_err());
+    let failure = error::describe(&result.unwrap_err());
     assert!(failure.reason() == reason && failure.message.contains(words), "{failure:?}");
 }
 
@@ -123,11 +128,11 @@ fn a_rate_limit_is_waited_out_for_as_long_as_the_registry_says_up_to_an_hour() {
         let (host, _) = serve(move |request, number| match number {
             0..3 => reply("429 Too Many Requests", &format!("retry-after: {seconds}\r\n"), b""),
             3 => reply("503 Service Unavailable", "", b""),
-            _ => sound(request),
+            _ => valid_reply(request),
         });
-        let pauses = Pauses::default();
-        let pulled = pull(&format!("{host}/app:v1"), &admin(), None, &pauses);
-        assert_eq!(pauses.0.borrow()[..2], [Duration::from_secs(seconds); 2]);
+        let sleeps = Sleeps::default();
+        let pulled = pull(&format!("{host}/app:v1"), &admin(), None, &sleeps);
+        assert_eq!(sleeps.0.borrow()[..2], [Duration::from_secs(seconds); 2]);
         if succeeds {
             assert_eq!(pulled.unwrap(), LAYER)
         } else {
@@ -141,20 +146,21 @@ fn a_broken_download_resumes_where_it_stopped_whether_or_not_the_server_can() {
     for can_resume in [true, false] {
         let (host, requests) = serve(move |request, _| match request.contains("range: bytes=4-") {
             true if can_resume => reply("206 Partial Content", "content-range: bytes 4-9/10\r\n", &LAYER[4..]),
-            false if request.contains(&digest(LAYER)) => sound(request).strip_suffix(b"456789").unwrap().into(),
-            _ => sound(request),
+            false if request.contains(&digest(LAYER)) => valid_reply(request).strip_suffix(b"456789").unwrap().into(),
+            _ => valid_reply(request),
         });
         assert_eq!(pull_from(&host).unwrap(), LAYER);
         assert_eq!(requests.try_iter().filter(|request| request.contains(&digest(LAYER))).count(), 2);
     }
-    let (host, _) =
-        serve(|request, _| sound(request).strip_suffix(b"456789").map_or_else(|| sound(request), Vec::from));
+    let (host, _) = serve(|request, _| {
+        valid_reply(request).strip_suffix(b"456789").map_or_else(|| valid_reply(request), Vec::from)
+    });
     assert_fails(pull_from(&host), ErrorReason::BuildFailed, "at 4 of 10 bytes");
 }
 
 #[test]
 fn a_login_buys_a_token_which_no_other_server_sees() {
-    let (storage, stored) = serve(|request, _| sound(request));
+    let (storage, stored) = serve(|request, _| valid_reply(request));
     let (realm, _) = serve(|request, _| {
         assert!(request.contains("scope=repository%3Aapp%3Apull&service=a%20b"), "{request}");
         match request.contains("authorization: Basic dTpyaWdodA==") {
@@ -172,10 +178,10 @@ fn a_login_buys_a_token_which_no_other_server_sees() {
         } else if request.contains(&digest(LAYER)) {
             reply("307 Temporary Redirect", &format!("location: http://{storage}/{}\r\n", digest(LAYER)), b"")
         } else {
-            sound(request)
+            valid_reply(request)
         }
     });
-    let pull = |password| pull(&format!("{host}/app:v1"), &admin(), password, &Pauses::default());
+    let pull = |password| pull(&format!("{host}/app:v1"), &admin(), password, &Sleeps::default());
     assert_eq!(pull(Some("right")).unwrap(), LAYER);
     assert!(!stored.recv().unwrap().contains("authorization"));
     assert_fails(pull(Some("wrong")), ErrorReason::BuildFailed, "refused the login");
@@ -190,20 +196,21 @@ fn a_server_that_the_registry_redirects_to_cannot_ask_for_the_login() {
     let (host, _) = serve(move |_, _| reply("302 Found", &format!("location: http://{other}/\r\n"), b""));
     let plain = Registry { plain_http: true, ..Default::default() };
     let assignment = Assignment { registries: [(host.clone(), plain)].into(), ..Default::default() };
-    let pulled = pull(&format!("{host}/app:v1"), &assignment, Some("secret"), &Pauses::default());
+    let pulled = pull(&format!("{host}/app:v1"), &assignment, Some("secret"), &Sleeps::default());
     assert_fails(pulled, ErrorReason::BuildFailed, "a server that refuses");
     assert_eq!(asked.try_iter().count(), 0);
 }
 
 #[test]
 fn mirrors_go_first_and_a_tenant_reaches_a_private_registry_only_if_it_is_listed() {
-    let ((host, asked), (mirror, _)) = (serve(|request, _| sound(request)), serve(|request, _| sound(request)));
+    let ((host, asked), (mirror, _)) =
+        (serve(|request, _| valid_reply(request)), serve(|request, _| valid_reply(request)));
     let (broken, _) = serve(|_, _| reply("429 Too Many Requests", "", b""));
     let pull = |mirrors: Option<&[&String]>| {
         let mirrors = mirrors.map(|mirrors| mirrors.iter().map(|host| format!("http://{host}/")).collect());
         let registries = mirrors.map(|mirrors| (host.clone(), Registry { mirrors, ..Default::default() }));
         let assignment = Assignment { registries: registries.into_iter().collect(), ..Default::default() };
-        pull(&format!("{host}/app:v1"), &assignment, None, &Pauses::default())
+        pull(&format!("{host}/app:v1"), &assignment, None, &Sleeps::default())
     };
     assert_fails(pull(None), ErrorReason::PermissionDenied, "loopback");
     assert_eq!((pull(Some(&[&broken, &mirror])).unwrap(), asked.try_iter().count()), (LAYER.into(), 0));
@@ -212,9 +219,10 @@ fn mirrors_go_first_and_a_tenant_reaches_a_private_registry_only_if_it_is_listed
 
 #[test]
 fn a_registry_that_lies_or_floods_is_refused() {
-    let (host, _) = serve(|request, _| String::from_utf8(sound(request)).unwrap().replace("\"app\"", "\"bad\"").into());
+    let (host, _) =
+        serve(|request, _| String::from_utf8(valid_reply(request)).unwrap().replace("\"app\"", "\"bad\"").into());
     assert_fails(pull_from(&host), ErrorReason::BuildFailed, "has another");
-    assert_fails(pull(&format!("{host}/app:v2"), &admin(), None, &Pauses::default()), ErrorReason::ImageNotFound, "v2");
+    assert_fails(pull(&format!("{host}/app:v2"), &admin(), None, &Sleeps::default()), ErrorReason::ImageNotFound, "v2");
     let (host, _) =
         serve(|_, _| reply("200 OK", "", &vec![b' '; usize::try_from(limits::DOCUMENT_BYTES).unwrap() + 1]));
     assert_fails(pull_from(&host), ErrorReason::BuildFailed, "larger than 4 MiB");
@@ -248,8 +256,8 @@ fn archive(files: BTreeMap<String, Vec<u8>>) -> BTreeMap<String, Vec<u8>> {
 }
 
 fn load(all: BTreeMap<String, Vec<u8>>, tag: &str) -> Result<Vec<u8>> {
-    let source = Files { all, ..Default::default() };
-    let local = Local::open(&source, || Ok(tempfile::NamedTempFile::new()?), &|| Ok(()))?;
+    let source = MemorySource { all, ..Default::default() };
+    let local = LocalImage::open(&source, || Ok(tempfile::NamedTempFile::new()?), &|| Ok(()))?;
     let mut layer = Vec::new();
     local.blob(&local.resolve(tag)?.layers[0].0, &mut layer).map(|()| layer)
 }

@@ -16,51 +16,42 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use sandtree_agent::ARCHIVE_BYTES;
 use sandtree_client::LocalFolder;
+use sandtree_files::{
+    archive,
+    rules::{self, MAX_RULES_BYTES, Rules},
+};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
-use crate::{
-    print,
-    sync::rules::{self, MAX_RULES_BYTES, Rules},
-};
+use crate::{print, sync};
 
 /// All but what git ignores and Sandtree's home, which holds the token.
 pub fn pack(folder: &Path, home: &Path, file: NamedTempFile) -> Result<TempPath> {
     ensure!(folder.is_dir(), "{} is not a folder", folder.display());
     let (mut tar, mut bytes) = (tar::Builder::new(BufWriter::new(file.as_file())), 0);
-    tar.follow_symlinks(false);
     let (root, home) = (folder.canonicalize()?, home.canonicalize()?);
     ensure!(root != home, "{} holds Sandtree's own state", folder.display());
     let rules = Rules::open(&root)?;
-    rules.note_if_all_is_ignored();
-    let mut waiting = vec![(PathBuf::new(), rules)];
-    while let Some((inner, rules)) = waiting.pop() {
-        let at = folder.join(&inner);
-        for entry in fs::read_dir(&at).with_context(|| format!("can't list {}", at.display()))? {
-            let entry = entry?;
-            let (name, metadata) = (entry.file_name(), entry.metadata()?);
-            if rules.ignore(&name, metadata.is_dir()) || root.join(&inner).join(&name) == home {
-                continue;
-            }
-            bytes += metadata.len() + 512;
-            ensure!(
-                bytes <= ARCHIVE_BYTES,
-                "{} holds over 1 GiB; name what is not needed in .gitignore",
-                folder.display()
-            );
-            if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
-                let added = tar.append_path_with_name(entry.path(), inner.join(&name));
-                added.with_context(|| format!("can't read {}", entry.path().display()))?;
-            }
-            if metadata.is_dir() {
-                waiting.push((inner.join(&name), rules.descend(name.as_ref())?));
-            }
+    sync::note_if_all_is_ignored(&rules, &root);
+    // The rules of each folder from the root down to the present entry.
+    let mut levels = vec![rules];
+    archive::append_folder(&mut tar, folder, |path, metadata| {
+        let (depth, name) = (path.iter().count(), path.file_name().unwrap_or_default());
+        levels.truncate(depth);
+        if levels[depth - 1].ignore(name, metadata.is_dir()) || root.join(path) == home {
+            return Ok(false);
         }
-    }
+        bytes += metadata.len() + 512;
+        ensure!(bytes <= ARCHIVE_BYTES, "{} holds over 1 GiB; name what is not needed in .gitignore", folder.display());
+        if metadata.is_dir() {
+            levels.push(levels[depth - 1].descend(name.as_ref())?);
+        }
+        Ok(true)
+    })?;
     tar.into_inner()?.into_inner().map_err(|error| error.into_error())?;
     Ok(file.into_temp_path())
 }
 
-pub fn needs_git() -> Result<()> {
+pub fn require_git() -> Result<()> {
     Command::new("git").arg("--version").output().map(drop).context("--apply needs git")
 }
 
@@ -112,7 +103,7 @@ fn refused(folder: &Path, patch: &Path, paths: &BTreeSet<&Path>, rules: &Rules) 
             if let Ok(new) = LocalFolder::open(trial.path())?.open_file(path) {
                 new.take(MAX_RULES_BYTES + 1).read_to_end(&mut text)?;
             }
-            let folder_goes = !trial.path().join(inner).exists() && holds_only(folder, inner, paths);
+            let folder_goes = !trial.path().join(inner).exists() && contains_only(folder, inner, paths);
             if !folder_goes && !rules.descend(inner)?.allow(&text) {
                 refused.push(path);
             }
@@ -131,7 +122,7 @@ fn patched_copy(folder: &Path, patch: &Path, paths: &BTreeSet<&Path>) -> Result<
         } else if let Ok(mut old) = from.open_file(path) {
             let copy = to.begin_file(path)?;
             io::copy(&mut old, &mut copy.file())?;
-            copy.land(old.metadata()?.mode())?;
+            copy.persist(old.metadata()?.mode())?;
         }
     }
     git_apply(trial.path(), patch, [])?;
@@ -139,11 +130,11 @@ fn patched_copy(folder: &Path, patch: &Path, paths: &BTreeSet<&Path>) -> Result<
 }
 
 /// Whether each file below `inner` is among `paths`, as when a patch removes a folder that holds nothing ignored.
-fn holds_only(folder: &Path, inner: &Path, paths: &BTreeSet<&Path>) -> bool {
+fn contains_only(folder: &Path, inner: &Path, paths: &BTreeSet<&Path>) -> bool {
     let holds = |entry: fs::DirEntry| {
         let path = inner.join(entry.file_name());
         paths.contains(path.as_path())
-            || entry.file_type().is_ok_and(|kind| kind.is_dir()) && holds_only(folder, &path, paths)
+            || entry.file_type().is_ok_and(|kind| kind.is_dir()) && contains_only(folder, &path, paths)
     };
     fs::read_dir(folder.join(inner)).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(holds)))
 }

@@ -1,7 +1,7 @@
 //! `sandtree agent`. The job runs in this process, so the model's key stays here, and any daemon will do.
 
 mod folder;
-mod kept;
+mod saved_job;
 
 use std::{
     fs,
@@ -14,21 +14,21 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use futures::TryStreamExt;
 use sandtree_agent::{
-    Agent, Api, Budgets, Event, ModelSettings, Outcome, Owner, PATCH, Settings, Spec, Spent, Staff, StrategyName,
+    Agent, Api, Budgets, Event, ModelSettings, Models, Outcome, Owner, PATCH, Settings, Spec, Spent, StrategyName,
     new_job_id,
 };
 use sandtree_client::Client;
-use sandtree_host::Home;
+use sandtree_home::Home;
+use sandtree_launcher::Configuration;
 use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, value::StrDeserializer},
 };
 
-use self::kept::Kept;
+use self::saved_job::SavedJob;
 use crate::{
-    operate::Configuration,
     print::{self, count, escape},
-    signals::{self, Stops},
+    signals::{self, StopSignals},
 };
 
 #[derive(clap::Args)]
@@ -179,8 +179,8 @@ impl Args {
 impl Flags {
     fn open_agent(&self, client: &Client, home: &Home, mut settings: Settings, folder: &Path) -> Result<Arc<Agent>> {
         self.choose_model(&mut settings);
-        let staff = Staff::new(&settings, home.root())?;
-        Ok(Agent::open(client.clone(), &settings, staff, folder.into(), self.out.is_some())?.into())
+        let models = Models::new(&settings, home.root())?;
+        Ok(Agent::open(client.clone(), &settings, models, folder.into(), self.out.is_some())?.into())
     }
 
     /// The flags go on top of the configured model of that name, if there is one at that address.
@@ -225,7 +225,8 @@ fn line(event: Event) -> Option<String> {
 
 /// Shows the events after the first `seen`. Returns the signal that stopped the job, if one did.
 async fn watch(agent: &Arc<Agent>, job: &str, seen: i64) -> Result<Option<i32>> {
-    let (mut stops, mut stopped_by, mut events) = (Stops::catch()?, None, pin!(agent.clone().follow(job.into(), seen)));
+    let (mut stops, mut stopped_by, mut events) =
+        (StopSignals::catch()?, None, pin!(agent.clone().follow(job.into(), seen)));
     tokio::spawn(agent.clone().run(|error| print::note(format_args!("{error:#}"))));
     loop {
         tokio::select! {
@@ -245,7 +246,7 @@ async fn watch(agent: &Arc<Agent>, job: &str, seen: i64) -> Result<Option<i32>> 
 }
 
 /// Whether the job did what was asked, as far as anything can tell.
-fn sum_up(outcome: &Outcome, spent: Spent) -> bool {
+fn print_summary(outcome: &Outcome, spent: Spent) -> bool {
     let Some(best) = outcome.candidates.first() else { return false };
     if !best.summary.is_empty() {
         print::note(&best.summary);
@@ -279,7 +280,7 @@ async fn deliver(flags: &Flags, results: &Path, outcome: &Outcome, spent: Spent,
     let has_patch = outcome.files.iter().any(|name| name == PATCH);
     let patch = if has_patch { fs::read(results.join(PATCH))? } else { Vec::new() };
     print::guest_text(Box::pin(futures::stream::iter([Ok(patch.clone().into())]))).await?;
-    let is_done = sum_up(outcome, spent);
+    let is_done = print_summary(outcome, spent);
     match flags.apply_to.as_ref().filter(|_| !patch.is_empty()) {
         Some(dir) if is_done && may_apply => folder::apply(dir, &results.join(PATCH))?,
         Some(_) => print::note("The patch was not applied."),
@@ -289,7 +290,7 @@ async fn deliver(flags: &Flags, results: &Path, outcome: &Outcome, spent: Spent,
 }
 
 /// The job stays in the home until it has run to its end and its result has been delivered.
-async fn see_through(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -> Result<ExitCode> {
+async fn run_to_end(agent: &Arc<Agent>, job: &SavedJob, flags: &Flags, seen: i64) -> Result<ExitCode> {
     let ended = follow(agent, job, flags, seen).await;
     if job.folder.exists() {
         let (id, results) = (&job.id, agent.folder_of(&job.id));
@@ -299,7 +300,7 @@ async fn see_through(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -
     ended
 }
 
-async fn follow(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -> Result<ExitCode> {
+async fn follow(agent: &Arc<Agent>, job: &SavedJob, flags: &Flags, seen: i64) -> Result<ExitCode> {
     let stopped_by = watch(agent, &job.id, seen).await?;
     let (outcome, spent) = match (agent.outcome(&job.id).await, stopped_by) {
         // A second signal came before the job had saved its result.
@@ -319,34 +320,34 @@ async fn follow(agent: &Arc<Agent>, job: &Kept, flags: &Flags, seen: i64) -> Res
 
 async fn start(client: &Client, home: &Home, settings: Settings, args: &Args) -> Result<ExitCode> {
     let (id, flags) = (new_job_id(), args.flags()?);
-    let draft = kept::draft(home, &id)?;
+    let draft = saved_job::draft(home, &id)?;
     let agent = flags.open_agent(client, home, settings, draft.path())?;
     let archive = args.job.dir.as_deref().map(|dir| folder::pack(dir, home.root(), agent.draft()?)).transpose()?;
     agent.schedule(&id, Owner::Agent, &args.spec(), archive).await.map_err(|failure| anyhow!(failure.message))?;
     // These would otherwise fail only after a long wait, or at the job's end.
     client.caller().await?;
-    args.job.apply.then(folder::needs_git).transpose()?;
+    args.job.apply.then(folder::require_git).transpose()?;
     if let Some(out) = &flags.out {
         fs::create_dir(out).with_context(|| format!("can't make the folder {}", out.display()))?;
     }
-    let job = Kept::new(id, draft, &flags)?;
+    let job = SavedJob::new(id, draft, &flags)?;
     print::note(format_args!("Started {}.", job.id));
-    see_through(&agent, &job, &flags, 0).await
+    run_to_end(&agent, &job, &flags, 0).await
 }
 
 pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
     let home = Home::at(sandtree_client::home()?)?;
     let settings = Configuration::load(&home.config_file())?.agent;
-    kept::remove_old(&home, settings.keep_days.get());
+    saved_job::remove_old(&home, settings.keep_days.get());
     if let Some(id) = &args.discard {
-        let job = Kept::find(&home, id)?;
+        let job = SavedJob::find(&home, id)?;
         // It needs no model, and so no key.
-        let staff = Staff::new(&Settings::default(), home.root())?;
-        Agent::open(client.clone(), &settings, staff, job.folder.clone(), false)?.discard(id).await?;
+        let models = Models::new(&Settings::default(), home.root())?;
+        Agent::open(client.clone(), &settings, models, job.folder.clone(), false)?.discard(id).await?;
         return job.remove().map(|()| ExitCode::SUCCESS);
     }
     let Some(id) = &args.resume else { return start(client, &home, settings, &args).await };
-    let job = Kept::find(&home, id)?;
+    let job = SavedJob::find(&home, id)?;
     let mut flags = job.flags()?;
     if args.model.model.is_some() {
         flags.model = args.model;
@@ -354,5 +355,5 @@ pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
     let agent = flags.open_agent(client, &home, settings, &job.folder)?;
     let seen = agent.resume(id).await?;
     job.save(&flags)?;
-    see_through(&agent, &job, &flags, seen).await
+    run_to_end(&agent, &job, &flags, seen).await
 }

@@ -36,7 +36,7 @@ impl Syntax {
     }
 
     /// An empty line twice over ends any cell, should this guess wrongly.
-    pub fn is_whole(&self, text: &str) -> bool {
+    pub fn is_complete(&self, text: &str) -> bool {
         if text.trim().is_empty() || text.starts_with(':') || text.ends_with("\n\n") {
             return true;
         }
@@ -92,7 +92,7 @@ impl Highlighter for Syntax {
 
 impl Validator for Syntax {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
-        Ok(if self.is_whole(context.input()) { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
+        Ok(if self.is_complete(context.input()) { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }
 
@@ -123,7 +123,10 @@ mod tests {
             ("go", "package main", "\nfunc main() {}"),
         ] {
             let syntax = Syntax(named(language).unwrap());
-            assert!(!syntax.is_whole(unfinished) && syntax.is_whole(&format!("{unfinished}{rest}")), "{unfinished}");
+            assert!(
+                !syntax.is_complete(unfinished) && syntax.is_complete(&format!("{unfinished}{rest}")),
+                "{unfinished}"
+            );
         }
     }
 

@@ -9,12 +9,12 @@ mod show;
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use sandtree_client::{Client, CreateOptions, ExpiryAction, Network, Sandbox, proto};
+use sandtree_client::{Client, CreateOptions, ExpiryAction, Network, Sandbox};
 
-use crate::{args, build, failure, print, signals::Stops};
+use crate::{args, build, failure, print, signals::StopSignals};
 
 /// How long a sandbox of ours runs unused, as it does if this process sleeps or is killed.
-const LEFT_FOR: Duration = Duration::from_secs(3600);
+const IDLE_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -44,7 +44,7 @@ pub enum Contexts {
 
 /// Where code runs.
 #[derive(clap::Args)]
-struct Place {
+struct CellArgs {
     /// python, javascript, typescript, bash, sql, go, rust, java or cpp
     #[arg(long, value_name = "NAME", value_parser = languages::named)]
     language: Option<&'static languages::Language>,
@@ -74,7 +74,7 @@ struct Place {
     out: std::path::PathBuf,
 }
 
-impl Place {
+impl CellArgs {
     fn cell(&self, code: String, language: &str) -> sandtree_client::CodeOptions {
         let cell = sandtree_client::CodeOptions::new(code).language(language).timeout(self.timeout);
         let cell = cell.context(self.context.clone().unwrap_or_default());
@@ -82,24 +82,24 @@ impl Place {
     }
 
     /// Runs `work` in the named sandbox, or else in a fresh one that is removed afterwards.
-    async fn visit(
+    async fn with_sandbox(
         &self,
         client: &Client,
         template: &str,
-        work: impl AsyncFnOnce(&Sandbox, &mut Stops) -> Result<ExitCode>,
+        work: impl AsyncFnOnce(&Sandbox, &mut StopSignals) -> Result<ExitCode>,
     ) -> Result<ExitCode> {
         if let Some(id) = &self.sandbox {
-            return work(&client.sandbox(id), &mut Stops::catch()?).await;
+            return work(&client.sandbox(id), &mut StopSignals::catch()?).await;
         }
         let template = self.template.as_deref().unwrap_or(template);
         build::prepare(client, template).await?;
-        let options = CreateOptions::template(template).idle_time(LEFT_FOR, ExpiryAction::PauseThenDelete);
+        let options = CreateOptions::template(template).idle_time(IDLE_TIME, ExpiryAction::PauseThenDelete);
         let options = self.network.iter().cloned().fold(options, CreateOptions::network);
         // Before the create, so that no signal leaves the sandbox behind.
-        let mut stops = Stops::catch()?;
+        let mut stops = StopSignals::catch()?;
         let sandbox = client.create(self.memory.into_iter().fold(options, CreateOptions::memory_mib)).await?;
         let ended = work(&sandbox, &mut stops).await;
-        let removed = failure::unless_gone(sandbox.delete().await);
+        let removed = failure::ignore_not_found(sandbox.delete().await);
         ended.and_then(|code| Ok(removed.map(|()| code)?))
     }
 }
@@ -109,14 +109,8 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
         Command::Run(args) => return run::run(client, args).await,
         Command::Repl(args) => return repl::run(client, args).await,
         Command::Contexts(Contexts::Ls { id, json }) => {
-            let as_json = |proto::Context { name, language, cwd, busy, execution_count, pid }: &_| {
-                serde_json::json!({
-                    "name": name, "language": language, "cwd": cwd, "busy": busy,
-                    "execution_count": execution_count, "pid": pid,
-                })
-            };
             let heads = ["NAME", "LANGUAGE", "STATE", "CELLS", "FOLDER"];
-            print::listing(&client.sandbox(id).contexts().await?, json, as_json, heads, |it| {
+            print::listing(&client.sandbox(id).contexts().await?, json, heads, |it| {
                 let state = if it.busy {
                     "busy"
                 } else if it.pid == 0 {

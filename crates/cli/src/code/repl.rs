@@ -20,14 +20,14 @@ use rustyline::{
 use sandtree_client::{Client, ErrorReason, Sandbox, SnapshotOptions};
 
 use super::{
-    Place,
+    CellArgs,
     editor::{Editor, Syntax},
     languages::{self, Language},
-    show::Screen,
+    show::CellPrinter,
 };
 use crate::{
     failure, print, sandboxes,
-    signals::{self, Stops},
+    signals::{self, StopSignals},
 };
 
 const UNDO_DEPTH: usize = 100;
@@ -45,29 +45,29 @@ Ctrl-C interrupts a cell. Alt-Enter adds a line to one.";
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    place: Place,
+    cell_args: CellArgs,
 }
 
 struct Session<'a> {
     sandbox: &'a Sandbox,
-    place: &'a Place,
+    cell_args: &'a CellArgs,
     language: &'static Language,
     /// The snapshot from before each cell, and the cell's first line.
-    past: VecDeque<(String, String)>,
+    undo_stack: VecDeque<(String, String)>,
 }
 
-pub async fn run(client: &Client, Args { place }: Args) -> Result<ExitCode> {
-    let template = place.language.map_or("python", |language| language.template);
-    let work = async |sandbox: &Sandbox, stops: &mut Stops| {
-        let language = match place.language {
+pub async fn run(client: &Client, Args { cell_args }: Args) -> Result<ExitCode> {
+    let template = cell_args.language.map_or("python", |language| language.template);
+    let work = async |sandbox: &Sandbox, stops: &mut StopSignals| {
+        let language = match cell_args.language {
             Some(language) => language,
-            None => own_language(sandbox, place.context.as_deref()).await?,
+            None => own_language(sandbox, cell_args.context.as_deref()).await?,
         };
-        let mut session = Session { sandbox, place: &place, language, past: VecDeque::new() };
-        let ended = session.converse(stops).await;
-        session.forget(0).await.and(ended)
+        let mut session = Session { sandbox, cell_args: &cell_args, language, undo_stack: VecDeque::new() };
+        let ended = session.read_eval_print(stops).await;
+        session.trim_undo_stack(0).await.and(ended)
     };
-    place.visit(client, template, work).await
+    cell_args.with_sandbox(client, template, work).await
 }
 
 /// The context's language, or else the template's.
@@ -101,7 +101,7 @@ fn read_cell(history: &mut FileHistory, syntax: Syntax, is_terminal: bool) -> ru
     }
     let mut text = String::new();
     while io::stdin().read_line(&mut text)? > 0 {
-        if syntax.is_whole(text.strip_suffix('\n').unwrap_or(&text)) {
+        if syntax.is_complete(text.strip_suffix('\n').unwrap_or(&text)) {
             break;
         }
     }
@@ -109,7 +109,7 @@ fn read_cell(history: &mut FileHistory, syntax: Syntax, is_terminal: bool) -> ru
 }
 
 impl Session<'_> {
-    async fn converse(&mut self, stops: &mut Stops) -> Result<ExitCode> {
+    async fn read_eval_print(&mut self, stops: &mut StopSignals) -> Result<ExitCode> {
         let mut history = FileHistory::with_config(&editor_config()?);
         let is_terminal = io::stdin().is_terminal();
         // A session works as well with no history.
@@ -118,7 +118,7 @@ impl Session<'_> {
         if is_terminal {
             print::note(format_args!("{}; :help lists the commands", self.sandbox.id()));
         }
-        let cooked = termios::tcgetattr(io::stdin()).ok();
+        let terminal_mode = termios::tcgetattr(io::stdin()).ok();
         loop {
             let syntax = Syntax(self.language);
             let mut reading =
@@ -127,13 +127,13 @@ impl Session<'_> {
             (read, history) = loop {
                 tokio::select! {
                     read = &mut reading => break read?,
-                    () = tokio::time::sleep(TOUCH_EVERY), if self.place.sandbox.is_none() => drop(self.sandbox.files().stat("/").await),
+                    () = tokio::time::sleep(TOUCH_EVERY), if self.cell_args.sandbox.is_none() => drop(self.sandbox.files().stat("/").await),
                     signal = stops.next() => {
                         // A Ctrl-C that came too late for its cell.
                         if signal == SIGINT && is_terminal {
                             continue;
                         }
-                        let _ = cooked.map(|cooked| termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &cooked));
+                        let _ = terminal_mode.map(|terminal_mode| termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &terminal_mode));
                         return Ok(signals::exit_code(signal));
                     }
                 }
@@ -149,7 +149,7 @@ impl Session<'_> {
             let done = match text.split_whitespace().collect::<Vec<_>>()[..] {
                 [] => Ok(()),
                 [":quit" | ":q"] => return Ok(ExitCode::SUCCESS),
-                ref words if text.starts_with(':') => self.obey(words).await,
+                ref words if text.starts_with(':') => self.run_command(words).await,
                 _ => self.run_cell(&text, stops, &mut signal).await,
             };
             if let Some(signal) = signal.filter(|&signal| signal != SIGINT || !is_terminal) {
@@ -166,12 +166,13 @@ impl Session<'_> {
         }
     }
 
-    async fn run_cell(&mut self, code: &str, stops: &mut Stops, signal: &mut Option<i32>) -> Result<()> {
+    async fn run_cell(&mut self, code: &str, stops: &mut StopSignals, signal: &mut Option<i32>) -> Result<()> {
         let before = self.sandbox.snapshot(SnapshotOptions::default().temporary()).await?;
-        self.past.push_back((before.id, code.trim().lines().next().unwrap_or_default().into()));
-        self.forget(UNDO_DEPTH).await?;
-        let screen = Screen { folder: &self.place.out, stem: "cell" };
-        let end = screen.attend(self.sandbox, self.place.cell(code.into(), self.language.name), stops, signal).await?;
+        self.undo_stack.push_back((before.id, code.trim().lines().next().unwrap_or_default().into()));
+        self.trim_undo_stack(UNDO_DEPTH).await?;
+        let printer = CellPrinter { folder: &self.cell_args.out, stem: "cell" };
+        let end =
+            printer.run(self.sandbox, self.cell_args.cell(code.into(), self.language.name), stops, signal).await?;
         if end.context_lost {
             print::note("the context's variables are gone; :undo brings them back");
         } else if end.error.is_some_and(|error| error.name == "ExitStatus") {
@@ -180,10 +181,10 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn obey(&mut self, words: &[&str]) -> Result<()> {
+    async fn run_command(&mut self, words: &[&str]) -> Result<()> {
         match words {
             [":undo"] => {
-                let Some((snapshot, line)) = self.past.back() else { bail!("there is no cell to take back") };
+                let Some((snapshot, line)) = self.undo_stack.back() else { bail!("there is no cell to take back") };
                 // It goes with the sandbox. One that has failed has no state to keep.
                 let left = match self.sandbox.snapshot(SnapshotOptions::default().temporary()).await {
                     Err(error) if error.reason() == ErrorReason::SandboxFailed => None,
@@ -191,15 +192,15 @@ impl Session<'_> {
                 };
                 let rolled_back = self.sandbox.rollback(snapshot).await?;
                 print::note(format_args!("took back {line}"));
-                left.inspect(|left| sandboxes::note_left(self.sandbox.id(), &left.id));
+                left.inspect(|left| sandboxes::note_how_to_redo(self.sandbox.id(), &left.id));
                 sandboxes::report(&rolled_back, false)?;
-                let snapshot = self.past.pop_back().unwrap_or_default().0;
-                failure::unless_gone(self.sandbox.client().delete_snapshot(&snapshot).await)?;
+                let snapshot = self.undo_stack.pop_back().unwrap_or_default().0;
+                failure::ignore_not_found(self.sandbox.client().delete_snapshot(&snapshot).await)?;
             }
             [":language" | ":lang", name] => self.language = languages::named(name).map_err(|why| anyhow!(why))?,
-            [":restart"] => {
-                drop(self.sandbox.restart_context(self.place.context.as_deref().unwrap_or(self.language.name)).await?)
-            }
+            [":restart"] => drop(
+                self.sandbox.restart_context(self.cell_args.context.as_deref().unwrap_or(self.language.name)).await?,
+            ),
             [":snapshot"] => print::line(self.sandbox.snapshot(SnapshotOptions::default()).await?.id)?,
             [":help"] => print::line(HELP)?,
             _ => bail!("there is no such command; :help lists them"),
@@ -208,9 +209,9 @@ impl Session<'_> {
     }
 
     /// Removes all but the newest `kept` snapshots.
-    async fn forget(&mut self, kept: usize) -> Result<()> {
-        for (snapshot, _) in self.past.drain(..self.past.len().saturating_sub(kept)) {
-            failure::unless_gone(self.sandbox.client().delete_snapshot(&snapshot).await)?;
+    async fn trim_undo_stack(&mut self, kept: usize) -> Result<()> {
+        for (snapshot, _) in self.undo_stack.drain(..self.undo_stack.len().saturating_sub(kept)) {
+            failure::ignore_not_found(self.sandbox.client().delete_snapshot(&snapshot).await)?;
         }
         Ok(())
     }

@@ -7,32 +7,38 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use comfy_table::{Cell, CellAlignment};
 use sandtree_client::{
     CellEvent, CellStatus, CodeOptions, Sandbox,
     proto::{self, table_value::Kind},
 };
 
-use crate::{print, signals::Stops};
+use crate::{
+    print,
+    signals::StopSignals,
+    table::{self, MAX_CELL_CHARS},
+};
 
 /// On a terminal.
 const ROWS: usize = 40;
-const WIDEST: usize = 48;
+/// Every row is as wide as the header, so even a pipe gets no more of a column's name.
+const MAX_NAME_CHARS: usize = 256;
 const PICTURES: [(&str, &str); 4] =
     [("image/png", "png"), ("image/jpeg", "jpg"), ("image/gif", "gif"), ("image/svg+xml", "svg")];
 
 /// Pictures go to `folder`, with names that start with `stem`.
-pub struct Screen<'a> {
+pub struct CellPrinter<'a> {
     pub folder: &'a Path,
     pub stem: &'a str,
 }
 
-impl Screen<'_> {
+impl CellPrinter<'_> {
     /// Runs a cell to its end. A signal, which is left in `signal`, interrupts it, and a second one gives up on it.
-    pub async fn attend(
+    pub async fn run(
         &self,
         sandbox: &Sandbox,
         options: CodeOptions,
-        stops: &mut Stops,
+        stops: &mut StopSignals,
         signal: &mut Option<i32>,
     ) -> Result<proto::CellEnd> {
         let mut cell = sandbox.stream_code(options).await?;
@@ -48,8 +54,8 @@ impl Screen<'_> {
                 }
             };
             let shown = match event {
-                CellEvent::Stdout(text) => print::stdout(safe(&text, io::stdout()).into()).await,
-                CellEvent::Stderr(text) => print::stderr(safe(&text, io::stderr()).into()).await,
+                CellEvent::Stdout(text) => print::stdout(escape_for_terminal(&text, io::stdout()).into()).await,
+                CellEvent::Stderr(text) => print::stderr(escape_for_terminal(&text, io::stderr()).into()).await,
                 CellEvent::Result(result) => self.show(result),
                 CellEvent::Ended(end) => return explain(&end).await.map(|()| end),
                 _ => Ok(()),
@@ -77,9 +83,9 @@ impl Screen<'_> {
             (Some(table), _) => print::line(draw(table, if io::stdout().is_terminal() { ROWS } else { usize::MAX })),
             // Its text only names the object that holds the markup.
             (_, Some(markup)) if result.text.is_empty() || result.text.starts_with("<IPython.") => {
-                print::line(safe(&String::from_utf8_lossy(markup), io::stdout()))
+                print::line(escape_for_terminal(&String::from_utf8_lossy(markup), io::stdout()))
             }
-            _ => print::line(safe(&result.text, io::stdout())),
+            _ => print::line(escape_for_terminal(&result.text, io::stdout())),
         }
     }
 
@@ -97,7 +103,7 @@ impl Screen<'_> {
 }
 
 /// Escaped for a terminal, and otherwise as it is.
-fn safe(text: &str, stream: impl IsTerminal) -> String {
+fn escape_for_terminal(text: &str, stream: impl IsTerminal) -> String {
     if stream.is_terminal() { print::Escaper::default().push(text.as_bytes()) } else { text.into() }
 }
 
@@ -110,7 +116,8 @@ async fn explain(end: &proto::CellEnd) -> Result<()> {
     }
     if let Some(error) = &end.error {
         if !error.traceback.is_empty() {
-            print::stderr(safe(&format!("{}\n", error.traceback.trim_end()), io::stderr()).into()).await?;
+            print::stderr(escape_for_terminal(&format!("{}\n", error.traceback.trim_end()), io::stderr()).into())
+                .await?;
         }
         // A script's exit code speaks for itself.
         if end.status() != CellStatus::Failed || error.traceback.is_empty() && error.name != "ExitStatus" {
@@ -124,35 +131,22 @@ async fn explain(end: &proto::CellEnd) -> Result<()> {
 fn draw(table: &proto::Table, most_rows: usize) -> String {
     let cut = |text: &str| {
         let text = print::escape(text);
-        if most_rows == usize::MAX || text.chars().count() <= WIDEST {
+        if most_rows == usize::MAX || text.chars().count() <= MAX_CELL_CHARS {
             return text;
         }
-        text.chars().take(WIDEST - 1).chain(['…']).collect()
+        text.chars().take(MAX_CELL_CHARS - 1).chain(['…']).collect()
     };
-    // Each cell's text, and whether it is a number.
     let cell = |value: &proto::TableValue| match &value.kind {
-        None => ("NULL".into(), false),
-        Some(Kind::Text(text)) => (cut(text), false),
-        Some(Kind::Boolean(boolean)) => (boolean.to_string(), false),
-        Some(Kind::Integer(integer)) => (integer.to_string(), true),
-        Some(Kind::Number(number)) => (format!("{number:?}"), true),
+        None => Cell::new("NULL"),
+        Some(Kind::Text(text)) => Cell::new(cut(text)),
+        Some(Kind::Boolean(boolean)) => Cell::new(boolean),
+        Some(Kind::Integer(integer)) => Cell::new(integer).set_alignment(CellAlignment::Right),
+        Some(Kind::Number(number)) => Cell::new(format!("{number:?}")).set_alignment(CellAlignment::Right),
     };
-    let head: Vec<(String, bool)> = table.columns.iter().map(|name| (cut(name), false)).collect();
+    let head: Vec<_> = table.columns.iter().map(|name| print::cut(&cut(name), MAX_NAME_CHARS)).collect();
     let body: Vec<Vec<_>> =
         table.rows.iter().take(most_rows).map(|row| row.values.iter().map(cell).collect()).collect();
-    let width = |column: usize| {
-        let cells = body.iter().chain([&head]).filter_map(|row| row.get(column));
-        cells.map(|(text, _)| text.chars().count()).max().unwrap_or(0).min(WIDEST)
-    };
-    let widths: Vec<_> = (0..head.len()).map(width).collect();
-    let line = |row: &Vec<(String, bool)>| {
-        let pad = |((text, is_number), &width): (&(String, bool), _)| {
-            if *is_number { format!("{text:>width$}") } else { format!("{text:width$}") }
-        };
-        row.iter().zip(&widths).map(pad).collect::<Vec<_>>().join(" │ ").trim_end().to_owned()
-    };
-    let rule = widths.iter().map(|&width| "─".repeat(width)).collect::<Vec<_>>().join("─┼─");
-    let mut lines: Vec<_> = [line(&head), rule].into_iter().chain(body.iter().map(line)).collect();
+    let mut lines = table::ruled(&head, &body);
     if (body.len() as u64, head.len() as u64) != (table.total_rows, table.total_columns) {
         lines.push(format!("(of {} rows and {} columns)", table.total_rows, table.total_columns));
     }
@@ -177,8 +171,8 @@ mod tests {
     #[test]
     fn a_picture_replaces_no_file() {
         let folder = tempfile::tempdir().unwrap();
-        let screen = Screen { folder: folder.path(), stem: "plot" };
-        let [first, second] = [b"1", b"2"].map(|bytes| screen.save(bytes, "png").unwrap());
+        let printer = CellPrinter { folder: folder.path(), stem: "plot" };
+        let [first, second] = [b"1", b"2"].map(|bytes| printer.save(bytes, "png").unwrap());
         assert_eq!((fs::read(first).unwrap(), second), (b"1".into(), folder.path().join("plot-2.png")));
     }
 }

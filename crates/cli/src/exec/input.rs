@@ -21,9 +21,9 @@ const QUEUED_KEYS: usize = 4096;
 
 /// Marks an error after which the command still runs, with part of its input missing.
 #[derive(Debug)]
-pub struct Failed;
+pub struct SendFailed;
 
-impl fmt::Display for Failed {
+impl fmt::Display for SendFailed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("can't send standard input to the command")
     }
@@ -46,7 +46,7 @@ pub async fn forward(command: &Command, from_keyboard: bool) -> Result<()> {
             // A command that closed its input, ended or was rolled back has more to say on its output.
             let refused = failure_is_refusal(&error) || command.info().await.is_ok_and(|info| info.result.is_some());
             if !refused {
-                return Err(error).context(Failed);
+                return Err(error).context(SendFailed);
             }
         }
         pending().await

@@ -8,12 +8,12 @@ use std::{env, pin::pin, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use sandtree_client::{Client, CommandOptions};
-pub use session::{Leaving, Session, exit_code, explain, print_output};
+pub use session::{OnLeave, Session, exit_code, explain, print_output};
 pub use terminal::{TerminalMode, size as terminal_size};
 
 use crate::{
     args, print,
-    signals::{self, Stops},
+    signals::{self, StopSignals},
 };
 
 #[derive(clap::Args)]
@@ -78,7 +78,7 @@ pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     // Caught before the start, or an early Ctrl-C would leave a command running that nobody knows of.
-    let mut stops = Stops::catch()?;
+    let mut stops = StopSignals::catch()?;
     let mut start = pin!(sandbox.stream(options.lossless()));
     let (command, events) = tokio::select! {
         started = &mut start => started.map_err(explain)?,
@@ -88,6 +88,6 @@ pub async fn run(client: &Client, args: Args) -> Result<ExitCode> {
             return Ok(signals::exit_code(signal));
         }
     };
-    let session = Session { command, input: args.interactive, terminal: args.tty, leaving: Leaving::EndsCommand };
+    let session = Session { command, input: args.interactive, terminal: args.tty, on_leave: OnLeave::KillCommand };
     session.run(events, stops).await
 }

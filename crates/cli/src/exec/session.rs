@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::{input, terminal};
 use crate::{
     failure, print,
-    signals::{self, Stops},
+    signals::{self, StopSignals},
 };
 
 /// How long a command has to clean up after Ctrl-C, before it is killed.
@@ -23,19 +23,19 @@ const TIMED_OUT: u8 = 124;
 
 /// What it does to the command if we stop before it does.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Leaving {
-    EndsCommand,
-    Detaches,
+pub enum OnLeave {
+    KillCommand,
+    Detach,
 }
 
 pub struct Session {
     pub command: Command,
     pub input: bool,
     pub terminal: bool,
-    pub leaving: Leaving,
+    pub on_leave: OnLeave,
 }
 
-enum Outcome {
+enum SessionEnd {
     Ended(CommandResult),
     Signalled(i32),
     /// The user typed `~.`.
@@ -43,26 +43,26 @@ enum Outcome {
 }
 
 impl Session {
-    pub async fn run(self, events: Events, mut stops: Stops) -> Result<ExitCode> {
+    pub async fn run(self, events: Events, mut stops: StopSignals) -> Result<ExitCode> {
         // By the time this returns, the terminal is restored, and the command no longer waits for us to read.
         let outcome = self.relay(events, &mut stops).await;
         let gone = match &outcome {
-            Ok(outcome) => matches!(outcome, Outcome::Ended(_)),
+            Ok(outcome) => matches!(outcome, SessionEnd::Ended(_)),
             // The output fails only if the command or the daemon is gone. Local errors leave it running.
-            Err(error) => error.is::<sandtree_client::Error>() && !error.is::<input::Failed>(),
+            Err(error) => error.is::<sandtree_client::Error>() && !error.is::<input::SendFailed>(),
         };
-        if !gone && self.leaving == Leaving::EndsCommand {
+        if !gone && self.on_leave == OnLeave::KillCommand {
             end_command(async { self.command.kill().await.map(drop) }, &mut stops).await;
         }
         Ok(match outcome? {
-            Outcome::Ended(result) => exit_code(&result),
-            Outcome::Signalled(signal) => signals::exit_code(signal),
-            Outcome::Escaped if self.leaving == Leaving::Detaches => ExitCode::SUCCESS,
-            Outcome::Escaped => signals::exit_code(Signal::SIGHUP as i32),
+            SessionEnd::Ended(result) => exit_code(&result),
+            SessionEnd::Signalled(signal) => signals::exit_code(signal),
+            SessionEnd::Escaped if self.on_leave == OnLeave::Detach => ExitCode::SUCCESS,
+            SessionEnd::Escaped => signals::exit_code(Signal::SIGHUP as i32),
         })
     }
 
-    async fn relay(&self, events: Events, stops: &mut Stops) -> Result<Outcome> {
+    async fn relay(&self, events: Events, stops: &mut StopSignals) -> Result<SessionEnd> {
         let raw = if self.terminal && self.input { terminal::TerminalMode::raw()? } else { None };
         let mut output = pin!(print_output(events));
         let input =
@@ -73,25 +73,25 @@ impl Session {
             biased;
             signal = stops.next() => signal,
             printed = &mut output => {
-                return Ok(Outcome::Ended(printed?.result.context("the output stopped with no end")?));
+                return Ok(SessionEnd::Ended(printed?.result.context("the output stopped with no end")?));
             }
-            escaped = input => return escaped.map(|()| Outcome::Escaped),
+            escaped = input => return escaped.map(|()| SessionEnd::Escaped),
             failed = resizes => match failed? {},
         };
-        if self.leaving == Leaving::EndsCommand {
+        if self.on_leave == OnLeave::KillCommand {
             // It gets the signal first, as a local program would, and its last words are shown.
-            let last_words = timeout(GRACE, async { tokio::join!(self.command.signal(signal), output) });
+            let final_output = timeout(GRACE, async { tokio::join!(self.command.signal(signal), output) });
             tokio::select! {
-                _ = last_words => {}
+                _ = final_output => {}
                 _ = stops.next() => {}
             }
         }
-        Ok(Outcome::Signalled(signal))
+        Ok(SessionEnd::Signalled(signal))
     }
 }
 
 /// Waits for `end`, unless the user insists or the daemon doesn't answer.
-pub async fn end_command(end: impl Future<Output = sandtree_client::Result<()>>, stops: &mut Stops) {
+pub async fn end_command(end: impl Future<Output = sandtree_client::Result<()>>, stops: &mut StopSignals) {
     let why = tokio::select! {
         ended = timeout(KILL_DEADLINE, end) => match ended {
             Ok(Err(error)) if error.fault() == sandtree_client::Fault::Sandtree => error.to_string(),
@@ -115,7 +115,7 @@ pub struct Printed {
 /// Copies a command's output to ours.
 pub async fn print_output(mut events: Events) -> Result<Printed> {
     let (mut printed, mut has_begun) = (Printed::default(), false);
-    let mind_the_gap = |dropped: u64, stream: &str| {
+    let note_dropped = |dropped: u64, stream: &str| {
         if dropped > 0 {
             print::note(format_args!("{dropped} bytes of {stream} were dropped here"));
         }
@@ -123,13 +123,13 @@ pub async fn print_output(mut events: Events) -> Result<Printed> {
     while let Some(event) = events.next().await.map_err(explain)? {
         match event {
             Event::Stdout(output) => {
-                mind_the_gap(output.dropped_bytes, "standard output");
+                note_dropped(output.dropped_bytes, "standard output");
                 printed.stdout_lost_middle |= has_begun && output.dropped_bytes > 0;
                 has_begun |= !output.data.is_empty();
                 print::stdout(output.data).await?;
             }
             Event::Stderr(output) => {
-                mind_the_gap(output.dropped_bytes, "standard error");
+                note_dropped(output.dropped_bytes, "standard error");
                 print::stderr(output.data).await?;
             }
             Event::Ended(command) => printed.result = command.result,
@@ -157,5 +157,5 @@ pub fn exit_code(result: &CommandResult) -> ExitCode {
         EndReason::Killed => print::note("the command was killed"),
         EndReason::Exited | EndReason::Unspecified => {}
     }
-    u8::try_from(result.exit_code).unwrap_or(failure::OURS).into()
+    u8::try_from(result.exit_code).unwrap_or(failure::OWN_FAILURE).into()
 }

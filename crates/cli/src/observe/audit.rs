@@ -16,19 +16,19 @@ pub struct Args {
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     sandbox: Option<String>,
     /// call, command, transfer or connection; repeat it for several
-    #[arg(long, value_delimiter = ',', value_parser = |text: &str| args::choice(text, json::audit_kind))]
+    #[arg(long, value_delimiter = ',', value_parser = args::choice::<AuditKind>)]
     kind: Vec<AuditKind>,
     /// ok, refused, failed or abandoned; repeat it for several
-    #[arg(long, value_delimiter = ',', value_parser = |text: &str| args::choice(text, json::audit_outcome))]
+    #[arg(long, value_delimiter = ',', value_parser = args::choice::<AuditOutcome>)]
     outcome: Vec<AuditOutcome>,
     /// Only this caller's: a token's id, jwt:SUBJECT or operator
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     subject: Option<String>,
     /// From this time, such as 2030-01-31T09:00:00Z, or this long ago, such as 10m
-    #[arg(long, value_name = "WHEN", value_parser = args::moment)]
+    #[arg(long, value_name = "WHEN", value_parser = args::time_or_ago)]
     since: Option<SystemTime>,
     /// Before this time, or this long ago
-    #[arg(long, value_name = "WHEN", value_parser = args::moment)]
+    #[arg(long, value_name = "WHEN", value_parser = args::time_or_ago)]
     until: Option<SystemTime>,
     /// Only the last N that match
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
@@ -86,7 +86,7 @@ impl Printer {
         }
         let begun = std::mem::replace(&mut self.begun, true);
         if self.json {
-            let objects: Vec<_> = entries.iter().map(|entry| print::json_line(&json::audit_entry(entry))).collect();
+            let objects: Vec<_> = entries.iter().map(|entry| print::json_line(&json::message(entry))).collect();
             return print::text(format_args!("{}\n  {}", if begun { ',' } else { '[' }, objects.join(",\n  ")));
         }
         let table = self.table(entries);
@@ -108,7 +108,7 @@ impl Printer {
             let who = [if self.tenants { entry.tenant.as_str() } else { "" }, &entry.subject];
             let outcome = match entry.kind() {
                 AuditKind::Gap => format!("{} left out", entry.left_out),
-                _ => json::audit_outcome(entry.outcome()),
+                _ => json::word(entry.outcome()),
             };
             let result = if entry.result.eq_ignore_ascii_case(&outcome) { "" } else { entry.result.as_str() };
             let bytes = match entry.kind() {
@@ -121,7 +121,7 @@ impl Printer {
                 print::time(entry.time),
                 print::joined(&who, "/"),
                 entry.sandbox_id.clone(),
-                json::audit_kind(entry.kind()),
+                json::word(entry.kind()),
                 entry.action.clone(),
                 print::joined(&[&outcome, result], ": "),
                 print::joined(&[&entry.target, &entry.detail, &bytes], " "),

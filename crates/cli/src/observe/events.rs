@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long, value_name = "K=V", value_parser = args::pair)]
     label: Vec<(String, String)>,
     /// Such as sandbox_created or command_ended; repeat it for several
-    #[arg(long, value_delimiter = ',', value_parser = |text: &str| args::choice(text, json::event_kind))]
+    #[arg(long, value_delimiter = ',', value_parser = args::choice::<EventKind>)]
     kind: Vec<EventKind>,
     /// Go on after the event that had this cursor in --json
     #[arg(long)]
@@ -44,8 +44,7 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
         for (event, number) in batch.events.iter().zip(1..) {
             // A cursor marks the end of a batch. Going on from an earlier line must repeat events, not skip them.
             let cursor = if number == batch.events.len() { &batch.cursor } else { &cursor };
-            let line =
-                if args.json { print::json_line(&json::event(event, cursor)) } else { line(event, args.all_tenants) };
+            let line = if args.json { json_line(event, cursor) } else { line(event, args.all_tenants) };
             lines.extend([&line, "\n"]);
         }
         print::stdout(lines.into()).await?;
@@ -54,8 +53,14 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
     Ok(())
 }
 
+fn json_line(event: &Event, cursor: &str) -> String {
+    let mut object = json::message(event);
+    object["cursor"] = cursor.into();
+    print::json_line(&object)
+}
+
 fn line(event: &Event, with_tenant: bool) -> String {
-    let (time, kind) = (print::time(event.time), format!("{:19}", json::event_kind(event.kind())));
+    let (time, kind) = (print::time(event.time), format!("{:19}", json::word(event.kind())));
     let tenant = if with_tenant { event.tenant.as_str() } else { "" };
     print::escape(&print::joined(&[&time, &kind, tenant, &event.sandbox_id, &event.target, &event.detail], "  "))
 }

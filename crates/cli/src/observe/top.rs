@@ -47,7 +47,7 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
     filter = if args.all_tenants { filter.all_tenants() } else { filter };
     let mut before = client.stats(filter.clone()).await?;
     if args.json {
-        return print::json(&before.stats.iter().map(json::stats).collect());
+        return print::json(&before.stats.iter().map(json::message).collect());
     }
     let mut pause = args.interval.min(FIRST_INTERVAL);
     loop {
@@ -83,7 +83,7 @@ fn table(before: &Reading, now: &Reading, with_tenants: bool) -> String {
     let rows = rows.into_iter().map(|(percent, stats)| {
         [
             print::joined(&[if with_tenants { &stats.tenant } else { "" }, &stats.sandbox_id], "/"),
-            json::sandbox_state(stats.state()),
+            json::word(stats.state()),
             percent.map(|percent| format!("{percent:.0}/{:.0}%", 100.0 * stats.cpus)).unwrap_or_default(),
             mib(stats.memory_bytes, stats.memory_limit_bytes),
             mib(stats.disk_bytes, stats.disk_limit_bytes),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use sandtree_client::{Client, UsageFilter, proto::Holding};
 
-use crate::{json, print};
+use crate::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,14 +18,28 @@ pub struct Args {
 
 pub async fn run(client: &Client, args: Args) -> Result<()> {
     let filter = if args.all_tenants { UsageFilter::default().all_tenants() } else { UsageFilter::default() };
-    let heads =
-        ["TENANT", "SANDBOXES", "MEMORY", "STORED", "HOURS", "CPU-HOURS", "GIB-HOURS", "CALLS", "SENT", "RECEIVED"];
+    let heads = [
+        "TENANT",
+        "SANDBOXES",
+        "MEMORY",
+        "STORED",
+        "RESERVED",
+        "CHARGED",
+        "HOURS",
+        "CPU-HOURS",
+        "GIB-HOURS",
+        "CALLS",
+        "SENT",
+        "RECEIVED",
+    ];
     let (bytes, hours) = (|bytes| HumanBytes(bytes).to_string(), |seconds: f64| format!("{:.3}", seconds / 3600.0));
-    print::listing(&client.usage(filter).await?, args.json, json::usage, heads, |usage| {
+    print::listing(&client.usage(filter).await?, args.json, heads, |usage| {
         [
             usage.tenant.clone(),
             holding(usage.sandboxes, |count| count.to_string()),
             holding(usage.memory_bytes, bytes),
+            bytes(usage.stored_bytes.unwrap_or_default().used.saturating_sub(usage.reserved_bytes)),
+            bytes(usage.reserved_bytes),
             holding(usage.stored_bytes, bytes),
             hours(usage.running_seconds),
             hours(usage.cpu_seconds),

@@ -6,13 +6,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::Result;
 
 use super::{
-    Pair, Problems,
+    FolderPair, Problems, concurrently,
     contents::Contents,
     listing::{self, Item},
     plan::{Conflict, Plan, Step},
     pull, push,
     scan::{Listings, Scan},
-    several,
     state::State,
     trash::Trash,
     tree::{self, Entry, Side},
@@ -20,7 +19,7 @@ use super::{
 use crate::{failure, print};
 
 pub struct Applier<'a> {
-    pub pair: &'a Pair,
+    pub pair: &'a FolderPair,
     pub scan: &'a Scan,
     pub contents: &'a Contents,
     pub state: &'a mut State,
@@ -28,7 +27,7 @@ pub struct Applier<'a> {
     pub problems: &'a mut Problems,
     pub trash: &'a mut Trash,
     /// The paths whose steps were not carried out.
-    pub held: HashSet<String>,
+    pub blocked: HashSet<String>,
     /// The paths that changed meanwhile, and need another round.
     pub stale: BTreeSet<String>,
     /// The conflict copies that the plan makes.
@@ -45,23 +44,23 @@ impl Applier<'_> {
             Conflict::Removed { .. } => None,
         });
         self.made = copies.clone().map(|(_, copy)| copy.path.clone()).collect();
-        self.carry_out(&copies.clone().map(|(_, copy)| copy).collect::<Vec<_>>()).await?;
+        self.apply_steps(&copies.clone().map(|(_, copy)| copy).collect::<Vec<_>>()).await?;
         for (path, copy) in copies {
-            if self.is_held(&copy.path) {
-                self.held.insert(path.clone());
+            if self.is_blocked(&copy.path) {
+                self.blocked.insert(path.clone());
             }
         }
-        self.carry_out(&plan.steps.iter().collect::<Vec<_>>()).await?;
-        Ok(self.account(plan))
+        self.apply_steps(&plan.steps.iter().collect::<Vec<_>>()).await?;
+        Ok(self.describe_changes(plan))
     }
 
-    async fn carry_out(&mut self, steps: &[&Step]) -> Result<()> {
+    async fn apply_steps(&mut self, steps: &[&Step]) -> Result<()> {
         self.fetch_contents(steps).await?;
-        pull::pull(self, &self.due(steps, Side::Local))?;
-        self.check_remote(&self.due(steps, Side::Remote)).await?;
-        push::push(self, &self.due(steps, Side::Remote)).await?;
+        pull::pull(self, &self.pending_steps(steps, Side::Local))?;
+        self.check_remote(&self.pending_steps(steps, Side::Remote)).await?;
+        push::push(self, &self.pending_steps(steps, Side::Remote)).await?;
         for step in steps {
-            if self.is_held(&step.path) {
+            if self.is_blocked(&step.path) {
                 continue;
             }
             // A conflict copy is new on both sides. It counts as the user's, so that no rollback removes it.
@@ -77,18 +76,18 @@ impl Applier<'_> {
         Ok(())
     }
 
-    pub fn due<'s>(&self, steps: &[&'s Step], side: Side) -> Vec<&'s Step> {
-        steps.iter().copied().filter(|step| step.changes(side) && !self.is_held(&step.path)).collect()
+    pub fn pending_steps<'s>(&self, steps: &[&'s Step], side: Side) -> Vec<&'s Step> {
+        steps.iter().copied().filter(|step| step.changes(side) && !self.is_blocked(&step.path)).collect()
     }
 
-    pub fn is_held(&self, path: &str) -> bool {
-        tree::ancestors(path).any(|path| self.held.contains(path))
+    pub fn is_blocked(&self, path: &str) -> bool {
+        tree::ancestors(path).any(|path| self.blocked.contains(path))
     }
 
     /// Fails only if the whole round should.
     pub fn record(&mut self, path: &str, result: Result<()>) -> Result<()> {
         let Err(error) = result else { return Ok(()) };
-        self.held.insert(path.into());
+        self.blocked.insert(path.into());
         let not_empty = failure::reason(&error) == sandtree_client::ErrorReason::FolderNotEmpty
             || error
                 .downcast_ref::<std::io::Error>()
@@ -98,11 +97,11 @@ impl Applier<'_> {
             self.stale.insert(path.into());
             return Ok(());
         }
-        super::tolerate(self.problems, "can't sync", path, error)
+        super::record_unless_fatal(self.problems, "can't sync", path, error)
     }
 
     pub fn mark_stale(&mut self, path: &str) {
-        self.held.insert(path.into());
+        self.blocked.insert(path.into());
         self.stale.insert(path.into());
     }
 
@@ -127,7 +126,7 @@ impl Applier<'_> {
             sources.extend(files.filter(|(hash, _)| missing.contains(hash)));
         }
         let sources: Vec<_> = sources.into_values().collect();
-        let fetched = several(&sources, |(side, path)| contents.add(pair, *side, path)).await;
+        let fetched = concurrently(&sources, |(side, path)| contents.add(pair, *side, path)).await;
         for ((side, path), fetched) in sources.into_iter().zip(fetched) {
             let (known, found) = match side {
                 Side::Local => (&mut self.state.local, &scan.local),
@@ -137,7 +136,7 @@ impl Applier<'_> {
                 known.remove(path);
             }
             if let Err(error) = fetched {
-                super::tolerate(self.problems, "can't read", path, error)?;
+                super::record_unless_fatal(self.problems, "can't read", path, error)?;
             }
         }
         for step in steps.iter().filter(|step| needed(step).is_some_and(|hash| !contents.has(hash))) {
@@ -151,7 +150,7 @@ impl Applier<'_> {
         let scanned = &self.scan.remote.items;
         let folders = push::by_folder(steps);
         let pair = self.pair;
-        let listings = several(&folders, async |(folder, _)| {
+        let listings = concurrently(&folders, async |(folder, _)| {
             let existed = folder.is_empty() || scanned.get(*folder).is_some_and(Item::is_folder);
             if existed { listing::remote(pair, folder).await } else { Ok(listing::Listing::new()) }
         })
@@ -171,9 +170,9 @@ impl Applier<'_> {
         Ok(())
     }
 
-    fn account(&self, plan: &Plan) -> Vec<String> {
+    fn describe_changes(&self, plan: &Plan) -> Vec<String> {
         let mut lines = Vec::new();
-        for step in plan.steps.iter().filter(|step| !self.is_held(&step.path)) {
+        for step in plan.steps.iter().filter(|step| !self.is_blocked(&step.path)) {
             let slash = if step.want.iter().chain(&step.local).chain(&step.remote).next().is_some_and(Entry::is_folder)
             {
                 "/"
@@ -189,14 +188,14 @@ impl Applier<'_> {
             }
         }
         lines.extend(plan.conflicts.iter().filter_map(|conflict| match conflict {
-            Conflict::BothChanged { path, loser, copy } => (!self.is_held(&copy.path)).then(|| {
+            Conflict::BothChanged { path, loser, copy } => (!self.is_blocked(&copy.path)).then(|| {
                 format!(
                     "conflict {path}: both sides changed it; the {} version is kept as {}",
                     whose(*loser),
                     copy.path
                 )
             }),
-            Conflict::Removed { path, by } => (!self.is_held(path)).then(|| {
+            Conflict::Removed { path, by } => (!self.is_blocked(path)).then(|| {
                 let (removed, changed) = if *by == Side::Local { ("here", "there") } else { ("there", "here") };
                 format!("conflict {path}: removed {removed} but changed {changed}; it is kept")
             }),

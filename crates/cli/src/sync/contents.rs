@@ -1,5 +1,5 @@
 //! Copies of files by their hash, for one round. A file is hashed as it is copied here, and only these copies are
-//! sent on, so what lands is what was planned even if the file has changed again.
+//! sent on, so what is written is what was planned even if the file has changed again.
 
 use std::{
     fs::{self, File},
@@ -13,7 +13,7 @@ use sandtree_client::ReadOptions;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::{Pair, limits::MAX_ROUND_BYTES, tree::Side};
+use super::{FolderPair, limits::MAX_ROUND_BYTES, tree::Side};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
 
@@ -33,7 +33,7 @@ impl Contents {
     }
 
     /// Copies a file in, and gives its hash.
-    pub async fn add(&self, pair: &Pair, side: Side, path: &str) -> Result<String> {
+    pub async fn add(&self, pair: &FolderPair, side: Side, path: &str) -> Result<String> {
         let (mut copy, mut hasher) = (self.temporary()?, Sha256::new());
         let mut write = |data: &[u8]| {
             self.bytes.set(self.bytes.get() + data.len() as u64);

@@ -4,17 +4,17 @@
 use std::{io::Read, path::Path};
 
 use anyhow::Result;
+use sandtree_files::rules::{self, MAX_RULES_BYTES, Rules};
 
 use super::{
-    Pair,
+    FolderPair,
     contents::Contents,
     plan::{Plan, Step},
-    rules::{self, MAX_RULES_BYTES, Rules},
     tree::{self, Entry, Side},
 };
 
 /// The paths whose steps must not be carried out. `rules` are those of the root.
-pub async fn refused(pair: &Pair, rules: &Rules, contents: &Contents, plan: &Plan) -> Result<Vec<String>> {
+pub async fn refused(pair: &FolderPair, rules: &Rules, contents: &Contents, plan: &Plan) -> Result<Vec<String>> {
     let mut refused = Vec::new();
     for step in plan.steps.iter().filter(|step| step.changes_content(Side::Local)) {
         let (path, folder) = (Path::new(&step.path), tree::split(&step.path).0);
@@ -33,7 +33,7 @@ pub async fn refused(pair: &Pair, rules: &Rules, contents: &Contents, plan: &Pla
 }
 
 /// What the step would write, or `None` if the sandbox has changed the file again.
-async fn new_text(pair: &Pair, contents: &Contents, step: &Step) -> Result<Option<Vec<u8>>> {
+async fn new_text(pair: &FolderPair, contents: &Contents, step: &Step) -> Result<Option<Vec<u8>>> {
     let mut text = Vec::new();
     if let Some(hash) = step.want.as_ref().and_then(Entry::hash) {
         if !contents.has(hash)

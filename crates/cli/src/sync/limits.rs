@@ -18,7 +18,7 @@ mod tests {
     use sandtree_client::{Client, Config, LocalFolder};
 
     use super::*;
-    use crate::sync::{Contents, Listings, Pair, Rules, Scanner};
+    use crate::sync::{Contents, FolderPair, Listings, Rules, Scanner};
 
     /// Scans a local folder with files of these sizes, and says what went wrong. The sandbox's side is known to be
     /// empty, so no call is made.
@@ -32,7 +32,7 @@ mod tests {
         let nowhere = format!("unix://{}", temp.path().join("socket").display());
         let sandbox = Client::new(Config::new(nowhere, "token")).unwrap().sandbox("sb-1");
         let (root, contents) = (LocalFolder::open(&local).unwrap(), Contents::new(home.clone()).unwrap());
-        let pair = Pair { files: sandbox.files(), sandbox, remote: "/".into(), local, home, root };
+        let pair = FolderPair { files: sandbox.files(), sandbox, remote: "/".into(), local, home, root };
         let (listings, problems) = (&mut Listings::from([Default::default()]), &mut Vec::new());
         let rules = &Rules::open(&pair.local).unwrap();
         let scanner =

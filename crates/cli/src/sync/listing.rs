@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, io, os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Result, ensure};
 use sandtree_client::proto::{FileInfo, FileKind};
 
-use super::{Pair, contents::MAX_FILE_BYTES, state::Stamp};
+use super::{FolderPair, contents::MAX_FILE_BYTES, state::Stamp};
 
 /// By name.
 pub type Listing = BTreeMap<String, Item>;
@@ -24,7 +24,7 @@ pub enum Item {
     },
     /// A pipe, socket or device, which is passed over in silence.
     Special,
-    Unfit {
+    Unsupported {
         why: &'static str,
     },
 }
@@ -36,20 +36,24 @@ impl Item {
 
     fn file(mode: u32, stamp: Stamp) -> Self {
         if stamp.size > MAX_FILE_BYTES {
-            return Self::Unfit { why: "it is larger than 1 GiB" };
+            return Self::Unsupported { why: "it is larger than 1 GiB" };
         }
         Self::File { mode: mode & 0o777, stamp }
     }
 
     fn link(target: String) -> Self {
         if target.contains(char::REPLACEMENT_CHARACTER) {
-            return Self::Unfit { why: "its target is not UTF-8" };
+            return Self::Unsupported { why: "its target is not UTF-8" };
         }
         Self::Link { target }
     }
 
     fn named(self, name: &str) -> Self {
-        if name.contains(char::REPLACEMENT_CHARACTER) { Self::Unfit { why: "its name is not UTF-8" } } else { self }
+        if name.contains(char::REPLACEMENT_CHARACTER) {
+            Self::Unsupported { why: "its name is not UTF-8" }
+        } else {
+            self
+        }
     }
 }
 
@@ -79,7 +83,7 @@ pub fn local(folder: &Path) -> io::Result<Listing> {
     Ok(listing)
 }
 
-pub async fn remote(pair: &Pair, folder: &str) -> Result<Listing> {
+pub async fn remote(pair: &FolderPair, folder: &str) -> Result<Listing> {
     pair.files.list(&pair.remote_path(folder)).await?.into_iter().map(remote_item).collect()
 }
 

@@ -15,7 +15,6 @@ mod origins;
 mod plan;
 mod pull;
 mod push;
-pub mod rules;
 mod scan;
 mod state;
 mod trash;
@@ -32,20 +31,20 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
 use sandtree_client::{Client, ErrorReason, Fault, Files, LocalFolder, Sandbox, proto::FileKind};
+use sandtree_files::rules::Rules;
 
 use self::{
     apply::Applier,
     contents::{Contents, MAX_FILE_BYTES},
     plan::Plan,
-    rules::Rules,
     scan::{Listings, Scan, Scanner},
-    state::{State, Store},
+    state::{State, StateStore},
     trash::Trash,
     tree::Entry,
     watch::Watcher,
 };
 use crate::{
-    args::{self, Remote},
+    args::{self, SandboxPath},
     failure, files, print,
 };
 
@@ -58,7 +57,7 @@ pub struct Args {
     #[arg(value_name = "DIR")]
     local: PathBuf,
     #[arg(value_name = "ID:PATH", value_parser = args::remote)]
-    remote: Remote,
+    remote: SandboxPath,
     /// Keep syncing as either side changes
     #[arg(short, long)]
     watch: bool,
@@ -68,7 +67,7 @@ pub struct Args {
 }
 
 /// The two folders.
-struct Pair {
+struct FolderPair {
     sandbox: Sandbox,
     files: Files,
     /// These three are absolute.
@@ -79,7 +78,7 @@ struct Pair {
     root: LocalFolder,
 }
 
-impl Pair {
+impl FolderPair {
     fn remote_path(&self, path: &str) -> String {
         if path.is_empty() { self.remote.clone() } else { format!("{}/{path}", self.remote.trim_end_matches('/')) }
     }
@@ -89,8 +88,8 @@ impl Pair {
 type Problems = Vec<String>;
 
 struct Syncer {
-    pair: Pair,
-    store: Store,
+    pair: FolderPair,
+    store: StateStore,
     trash: Trash,
     state: State,
     listings: Listings,
@@ -137,21 +136,21 @@ impl Syncer {
         let local = args.local.canonicalize().with_context(|| format!("can't find {shown}"))?;
         let root = LocalFolder::open(&local).with_context(|| format!("can't open the folder {shown}"))?;
         let home = sandtree_client::home()?;
-        let store = Store::open(&home, &local, sandbox.id(), &remote)?;
+        let store = StateStore::open(&home, &local, sandbox.id(), &remote)?;
         let home = home.canonicalize()?;
         ensure!(local != home && !local.starts_with(home.join("sync")), "{shown} holds Sandtree's own state");
-        let (pair, mut state) = (Pair { sandbox, files, remote, local, home, root }, store.load()?);
+        let (pair, mut state) = (FolderPair { sandbox, files, remote, local, home, root }, store.load()?);
         if missing {
             // The new folder may have been given the old one's inode.
             state.root_inode = 0;
         }
-        Rules::open(&pair.local)?.note_if_all_is_ignored();
+        note_if_all_is_ignored(&Rules::open(&pair.local)?, &pair.local);
         let (listings, problems, stale, refused) = Default::default();
         Ok(Self { pair, trash: store.trash(), store, state, listings, problems, stale, refused })
     }
 
     async fn watch(mut self) -> Result<ExitCode> {
-        let (mut watcher, mut said) = (Watcher::default(), None::<Problems>);
+        let (mut watcher, mut reported) = (Watcher::default(), None::<Problems>);
         loop {
             match watcher.prepare(&self.pair, &mut self.listings).await {
                 Err(error) if failure::reason(&error) == ErrorReason::EpochEnded => continue,
@@ -161,9 +160,9 @@ impl Syncer {
                 watcher.forget();
                 continue;
             };
-            let new = |problem: &&String| !said.as_ref().is_some_and(|said| said.contains(problem));
+            let new = |problem: &&String| !reported.as_ref().is_some_and(|reported| reported.contains(problem));
             self.problems.iter().filter(new).for_each(print::note);
-            if said.replace(self.problems.clone()).is_none() {
+            if reported.replace(self.problems.clone()).is_none() {
                 print::note("watching both sides; Ctrl-C stops");
             }
             scan.unsettled |= !self.stale.is_empty();
@@ -213,7 +212,7 @@ impl Syncer {
 
         let plan = self.plan(rules, &contents, &mut scan).await?;
         let Self { pair, state, listings, problems, trash, .. } = self;
-        let (held, stale, made, kept) = Default::default();
+        let (blocked, stale, made, kept) = Default::default();
         let mut applier = Applier {
             pair,
             scan: &scan,
@@ -222,7 +221,7 @@ impl Syncer {
             listings,
             problems,
             trash,
-            held,
+            blocked,
             stale,
             made,
             kept,
@@ -267,7 +266,7 @@ impl Syncer {
         if !base.is_empty() {
             print::note("the sandbox was rolled back, so its changes are undone here too, and yours are sent again");
         }
-        origins.spare_local_work(base, scan);
+        origins.protect_local_edits(base, scan);
         self.trash.forget_received();
         self.state.epoch = epoch;
         self.store.save(&self.state)
@@ -275,7 +274,7 @@ impl Syncer {
 
     /// Makes sure that the base still describes these two folders, and gives the sandbox's epoch.
     async fn check_roots(&mut self) -> Result<u64> {
-        let Pair { sandbox, files, local, remote, .. } = &self.pair;
+        let FolderPair { sandbox, files, local, remote, .. } = &self.pair;
         // The epoch first: the check after the scan then covers all that the round has seen.
         let epoch = sandbox.info().await?.epoch;
         let found = files::find(files, remote).await?;
@@ -286,18 +285,18 @@ impl Syncer {
         self.pair.root = LocalFolder::open(local).with_context(|| format!("can't open {}", local.display()))?;
 
         let rolled_back = epoch != self.state.epoch;
-        let doubt = match found {
+        let reset_reason = match found {
             _ if metadata.ino() != self.state.root_inode => Some("the local folder was replaced"),
             None if !rolled_back => Some("the folder is gone from the sandbox"),
             _ => None,
         };
-        if rolled_back || doubt.is_some() {
+        if rolled_back || reset_reason.is_some() {
             self.state.remote.clear();
             self.listings.clear();
         }
-        if let Some(doubt) = doubt {
+        if let Some(reset_reason) = reset_reason {
             self.state.root_inode = metadata.ino();
-            self.forget(doubt)?;
+            self.forget(reset_reason)?;
         }
         if found.is_none() {
             self.pair.files.make_folder(&self.pair.remote, None).await?;
@@ -315,20 +314,30 @@ impl Syncer {
     }
 }
 
+/// Or the user would wonder why nothing is sent.
+pub fn note_if_all_is_ignored(rules: &Rules, folder: &Path) {
+    if rules.ignore_everything() {
+        print::note(format_args!("git ignores all that is in {}, so none of it is sent", folder.display()));
+    }
+}
+
 /// Makes a call for each item, several at once, and gives the results in order.
-async fn several<'a, T, F: Future>(items: &'a [T], call: impl Fn(&'a T) -> F) -> Vec<F::Output> {
+async fn concurrently<'a, T, F: Future>(items: &'a [T], call: impl Fn(&'a T) -> F) -> Vec<F::Output> {
     stream::iter(items).map(call).buffered(CALLS_AT_ONCE).collect().await
 }
 
 /// Whether an error is about more than one path.
 fn is_fatal(error: &anyhow::Error) -> bool {
     error.downcast_ref::<sandtree_client::Error>().is_some_and(|error| match error.reason() {
-        ErrorReason::EpochEnded | ErrorReason::SandboxNotFound | ErrorReason::Unauthenticated => true,
+        ErrorReason::EpochEnded
+        | ErrorReason::SandboxNotFound
+        | ErrorReason::TenantNotFound
+        | ErrorReason::Unauthenticated => true,
         _ => error.fault() == Fault::Sandtree,
     })
 }
 
-fn tolerate(problems: &mut Problems, verb: &str, path: &str, error: anyhow::Error) -> Result<()> {
+fn record_unless_fatal(problems: &mut Problems, verb: &str, path: &str, error: anyhow::Error) -> Result<()> {
     if is_fatal(&error) {
         return Err(error);
     }

@@ -49,7 +49,7 @@ impl Origins {
 
     /// After a rollback, takes the user's work that the sandbox has lost out of `base`, so that it counts as new. The
     /// merge takes what else differs for the sandbox's changes.
-    pub fn spare_local_work(&self, base: &mut Tree, scan: &Scan) {
+    pub fn protect_local_edits(&self, base: &mut Tree, scan: &Scan) {
         base.retain(|path, entry| match (self.last.get(path), scan.remote.tree.get(path)) {
             (Some(Origin::Made), _) => true,
             (Some(Origin::Changed), Some(_)) if !self.lacks_last_edit(scan, path) => true,

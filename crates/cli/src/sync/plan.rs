@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use sandtree_guest::swap::conflict_name;
+use sandtree_files::swap::conflict_name;
 
 use super::tree::{self, Entry, Side, Tree};
 
@@ -64,7 +64,7 @@ impl Plan {
 
 /// What stays in a folder.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stays {
+enum Remaining {
     Nothing,
     OnlySkipped,
     Something,
@@ -110,15 +110,15 @@ fn three_way<T: PartialEq>(base: T, local: T, remote: T) -> Option<T> {
 }
 
 impl Planner<'_> {
-    fn folder(&mut self, path: &str) -> Stays {
+    fn folder(&mut self, path: &str) -> Remaining {
         let children = self.children.remove(path).unwrap_or_default();
-        children.into_iter().map(|child| self.merge(child)).max().unwrap_or(Stays::Nothing)
+        children.into_iter().map(|child| self.merge(child)).max().unwrap_or(Remaining::Nothing)
     }
 
-    fn merge(&mut self, path: &str) -> Stays {
+    fn merge(&mut self, path: &str) -> Remaining {
         let (base, local, remote) = (self.base.get(path), self.local.get(path), self.remote.get(path));
         if [local, remote].contains(&Some(&Entry::Skipped)) {
-            return Stays::OnlySkipped;
+            return Remaining::OnlySkipped;
         }
         let inside = self.folder(path);
         let mut want = match three_way(base, local, remote) {
@@ -126,20 +126,20 @@ impl Planner<'_> {
             None => self.resolve(path, base, local, remote),
         };
         let folder = [local, remote].into_iter().flatten().find(|entry| entry.is_folder());
-        if inside != Stays::Nothing && !want.as_ref().is_some_and(Entry::is_folder) {
+        if inside != Remaining::Nothing && !want.as_ref().is_some_and(Entry::is_folder) {
             match want {
                 // The folder lingers around its ignored files, and doesn't come back on the side that removed it.
-                None if inside == Stays::OnlySkipped => return inside,
+                None if inside == Remaining::OnlySkipped => return inside,
                 None => {}
                 Some(file) => self.set_aside(path, if local == folder { Side::Remote } else { Side::Local }, file),
             }
             want = folder.cloned();
         }
-        let stays = if want.is_some() { Stays::Something } else { Stays::Nothing };
+        let remaining = if want.is_some() { Remaining::Something } else { Remaining::Nothing };
         if local != want.as_ref() || remote != want.as_ref() || base != want.as_ref() {
             self.plan.steps.push(Step { path: path.into(), local: local.cloned(), remote: remote.cloned(), want });
         }
-        stays
+        remaining
     }
 
     /// Both sides changed the path, in different ways.

@@ -3,7 +3,7 @@
 use std::{io, os::fd::OwnedFd, path::Path};
 
 use anyhow::{Context, Result};
-use sandtree_guest::swap::{self, Displaced};
+use sandtree_files::swap::{self, Displaced};
 
 use super::{
     apply::Applier,
@@ -32,14 +32,14 @@ pub fn pull(applier: &mut Applier, steps: &[&Step]) -> Result<()> {
 }
 
 fn attempt(applier: &mut Applier, step: &Step, action: fn(&mut Applier, &Step) -> Result<()>) -> Result<()> {
-    if applier.is_held(&step.path) {
+    if applier.is_blocked(&step.path) {
         return Ok(());
     }
     let result = action(applier, step);
     applier.record(&step.path, result)
 }
 
-/// Whether the path is as the scan saw it or, if the step has `removed` that, empty. If not, the step is held.
+/// Whether the path is as the scan saw it or, if the step has `removed` that, empty. If not, the step is blocked.
 fn unchanged(applier: &mut Applier, step: &Step, removed: bool) -> Result<bool> {
     let expected = applier.scan.local.items.get(&step.path).filter(|_| !removed);
     let same = listing::local_item(&applier.pair.local.join(&step.path))?.as_ref() == expected;
@@ -56,7 +56,7 @@ fn remove(applier: &mut Applier, step: &Step) -> Result<()> {
     }
     if unchanged(applier, step, false)? {
         let (folder, name) = root.parent(path, false)?;
-        put_away(applier, step, &folder, swap::take_out(&folder, name)?)?;
+        dispose_of_old(applier, step, &folder, swap::take_out(&folder, name)?)?;
     }
     Ok(())
 }
@@ -74,18 +74,18 @@ fn put(applier: &mut Applier, step: &Step) -> Result<()> {
             io::copy(&mut applier.contents.open(hash)?, &mut pending.file())?;
             // Or after a power cut, an empty file would pass for a local edit.
             pending.file().sync_data()?;
-            pending.land(*mode)?;
+            pending.persist(*mode)?;
         }
         Some(Entry::Skipped) | None => return Ok(()),
     }
-    let may_land = unchanged(applier, step, step.removes(Side::Local));
-    if !matches!(may_land, Ok(true)) {
+    let may_replace = unchanged(applier, step, step.removes(Side::Local));
+    if !matches!(may_replace, Ok(true)) {
         root.remove_file(&new)?;
-        return may_land.map(drop);
+        return may_replace.map(drop);
     }
     let (folder, name) = root.parent(path, false)?;
     if let Some(old) = swap::swap_in(&folder, &new_name, name)? {
-        put_away(applier, step, &folder, old)?;
+        dispose_of_old(applier, step, &folder, old)?;
     }
     if let Some(hash) = step.want.as_ref().and_then(Entry::hash).filter(|_| step.changes_content(Side::Local)) {
         applier.trash.note_received(&step.path, hash);
@@ -94,7 +94,7 @@ fn put(applier: &mut Applier, step: &Step) -> Result<()> {
 }
 
 /// What a step has replaced or removed goes to the trash if it is as the scan saw it, and else stays as a conflict.
-fn put_away(applier: &mut Applier, step: &Step, folder: &OwnedFd, old: Displaced) -> Result<()> {
+fn dispose_of_old(applier: &mut Applier, step: &Step, folder: &OwnedFd, old: Displaced) -> Result<()> {
     if !old.is_as_expected(&step.local.as_ref().map(Entry::fingerprint).unwrap_or_default()) {
         let copy = tree::join(tree::split(&step.path).0, &old.keep()?);
         applier.note_kept(&step.path, Side::Local, copy);

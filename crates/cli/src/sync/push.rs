@@ -2,20 +2,22 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, BufWriter, Seek, Write},
+    io::{BufWriter, Seek, Write},
 };
 
 use anyhow::Result;
 use sandtree_client::ErrorReason;
-use sandtree_guest::swap::{EXPECTED_KEY, conflict_name};
-use tar::{Builder, EntryType, Header};
+use sandtree_files::{
+    archive::{self, Content},
+    swap::{EXPECTED_KEY, conflict_name},
+};
+use tar::Builder;
 
 use super::{
     apply::Applier,
-    is_fatal,
+    concurrently, is_fatal,
     listing::{self, Item},
     plan::Step,
-    several,
     state::now_seconds,
     tree::{self, Entry, Side},
 };
@@ -35,7 +37,7 @@ pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
         .await?;
     }
 
-    let (modes, new): (Vec<_>, Vec<_>) = (applier.due(steps, Side::Remote).into_iter())
+    let (modes, new): (Vec<_>, Vec<_>) = (applier.pending_steps(steps, Side::Remote).into_iter())
         .filter(|step| step.want.is_some())
         .partition(|step| step.changes_only_mode(Side::Remote));
     for level in by_depth(modes).into_values() {
@@ -46,37 +48,37 @@ pub async fn push(applier: &mut Applier<'_>, steps: &[&Step]) -> Result<()> {
         .await?;
     }
 
-    let (new, now) = (applier.due(&new, Side::Remote), now_seconds());
+    let (new, now) = (applier.pending_steps(&new, Side::Remote), now_seconds());
     match upload(applier, &new, now).await {
         Ok(()) => {}
         Err(error) if is_fatal(&error) => return Err(error),
         // One bad path must not hold up the others for ever, so find out which it is.
         Err(error) => {
             if failure::reason(&error) == ErrorReason::NoSpace {
-                hold_new_files(applier, &new, &error);
+                block_new_files(applier, &new, &error);
             }
             for level in by_depth(new.iter().copied()).into_values() {
                 each(applier, &level, async |applier, step| upload(applier, &[step], now).await).await?;
             }
         }
     }
-    review(applier, &applier.due(steps, Side::Remote), now).await
+    check_after_push(applier, &applier.pending_steps(steps, Side::Remote), now).await
 }
 
 /// Sent one by one, they would fill the sandbox's disk. The edits of files that it has are still sent.
-fn hold_new_files(applier: &mut Applier, steps: &[&Step], error: &anyhow::Error) {
+fn block_new_files(applier: &mut Applier, steps: &[&Step], error: &anyhow::Error) {
     let new: Vec<_> = steps.iter().filter(|step| step.remote.is_none()).map(|step| step.path.clone()).collect();
     if !new.is_empty() {
         applier.problems.push(format!("can't send the new files: {}", failure::causes(error)));
-        applier.held.extend(new);
+        applier.blocked.extend(new);
     }
 }
 
 /// Lists the folders that have changed, for the new files' stamps and for the versions that the sandbox kept.
-async fn review(applier: &mut Applier<'_>, steps: &[&Step], now: u64) -> Result<()> {
+async fn check_after_push(applier: &mut Applier<'_>, steps: &[&Step], now: u64) -> Result<()> {
     let (pair, scanned) = (applier.pair, &applier.scan.remote.items);
     let folders = by_folder(steps);
-    let listings = several(&folders, |(folder, _)| listing::remote(pair, folder)).await;
+    let listings = concurrently(&folders, |(folder, _)| listing::remote(pair, folder)).await;
     for ((folder, steps), listing) in folders.into_iter().zip(listings) {
         let listing = match listing {
             Err(error) if is_fatal(&error) => return Err(error),
@@ -122,8 +124,8 @@ async fn each(
     steps: &[&Step],
     call: impl AsyncFn(&Applier, &Step) -> Result<()>,
 ) -> Result<()> {
-    let steps = applier.due(steps, Side::Remote);
-    let results = several(&steps, |step| call(applier, step)).await;
+    let steps = applier.pending_steps(steps, Side::Remote);
+    let results = concurrently(&steps, |step| call(applier, step)).await;
     steps.into_iter().zip(results).try_for_each(|(step, result)| applier.record(&step.path, result))
 }
 
@@ -147,38 +149,19 @@ async fn upload(applier: &Applier<'_>, steps: &[&Step], now: u64) -> Result<()> 
     let mut file = applier.contents.temporary()?.into_file();
     let mut archive = Builder::new(BufWriter::new(&file));
     for step in steps {
-        let mut header = Header::new_gnu();
-        header.set_mode(step.want.as_ref().and_then(Entry::mode).unwrap_or(0o777));
-        header.set_mtime(modified(applier, step, now));
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_size(0);
+        let content = match &step.want {
+            Some(Entry::File { hash, .. }) => Content::File(applier.contents.open(hash)?),
+            Some(Entry::Folder { .. }) => Content::Folder,
+            Some(Entry::Link { target }) => Content::Link { target: target.as_ref() },
+            Some(Entry::Skipped) | None => continue,
+        };
         if !step.want.as_ref().is_some_and(Entry::is_folder) {
             // The new content too, since a failed archive may have left it there.
             let expected: Vec<_> = step.remote.iter().chain(&step.want).map(Entry::fingerprint).collect();
             archive.append_pax_extensions([(EXPECTED_KEY, expected.join(" ").as_bytes())])?;
         }
-        match &step.want {
-            Some(Entry::File { hash, .. }) => {
-                let content = applier.contents.open(hash)?;
-                header.set_entry_type(EntryType::Regular);
-                header.set_size(content.metadata()?.len());
-                archive.append_data(&mut header, &step.path, content)?;
-            }
-            Some(Entry::Folder { .. }) => {
-                header.set_entry_type(EntryType::Directory);
-                archive.append_data(&mut header, &step.path, io::empty())?;
-            }
-            Some(Entry::Link { target }) => {
-                header.set_entry_type(EntryType::Symlink);
-                // `append_link` tidies a short target, which would then come back as a change.
-                match header.set_link_name_literal(target) {
-                    Ok(()) => archive.append_data(&mut header, &step.path, io::empty())?,
-                    Err(_) => archive.append_link(&mut header, &step.path, target)?,
-                }
-            }
-            Some(Entry::Skipped) | None => {}
-        }
+        let mode = step.want.as_ref().and_then(Entry::mode).unwrap_or(0o777);
+        archive::append(&mut archive, step.path.as_ref(), mode, modified(applier, step, now), content)?;
     }
     archive.into_inner()?.flush()?;
     file.rewind()?;

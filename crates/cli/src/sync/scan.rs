@@ -9,14 +9,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use sandtree_client::ErrorReason;
+use sandtree_files::rules::{MAX_RULES_BYTES, Rules};
 
 use super::{
-    Pair, Problems,
+    FolderPair, Problems, concurrently,
     contents::{self, Contents},
     limits::MAX_ENTRIES,
     listing::{self, Item, Listing},
-    rules::{MAX_RULES_BYTES, Rules},
-    several,
     state::{Hashes, Stamp, State, now_seconds},
     tree::{self, Entry, Side, Tree},
 };
@@ -32,7 +31,7 @@ const SETTLED_AFTER_SECONDS: u64 = 2;
 pub type Listings = BTreeMap<String, Listing>;
 
 #[derive(Default)]
-pub struct Found {
+pub struct ScannedSide {
     pub tree: Tree,
     /// By path, as they were listed.
     pub items: BTreeMap<String, Item>,
@@ -41,8 +40,8 @@ pub struct Found {
 
 #[derive(Default)]
 pub struct Scan {
-    pub local: Found,
-    pub remote: Found,
+    pub local: ScannedSide,
+    pub remote: ScannedSide,
     /// Each local folder that was entered, as it was just before.
     pub folders: Vec<(String, Stamp)>,
     /// Whether something was too fresh to trust, or changed as it was read.
@@ -65,7 +64,7 @@ struct Entered {
 }
 
 pub struct Scanner<'a> {
-    pub pair: &'a Pair,
+    pub pair: &'a FolderPair,
     /// Those of the root.
     pub rules: &'a Rules,
     pub state: &'a State,
@@ -89,12 +88,12 @@ impl Scanner<'_> {
         while !visits.is_empty() {
             // In batches, so that the limit is checked before much more than it is in memory.
             let batch = visits.split_off(visits.len().saturating_sub(4 * super::CALLS_AT_ONCE));
-            let entered = several(&batch, |visit| self.enter(visit)).await;
+            let entered = concurrently(&batch, |visit| self.enter(visit)).await;
             for (visit, entered) in batch.into_iter().zip(entered) {
                 match entered {
                     Ok(entered) => self.record(scan, visit, entered, &mut visits),
                     Err(error) if visit.folder.is_empty() => return Err(error),
-                    Err(error) => self.give_up(scan, &visit.folder, error)?,
+                    Err(error) => self.skip_unreadable(scan, &visit.folder, error)?,
                 }
             }
             let entries = scan.local.items.len().max(scan.remote.items.len());
@@ -138,10 +137,10 @@ impl Scanner<'_> {
                 || self.pair.local.join(&path) == self.pair.home
                 || items.iter().flatten().any(ignored);
             for item in items.iter().flatten() {
-                if let (Item::Unfit { why }, false) = (item, skipped) {
+                if let (Item::Unsupported { why }, false) = (item, skipped) {
                     self.problems.push(format!("left out {path}: {why}"));
                 }
-                skipped |= matches!(item, Item::Special | Item::Unfit { .. });
+                skipped |= matches!(item, Item::Special | Item::Unsupported { .. });
             }
             for (found, item) in [&mut scan.local, &mut scan.remote].into_iter().zip(items) {
                 let Some(item) = item else { continue };
@@ -195,7 +194,7 @@ impl Scanner<'_> {
             })
             .collect();
         let (pair, contents) = (self.pair, self.contents);
-        let hashes = several(&files, async |(path, _, stamp, _)| match known.get(path) {
+        let hashes = concurrently(&files, async |(path, _, stamp, _)| match known.get(path) {
             Some((known, hash)) if known == stamp && !moved.contains(stamp) => Ok(hash.clone()),
             _ => contents.add(pair, side, path).await,
         })
@@ -214,11 +213,11 @@ impl Scanner<'_> {
                 Err(error) => failures.push((path, error)),
             }
         }
-        failures.into_iter().try_for_each(|(path, error)| self.give_up(scan, &path, error))
+        failures.into_iter().try_for_each(|(path, error)| self.skip_unreadable(scan, &path, error))
     }
 
     /// What can't be read must not look removed.
-    fn give_up(&mut self, scan: &mut Scan, path: &str, error: anyhow::Error) -> Result<()> {
+    fn skip_unreadable(&mut self, scan: &mut Scan, path: &str, error: anyhow::Error) -> Result<()> {
         for found in [&mut scan.local, &mut scan.remote] {
             found.tree.entry(path.into()).and_modify(|entry| *entry = Entry::Skipped);
         }
@@ -229,7 +228,7 @@ impl Scanner<'_> {
             self.listings.remove(tree::split(path).0);
             return Ok(());
         }
-        super::tolerate(self.problems, "left out", path, error)
+        super::record_unless_fatal(self.problems, "left out", path, error)
     }
 }
 

@@ -67,7 +67,7 @@ pub struct State {
     pub remote: Hashes,
 }
 
-pub struct Store {
+pub struct StateStore {
     folder: PathBuf,
     _lock: File,
 }
@@ -76,7 +76,7 @@ pub fn now_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-impl Store {
+impl StateStore {
     pub fn open(home: &Path, local: &Path, sandbox: &str, remote: &str) -> Result<Self> {
         let pair = [local.as_os_str().as_encoded_bytes(), sandbox.as_bytes(), remote.as_bytes()].join(&0);
         let folder = home.join("sync").join(hex::encode(&Sha256::digest(pair)[..12]));

@@ -11,7 +11,7 @@ use std::{
 
 use nix::{errno::Errno, fcntl::renameat};
 use sandtree_client::LocalFolder;
-use sandtree_guest::swap::Displaced;
+use sandtree_files::swap::Displaced;
 
 use super::{
     plan::Step,
@@ -72,7 +72,7 @@ impl Trash {
         let (mut file, copy): (File, _) = (root.open_file(&displaced)?, trash.begin_file(path)?);
         io::copy(&mut file, &mut copy.file())?;
         copy.file().sync_data()?;
-        copy.land(file.metadata()?.mode())?;
+        copy.persist(file.metadata()?.mode())?;
         root.remove_file(&displaced)
     }
 }

@@ -16,7 +16,7 @@ use sandtree_client::{
 use tokio::time::sleep;
 
 use super::{
-    Pair, is_fatal,
+    FolderPair, is_fatal,
     listing::{self, Item},
     scan::{Listings, Scan},
     state::Stamp,
@@ -38,7 +38,7 @@ pub struct Watcher {
 
 impl Watcher {
     /// Call this before each round, so that no change falls between the two.
-    pub async fn prepare(&mut self, pair: &Pair, listings: &mut Listings) -> Result<()> {
+    pub async fn prepare(&mut self, pair: &FolderPair, listings: &mut Listings) -> Result<()> {
         if self.events.is_some() {
             return Ok(());
         }
@@ -61,7 +61,7 @@ impl Watcher {
     }
 
     /// Takes the listings that are out of date away.
-    pub async fn changed(&mut self, pair: &Pair, scan: &Scan, listings: &mut Listings) {
+    pub async fn changed(&mut self, pair: &FolderPair, scan: &Scan, listings: &mut Listings) {
         let recheck = scan.unsettled || self.events.is_none();
         let remote = async {
             while let Some(events) = &mut self.events {
@@ -112,7 +112,7 @@ impl Watcher {
     }
 }
 
-async fn local_change(pair: &Pair, scan: &Scan) {
+async fn local_change(pair: &FolderPair, scan: &Scan) {
     loop {
         let started = Instant::now();
         let folder_changed = |(folder, stamp): &(String, Stamp)| {

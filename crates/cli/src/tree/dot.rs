@@ -2,7 +2,7 @@
 
 use sandtree_client::proto::Sandbox;
 
-use super::{Forest, commands, facts, standing, title};
+use super::{Forest, commands, details, sandbox_label, title};
 use crate::print;
 
 pub fn lines(forest: &Forest) -> Vec<String> {
@@ -10,24 +10,24 @@ pub fn lines(forest: &Forest) -> Vec<String> {
     for at in forest.parents_first() {
         let node = &forest.nodes[at];
         let id = text(&node.snapshot.id);
-        let label = [title(node.snapshot), facts(node.snapshot)].into_iter().chain(commands(node.snapshot));
+        let label = [title(node.snapshot), details(node.snapshot)].into_iter().chain(commands(node.snapshot));
         let label: String = label.map(|line| text(&line) + "\\l").collect();
         lines.push(format!("  \"{id}\" [label=\"{label}\"];"));
         for &child in &node.children {
             lines.push(format!("  \"{id}\" -> \"{}\";", text(&forest.nodes[child].snapshot.id)));
         }
-        for standing in &node.sandboxes {
-            lines.push(sandbox(standing));
-            lines.push(format!("  \"{id}\" -> \"{}\" [style=dashed];", text(&standing.id)));
+        for child in &node.sandboxes {
+            lines.push(sandbox(child));
+            lines.push(format!("  \"{id}\" -> \"{}\" [style=dashed];", text(&child.id)));
         }
     }
-    lines.extend(forest.loose.iter().copied().map(sandbox));
+    lines.extend(forest.unattached.iter().copied().map(sandbox));
     lines.push("}".into());
     lines
 }
 
 fn sandbox(sandbox: &Sandbox) -> String {
-    format!("  \"{}\" [shape=ellipse, label=\"{}\"];", text(&sandbox.id), text(&standing(sandbox)))
+    format!("  \"{}\" [shape=ellipse, label=\"{}\"];", text(&sandbox.id), text(&sandbox_label(sandbox)))
 }
 
 /// For use between quotes. Graphviz reads entities there, refuses a very long string, and copies two characters that

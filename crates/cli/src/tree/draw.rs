@@ -3,7 +3,7 @@
 //! A snapshot's largest branch goes on in its column, and the others are set in and drawn before it. A branch that is
 //! set in has at most half of its parent's snapshots, so a million of them need twenty levels at most.
 
-use super::{Forest, commands, facts, standing, title};
+use super::{Forest, commands, details, sandbox_label, title};
 use crate::print;
 
 pub fn lines(forest: &Forest) -> Vec<String> {
@@ -20,12 +20,12 @@ pub fn lines(forest: &Forest) -> Vec<String> {
             let node = &forest.nodes[at];
             let margin = "│ ".repeat(level);
             let lead = if branches { "│ ".repeat(level - 1) + "├─" } else { margin.clone() };
-            lines.push(format!("{lead}● {}  {}", title(node.snapshot), facts(node.snapshot)));
+            lines.push(format!("{lead}● {}  {}", title(node.snapshot), details(node.snapshot)));
             let rail = if node.children.is_empty() && node.sandboxes.is_empty() { ' ' } else { '│' };
             lines.extend(commands(node.snapshot).iter().map(|command| format!("{margin}{rail}   {command}")));
             for (count, sandbox) in (1..).zip(&node.sandboxes) {
                 let corner = if count == node.sandboxes.len() && node.children.is_empty() { '└' } else { '├' };
-                lines.push(format!("{margin}{corner}─▶ {}", standing(sandbox)));
+                lines.push(format!("{margin}{corner}─▶ {}", sandbox_label(sandbox)));
             }
             if let Some(&largest) = node.children.iter().max_by_key(|&&child| sizes[child]) {
                 stack.push((largest, level, false));
@@ -34,10 +34,12 @@ pub fn lines(forest: &Forest) -> Vec<String> {
             }
         }
     }
-    if !forest.loose.is_empty() {
+    if !forest.unattached.is_empty() {
         separate(&mut lines);
     }
-    lines.extend(forest.loose.iter().map(|sandbox| format!("▶ {}, with no snapshot above it", standing(sandbox))));
+    lines.extend(
+        forest.unattached.iter().map(|sandbox| format!("▶ {}, with no snapshot above it", sandbox_label(sandbox))),
+    );
     lines.iter().map(|line| print::escape(line)).collect()
 }
 

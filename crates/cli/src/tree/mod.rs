@@ -57,7 +57,7 @@ struct Forest<'a> {
     /// Indexes into `nodes`. A snapshot whose parent isn't listed is a root.
     roots: Vec<usize>,
     /// Those with no listed snapshot at or above them.
-    loose: Vec<&'a Sandbox>,
+    unattached: Vec<&'a Sandbox>,
 }
 
 struct Node<'a> {
@@ -70,7 +70,7 @@ impl<'a> Forest<'a> {
     fn new(snapshots: &'a [Snapshot], sandboxes: &'a [Sandbox]) -> Self {
         let places: HashMap<_, _> = snapshots.iter().enumerate().map(|(at, snapshot)| (&snapshot.id, at)).collect();
         let nodes = snapshots.iter().map(|snapshot| Node { snapshot, children: Vec::new(), sandboxes: Vec::new() });
-        let mut forest = Self { nodes: nodes.collect(), roots: Vec::new(), loose: Vec::new() };
+        let mut forest = Self { nodes: nodes.collect(), roots: Vec::new(), unattached: Vec::new() };
         for (at, snapshot) in snapshots.iter().enumerate() {
             match places.get(&snapshot.parent_id) {
                 Some(&parent) => forest.nodes[parent].children.push(at),
@@ -80,7 +80,7 @@ impl<'a> Forest<'a> {
         for sandbox in sandboxes {
             match places.get(&sandbox.nearest_snapshot_id) {
                 Some(&at) => forest.nodes[at].sandboxes.push(sandbox),
-                None => forest.loose.push(sandbox),
+                None => forest.unattached.push(sandbox),
             }
         }
         forest
@@ -97,7 +97,7 @@ impl<'a> Forest<'a> {
 
     fn json(&self) -> Value {
         let entry = |node: &Node| {
-            let mut entry = json::snapshot(node.snapshot);
+            let mut entry = json::message(node.snapshot);
             entry["sandboxes"] = node.sandboxes.iter().map(|sandbox| sandbox.id.as_str()).collect();
             entry
         };
@@ -109,22 +109,22 @@ fn title(snapshot: &Snapshot) -> String {
     if snapshot.name.is_empty() { snapshot.id.clone() } else { format!("{} ({})", snapshot.id, snapshot.name) }
 }
 
-fn facts(snapshot: &Snapshot) -> String {
-    let mut facts = vec![
+fn details(snapshot: &Snapshot) -> String {
+    let mut details = vec![
         match snapshot.kind() {
             SnapshotKind::Template => format!("template {}", snapshot.template),
-            _ => json::snapshot_kind(snapshot),
+            _ => json::word(snapshot.kind()),
         },
         HumanBytes(snapshot.memory_bytes.saturating_add(snapshot.disk_bytes)).to_string(),
     ];
-    facts.extend(snapshot.create_time.map(|time| format!("{} ago", print::age(Some(time)))));
+    details.extend(snapshot.create_time.map(|time| format!("{} ago", print::age(Some(time)))));
     if !snapshot.git_commit.is_empty() {
-        facts.push(format!("git {}", snapshot.git_commit.chars().take(10).collect::<String>()));
+        details.push(format!("git {}", snapshot.git_commit.chars().take(10).collect::<String>()));
     }
     if !snapshot.cold_only_reason.is_empty() {
-        facts.push("cold only".into());
+        details.push("cold only".into());
     }
-    facts.join(", ")
+    details.join(", ")
 }
 
 /// The last few that led to the snapshot. `--json` has all that the daemon keeps.
@@ -137,6 +137,6 @@ fn commands(snapshot: &Snapshot) -> Vec<String> {
     earlier.into_iter().chain(shown.iter().map(|command| format!("$ {}", print::cut(command, LONGEST)))).collect()
 }
 
-fn standing(sandbox: &Sandbox) -> String {
-    format!("{} {}", sandbox.id, json::state(sandbox))
+fn sandbox_label(sandbox: &Sandbox) -> String {
+    format!("{} {}", sandbox.id, json::word(sandbox.state()))
 }

@@ -22,15 +22,15 @@ fn entry(kind: EntryType, name: &str, mode: u32, body: &str) -> Vec<u8> {
 }
 
 /// `target`, beside `outside/secret`.
-struct Scene(TempDir);
+struct Fixture(TempDir);
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
-        let scene = Self(TempDir::new().unwrap());
-        fs::create_dir(scene.path("target")).unwrap();
-        fs::create_dir(scene.path("outside")).unwrap();
-        fs::write(scene.path("outside/secret"), "secret").unwrap();
-        scene
+        let fixture = Self(TempDir::new().unwrap());
+        fs::create_dir(fixture.path("target")).unwrap();
+        fs::create_dir(fixture.path("outside")).unwrap();
+        fs::write(fixture.path("outside/secret"), "secret").unwrap();
+        fixture
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -63,7 +63,7 @@ impl Scene {
 
 #[test]
 fn modes_times_and_both_kinds_of_link_are_kept() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let entries = [
         entry(Directory, "./sealed/", 0o555, ""),
         entry(Regular, "sealed/run", 0o750, "x"),
@@ -71,23 +71,23 @@ fn modes_times_and_both_kinds_of_link_are_kept() {
         entry(Link, "again", 0, "sealed/run"),
         entry(Symlink, "away", 0, "../outside//secret"),
     ];
-    scene.unpack(&entries).unwrap();
-    assert_eq!((scene.mode("target/sealed"), scene.mode("target/sealed/run")), (0o555, 0o750));
+    fixture.unpack(&entries).unwrap();
+    assert_eq!((fixture.mode("target/sealed"), fixture.mode("target/sealed/run")), (0o555, 0o750));
     let (folder, again) =
-        (scene.path("target/sealed").metadata().unwrap(), scene.path("target/again").metadata().unwrap());
+        (fixture.path("target/sealed").metadata().unwrap(), fixture.path("target/again").metadata().unwrap());
     assert_eq!((folder.mtime(), again.mtime(), again.nlink()), (1000, 1000, 2));
-    assert_eq!(fs::read_link(scene.path("target/away")).unwrap().as_os_str(), "../outside//secret");
-    fs::set_permissions(scene.path("target/sealed"), fs::Permissions::from_mode(0o755)).unwrap();
+    assert_eq!(fs::read_link(fixture.path("target/away")).unwrap().as_os_str(), "../outside//secret");
+    fs::set_permissions(fixture.path("target/sealed"), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 #[test]
 fn names_that_lead_outside_are_refused() {
-    let scene = Scene::new();
-    let absolute = scene.path("outside/new");
+    let fixture = Fixture::new();
+    let absolute = fixture.path("outside/new");
     for name in ["../outside/secret", "a/../../outside/new", "..", absolute.to_str().unwrap()] {
         for kind in [Regular, Directory, Symlink] {
             let body = if kind == Directory { "" } else { "x" };
-            assert!(matches!(scene.unpack(&[entry(kind, name, 0o777, body)]), Err(Error::Refused(_))), "{name}");
+            assert!(matches!(fixture.unpack(&[entry(kind, name, 0o777, body)]), Err(Error::Refused(_))), "{name}");
         }
     }
 }
@@ -95,14 +95,14 @@ fn names_that_lead_outside_are_refused() {
 #[test]
 fn no_link_is_followed_whether_sent_or_already_there() {
     for already_there in [false, true] {
-        let scene = Scene::new();
+        let fixture = Fixture::new();
         let mut links = [("folder", "../outside"), ("file", "../outside/secret")].to_vec();
         if already_there {
-            links.drain(..).for_each(|(name, to)| symlink(to, scene.path("target").join(name)).unwrap());
+            links.drain(..).for_each(|(name, to)| symlink(to, fixture.path("target").join(name)).unwrap());
         }
         let after_links = |last: Vec<u8>| {
             let sent = links.iter().map(|(name, to)| entry(Symlink, name, 0, to));
-            scene.unpack(&sent.chain([entry(Regular, "mine", 0o644, ""), last]).collect::<Vec<_>>())
+            fixture.unpack(&sent.chain([entry(Regular, "mine", 0o644, ""), last]).collect::<Vec<_>>())
         };
         after_links(entry(Regular, "folder/secret", 0o777, "x")).unwrap_err();
         after_links(entry(Directory, "folder/", 0o777, "")).unwrap_err();
@@ -112,52 +112,52 @@ fn no_link_is_followed_whether_sent_or_already_there() {
         after_links(entry(Link, "stolen", 0, "folder/secret")).unwrap_err();
         after_links(entry(Link, "stolen", 0, "file")).unwrap_err();
         after_links(entry(Regular, "file", 0o777, "x")).unwrap();
-        assert!(scene.path("target/file").symlink_metadata().unwrap().is_file());
+        assert!(fixture.path("target/file").symlink_metadata().unwrap().is_file());
     }
 }
 
 #[test]
 fn a_folder_cannot_become_a_link_before_its_mode_is_set() {
-    Scene::new().unpack(&[entry(Directory, "d", 0o777, ""), entry(Symlink, "d", 0, "../outside")]).unwrap_err();
+    Fixture::new().unpack(&[entry(Directory, "d", 0o777, ""), entry(Symlink, "d", 0, "../outside")]).unwrap_err();
 }
 
 #[test]
 fn a_hard_link_reaches_no_file_outside() {
-    let scene = Scene::new();
-    fs::hard_link(scene.path("outside/secret"), scene.path("target/shared")).unwrap();
-    for existing in ["../outside/secret", scene.path("outside/secret").to_str().unwrap(), "shared"] {
-        assert!(matches!(scene.unpack(&[entry(Link, "stolen", 0o777, existing)]), Err(Error::Refused(_))));
+    let fixture = Fixture::new();
+    fs::hard_link(fixture.path("outside/secret"), fixture.path("target/shared")).unwrap();
+    for existing in ["../outside/secret", fixture.path("outside/secret").to_str().unwrap(), "shared"] {
+        assert!(matches!(fixture.unpack(&[entry(Link, "stolen", 0o777, existing)]), Err(Error::Refused(_))));
     }
-    scene.unpack(&[entry(Regular, "shared", 0o777, "new")]).unwrap();
-    assert_eq!(fs::read(scene.path("target/shared")).unwrap(), b"new");
+    fixture.unpack(&[entry(Regular, "shared", 0o777, "new")]).unwrap();
+    assert_eq!(fs::read(fixture.path("target/shared")).unwrap(), b"new");
 }
 
 #[test]
 fn no_setuid_bit_device_or_pipe_is_made() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let mut entries = vec![entry(Regular, "f", 0o6755, "x"), entry(Directory, "d", 0o3755, "")];
     entries.extend([Char, Block, Fifo].map(|kind| entry(kind, "special", 0o666, "")));
-    scene.unpack(&entries).unwrap();
-    assert_eq!((scene.mode("target/f"), scene.mode("target/d"), scene.count("target")), (0o755, 0o755, 2));
+    fixture.unpack(&entries).unwrap();
+    assert_eq!((fixture.mode("target/f"), fixture.mode("target/d"), fixture.count("target")), (0o755, 0o755, 2));
 }
 
 #[test]
 fn a_file_that_is_cut_short_leaves_the_old_one() {
-    let scene = Scene::new();
-    fs::write(scene.path("target/f"), "old").unwrap();
-    unpack(&entry(Regular, "f", 0o644, "a new text")[..515], &scene.path("target")).unwrap_err();
-    assert_eq!((fs::read(scene.path("target/f")).unwrap(), scene.count("target")), (b"old".into(), 1));
+    let fixture = Fixture::new();
+    fs::write(fixture.path("target/f"), "old").unwrap();
+    unpack(&entry(Regular, "f", 0o644, "a new text")[..515], &fixture.path("target")).unwrap_err();
+    assert_eq!((fs::read(fixture.path("target/f")).unwrap(), fixture.count("target")), (b"old".into(), 1));
 }
 
 #[test]
 fn an_endless_name_is_not_read_into_memory() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let mut header = Header::new_gnu();
     header.set_entry_type(GNULongName);
     header.set_size(1 << 32);
     header.set_cksum();
     let mut name = io::repeat(b'a').take(8 << 20);
-    unpack(header.as_bytes().chain(&mut name), &scene.path("target")).unwrap_err();
+    unpack(header.as_bytes().chain(&mut name), &fixture.path("target")).unwrap_err();
     assert!(name.limit() > 4 << 20);
 }
 
@@ -168,7 +168,7 @@ fn long_name(length: usize) -> Vec<u8> {
 
 #[test]
 fn an_archive_past_a_limit_is_refused() {
-    let refusal = |entries: &[Vec<u8>]| Scene::new().unpack(entries).err().map(|error| error.to_string());
+    let refusal = |entries: &[Vec<u8>]| Fixture::new().unpack(entries).err().map(|error| error.to_string());
     let assert_limit = |limit: usize, words: &str, archive: fn(usize) -> Vec<Vec<u8>>| {
         assert_eq!(refusal(&archive(limit)), None);
         assert!(refusal(&archive(limit + 1)).unwrap().contains(words), "{words}");

@@ -23,12 +23,12 @@ use sandtree_client::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Face, Target};
+use super::{Api, Target};
 use crate::failure::{Failure, Result};
 
 const REFUSAL_WAIT: Duration = Duration::from_secs(1);
 
-pub fn routes() -> Router<Arc<Face>> {
+pub fn routes() -> Router<Arc<Api>> {
     Router::new()
         .route("/execute", post(execute))
         .route("/contexts", get(list).post(create))
@@ -85,9 +85,9 @@ struct Execute {
 }
 
 /// The client keeps the time-out, and hangs up. That interrupts the cell.
-struct Attended(Option<Cell>);
+struct InterruptOnDrop(Option<Cell>);
 
-impl Drop for Attended {
+impl Drop for InterruptOnDrop {
     fn drop(&mut self) {
         if let Some(cell) = &self.0 {
             tokio::spawn(cell.interrupt());
@@ -95,16 +95,20 @@ impl Drop for Attended {
     }
 }
 
-async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Result<Body> {
-    let context = asked.context_id.unwrap_or_default();
+async fn execute(Extension(sandbox): Target, Json(request): Json<Execute>) -> Result<Body> {
+    let context = request.context_id.unwrap_or_default();
     if !context.is_empty() && !sandbox.contexts().await?.iter().any(|it| it.name == context) {
         return Err(Failure::not_found(format!("there is no context {context:?}")));
     }
+    let options = CodeOptions::new(request.code)
+        .language(own_language(request.language))
+        .context(context)
+        .timeout(Duration::ZERO);
     let options =
-        CodeOptions::new(asked.code).language(own_language(asked.language)).context(context).timeout(Duration::ZERO);
-    let options = asked.env_vars.into_iter().flatten().fold(options, |options, (name, value)| options.env(name, value));
+        request.env_vars.into_iter().flatten().fold(options, |options, (name, value)| options.env(name, value));
     // On a task, so that a client that hangs up during the start leaves no cell running either.
-    let starting = tokio::spawn(async move { sandbox.stream_code(options).await.map(|cell| Attended(Some(cell))) });
+    let starting =
+        tokio::spawn(async move { sandbox.stream_code(options).await.map(|cell| InterruptOnDrop(Some(cell))) });
     let mut cell = starting.await.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
     // The interpreter's refusal comes first, and can still have its status. But npm's client starts the cell's own
     // time-out only with the headers.
@@ -124,7 +128,7 @@ async fn execute(Extension(sandbox): Target, Json(asked): Json<Execute>) -> Resu
     Ok(Body::from_stream(lines))
 }
 
-impl Attended {
+impl InterruptOnDrop {
     async fn lines(&mut self) -> Result<Option<String>> {
         let Some(cell) = &mut self.0 else { return Ok(None) };
         let event = cell.next().await;

@@ -19,9 +19,9 @@ use serde_json::{Value, json};
 use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 
-use super::{Face, Shared, Target};
+use super::{Api, Shared, Target};
 use crate::{
-    caller::{self, stranger},
+    caller::{self, unauthorized},
     failure::{Failure, Result},
     request::{Form, content_length},
 };
@@ -31,7 +31,7 @@ const FORM_OVERHEAD_BYTES: u64 = 16 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Place {
+pub struct FileQuery {
     path: String,
     username: String,
     signature: String,
@@ -39,7 +39,7 @@ pub struct Place {
 }
 
 /// The sandbox's disk is the limit of an upload.
-pub fn routes() -> MethodRouter<Arc<Face>> {
+pub fn routes() -> MethodRouter<Arc<Api>> {
     get(download).post(upload).layer(DefaultBodyLimit::disable())
 }
 
@@ -60,25 +60,28 @@ pub fn base_name(path: &str) -> &str {
 }
 
 pub async fn check_signature(
-    State(face): Shared,
-    Query(place): Query<Place>,
+    State(api): Shared,
+    Query(query): Query<FileQuery>,
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
     let operation = if request.method().is_safe() { "read" } else { "write" };
-    let before = format!("{}:{operation}:{}:", place.path, place.username);
-    let after = place.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-    let grant = face.grants.for_signature(&place.signature, &before, &after);
-    let grant = grant.ok_or_else(|| stranger("the signature is wrong, or its sandbox has ended"))?;
+    let before = format!("{}:{operation}:{}:", query.path, query.username);
+    let after = query.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
+    let grant = api.grants.for_signature(&query.signature, &before, &after);
+    let grant = grant.ok_or_else(|| unauthorized("the signature is wrong, or its sandbox has ended"))?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    if place.signature_expiration.is_some_and(|time| time < now) {
-        return Err(stranger("the signature has expired"));
+    if query.signature_expiration.is_some_and(|time| time < now) {
+        return Err(unauthorized("the signature has expired"));
     }
-    request.extensions_mut().insert(face.daemon.with_token(&grant.secret)?.sandbox(grant.sandbox));
+    request.extensions_mut().insert(api.daemon.with_token(&grant.secret)?.sandbox(grant.sandbox));
     Ok(next.run(request).await)
 }
 
-async fn download(Extension(sandbox): Target, Query(Place { path, username, .. }): Query<Place>) -> Result<Response> {
+async fn download(
+    Extension(sandbox): Target,
+    Query(FileQuery { path, username, .. }): Query<FileQuery>,
+) -> Result<Response> {
     let mut chunks =
         sandbox.files().user(&username).read_stream(&resolve(&path, &username), ReadOptions::default()).await?;
     // An error can still have its status.
@@ -90,7 +93,7 @@ async fn download(Extension(sandbox): Target, Query(Place { path, username, .. }
 
 async fn upload(
     Extension(sandbox): Target,
-    Query(Place { path, username, .. }): Query<Place>,
+    Query(FileQuery { path, username, .. }): Query<FileQuery>,
     request: Request,
 ) -> Result<Json<Value>> {
     if request.headers().keys().any(|name| name.as_str().starts_with("x-metadata-")) {

@@ -29,7 +29,7 @@ use crate::{
 /// Any of the calls.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Asked {
+pub struct FilesystemRequest {
     #[serde(alias = "source")]
     pub path: String,
     destination: String,
@@ -40,14 +40,15 @@ pub struct Asked {
 }
 
 pub async fn call(
-    State(face): Shared,
+    State(api): Shared,
     Extension(sandbox): Target,
     Path(method): Path<String>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response> {
     let (mut messages, user) = (Messages::new(&headers, body)?, connect::user(&headers));
-    let mut asked: Asked = if method == "WatchDir" { messages.first().await? } else { messages.whole().await? };
+    let mut asked: FilesystemRequest =
+        if method == "WatchDir" { messages.first().await? } else { messages.whole().await? };
     asked.path = resolve(&asked.path, &user);
     let (files, path) = (sandbox.files().user(&user), &asked.path[..]);
     let info = match &method[..] {
@@ -79,14 +80,12 @@ pub async fn call(
             return streaming(events, Some(json!({"keepalive": {}})));
         }
         "CreateWatcher" => {
-            return unary(
-                json!({"watcherId": face.watchers.add(sandbox.id(), watches::events(files, &asked).await?)?}),
-            );
+            return unary(json!({"watcherId": api.watchers.add(sandbox.id(), watches::events(files, &asked).await?)?}));
         }
         "GetWatcherEvents" | "RemoveWatcher" => {
             // The gateway holds watchers, so this is what checks the token.
             sandbox.info().await?;
-            let events = face.watchers.take(sandbox.id(), &asked.watcher_id, method == "RemoveWatcher")?;
+            let events = api.watchers.take(sandbox.id(), &asked.watcher_id, method == "RemoveWatcher")?;
             return unary(json!({ "events": events }));
         }
         _ => return Err(Failure::unsupported(format_args!("envd's method {method}"))),

@@ -1,7 +1,11 @@
-//! The one-sandbox tokens that this face has handed out. A signed URL and a request by host name bring none, so the
+//! The one-sandbox tokens that this API has handed out. A signed URL and a request by host name bring none, so the
 //! gateway keeps them, each in a file.
 
-use std::{collections::HashMap, fs, io, path::PathBuf, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    path::PathBuf,
+};
 
 use base64::prelude::*;
 use parking_lot::Mutex;
@@ -11,11 +15,9 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::{
-    caller::{Caller, stranger},
+    caller::{Caller, unauthorized},
     failure::{Failure, Result, unless},
 };
-
-const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
@@ -55,7 +57,7 @@ pub fn sandbox(access_token: &str) -> Option<&str> {
 
 pub fn secret<'a>(access_token: &'a str, sandbox: &str) -> Result<&'a str> {
     let own = access_token.split_once('.').filter(|(id, _)| *id == sandbox);
-    own.map(|(_, secret)| secret).ok_or_else(|| stranger("the access token is not this sandbox's"))
+    own.map(|(_, secret)| secret).ok_or_else(|| unauthorized("the access token is not this sandbox's"))
 }
 
 impl Grants {
@@ -79,7 +81,7 @@ impl Grants {
     pub async fn issue(&self, caller: &Caller, sandbox: &str, public: bool) -> Result<Grant> {
         caller.require(Role::User)?;
         if let Some(earlier) = self.find(|grant| grant.sandbox == sandbox && grant.subject == caller.who.subject) {
-            if is_good(&caller.client, &earlier).await? {
+            if is_valid(&caller.client, &earlier).await? {
                 return Ok(earlier);
             }
             self.forget(|grant| grant.secret == earlier.secret);
@@ -107,7 +109,7 @@ impl Grants {
         match own.or_else(|| self.find(|grant| grant.sandbox == sandbox && grant.public && may_be_public)) {
             Some(grant) => Ok(grant.secret),
             None if self.find(|grant| grant.sandbox == sandbox).is_some() => {
-                Err(stranger("this needs the sandbox's traffic token"))
+                Err(unauthorized("this needs the sandbox's traffic token"))
             }
             None => Err(Failure {
                 reason: ErrorReason::SandboxNotFound,
@@ -125,21 +127,21 @@ impl Grants {
         })
     }
 
-    /// Drops those of sandboxes that have ended by themselves.
-    pub async fn sweep(&self, daemon: &Client) {
-        loop {
-            tokio::time::sleep(SWEEP_EVERY).await;
-            let all: Vec<_> = self.all.lock().values().cloned().collect();
-            for grant in all {
-                if matches!(is_good(daemon, &grant).await, Ok(false)) {
-                    self.forget(|other| other.secret == grant.secret);
-                }
+    /// Drops those that the daemon refuses, and gives the sandboxes that are left with none.
+    pub async fn sweep(&self, daemon: &Client) -> HashSet<String> {
+        let (all, mut ended) = (self.all.lock().clone(), HashSet::new());
+        for grant in all.into_values() {
+            if matches!(is_valid(daemon, &grant).await, Ok(false)) {
+                self.forget(|other| other.secret == grant.secret);
+                ended.insert(grant.sandbox);
             }
         }
+        ended.retain(|sandbox| self.find(|grant| grant.sandbox == *sandbox).is_none());
+        ended
     }
 }
 
-async fn is_good(daemon: &Client, grant: &Grant) -> Result<bool> {
+async fn is_valid(daemon: &Client, grant: &Grant) -> Result<bool> {
     Ok(unless(ErrorReason::Unauthenticated, daemon.with_token(&grant.secret)?.caller().await)?.is_some())
 }
 

@@ -17,7 +17,7 @@ mod templates;
 mod uploads;
 mod watches;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Router,
@@ -28,23 +28,28 @@ use axum::{
     routing::{get, post, put},
 };
 use sandtree_client::{Client, ErrorReason, Sandbox};
+use sandtree_proxy::DaemonCredentials;
+use sandtree_service::tenants::Deletions;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tower::ServiceExt;
 
 use crate::{
-    caller::{self, header, stranger},
+    caller::{self, header, unauthorized},
     failure::{self, Failure, Result},
+    request::host,
     settings::E2bSettings,
 };
 
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
 const ENVD_PORT: u16 = 49983;
 const CODE_PORT: u16 = 49999;
 const ACCESS_TOKEN: &str = "x-access-token";
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 
-pub struct Face {
+pub struct Api {
     daemon: Client,
+    credentials: DaemonCredentials,
     settings: E2bSettings,
     scheme: &'static str,
     grants: grants::Grants,
@@ -53,13 +58,14 @@ pub struct Face {
     uploads: uploads::Uploads,
 }
 
-type Shared = State<Arc<Face>>;
+type Shared = State<Arc<Api>>;
 /// The sandbox that a call to envd or the code interpreter is for, with the caller's token.
 type Target = Extension<Sandbox>;
 
-impl Face {
+impl Api {
     pub fn open(
         daemon: Client,
+        credentials: DaemonCredentials,
         mut settings: E2bSettings,
         port: u16,
         tls: bool,
@@ -68,12 +74,24 @@ impl Face {
         if settings.domain.as_deref() == Some("localhost") {
             settings.domain = Some(format!("localhost:{port}"));
         }
-        let (grants, uploads) = (grants::Grants::open(folder.join("e2b-tokens"))?, uploads::Uploads::new(folder));
+        let (grants, uploads) = (grants::Grants::open(folder.join("e2b-tokens"))?, uploads::Uploads::open(folder)?);
         let (scheme, watchers, builds) = (if tls { "https" } else { "http" }, Default::default(), Default::default());
-        let face = Arc::new(Self { daemon, settings, scheme, grants, watchers, builds, uploads });
-        let swept = face.clone();
-        tokio::spawn(async move { swept.grants.sweep(&swept.daemon).await });
-        Ok(face)
+        Ok(Arc::new(Self { daemon, credentials, settings, scheme, grants, watchers, builds, uploads }))
+    }
+
+    /// Forgets the tokens of sandboxes that have ended by themselves or with their tenants, and their watchers.
+    pub async fn sweep_tokens(self: Arc<Self>, deletions: Deletions) {
+        let mut deleted = deletions.changes();
+        loop {
+            let _ = tokio::time::timeout(SWEEP_EVERY, deleted.changed()).await;
+            self.watchers.forget(&self.grants.sweep(&self.daemon).await);
+        }
+    }
+
+    /// Forgets those tenants' builds, and removes their uploads.
+    pub fn erase(&self, is_deleted: impl Fn(&str) -> bool) {
+        self.builds.erase(&is_deleted);
+        self.uploads.erase(&is_deleted);
     }
 
     /// The sandbox and the port that the request's headers or its host name ask for.
@@ -97,7 +115,7 @@ impl Face {
     }
 
     /// The access token opens everything. The traffic token opens the guest's own ports, and the calls on contexts.
-    async fn enter(&self, id: &str, port: u16, path: &str, headers: &HeaderMap) -> Result<Sandbox> {
+    async fn authorize(&self, id: &str, port: u16, path: &str, headers: &HeaderMap) -> Result<Sandbox> {
         // A guest's own server may use that header too.
         let is_ours = |token: &&str| matches!(port, ENVD_PORT | CODE_PORT) || grants::secret(token, id).is_ok();
         let secret = match (header(headers, ACCESS_TOKEN).filter(is_ours), port) {
@@ -112,20 +130,16 @@ impl Face {
             (None, CODE_PORT) if path.starts_with("/contexts") => {
                 self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), false)?
             }
-            (None, ENVD_PORT | CODE_PORT) => return Err(stranger("this needs the sandbox's access token")),
+            (None, ENVD_PORT | CODE_PORT) => return Err(unauthorized("this needs the sandbox's access token")),
             (None, _) => self.grants.for_traffic(id, header(headers, TRAFFIC_TOKEN), self.settings.domain.is_some())?,
         };
         Ok(self.daemon.with_token(&secret)?.sandbox(id))
     }
 }
 
-fn host(request: &Request) -> Option<&str> {
-    header(request.headers(), "host").or(request.uri().authority().map(|authority| authority.as_str()))
-}
-
 /// `others` shares the port with the API.
-pub fn router(face: Arc<Face>, others: Router) -> Router {
-    let keyed = Router::new()
+pub fn router(api: Arc<Api>, others: Router) -> Router {
+    let with_api_key = Router::new()
         .merge(sandboxes::routes())
         .merge(snapshots::routes())
         .merge(templates::routes())
@@ -133,41 +147,41 @@ pub fn router(face: Arc<Face>, others: Router) -> Router {
         .fallback(unsupported)
         .method_not_allowed_fallback(unsupported)
         .layer(middleware::from_fn(crate::json::limit))
-        .layer(middleware::from_fn_with_state(face.daemon.clone(), caller::admit))
+        .layer(middleware::from_fn_with_state(api.daemon.clone(), caller::authenticate))
         .route("/uploads/{ticket}", put(uploads::receive))
-        .layer(middleware::map_response(|response| failure::reshape(response, |failure| api_error(failure))));
+        .layer(middleware::map_response(|response| failure::format_error(response, |failure| api_error(failure))));
     let signed = Router::new()
         .route("/files", files::routes())
-        .route_layer(middleware::from_fn_with_state(face.clone(), files::check_signature));
-    let signed = signed.layer(middleware::map_response(|response| failure::reshape(response, sandbox_error)));
-    let api = keyed.merge(signed).with_state(face.clone()).merge(others);
+        .route_layer(middleware::from_fn_with_state(api.clone(), files::check_signature));
+    let signed = signed.layer(middleware::map_response(|response| failure::format_error(response, sandbox_error)));
+    let control = with_api_key.merge(signed).with_state(api.clone()).merge(others);
 
     let envd = Router::new()
         .route("/health", get(health))
         .route("/files", files::routes())
         .route("/process.Process/{method}", post(processes::call))
         .route("/filesystem.Filesystem/{method}", post(filesystem::call));
-    let [envd, code] = [envd, code::routes()].map(|routes| routes.fallback(unsupported).with_state(face.clone()));
+    let [envd, code] = [envd, code::routes()].map(|routes| routes.fallback(unsupported).with_state(api.clone()));
 
     Router::new().fallback(async move |mut request: Request| {
         let is_signed = request.uri().path() == "/files" && !request.headers().contains_key(ACCESS_TOKEN);
-        let Some((id, port)) = face.destination(&request).filter(|&(_, port)| !(is_signed && port == ENVD_PORT)) else {
-            return api.oneshot(request).await.into_response();
+        let Some((id, port)) = api.destination(&request).filter(|&(_, port)| !(is_signed && port == ENVD_PORT)) else {
+            return control.oneshot(request).await.into_response();
         };
         let (path, headers) = (request.uri().path(), request.headers());
-        let entered = face.enter(&id, port, path, headers).await;
-        let response = match (entered, port) {
+        let authorized = api.authorize(&id, port, path, headers).await;
+        let response = match (authorized, port) {
             (Err(failure), _) => failure.into_response(),
             (Ok(sandbox), ENVD_PORT | CODE_PORT) => {
                 request.extensions_mut().insert(sandbox);
                 if port == ENVD_PORT { envd } else { code }.oneshot(request).await.into_response()
             }
-            (Ok(sandbox), port) => match proxy::forward(&sandbox, port, request).await {
+            (Ok(sandbox), port) => match proxy::forward(&api.credentials, &sandbox, port, request).await {
                 Ok(guests_own) => return guests_own,
                 Err(failure) => failure.into_response(),
             },
         };
-        failure::reshape(response, sandbox_error).await
+        failure::format_error(response, sandbox_error).await
     })
 }
 
@@ -201,9 +215,9 @@ fn sandbox_error(failure: &mut Failure) -> Value {
 
 /// A body's other keys. Each asks for something that we would otherwise pass over in silence.
 #[derive(Debug, Default, Deserialize)]
-struct Rest(Map<String, Value>);
+struct UnknownOptions(Map<String, Value>);
 
-impl Rest {
+impl UnknownOptions {
     fn refuse(&self) -> Result<()> {
         let is_unset = |value: &Value| [Value::Null, json!({}), json!([]), json!("")].contains(value);
         match self.0.iter().find(|(_, value)| !is_unset(value)) {

@@ -12,7 +12,7 @@ use sandtree_client::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Rest, Shared};
+use super::{Shared, UnknownOptions};
 use crate::{
     caller::Caller,
     failure::{Failure, Result},
@@ -31,7 +31,7 @@ pub struct Rules {
     #[serde(rename = "allow_internet_access")]
     pub internet: Option<bool>,
     #[serde(flatten)]
-    rest: Rest,
+    rest: UnknownOptions,
 }
 
 impl Rules {
@@ -68,12 +68,12 @@ pub fn shown(policy: &NetworkPolicy, public: bool) -> Value {
 }
 
 pub async fn update(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Path(id): Path<String>,
     Json(rules): Json<Rules>,
 ) -> Result<StatusCode> {
-    let (policy, sandbox) = (rules.policy(&face.settings.network)?, caller.client.sandbox(id));
+    let (policy, sandbox) = (rules.policy(&api.settings.network)?, caller.client.sandbox(id));
     sandbox.update(UpdateOptions::default().network_rules(policy)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

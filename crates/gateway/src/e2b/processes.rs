@@ -61,10 +61,10 @@ struct Size {
     cols: u32,
 }
 
-/// Any call about a process that is running.
+/// Any call target a process that is running.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct About {
+struct ProcessRequest {
     process: Selector,
     pty: Terminal,
     input: Input,
@@ -84,19 +84,19 @@ struct Input {
 
 #[derive(Deserialize)]
 struct InputEvent {
-    start: Option<About>,
-    data: Option<About>,
+    start: Option<ProcessRequest>,
+    data: Option<ProcessRequest>,
 }
 
 pub async fn call(
-    State(face): Shared,
+    State(api): Shared,
     Extension(sandbox): Target,
     Path(method): Path<String>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response> {
     let (mut messages, keep_alive) = (Messages::new(&headers, body)?, Some(json!({"event": {"keepalive": {}}})));
-    let client = face
+    let client = api
         .daemon
         .with_token(grants::secret(header(&headers, super::ACCESS_TOKEN).unwrap_or_default(), sandbox.id())?)?;
     match &method[..] {
@@ -122,14 +122,14 @@ pub async fn call(
         "SendInput" | "CloseStdin" | "Update" | "SendSignal" => {}
         _ => return Err(Failure::unsupported(format_args!("envd's method {method}"))),
     }
-    let about: About = messages.whole().await?;
-    let command = find(&sandbox, &about).await?.0;
+    let target: ProcessRequest = messages.whole().await?;
+    let command = find(&sandbox, &target).await?.0;
     match &method[..] {
-        "SendInput" => feed(&client, &command, about.input).await?,
+        "SendInput" => feed(&client, &command, target.input).await?,
         "CloseStdin" => command.close_input().await?,
-        "Update" => command.resize(about.pty.size.rows, about.pty.size.cols).await?,
-        _ if about.signal == "SIGNAL_SIGKILL" || about.signal == 9 => drop(command.kill().await?),
-        _ if about.signal == "SIGNAL_SIGTERM" || about.signal == 15 => command.signal(15).await?,
+        "Update" => command.resize(target.pty.size.rows, target.pty.size.cols).await?,
+        _ if target.signal == "SIGNAL_SIGKILL" || target.signal == 9 => drop(command.kill().await?),
+        _ if target.signal == "SIGNAL_SIGTERM" || target.signal == 15 => command.signal(15).await?,
         _ => return Err(Failure::invalid("the signals are SIGTERM and SIGKILL")),
     }
     unary(json!({}))
@@ -144,8 +144,8 @@ fn shown(command: &proto::Command) -> Option<Value> {
     Some(json!({"pid": command.pid, "config": {"cmd": program, "args": arguments, "envs": env, "cwd": spec.cwd}}))
 }
 
-async fn find(sandbox: &Sandbox, about: &About) -> Result<(Command, proto::Command)> {
-    let pid = about.process.pid.ok_or_else(|| Failure::unsupported("choosing a process by anything but its pid"))?;
+async fn find(sandbox: &Sandbox, target: &ProcessRequest) -> Result<(Command, proto::Command)> {
+    let pid = target.process.pid.ok_or_else(|| Failure::unsupported("choosing a process by anything but its pid"))?;
     let found = sandbox.running_commands().await?.into_iter().find(|command| command.pid == pid);
     let found = found.ok_or_else(|| Failure::not_found(format!("no command with the pid {pid} is running")))?;
     Ok((sandbox.command(found.r#ref.as_ref().map_or("", |it| &it.command_id)).await?, found))
@@ -195,8 +195,8 @@ async fn start(
     Ok(events(command.info().await?, output))
 }
 
-async fn attach(sandbox: &Sandbox, about: About) -> Result<impl Stream<Item = Result<Value>> + use<>> {
-    let (command, info) = find(sandbox, &about).await?;
+async fn attach(sandbox: &Sandbox, target: ProcessRequest) -> Result<impl Stream<Item = Result<Value>> + use<>> {
+    let (command, info) = find(sandbox, &target).await?;
     let output = command.output(OutputOptions::default().offsets(info.stdout_bytes, info.stderr_bytes).lossless());
     Ok(events(info, output))
 }

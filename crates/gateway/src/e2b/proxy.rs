@@ -1,47 +1,46 @@
-//! HTTP and WebSockets to one of a guest's own ports.
+//! HTTP and WebSockets to one of a guest's own ports. Its server sees the host name that the caller used, as at E2B.
 
 use axum::{
     body::Body,
     extract::Request,
-    http::{HeaderValue, StatusCode, Uri, Version, header},
+    http::{HeaderMap, StatusCode},
     response::Response,
 };
-use hyper_util::rt::TokioIo;
 use sandtree_client::{ErrorReason, Sandbox};
+use sandtree_proxy::{DaemonCredentials, Policy};
 
+use super::TRAFFIC_TOKEN;
 use crate::failure::{Failure, Result, unless};
+
+struct E2bPolicy<'a>(&'a DaemonCredentials);
+
+impl Policy for E2bPolicy<'_> {
+    fn is_credential(&self, secret: &str) -> bool {
+        // An access token is a sandbox's id, a dot and a token.
+        self.0.contains(secret) || secret.split_once('.').is_some_and(|(_, token)| self.0.contains(token))
+    }
+
+    fn edit_request(&self, headers: &mut HeaderMap) {
+        headers.remove(TRAFFIC_TOKEN);
+    }
+}
 
 fn bad_gateway(why: impl ToString) -> Failure {
     Failure::new(StatusCode::BAD_GATEWAY, why)
 }
 
-pub async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<Response> {
+pub async fn forward(
+    credentials: &DaemonCredentials,
+    sandbox: &Sandbox,
+    port: u16,
+    request: Request,
+) -> Result<Response> {
     let tunnel = unless(ErrorReason::PortClosed, sandbox.connect(port).await)?;
     let tunnel =
         tunnel.ok_or_else(|| bad_gateway(format!("the sandbox is running, but its port is not open: {port}")))?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(tunnel)).await.map_err(bad_gateway)?;
-    tokio::spawn(connection.with_upgrades());
-
-    if let Some(host) = super::host(&request).and_then(|host| HeaderValue::from_str(host).ok()) {
-        request.headers_mut().insert(header::HOST, host);
+    match sandtree_proxy::forward(request, tunnel, &E2bPolicy(credentials)).await {
+        Ok(response) => Ok(response.map(Body::new)),
+        Err(error @ sandtree_proxy::Error::NoPath) => Err(Failure::invalid(error)),
+        Err(error) => Err(bad_gateway(error)),
     }
-    request.headers_mut().remove(super::TRAFFIC_TOKEN);
-    let access = crate::caller::header(request.headers(), super::ACCESS_TOKEN);
-    if access.is_some_and(|token| super::grants::secret(token, sandbox.id()).is_ok()) {
-        request.headers_mut().remove(super::ACCESS_TOKEN);
-    }
-    *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
-    *request.version_mut() = Version::HTTP_11;
-    let callers_side = hyper::upgrade::on(&mut request);
-    let mut response = sender.send_request(request).await.map_err(bad_gateway)?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let guests_side = hyper::upgrade::on(&mut response);
-        tokio::spawn(async {
-            if let Ok((caller, guest)) = tokio::try_join!(callers_side, guests_side) {
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(guest)).await;
-            }
-        });
-    }
-    Ok(response.map(Body::new))
 }

@@ -22,23 +22,23 @@ use sandtree_client::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Face, Rest, Shared, network, snapshots};
+use super::{Api, Shared, UnknownOptions, network, snapshots};
 use crate::{
     caller::{Caller, header},
     failure::{Failure, Result, unless},
 };
 
-/// Marks this face's sandboxes. Its value says whether their ports are "public" or "private".
+/// Marks this API's sandboxes. Its value says whether their ports are "public" or "private".
 pub const LABEL: &str = "sandtree.e2b";
 const ENVD_VERSION: &str = "0.6.4";
-const USUAL_SECONDS: u32 = 300;
+const DEFAULT_SECONDS: u32 = 300;
 /// For a sandbox with no lifetime, since the clients need a date.
 const NEVER: &str = "9999-01-01T00:00:00Z";
 const LISTING_KEYS: [&str; 7] = ["metadata", "state", "order", "startedAfter", "template", "nextToken", "limit"];
 
 type Reply = Result<(StatusCode, Json<Value>)>;
 
-pub fn routes() -> Router<Arc<Face>> {
+pub fn routes() -> Router<Arc<Api>> {
     let both = ["", "/v2"].into_iter().fold(Router::new(), |routes, version| {
         routes
             .route(&format!("{version}/sandboxes"), get(list).post(create))
@@ -65,7 +65,7 @@ fn is_public(sandbox: &proto::Sandbox) -> bool {
     sandbox.labels.get(LABEL).is_some_and(|ports| ports == "public")
 }
 
-impl Face {
+impl Api {
     fn show(&self, sandbox: &proto::Sandbox) -> Value {
         let (size, lifecycle) = (sandbox.size.unwrap_or_default(), sandbox.lifecycle.unwrap_or_default());
         let policy = sandbox.network.clone().unwrap_or_default();
@@ -91,7 +91,7 @@ impl Face {
         })
     }
 
-    async fn hand_over(&self, caller: &Caller, sandbox: &proto::Sandbox) -> Result<Value> {
+    async fn connection_json(&self, caller: &Caller, sandbox: &proto::Sandbox) -> Result<Value> {
         let (grant, mut shown) =
             (self.grants.issue(caller, &sandbox.id, is_public(sandbox)).await?, self.show(sandbox));
         shown["envdAccessToken"] = grant.access_token().into();
@@ -100,13 +100,13 @@ impl Face {
     }
 
     /// A sandbox that the caller would never hear of is removed.
-    async fn hand_over_new(&self, caller: &Caller, sandbox: &Sandbox, seconds: Option<u32>) -> Result<Value> {
+    async fn new_connection_json(&self, caller: &Caller, sandbox: &Sandbox, seconds: Option<u32>) -> Result<Value> {
         let handed = async {
             let info = match seconds {
                 Some(seconds) => sandbox.renew(Some(lifetime(seconds))).await?,
                 None => sandbox.info().await?,
             };
-            self.hand_over(caller, &info).await
+            self.connection_json(caller, &info).await
         };
         let handed = handed.await;
         if handed.is_err() {
@@ -146,7 +146,7 @@ struct New {
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
     #[serde(flatten)]
-    rest: Rest,
+    rest: UnknownOptions,
 }
 
 #[derive(Deserialize)]
@@ -162,15 +162,15 @@ pub fn refuse_without_memory(memory: Option<bool>) -> Result<()> {
     }
 }
 
-async fn create(State(face): Shared, caller: Caller, headers: HeaderMap, Json(new): Json<New>) -> Reply {
+async fn create(State(api): Shared, caller: Caller, headers: HeaderMap, Json(new): Json<New>) -> Reply {
     new.rest.refuse()?;
     refuse_without_memory(new.auto_pause_memory)?;
     let mut rules = new.network.unwrap_or_default();
     rules.internet = new.internet;
     let then = if new.auto_pause == Some(true) { ExpiryAction::Pause } else { ExpiryAction::Delete };
     let mut options = (snapshots::source(&caller.client, &new.template).await?)
-        .network(rules.policy(&face.settings.network)?)
-        .lifetime(lifetime(new.timeout.unwrap_or(USUAL_SECONDS)), then)
+        .network(rules.policy(&api.settings.network)?)
+        .lifetime(lifetime(new.timeout.unwrap_or(DEFAULT_SECONDS)), then)
         .cpus(new.cpu_count.unwrap_or_default().into())
         .memory_mib(new.memory_mib.unwrap_or_default())
         .request_id(request_id(&headers));
@@ -182,7 +182,7 @@ async fn create(State(face): Shared, caller: Caller, headers: HeaderMap, Json(ne
         new.metadata.into_iter().flatten().fold(options, |options, (key, value)| options.label(key, value));
     let ports = if rules.allow_public_traffic == Some(false) { "private" } else { "public" };
     let sandbox = caller.client.create(options.label(LABEL, ports)).await?;
-    Ok((StatusCode::CREATED, Json(face.hand_over_new(&caller, &sandbox, None).await?)))
+    Ok((StatusCode::CREATED, Json(api.new_connection_json(&caller, &sandbox, None).await?)))
 }
 
 #[derive(Deserialize)]
@@ -198,7 +198,7 @@ struct Listing {
 }
 
 async fn list(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Query(asked): Query<Listing>,
     Query(pairs): Query<Vec<(String, String)>>,
@@ -223,7 +223,7 @@ async fn list(
         sandbox.labels.contains_key(LABEL) && (states.is_empty() || states.contains(&state(sandbox)))
     });
     found.retain(|sandbox| asked.template.as_deref().is_none_or(|name| snapshots::own_name(name) == sandbox.template));
-    let items = found.iter().map(|sandbox| (super::page_key(sandbox.create_time, &sandbox.id), face.show(sandbox)));
+    let items = found.iter().map(|sandbox| (super::page_key(sandbox.create_time, &sandbox.id), api.show(sandbox)));
     let items = items.filter(|(key, _)| after.as_ref().is_none_or(|after| key >= after)).collect();
     super::page(items, asked.order.as_deref() != Some("asc"), asked.limit, asked.next_token.as_deref())
 }
@@ -235,13 +235,13 @@ async fn find(caller: &Caller, id: &str) -> Result<(Sandbox, proto::Sandbox)> {
     Ok((sandbox, info.ok_or_else(|| Failure::not_found(format!("there is no sandbox {id:?}")))?))
 }
 
-async fn describe(State(face): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(face.show(&find(&caller, &id).await?.1)))
+async fn describe(State(api): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
+    Ok(Json(api.show(&find(&caller, &id).await?.1)))
 }
 
-async fn kill(State(face): Shared, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
+async fn kill(State(api): Shared, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
     find(&caller, &id).await?.0.delete().await?;
-    face.grants.forget(|grant| grant.sandbox == id);
+    api.grants.forget(|grant| grant.sandbox == id);
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -256,7 +256,7 @@ struct Change {
     #[serde(rename = "requireHealthyGuest")]
     _strict: Option<bool>,
     #[serde(flatten)]
-    rest: Rest,
+    rest: UnknownOptions,
 }
 
 fn change(body: &[u8]) -> Result<Change> {
@@ -265,9 +265,9 @@ fn change(body: &[u8]) -> Result<Change> {
     change.rest.refuse().and(refuse_without_memory(change.memory)).map(|()| change)
 }
 
-async fn connect(State(face): Shared, caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Reply {
+async fn connect(State(api): Shared, caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Reply {
     let (wanted, (sandbox, mut info)) =
-        (lifetime(change(&body)?.timeout.unwrap_or(USUAL_SECONDS)), find(&caller, &id).await?);
+        (lifetime(change(&body)?.timeout.unwrap_or(DEFAULT_SECONDS)), find(&caller, &id).await?);
     // A resume would boot it without its processes, and E2B's API has no way to tell the caller.
     if info.state() == SandboxState::Failed {
         let advice = format!("`sandtree resume {}` boots it on its files", info.id);
@@ -285,7 +285,10 @@ async fn connect(State(face): Shared, caller: Caller, Path(id): Path<String>, bo
     if was_paused {
         info = sandbox.resume().await?;
     }
-    Ok((if was_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(face.hand_over(&caller, &info).await?)))
+    Ok((
+        if was_paused { StatusCode::CREATED } else { StatusCode::OK },
+        Json(api.connection_json(&caller, &info).await?),
+    ))
 }
 
 async fn set_timeout(caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Result<StatusCode> {
@@ -322,7 +325,7 @@ async fn pause(caller: Caller, Path(id): Path<String>, body: bytes::Bytes) -> Re
 }
 
 async fn fork(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Path(id): Path<String>,
     headers: HeaderMap,
@@ -333,10 +336,12 @@ async fn fork(
     for fork in
         sandbox.fork_with(change.count.unwrap_or(1), ForkOptions::default().request_id(request_id(&headers))).await?
     {
-        results.push(match face.hand_over_new(&caller, &fork, Some(change.timeout.unwrap_or(USUAL_SECONDS))).await {
-            Ok(sandbox) => json!({ "sandbox": sandbox }),
-            Err(failure) => json!({ "error": super::api_error(&failure) }),
-        });
+        results.push(
+            match api.new_connection_json(&caller, &fork, Some(change.timeout.unwrap_or(DEFAULT_SECONDS))).await {
+                Ok(sandbox) => json!({ "sandbox": sandbox }),
+                Err(failure) => json!({ "error": super::api_error(&failure) }),
+            },
+        );
     }
     Ok((StatusCode::CREATED, Json(results.into())))
 }

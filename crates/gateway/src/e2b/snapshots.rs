@@ -16,13 +16,13 @@ use sandtree_client::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Face, Rest, sandboxes};
+use super::{Api, UnknownOptions, sandboxes};
 use crate::{
     caller::Caller,
     failure::{Failure, Result},
 };
 
-pub fn routes() -> Router<Arc<Face>> {
+pub fn routes() -> Router<Arc<Api>> {
     Router::new()
         .route("/sandboxes/{id}/snapshots", post(create))
         .route("/snapshots", get(list))
@@ -79,7 +79,7 @@ struct New {
     name: Option<String>,
     memory: Option<bool>,
     #[serde(flatten)]
-    rest: Rest,
+    rest: UnknownOptions,
 }
 
 async fn create(

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    Face, Rest, Shared,
-    build::{self, Plan},
+    Api, Shared, UnknownOptions,
+    build::{self, BuildRequest},
     snapshots::{found, own_name},
 };
 use crate::{
@@ -48,9 +48,9 @@ struct Progress {
     error: Option<String>,
 }
 
-pub fn routes() -> Router<Arc<Face>> {
+pub fn routes() -> Router<Arc<Api>> {
     Router::new()
-        .route("/v3/templates", post(request))
+        .route("/v3/templates", post(create))
         .route("/templates/{name}/files/{hash}", get(upload_url))
         .route("/v2/templates/{name}/builds/{id}", post(start))
         .route("/templates/{name}/builds/{id}/status", get(status))
@@ -109,32 +109,37 @@ impl Builds {
         Ok(id)
     }
 
+    /// Those that run fail by themselves, since the daemon ends their calls.
+    pub fn erase(&self, is_deleted: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|_, build| !is_deleted(&build.tenant));
+    }
+
     fn find(&self, caller: &Caller, id: &str, least: Role) -> Result<Arc<Build>> {
         caller.require(least)?;
-        let own = self.0.lock().get(id).filter(|build| build.tenant == caller.who.tenant).cloned();
+        let own = self.0.lock().get(id).filter(|build| build.tenant == caller.tenant_key()).cloned();
         own.ok_or_else(|| Failure::not_found("there is no such build; the gateway forgets them when it restarts"))
     }
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct New {
+struct NewBuild {
     #[serde(alias = "alias")]
     name: String,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mib: Option<u32>,
     #[serde(flatten)]
-    rest: Rest,
+    rest: UnknownOptions,
 }
 
-async fn request(State(face): Shared, caller: Caller, Json(new): Json<New>) -> Result<(StatusCode, Json<Value>)> {
+async fn create(State(api): Shared, caller: Caller, Json(new): Json<NewBuild>) -> Result<(StatusCode, Json<Value>)> {
     caller.require(Role::User).and(new.rest.refuse())?;
     let name = new.name.strip_suffix(":default").unwrap_or(&new.name);
     if name.contains(':') {
         return Err(Failure::unsupported("tags on templates"));
     }
-    if super::snapshots::own_name(name) != name {
+    if own_name(name) != name {
         return Err(Failure::invalid(format!("the name {name:?} stands for one of Sandtree's templates")));
     }
     if !(1..=128).contains(&name.len()) {
@@ -145,40 +150,40 @@ async fn request(State(face): Shared, caller: Caller, Json(new): Json<New>) -> R
         memory_mib: new.memory_mib.unwrap_or_default(),
         disk_mib: 0,
     };
-    let id = face.builds.add(&caller.who.tenant, name, size)?;
+    let id = api.builds.add(&caller.tenant_key(), name, size)?;
     let shown =
         json!({"templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": []});
     Ok((StatusCode::ACCEPTED, Json(shown)))
 }
 
 async fn upload_url(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Path((_, hash)): Path<(String, String)>,
     request: Request,
 ) -> Result<(StatusCode, Json<Value>)> {
     caller.require(Role::User)?;
-    let (host, ticket) = (super::host(&request).unwrap_or_default(), face.uploads.expect(&caller.who.tenant, &hash)?);
+    let (host, ticket) = (super::host(&request).unwrap_or_default(), api.uploads.expect(&caller.tenant_key(), &hash)?);
     Ok((
         StatusCode::CREATED,
-        Json(json!({"present": false, "url": format!("{}://{host}/uploads/{ticket}", face.scheme)})),
+        Json(json!({"present": false, "url": format!("{}://{host}/uploads/{ticket}", api.scheme)})),
     ))
 }
 
 async fn start(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Path((_, id)): Path<(String, String)>,
-    Json(plan): Json<Plan>,
+    Json(request): Json<BuildRequest>,
 ) -> Result<StatusCode> {
-    let build = face.builds.find(&caller, &id, Role::User)?;
+    let build = api.builds.find(&caller, &id, Role::User)?;
     let mut progress = build.progress.lock();
     // Any other is a repeat.
     if progress.status == "waiting" {
         progress.status = "building";
         let build = build.clone();
         tokio::spawn(async move {
-            let error = build::run(&face, &caller, &build, plan).await.err().map(|failure| failure.message);
+            let error = build::run(&api, &caller, &build, request).await.err().map(|failure| failure.message);
             let mut progress = build.progress.lock();
             (progress.status, progress.since) = (if error.is_some() { "error" } else { "ready" }, Instant::now());
             progress.error = error;
@@ -195,12 +200,12 @@ struct Poll {
 }
 
 async fn status(
-    State(face): Shared,
+    State(api): Shared,
     caller: Caller,
     Path((_, id)): Path<(String, String)>,
     Query(poll): Query<Poll>,
 ) -> Result<Json<Value>> {
-    let build = face.builds.find(&caller, &id, Role::Viewer)?;
+    let build = api.builds.find(&caller, &id, Role::Viewer)?;
     let progress = build.progress.lock();
     let lines: Vec<_> = progress.lines.iter().skip(poll.logs_offset).take(PAGE_LINES).collect();
     let mut shown =
@@ -238,5 +243,8 @@ mod tests {
         assert_eq!(build.progress.lock().lines[BUILD_LOG_LINES..][..].len(), 1);
         tokio::time::sleep(BUILD_TIME).await;
         assert!(add("a").is_ok() && builds.0.lock().len() == 1);
+        let others = add("b").unwrap();
+        builds.erase(|tenant| tenant == "a");
+        assert_eq!(Vec::from_iter(builds.0.lock().keys()), [&others]);
     }
 }

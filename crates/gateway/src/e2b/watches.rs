@@ -1,6 +1,10 @@
 //! A folder's events, as a stream, or kept for a client that polls.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
@@ -9,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::filesystem::{Asked, entry};
+use super::filesystem::{FilesystemRequest, entry};
 use crate::{
     failure::{Failure, Result},
     limits::{WATCHER_EVENTS, WATCHER_IDLE, WATCHERS},
@@ -17,7 +21,7 @@ use crate::{
 
 type Events = BoxStream<'static, Result<Value>>;
 
-pub async fn events(files: Files, asked: &Asked) -> Result<Events> {
+pub async fn events(files: Files, asked: &FilesystemRequest) -> Result<Events> {
     let batches = files.watch(&asked.path, asked.recursive).await?.map_err(Failure::from);
     let (folder, with_entry) = (asked.path.clone(), asked.include_entry);
     let events =
@@ -95,6 +99,10 @@ impl Watchers {
         Ok(id)
     }
 
+    pub fn forget(&self, sandboxes: &HashSet<String>) {
+        self.0.lock().retain(|(sandbox, _), _| !sandboxes.contains(sandbox));
+    }
+
     /// The events since the last call. After them comes the reason why there are no more, if there is one.
     pub fn take(&self, sandbox: &str, id: &str, remove: bool) -> Result<Vec<Value>> {
         let (mut all, key) = (self.0.lock(), (sandbox.to_owned(), id.to_owned()));
@@ -122,6 +130,9 @@ mod tests {
         assert!(watchers.take("b", &flood, false).is_err());
         assert_eq!(watchers.take("a", &flood, false).unwrap().len(), WATCHER_EVENTS);
         assert!(watchers.take("a", &flood, false).unwrap_err().message.contains("lost"));
+        watchers.add("b", stream::pending().boxed()).unwrap();
+        watchers.forget(&["a".into()].into());
+        assert_eq!(watchers.0.lock().len(), 1);
         tokio::time::sleep(WATCHER_IDLE * 2).await;
         assert!(watchers.0.lock().is_empty());
     }

@@ -1,7 +1,7 @@
 //! REST, for callers who only want to run a snippet.
 
-mod book;
 mod model;
+mod registry;
 mod socket;
 mod work;
 
@@ -23,19 +23,19 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
+pub use self::registry::Registry;
 use self::{
-    book::{Book, Entry},
     model::{Accepted, Execution, Logs, Refusal, Run, Status},
-    work::Place,
+    registry::Entry,
+    work::Target,
 };
 use crate::{
     caller::{self, Caller},
     failure::{self, Failure, Result},
     request::refuse_query,
-    settings::ExecuteSettings,
 };
 
-type Shared = State<Arc<Book>>;
+type Shared = State<Arc<Registry>>;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -54,7 +54,7 @@ enum Refusals {
     Invalid(Refusal),
     /// The token is missing or unknown.
     #[response(status = 401)]
-    Stranger(Refusal),
+    Unauthorized(Refusal),
     /// The token's role doesn't allow it.
     #[response(status = 403)]
     Forbidden(Refusal),
@@ -75,42 +75,42 @@ enum Refusals {
     Down(Refusal),
 }
 
-pub fn router(daemon: Client, settings: ExecuteSettings) -> Router {
+pub fn router(daemon: Client, registry: Arc<Registry>) -> Router {
     let mut document = Document::openapi();
     document
         .components
         .get_or_insert_default()
         .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
-    let admit = || middleware::from_fn_with_state(daemon.clone(), caller::admit);
+    let authenticate = || middleware::from_fn_with_state(daemon.clone(), caller::authenticate);
     Router::new()
-        .route("/execute/status/{id}", get(status).route_layer(admit()))
-        .route("/execute/logs/{id}", get(logs).route_layer(admit()))
-        .route("/execute/cancel/{id}", delete(cancel).route_layer(admit()))
-        .route("/execute/stream", get(socket::upgrade).route_layer(admit()))
+        .route("/execute/status/{id}", get(status).route_layer(authenticate()))
+        .route("/execute/logs/{id}", get(logs).route_layer(authenticate()))
+        .route("/execute/cancel/{id}", delete(cancel).route_layer(authenticate()))
+        .route("/execute/stream", get(socket::upgrade).route_layer(authenticate()))
         .route_layer(middleware::from_fn(refuse_query))
-        .route("/execute/run", post(run).route_layer(admit()))
-        .route("/execute/interactive", post(interactive).route_layer(admit()))
+        .route("/execute/run", post(run).route_layer(authenticate()))
+        .route("/execute/interactive", post(interactive).route_layer(authenticate()))
         .route_layer(middleware::from_fn(crate::json::limit))
         .route("/openapi.json", get(Json(document)))
         .fallback(async || Failure::not_found("there is no such route; /api/v1/openapi.json lists them"))
         .layer(middleware::map_response(|response| {
-            failure::reshape(response, |failure| json!(Refusal { error: failure.message.clone() }))
+            failure::format_error(response, |failure| json!(Refusal { error: failure.message.clone() }))
         }))
-        .with_state(Arc::new(Book::new(settings.at_once.get().into())))
+        .with_state(registry)
 }
 
 /// The work goes on when the caller hangs up.
-async fn submit(book: &Arc<Book>, caller: &Caller, run: Run, otherwise: Place) -> Result<Arc<Entry>> {
+async fn submit(registry: &Arc<Registry>, caller: &Caller, run: Run, otherwise: Target) -> Result<Arc<Entry>> {
     caller.require(Role::User).and(run.check())?;
-    let place = match &run.session_id {
-        Some(id) => Place::Session(work::session(&caller.client, id).await?),
+    let target = match &run.session_id {
+        Some(id) => Target::Session(work::session(&caller.client, id).await?),
         None => otherwise,
     };
-    let (entry, book, caller) = (book.open(&caller.who.tenant)?, book.clone(), caller.clone());
+    let (entry, registry, caller) = (registry.add(&caller.tenant_key())?, registry.clone(), caller.clone());
     let own = entry.clone();
     tokio::spawn(async move {
-        work::carry_out(&caller.client, &own, &run, place).await;
-        book.close(&caller.who.tenant, own);
+        work::execute(&caller.client, &own, &run, target).await;
+        registry.mark_ended(&caller.tenant_key(), own);
     });
     Ok(entry)
 }
@@ -118,24 +118,24 @@ async fn submit(book: &Arc<Book>, caller: &Caller, run: Run, otherwise: Place) -
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Waiting {
+struct WaitQuery {
     /// Answer with the result.
     wait: Option<bool>,
 }
 
 /// Run code in a fresh sandbox with no network.
-#[utoipa::path(post, path = "/api/v1/execute/run", request_body = Run, params(Waiting), responses(
+#[utoipa::path(post, path = "/api/v1/execute/run", request_body = Run, params(WaitQuery), responses(
     (status = 200, body = Execution, description = "With `wait`, the result."),
     (status = 202, body = Accepted, description = "It is running, or waiting for its turn."),
     Refusals,
 ))]
 async fn run(
-    State(book): Shared,
+    State(registry): Shared,
     caller: Caller,
-    Query(Waiting { wait }): Query<Waiting>,
+    Query(WaitQuery { wait }): Query<WaitQuery>,
     Json(run): Json<Run>,
 ) -> Result<Response> {
-    let entry = submit(&book, &caller, run, Place::Fresh).await?;
+    let entry = submit(&registry, &caller, run, Target::Fresh).await?;
     Ok(match wait.unwrap_or(false) {
         true => Json(entry.ended().await).into_response(),
         false => (StatusCode::ACCEPTED, Json(Accepted { execution_id: entry.id.clone(), status: Status::Running }))
@@ -148,28 +148,28 @@ async fn run(
 /// With no `session_id` it makes a session, which ends when it is cancelled or has been unused for 15 minutes.
 #[utoipa::path(post, path = "/api/v1/execute/interactive", request_body = Run, responses((status = 200, body = Execution, description = "The result."), Refusals))]
 async fn interactive(
-    State(book): Shared,
+    State(registry): Shared,
     caller: Caller,
-    Query(Waiting { wait }): Query<Waiting>,
+    Query(WaitQuery { wait }): Query<WaitQuery>,
     Json(run): Json<Run>,
 ) -> Result<Json<Execution>> {
     if wait == Some(false) {
         return Err(Failure::invalid("this route always waits; send the `session_id` to /run, which need not"));
     }
-    Ok(Json(submit(&book, &caller, run, Place::NewSession).await?.ended().await))
+    Ok(Json(submit(&registry, &caller, run, Target::NewSession).await?.ended().await))
 }
 
 /// An execution as it stands.
 #[utoipa::path(get, path = "/api/v1/execute/status/{id}", params(("id" = String, Path)), responses((status = 200, body = Execution, description = "Its state."), Refusals))]
-async fn status(State(book): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Execution>> {
+async fn status(State(registry): Shared, caller: Caller, Path(id): Path<String>) -> Result<Json<Execution>> {
     caller.require(Role::Viewer)?;
-    Ok(Json(book.find(&caller.who.tenant, &id)?.now()))
+    Ok(Json(registry.find(&caller.tenant_key(), &id)?.current()))
 }
 
 /// What an execution has printed so far.
 #[utoipa::path(get, path = "/api/v1/execute/logs/{id}", params(("id" = String, Path)), responses((status = 200, body = Logs, description = "Its output."), Refusals))]
-async fn logs(book: Shared, caller: Caller, id: Path<String>) -> Result<Json<Logs>> {
-    let Execution { execution_id, status, stdout, stderr, .. } = status(book, caller, id).await?.0;
+async fn logs(registry: Shared, caller: Caller, id: Path<String>) -> Result<Json<Logs>> {
+    let Execution { execution_id, status, stdout, stderr, .. } = status(registry, caller, id).await?.0;
     Ok(Json(Logs { execution_id, status, stdout, stderr }))
 }
 
@@ -179,13 +179,13 @@ async fn logs(book: Shared, caller: Caller, id: Path<String>) -> Result<Json<Log
     (status = 204, description = "The session has ended."),
     Refusals,
 ))]
-async fn cancel(State(book): Shared, caller: Caller, Path(id): Path<String>) -> Result<Response> {
+async fn cancel(State(registry): Shared, caller: Caller, Path(id): Path<String>) -> Result<Response> {
     caller.require(Role::User)?;
     if id.starts_with("sb-") {
         work::session(&caller.client, &id).await?.delete().await?;
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    let entry = book.find(&caller.who.tenant, &id)?;
+    let entry = registry.find(&caller.tenant_key(), &id)?;
     entry.cancel.cancel();
     Ok(Json(entry.ended().await).into_response())
 }

@@ -8,8 +8,8 @@ use sandtree_client::{
 };
 
 use super::{
-    book::Entry,
     model::{EventType, Execution, Metrics, Run, SecurityEvent, Status},
+    registry::Entry,
 };
 use crate::{
     failure::{Failure, Result, unless},
@@ -22,7 +22,7 @@ const CUT: &str = "\n[the rest of this output was dropped, since there was too m
 const REFUSALS: u32 = 100;
 const QUOTA_TRIES: u32 = 60;
 
-pub enum Place {
+pub enum Target {
     Fresh,
     NewSession,
     Session(Sandbox),
@@ -38,13 +38,13 @@ pub async fn session(client: &Client, id: &str) -> Result<Sandbox> {
     }
 }
 
-pub async fn carry_out(client: &Client, entry: &Entry, run: &Run, place: Place) {
-    let (is_fresh, is_new) = (matches!(place, Place::Fresh), !matches!(place, Place::Session(_)));
+pub async fn execute(client: &Client, entry: &Entry, run: &Run, target: Target) {
+    let (is_fresh, is_new) = (matches!(target, Target::Fresh), !matches!(target, Target::Session(_)));
     let admitted = async {
-        let turn = entry.turns.acquire().await;
+        let permit = entry.permits.acquire().await;
         Ok::<_, Failure>((
-            turn,
-            if let Place::Session(sandbox) = place { sandbox } else { create(client, run, is_fresh).await? },
+            permit,
+            if let Target::Session(sandbox) = target { sandbox } else { create(client, run, is_fresh).await? },
         ))
     };
     let queued = async {
@@ -56,7 +56,7 @@ pub async fn carry_out(client: &Client, entry: &Entry, run: &Run, place: Place) 
     };
     let outcome = tokio::select! {
         admitted = admitted => match admitted {
-            Ok((_turn, sandbox)) => {
+            Ok((_permit, sandbox)) => {
                 entry.state.send_modify(|execution| execution.session_id = (!is_fresh).then(|| sandbox.id().into()));
                 let ran = run_cell(client, entry, run, &sandbox, is_fresh).await;
                 if is_fresh || is_new && ran.is_err() {

@@ -44,21 +44,21 @@ pub async fn serve_stdio(server: Server) -> io::Result<()> {
 
 /// HTTP has no sessions. So each token has a sandbox, which is paused when unused, and found again by its label.
 pub(crate) fn router(daemon: Client, settings: McpSettings) -> Router {
-    let turns = Arc::new(Mutex::new(HashMap::<String, Weak<tokio::sync::Mutex<()>>>::new()));
+    let creation_locks = Arc::new(Mutex::new(HashMap::<String, Weak<tokio::sync::Mutex<()>>>::new()));
     let handle = async move |Caller { client, who }: Caller, request: Request| {
-        let turn = {
-            let mut turns = turns.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(&who.subject).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(who.subject.clone(), Arc::downgrade(&turn));
-            turn
+        let creation_lock = {
+            let mut creation_locks = creation_locks.lock();
+            creation_locks.retain(|_, creation_lock| creation_lock.strong_count() > 0);
+            let creation_lock = creation_locks.get(&who.subject).and_then(Weak::upgrade).unwrap_or_default();
+            creation_locks.insert(who.subject.clone(), Arc::downgrade(&creation_lock));
+            creation_lock
         };
         let options = CreateOptions::template(&settings.template).network(settings.network.clone());
         let mut workspace = match who.sandbox_id.is_empty() {
             true => Workspace::own(client, who.subject, options),
             false => Workspace::given(client, who.sandbox_id),
         };
-        workspace.turn = turn;
+        workspace.creation_lock = creation_lock;
         // A page that rebinds its name to this machine has no token.
         let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
         let config = config.with_max_request_body_bytes(limits::BODY_BYTES);
@@ -72,5 +72,5 @@ pub(crate) fn router(daemon: Client, settings: McpSettings) -> Router {
         );
         service.handle(request).await.map(Body::new)
     };
-    Router::new().route("/mcp", any(handle)).route_layer(middleware::from_fn_with_state(daemon, caller::admit))
+    Router::new().route("/mcp", any(handle)).route_layer(middleware::from_fn_with_state(daemon, caller::authenticate))
 }

@@ -39,16 +39,16 @@ struct Nothing {}
 struct RunCommand {
     /// A shell command line.
     command: String,
-    /// 120 unless told.
+    /// 120 by default.
     timeout_seconds: Option<u32>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct RunCode {
     code: String,
-    /// python, bash or sql; in their own templates also javascript, typescript, go, rust, java or cpp. The template's unless told.
+    /// python, bash or sql; in their own templates also javascript, typescript, go, rust, java or cpp. The template's by default.
     language: Option<String>,
-    /// 120 unless told.
+    /// 120 by default.
     timeout_seconds: Option<u32>,
 }
 
@@ -94,7 +94,7 @@ struct Rollback {
 
 #[derive(Deserialize, JsonSchema)]
 struct Fork {
-    /// From 1 to 64; 1 unless told.
+    /// From 1 to 64; 1 by default.
     count: Option<u32>,
 }
 

@@ -28,7 +28,7 @@ pub struct Workspace {
     main: Main,
     key: String,
     /// Held while the main sandbox is being found or created.
-    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    pub(super) creation_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Clone, Debug)]
@@ -43,12 +43,12 @@ impl Workspace {
     /// Has a sandbox of its own, which is the same for everybody in the tenant who has this `key`.
     pub fn own(client: Client, key: String, options: CreateOptions) -> Self {
         let options = options.idle_time(limits::SESSION_IDLE, ExpiryAction::Pause).label(LABEL, &key);
-        Self { client, main: Main::Own(options.into()), key, turn: Arc::default() }
+        Self { client, main: Main::Own(options.into()), key, creation_lock: Arc::default() }
     }
 
     /// Works in a sandbox that exists.
     pub fn given(client: Client, id: String) -> Self {
-        Self { client, key: format!("in-{id}"), main: Main::Given(id), turn: Arc::default() }
+        Self { client, key: format!("in-{id}"), main: Main::Given(id), creation_lock: Arc::default() }
     }
 
     /// The main one first.
@@ -67,7 +67,7 @@ impl Workspace {
         if let (Main::Given(main), None) = (&self.main, id) {
             return Ok(self.client.sandbox(main));
         }
-        let _turn = self.turn.lock().await;
+        let _guard = self.creation_lock.lock().await;
         let found = self.ids().await?.into_iter().find(|own| id.is_none_or(|id| id == own));
         match (found, &self.main, id) {
             (Some(id), ..) => Ok(self.client.sandbox(id)),

@@ -3,17 +3,13 @@
 use std::{
     fs::File,
     io::{self, Seek},
-    os::{fd::AsRawFd, unix::fs::FileExt},
+    os::unix::fs::FileExt,
 };
 
 use nix::mount::MsFlags;
 
-use crate::{
-    failure::log,
-    sys::{Context, check},
-};
+use crate::{failure::log, sys::Context};
 
-const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
 /// The disk is sparse: zeroing its inode tables would only fill it, and wake an idle guest.
 const OPTIONS: &str = "noinit_itable";
 
@@ -23,7 +19,7 @@ pub fn mount(device: File, source: &str, target: &str) -> io::Result<()> {
     let Some(blocks) = wanted else { return mount(MsFlags::empty(), OPTIONS) };
     // With `noinit_itable` the kernel would zero the new inode tables at once, a thirty-second of the growth.
     mount(MsFlags::empty(), "init_itable")?;
-    // The files are worth more than the room, so the boot goes on.
+    // The files are worth more than the added space, so the boot goes on.
     if let Err(error) = grow(target, blocks) {
         log(format_args!("can't grow the disk's file system to {blocks} blocks: {error}"));
     }
@@ -42,7 +38,5 @@ fn wanted_blocks(mut device: File) -> io::Result<Option<u64>> {
 
 /// What this adds lies in the new part and in blocks that were set aside for it, so a full disk grows too.
 fn grow(target: &str, blocks: u64) -> io::Result<()> {
-    let top = File::open(target)?;
-    // SAFETY: this request reads one 64-bit number.
-    check(unsafe { libc::ioctl(top.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) }).map(drop)
+    Ok(rustix::fs::ext4_ioc_resize_fs(File::open(target)?, blocks)?)
 }

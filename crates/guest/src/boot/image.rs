@@ -26,9 +26,9 @@ pub fn mount_parts() -> io::Result<Vec<String>> {
     }
     drive.read_exact_at(&mut table, 0).context("read the image's table")?;
     let words: Vec<_> = table.as_chunks().0.iter().map(|word| i64::from_le_bytes(*word)).collect();
-    let places = words[2..].as_chunks().0.iter().take(usize::try_from(words[1]).unwrap_or(0));
+    let extents = words[2..].as_chunks().0.iter().take(usize::try_from(words[1]).unwrap_or(0));
     let mut folders = Vec::new();
-    for (number, &[start, length]) in (1..).zip(places) {
+    for (number, &[start, length]) in (1..).zip(extents) {
         add_partition(&drive, number, start, length).context(format_args!("find part {number} of the image"))?;
         folders.insert(0, mount_part(&format!("{DRIVE}{number}"), number)?);
     }
@@ -60,14 +60,15 @@ fn add_partition(drive: &File, number: libc::c_int, start: i64, length: i64) -> 
 fn mount_part(device: &str, number: libc::c_int) -> io::Result<String> {
     let mut header = [0; 2048];
     open_device(device)?.read_exact_at(&mut header, 0).context("read the image")?;
-    let (kind, options) = kind(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
+    let (fs_type, options) =
+        fs_type(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
     // Short, since all of them must fit in one page of the overlay's options.
     let folder = format!("/part/{number}");
-    mount(device, &folder, kind, MsFlags::MS_RDONLY, options).map(|()| folder)
+    mount(device, &folder, fs_type, MsFlags::MS_RDONLY, options).map(|()| folder)
 }
 
 /// The file system's type and mount options, from its magic number.
-fn kind(header: &[u8; 2048]) -> Option<(&'static str, &'static str)> {
+fn fs_type(header: &[u8; 2048]) -> Option<(&'static str, &'static str)> {
     if header.starts_with(b"hsqs") {
         Some(("squashfs", ""))
     } else if header[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]) {

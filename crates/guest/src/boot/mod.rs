@@ -1,10 +1,9 @@
 //! From the initramfs to an ordinary Linux.
 
+mod base_system;
 mod disk;
 mod image;
-mod network;
 mod root;
-mod system;
 
 use std::{
     fs::{self, File},
@@ -14,40 +13,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use network::ADDRESS;
 use nix::{errno::Errno, kmod::ModuleInitFlags, mount::MsFlags};
 use rustix::fs::{Mode, OFlags};
 
 use crate::{
     cgroup::Workload,
-    machine::Machine,
-    names::{NO_SANDBOX, Names},
+    hostname::{DEFAULT_HOSTNAME, HostnameFiles},
+    network,
     sys::Context,
-    trust::Trust,
+    system::GuestSystem,
+    trust_store::TrustStore,
 };
 
 const DEVICE_DEADLINE: Duration = Duration::from_secs(10);
 
-pub fn boot() -> io::Result<Machine> {
+pub fn boot() -> io::Result<GuestSystem> {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
     attach_console();
     mount("proc", "/proc", "proc", MsFlags::empty(), "")?;
     mount("sysfs", "/sys", "sysfs", MsFlags::empty(), "")?;
     load_modules()?;
-    let layers = root::switch()?;
-    system::set_up()?;
+    let overlay = root::switch_root()?;
+    base_system::set_up()?;
     network::set_up()?;
-    let names = Names::mount();
-    nix::unistd::sethostname(NO_SANDBOX).context("set the host name")?;
-    names.set(NO_SANDBOX);
-    Ok(Machine {
-        layers: Arc::new(layers),
-        names,
-        trust: Trust::new("/".into()),
+    let hostname_files = HostnameFiles::mount();
+    nix::unistd::sethostname(DEFAULT_HOSTNAME).context("set the host name")?;
+    hostname_files.set(DEFAULT_HOSTNAME);
+    Ok(GuestSystem {
+        overlay: Arc::new(overlay),
+        hostname_files,
+        trust_store: TrustStore::new("/".into()),
         random: File::open("/dev/urandom").context("open /dev/urandom")?,
         // Last, since it shares out the memory that is left.
-        workload: Workload::create(Path::new(system::CGROUP_ROOT))?,
+        workload: Workload::create(Path::new(base_system::CGROUP_ROOT))?,
     })
 }
 

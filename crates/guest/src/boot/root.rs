@@ -10,33 +10,33 @@ use std::{
 use nix::mount::{MntFlags, MsFlags};
 
 use super::{disk, image, mount, open_device};
-use crate::{machine::Layers, sys::Context};
+use crate::{overlay::Overlay, sys::Context};
 
 const DISK: &str = "/dev/vdb";
 /// `redirect_dir` lets an image's folder be renamed. `xino` gives all files one device number, as programs expect.
 /// With `index` off, the disk is not tied to one build of the image.
 const OVERLAY: &str = "upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=off,metacopy=off";
 
-pub fn switch() -> io::Result<Layers> {
+pub fn switch_root() -> io::Result<Overlay> {
     let parts = image::mount_parts()?;
     disk::mount(open_device(DISK)?, DISK, "/disk")?;
     prepare_disk(&parts[0]).context("prepare the disk's upper and work folders")?;
     mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, &format!("lowerdir={},{OVERLAY}", parts.join(":")))?;
     mount("/overlay", "/merged", "overlay", MsFlags::MS_BIND, "")?;
     let open = |path| File::open(path).context(path).map(Into::into);
-    let layers = Layers { upper: open("/disk/upper")?, merged: open("/merged")? };
+    let overlay = Overlay { upper: open("/disk/upper")?, merged: open("/merged")? };
 
     for path in ["/dev", "/proc", "/sys"] {
         nix::mount::umount2(path, MntFlags::MNT_DETACH).context(format_args!("unmount {path}"))?;
     }
-    empty(Path::new("/"), fs::metadata("/").context("look at the initramfs")?.dev());
+    remove_contents(Path::new("/"), fs::metadata("/").context("look at the initramfs")?.dev());
     // The initramfs can't be pivoted away. A bare chroot would do for us, but the kernel refuses user namespaces
     // to a process whose root is not the topmost mount on `/`.
     std::env::set_current_dir("/overlay").context("enter the overlay")?;
     nix::mount::mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>).context("move the overlay to /")?;
     std::os::unix::fs::chroot(".").context("change the root")?;
     std::env::set_current_dir("/").context("enter the new root")?;
-    Ok(layers)
+    Ok(overlay)
 }
 
 fn prepare_disk(topmost_part: &str) -> io::Result<()> {
@@ -52,12 +52,12 @@ fn prepare_disk(topmost_part: &str) -> io::Result<()> {
 }
 
 /// Frees the initramfs, without entering what is mounted on it. A failure only wastes memory.
-fn empty(folder: &Path, device: u64) {
+fn remove_contents(folder: &Path, device: u64) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         match entry.metadata() {
             Ok(metadata) if metadata.dev() != device => {}
             Ok(metadata) if metadata.is_dir() => {
-                empty(&entry.path(), device);
+                remove_contents(&entry.path(), device);
                 let _ = fs::remove_dir(entry.path());
             }
             _ => drop(fs::remove_file(entry.path())),

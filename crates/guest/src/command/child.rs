@@ -2,7 +2,7 @@
 //!
 //! `fork` would make every page of the agent fault again, and `vfork` would stop the event loop for as long as an
 //! exec hangs. So the child shares the agent's memory, runs beside it on a stack of its own, and is born in its
-//! cgroup. Until it execs it may only read its [`Plan`] and make raw system calls: no allocation, no libc, no
+//! cgroup. Until it execs it may only read its [`ExecPlan`] and make raw system calls: no allocation, no libc, no
 //! thread-local storage, no panic.
 
 use std::{
@@ -24,25 +24,25 @@ const TIOCSCTTY: usize = 0x540e;
 const REPORT_FD: usize = 3;
 
 /// A null-terminated array of C strings.
-pub struct Strings {
+pub struct CStringArray {
     _owned: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
-impl Strings {
+impl CStringArray {
     pub fn new(owned: Vec<CString>) -> Self {
         let pointers = owned.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
         Self { _owned: owned, pointers }
     }
 }
 
-pub struct Plan {
+pub struct ExecPlan {
     /// Where the program may be, in order.
     pub candidates: Vec<CString>,
     /// Whether those came from PATH.
     pub searched: bool,
-    pub argv: Strings,
-    pub env: Strings,
+    pub argv: CStringArray,
+    pub env: CStringArray,
     pub cwd: CString,
     pub uid: u32,
     pub gid: u32,
@@ -54,7 +54,7 @@ pub struct Plan {
 
 /// The step at which a child gave up.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum SpawnStep {
     SetUp,
     Folder,
     Find,
@@ -65,19 +65,19 @@ pub enum Step {
 struct Stack([u8; 16 << 10]);
 
 struct Shared {
-    plan: Plan,
+    plan: ExecPlan,
     report: RawFd,
 }
 
 /// A child that may still be using the agent's memory. Dropping it leaks that memory, which is safe.
-pub struct Launch {
+pub struct Spawn {
     pub pid: i32,
     report: pipe::Receiver,
     memory: ManuallyDrop<(Rc<Shared>, Vec<MaybeUninit<Stack>>)>,
 }
 
-impl Launch {
-    pub fn new(plan: Plan, cgroup: Option<BorrowedFd>) -> io::Result<Self> {
+impl Spawn {
+    pub fn new(plan: ExecPlan, cgroup: Option<BorrowedFd>) -> io::Result<Self> {
         let (reader, writer) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC | nix::fcntl::OFlag::O_NONBLOCK)?;
         let report = pipe::Receiver::from_owned_fd_unchecked(reader)?;
         let shared = Rc::new(Shared { plan, report: writer.as_raw_fd() });
@@ -102,14 +102,14 @@ impl Launch {
     }
 
     /// Waits until the child has exec'd or ended, and says why if it gave up.
-    pub async fn finish(mut self) -> Result<(), (Step, io::Error)> {
+    pub async fn finish(mut self) -> Result<(), (SpawnStep, io::Error)> {
         let mut report = Vec::new();
-        self.report.read_to_end(&mut report).await.map_err(|error| (Step::SetUp, error))?;
+        self.report.read_to_end(&mut report).await.map_err(|error| (SpawnStep::SetUp, error))?;
         // In both exec and exit, the kernel lets go of a process's memory before it closes its descriptors.
         drop(ManuallyDrop::into_inner(self.memory));
         let [step, errno] = report[..] else { return Ok(()) };
-        let step = [Step::Folder, Step::Find, Step::Exec].into_iter().find(|&known| known as u8 == step);
-        Err((step.unwrap_or(Step::SetUp), io::Error::from_raw_os_error(errno.into())))
+        let step = [SpawnStep::Folder, SpawnStep::Find, SpawnStep::Exec].into_iter().find(|&known| known as u8 == step);
+        Err((step.unwrap_or(SpawnStep::SetUp), io::Error::from_raw_os_error(errno.into())))
     }
 }
 
@@ -123,7 +123,7 @@ fn constant(value: i32) -> usize {
 
 /// # Safety
 /// As for [`syscall`].
-unsafe fn call(step: Step, number: libc::c_long, arguments: [usize; 4]) -> Result<(), (Step, i32)> {
+unsafe fn call(step: SpawnStep, number: libc::c_long, arguments: [usize; 4]) -> Result<(), (SpawnStep, i32)> {
     // SAFETY: passed on to the caller.
     match unsafe { syscall(number, arguments) } {
         0.. => Ok(()),
@@ -132,7 +132,7 @@ unsafe fn call(step: Step, number: libc::c_long, arguments: [usize; 4]) -> Resul
 }
 
 unsafe extern "C" fn run(shared: *const Shared) -> ! {
-    // SAFETY: `Launch` keeps it alive and unchanged.
+    // SAFETY: `Spawn` keeps it alive and unchanged.
     let shared = unsafe { &*shared };
     let mut report = descriptor(shared.report);
     let (step, errno) = match prepare(&shared.plan, &mut report) {
@@ -148,8 +148,8 @@ unsafe extern "C" fn run(shared: *const Shared) -> ! {
     }
 }
 
-fn prepare(plan: &Plan, report: &mut usize) -> Result<(), (Step, i32)> {
-    use Step::SetUp;
+fn prepare(plan: &ExecPlan, report: &mut usize) -> Result<(), (SpawnStep, i32)> {
+    use SpawnStep::SetUp;
     // As a `struct sigaction` this is the default action, and as a signal set it is empty.
     static ZEROES: [u64; 4] = [0; 4];
     let zeroes = ZEROES.as_ptr() as usize;
@@ -176,24 +176,24 @@ fn prepare(plan: &Plan, report: &mut usize) -> Result<(), (Step, i32)> {
         call(SetUp, libc::SYS_setresgid, [gid, gid, gid, 0])?;
         // This also marks the shared memory as not dumpable, so the user can't trace the child into the agent.
         call(SetUp, libc::SYS_setresuid, [uid, uid, uid, 0])?;
-        call(Step::Folder, libc::SYS_chdir, [plan.cwd.as_ptr() as usize, 0, 0, 0])
+        call(SpawnStep::Folder, libc::SYS_chdir, [plan.cwd.as_ptr() as usize, 0, 0, 0])
     }
 }
 
 /// Returns only if no candidate runs. Looking first tells a missing program from a missing interpreter.
-fn exec(plan: &Plan) -> (Step, i32) {
+fn exec(plan: &ExecPlan) -> (SpawnStep, i32) {
     let (argv, env) = (plan.argv.pointers.as_ptr() as usize, plan.env.pointers.as_ptr() as usize);
-    let mut failure = (Step::Find, libc::ENOENT);
+    let mut failure = (SpawnStep::Find, libc::ENOENT);
     for candidate in &plan.candidates {
         let path = candidate.as_ptr() as usize;
         // SAFETY: `path` is a C string.
-        match unsafe { call(Step::Find, libc::SYS_faccessat, [constant(libc::AT_FDCWD), path, 0, 0]) } {
+        match unsafe { call(SpawnStep::Find, libc::SYS_faccessat, [constant(libc::AT_FDCWD), path, 0, 0]) } {
             Err(_) if plan.searched => continue,
             Err(failure) => return failure,
             Ok(()) => {}
         }
         // SAFETY: `argv` and `env` are null-terminated arrays of C strings.
-        if let Err(refusal) = unsafe { call(Step::Exec, libc::SYS_execve, [path, argv, env, 0]) } {
+        if let Err(refusal) = unsafe { call(SpawnStep::Exec, libc::SYS_execve, [path, argv, env, 0]) } {
             failure = refusal;
             if !matches!(refusal.1, libc::EACCES | libc::ENOENT) {
                 break;

@@ -27,8 +27,8 @@ use tokio::sync::watch;
 use self::run::Run;
 use crate::{
     failure::{Result, invalid},
-    machine::Machine,
     stream::Output,
+    system::GuestSystem,
     task::{STDERR, STDOUT, Task},
 };
 
@@ -39,21 +39,21 @@ const HEALTHY_RUN: Duration = Duration::from_secs(10);
 
 pub struct Commands {
     etc: PathBuf,
-    machine: Option<Rc<Machine>>,
+    system: Option<Rc<GuestSystem>>,
     /// Opened once, so that commands still start after the workload has removed it.
     null: OwnedFd,
-    held: watch::Sender<bool>,
+    frozen: watch::Sender<bool>,
 }
 
 impl Commands {
-    pub fn new(etc: PathBuf, machine: Option<Rc<Machine>>) -> io::Result<Self> {
+    pub fn new(etc: PathBuf, system: Option<Rc<GuestSystem>>) -> io::Result<Self> {
         reaper::start()?;
-        Ok(Self { etc, machine, null: File::open("/dev/null")?.into(), held: watch::Sender::new(false) })
+        Ok(Self { etc, system, null: File::open("/dev/null")?.into(), frozen: watch::Sender::new(false) })
     }
 
-    /// Whether new processes must wait for a thaw.
-    pub fn hold(&self, held: bool) {
-        self.held.send_replace(held);
+    /// New processes wait while the workload is frozen.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.frozen.send_replace(frozen);
     }
 
     /// Readies `task` for the requests that follow, and returns the work to be done.
@@ -75,8 +75,8 @@ impl Commands {
                 Some(Err(failure)) => task.finish(outcome::Kind::Failure(failure)),
                 Some(Ok(run)) if exec.restart => Box::pin(commands.keep_running(run, &task, &user, &exec)).await,
                 Some(Ok(mut run)) => {
-                    task.finish(outcome::Kind::Exit(run.attend(&task, false).await));
-                    run.linger(&task).await;
+                    task.finish(outcome::Kind::Exit(run.supervise(&task, false).await));
+                    run.supervise_background(&task).await;
                 }
             }
         })
@@ -84,11 +84,11 @@ impl Commands {
 
     /// Starts a run once the workload is thawed, unless the task is stopped first.
     async fn launch(&self, task: &Task, user: &str, exec: &Exec) -> Option<Result<Run>> {
-        let mut held = self.held.subscribe();
+        let mut frozen = self.frozen.subscribe();
         tokio::select! {
             biased;
             () = task.stopped() => return None,
-            _ = held.wait_for(|held| !held) => {}
+            _ = frozen.wait_for(|frozen| !frozen) => {}
         }
         Some(Run::start(self, task, user, exec).await.inspect(|run| {
             task.update(|state| {
@@ -110,7 +110,7 @@ impl Commands {
             match started {
                 Ok(mut run) => {
                     let began = Instant::now();
-                    let exit = run.attend(task, true).await;
+                    let exit = run.supervise(task, true).await;
                     total = Exit {
                         cpu_micros: total.cpu_micros + exit.cpu_micros,
                         peak_memory_bytes: total.peak_memory_bytes.max(exit.peak_memory_bytes),
@@ -120,21 +120,21 @@ impl Commands {
                         back_off = FIRST_BACK_OFF;
                     }
                     let task = task.clone();
-                    tokio::task::spawn_local(async move { run.linger(&task).await });
+                    tokio::task::spawn_local(async move { run.supervise_background(&task).await });
                 }
                 Err(failure) => task.update(|state| {
                     let stream = if state.terminal.is_some() { STDOUT } else { STDERR };
                     state.outputs[stream].push(format!("sandtree: {}\n", failure.message).as_bytes());
                 }),
             }
-            let rested = async {
+            let backed_off = async {
                 tokio::time::sleep(back_off).await;
-                // Each run's last output is taken even without room, which must not add up.
-                task.until(|state| state.outputs.iter().all(Output::has_room)).await;
+                // Each run's last output is taken even past the capacity, which must not add up.
+                task.until(|state| state.outputs.iter().all(Output::has_capacity)).await;
             };
             tokio::select! {
                 () = task.stopped() => {}
-                () = rested => {}
+                () = backed_off => {}
             }
             back_off = (back_off * 2).min(LONGEST_BACK_OFF);
             // They were meant for the run that has ended.

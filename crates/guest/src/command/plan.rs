@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::CString, io, os::fd::RawFd};
 
 use sandtree_proto::guest::v1::{Exec, Failure};
 
-use super::child::{Plan, Step, Strings};
+use super::child::{CStringArray, ExecPlan, SpawnStep};
 use crate::{
     failure::{Reason, Result, invalid, os_failure},
     users::User,
@@ -15,7 +15,7 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 const MAX_PROGRAM_BYTES: usize = 4096;
 const MAX_PATH_FOLDERS: usize = 1024;
 
-pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 3]) -> Result<Plan> {
+pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 3]) -> Result<ExecPlan> {
     let program = program(exec);
     if program.is_empty() || program.len() > MAX_PROGRAM_BYTES {
         return Err(invalid(format!("a command needs a program, with a name of 1 to {MAX_PROGRAM_BYTES} bytes")));
@@ -42,11 +42,11 @@ pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 
     } else {
         vec![c_string(program.into())?]
     };
-    Ok(Plan {
+    Ok(ExecPlan {
         candidates,
         searched,
-        argv: Strings::new(c_strings(exec.argv.iter().cloned())?),
-        env: Strings::new(c_strings(env.iter().map(|(name, value)| [name, "=", value].concat()))?),
+        argv: CStringArray::new(c_strings(exec.argv.iter().cloned())?),
+        env: CStringArray::new(c_strings(env.iter().map(|(name, value)| [name, "=", value].concat()))?),
         cwd: c_string(cwd(exec).into())?,
         uid: user.uid,
         gid: user.gid,
@@ -56,20 +56,20 @@ pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 
     })
 }
 
-pub fn explain(exec: &Exec, step: Step, error: io::Error) -> Failure {
+pub fn spawn_failure(exec: &Exec, step: SpawnStep, error: io::Error) -> Failure {
     let program = program(exec);
     let (reason, what) = match (step, error.raw_os_error().unwrap_or(0)) {
-        (Step::Folder, _) => (Reason::BadWorkingFolder, format!("can't enter the working folder {:?}", cwd(exec))),
+        (SpawnStep::Folder, _) => (Reason::BadWorkingFolder, format!("can't enter the working folder {:?}", cwd(exec))),
         (_, libc::EAGAIN | libc::ENOSPC) => (Reason::GuestExhausted, format!("no room to start {program:?}")),
-        (Step::SetUp, _) => (Reason::Internal, format!("can't start {program:?}")),
-        (Step::Find, libc::ENOENT | libc::ENOTDIR | libc::ENAMETOOLONG) => {
+        (SpawnStep::SetUp, _) => (Reason::Internal, format!("can't start {program:?}")),
+        (SpawnStep::Find, libc::ENOENT | libc::ENOTDIR | libc::ENAMETOOLONG) => {
             (Reason::ProgramNotFound, format!("can't find the program {program:?}"))
         }
-        (Step::Exec, libc::E2BIG) => (Reason::InvalidArgument, format!("can't run {program:?}")),
-        (Step::Exec, libc::ENOENT) => {
+        (SpawnStep::Exec, libc::E2BIG) => (Reason::InvalidArgument, format!("can't run {program:?}")),
+        (SpawnStep::Exec, libc::ENOENT) => {
             (Reason::ProgramNotExecutable, format!("can't find the interpreter or loader of {program:?}"))
         }
-        (Step::Find | Step::Exec, _) => (Reason::ProgramNotExecutable, format!("can't run {program:?}")),
+        (SpawnStep::Find | SpawnStep::Exec, _) => (Reason::ProgramNotExecutable, format!("can't run {program:?}")),
     };
     os_failure(reason, what, error)
 }

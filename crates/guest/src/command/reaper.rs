@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, io, os::unix::process::ExitStatusExt, process::ExitStatus};
 
 use parking_lot::Mutex;
+use rustix::process::{WaitOptions, wait};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::oneshot,
 };
 
-use super::child::Launch;
+use super::child::Spawn;
 
 /// Static, because children belong to the process.
 static WAITING: Mutex<BTreeMap<i32, oneshot::Sender<ExitStatus>>> = Mutex::new(BTreeMap::new());
@@ -27,24 +28,24 @@ pub fn start() -> io::Result<()> {
 }
 
 /// Starts a child whose exit status can't be missed.
-pub fn adopt(launch: impl FnOnce() -> io::Result<Launch>) -> io::Result<(Launch, oneshot::Receiver<ExitStatus>)> {
+pub fn spawn_watched(spawn: impl FnOnce() -> io::Result<Spawn>) -> io::Result<(Spawn, oneshot::Receiver<ExitStatus>)> {
     let mut waiting = WAITING.lock();
-    let launch = launch()?;
+    let spawn = spawn()?;
     let (sender, receiver) = oneshot::channel();
-    waiting.insert(launch.pid, sender);
-    Ok((launch, receiver))
+    waiting.insert(spawn.pid, sender);
+    Ok((spawn, receiver))
 }
 
 fn reap_one() -> bool {
     let mut waiting = WAITING.lock();
-    let mut status = 0;
-    // SAFETY: `status` is writable. nix's wrapper would lose the status of a death by a real-time signal.
-    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::__WALL) };
+    let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
+    // nix's wrapper would lose the status of a death by a real-time signal.
+    let Ok(Some((pid, status))) = wait(options) else { return false };
     // A child that asked to be traced by its parent is reported when it stops, too.
-    if !libc::WIFSTOPPED(status)
-        && let Some(sender) = waiting.remove(&pid)
+    if !status.stopped()
+        && let Some(sender) = waiting.remove(&pid.as_raw_pid())
     {
-        let _ = sender.send(ExitStatus::from_raw(status));
+        let _ = sender.send(ExitStatus::from_raw(status.as_raw()));
     }
-    pid > 0
+    true
 }

@@ -7,8 +7,8 @@ use tokio::sync::oneshot;
 
 use super::{
     Commands,
-    child::{Launch, Step},
-    plan::{explain, plan},
+    child::{Spawn, SpawnStep},
+    plan::{plan, spawn_failure},
     reaper,
     stdio::{self, ChildEnds, Outputs, Stdio},
     terminal,
@@ -17,14 +17,14 @@ use crate::{
     cgroup::Cgroup,
     failure::{Result, log},
     task::Task,
-    users::Accounts,
+    users::UserDatabase,
 };
 
 /// A process that is stuck in the kernel can outlast SIGKILL. Under emulation, a thousand take 20 s to die.
 const KILL_DEADLINE: Duration = Duration::from_secs(120);
 
 pub struct Run {
-    tree: Tree,
+    tree: ProcessTree,
     stdio: Stdio,
     ended: oneshot::Receiver<ExitStatus>,
     /// A terminal's master fails while no slave is open, though the command may open `/dev/tty` again.
@@ -32,12 +32,12 @@ pub struct Run {
 }
 
 /// The run's processes. Outside a guest there is no cgroup, and only the process group can be reached.
-struct Tree {
+struct ProcessTree {
     pid: i32,
     cgroup: Option<Cgroup>,
 }
 
-impl Tree {
+impl ProcessTree {
     fn kill(&self) {
         if let Some(cgroup) = &self.cgroup {
             let Err(error) = cgroup.kill() else { return };
@@ -53,7 +53,7 @@ impl Tree {
     }
 
     /// Runs `work`, and kills the tree if the task is stopped meanwhile.
-    async fn guard<T>(&self, task: &Task, work: impl Future<Output = T>) -> T {
+    async fn kill_on_stop<T>(&self, task: &Task, work: impl Future<Output = T>) -> T {
         let kill = async {
             task.stopped().await;
             self.kill();
@@ -70,20 +70,21 @@ impl Tree {
 impl Run {
     /// Returns once the program runs. The process exists before the first wait, so no freeze comes in between.
     pub async fn start(commands: &Commands, task: &Task, user: &str, exec: &Exec) -> Result<Self> {
-        let set_up = |error| explain(exec, Step::SetUp, error);
-        let user = Accounts::load(&commands.etc)?.user(user)?;
+        let set_up = |error| spawn_failure(exec, SpawnStep::SetUp, error);
+        let user = UserDatabase::load(&commands.etc)?.user(user)?;
         let (stdio, ends) = Stdio::open(task, &user, &commands.null).map_err(set_up)?;
-        let trust = commands.machine.as_ref().map(|machine| machine.trust.environment()).unwrap_or_default();
-        let plan = plan(exec, &user, &trust, ends.stdio)?;
-        let cgroup = commands.machine.as_ref().map(|machine| machine.workload.add()).transpose().map_err(set_up)?;
-        let (launch, ended) = reaper::adopt(|| Launch::new(plan, cgroup.as_ref().map(Cgroup::fd))).map_err(set_up)?;
+        let trust_store = commands.system.as_ref().map(|system| system.trust_store.environment()).unwrap_or_default();
+        let plan = plan(exec, &user, &trust_store, ends.stdio)?;
+        let cgroup = commands.system.as_ref().map(|system| system.workload.add()).transpose().map_err(set_up)?;
+        let (spawn, ended) =
+            reaper::spawn_watched(|| Spawn::new(plan, cgroup.as_ref().map(Cgroup::fd))).map_err(set_up)?;
         let slave = exec.terminal.is_some().then_some(ends);
-        let tree = Tree { pid: launch.pid, cgroup };
-        if let Err((step, error)) = tree.guard(task, launch.finish()).await {
+        let tree = ProcessTree { pid: spawn.pid, cgroup };
+        if let Err((step, error)) = tree.kill_on_stop(task, spawn.finish()).await {
             // The cgroup can't be removed before the child has left it.
-            let _ = tree.guard(task, ended).await;
+            let _ = tree.kill_on_stop(task, ended).await;
             tree.emptied().await;
-            return Err(explain(exec, step, error));
+            return Err(spawn_failure(exec, step, error));
         }
         Ok(Self { tree, stdio, ended, slave })
     }
@@ -93,7 +94,7 @@ impl Run {
     }
 
     /// Serves the main process until it ends, and hands the task what it printed. A service leaves nothing behind.
-    pub async fn attend(&mut self, task: &Task, is_service: bool) -> Exit {
+    pub async fn supervise(&mut self, task: &Task, is_service: bool) -> Exit {
         let (tree, outputs, input) = (&self.tree, &self.stdio.outputs, self.stdio.input.take());
         let feed = async {
             // A service's next run can have the rest.
@@ -115,7 +116,7 @@ impl Run {
                 never = serve => never,
             }
         };
-        let status = tree.guard(task, ended).await.unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
+        let status = tree.kill_on_stop(task, ended).await.unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
         let killed = task.read(|state| state.stopped);
         if killed || is_service {
             tree.kill();
@@ -134,11 +135,11 @@ impl Run {
         }
     }
 
-    /// Looks after what the main process left in the background, until that has ended too.
-    pub async fn linger(self, task: &Task) {
+    /// Waits for what the main process left in the background, and discards its output.
+    pub async fn supervise_background(self, task: &Task) {
         // Lets the outcome go out before the cgroup is taken down.
         tokio::task::yield_now().await;
-        self.tree.guard(task, async { tokio::join!(self.stdio.outputs.discard(), self.tree.emptied()) }).await;
+        self.tree.kill_on_stop(task, async { tokio::join!(self.stdio.outputs.discard(), self.tree.emptied()) }).await;
     }
 }
 

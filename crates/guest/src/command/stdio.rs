@@ -17,17 +17,17 @@ use crate::{
 /// More than a terminal can hold. Unlike a pipe, it can't say how much is waiting.
 const TERMINAL_BYTES: u64 = 128 << 10;
 
-type End = AsyncFd<OwnedFd>;
+type AsyncEnd = AsyncFd<OwnedFd>;
 
 pub struct Stdio {
     /// A pipe, or a copy of the terminal's master.
-    pub input: Option<End>,
+    pub input: Option<AsyncEnd>,
     pub outputs: Outputs,
 }
 
 pub enum Outputs {
-    Pipes([End; 2]),
-    Terminal(End),
+    Pipes([AsyncEnd; 2]),
+    Terminal(AsyncEnd),
 }
 
 /// The command's ends.
@@ -48,7 +48,7 @@ impl Stdio {
             return Ok((Self { input, outputs }, ChildEnds { stdio: [slave.as_raw_fd(); 3], _owned: vec![slave] }));
         }
         let mut owned = Vec::new();
-        let mut pipe = |interest: Interest| -> io::Result<(End, RawFd)> {
+        let mut pipe = |interest: Interest| -> io::Result<(AsyncEnd, RawFd)> {
             let (reader, writer) = io::pipe()?;
             let (reader, writer) = (OwnedFd::from(reader), OwnedFd::from(writer));
             let (ours, theirs) = if interest.is_readable() { (reader, writer) } else { (writer, reader) };
@@ -75,19 +75,19 @@ impl Outputs {
         }
     }
 
-    fn ends(&self) -> &[End] {
+    fn ends(&self) -> &[AsyncEnd] {
         match self {
             Self::Pipes(pipes) => pipes,
             Self::Terminal(master) => std::slice::from_ref(master),
         }
     }
 
-    /// Moves output to the task while that has room. Safe to cancel.
+    /// Moves output to the task while that has capacity. Safe to cancel.
     pub async fn pump(&self, task: &Task) {
         let pump = async |stream: usize| {
             let Some(end) = self.ends().get(stream) else { return };
             loop {
-                task.until(|state| state.outputs[stream].has_room()).await;
+                task.until(|state| state.outputs[stream].has_capacity()).await;
                 let read = end.async_io(Interest::READABLE, |fd| task.update(|s| s.outputs[stream].read_from(fd)));
                 if !matches!(read.await, Ok(1..)) {
                     return;
@@ -97,7 +97,7 @@ impl Outputs {
         tokio::join!(pump(STDOUT), pump(STDERR));
     }
 
-    /// Takes what is waiting now, room or no room. A child that keeps printing can't prolong this.
+    /// Takes what is waiting now, even past the capacity. A child that keeps printing can't prolong this.
     pub fn drain(&self, task: &Task) {
         for (stream, end) in self.ends().iter().enumerate() {
             let mut left = match self {
@@ -129,7 +129,7 @@ impl Outputs {
 }
 
 /// Moves the task's input to the command, then closes it. Fails if the command has closed its end.
-pub async fn feed(end: End, task: &Task, is_terminal: bool) -> io::Result<()> {
+pub async fn feed(end: AsyncEnd, task: &Task, is_terminal: bool) -> io::Result<()> {
     let mut mid_line = false;
     loop {
         task.until(|state| !state.input.held().is_empty() || state.input.is_closed()).await;

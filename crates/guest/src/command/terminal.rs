@@ -1,24 +1,20 @@
 //! Pseudo-terminals. All but `open` take the master.
 
-use std::{
-    io,
-    os::fd::{AsRawFd, FromRawFd, OwnedFd},
-};
+use std::{io, os::fd::OwnedFd};
 
 use nix::sys::termios::{self, InputFlags, LocalFlags, SetArg, SpecialCharacterIndices};
-use rustix::fs::{Mode, OFlags};
-
-use crate::sys::check;
+use rustix::{
+    fs::{Mode, OFlags},
+    pty::{self, OpenptFlags},
+    termios::{Winsize, tcsetwinsize},
+};
 
 /// The master, which doesn't block, and the slave.
 pub fn open(size: (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let master = rustix::fs::open("/dev/ptmx", flags | OFlags::NONBLOCK, Mode::empty())?;
-    // SAFETY: unlockpt takes any descriptor. TIOCGPTPEER takes flags, and returns a descriptor that nothing owns.
-    let slave = unsafe {
-        check(libc::unlockpt(master.as_raw_fd()))?;
-        OwnedFd::from_raw_fd(check(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags.bits()))?)
-    };
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = rustix::fs::open("/dev/ptmx", OFlags::from(flags) | OFlags::NONBLOCK, Mode::empty())?;
+    pty::unlockpt(&master)?;
+    let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
     let mut settings = termios::tcgetattr(&slave)?;
     settings.input_flags |= InputFlags::IUTF8;
     termios::tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
@@ -27,9 +23,7 @@ pub fn open(size: (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 pub fn resize(master: &OwnedFd, (rows, columns): (u16, u16)) -> io::Result<()> {
-    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: TIOCSWINSZ reads one `winsize`.
-    check(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) }).map(drop)
+    Ok(tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
 pub fn foreground_group(master: &OwnedFd) -> Option<i32> {

@@ -14,8 +14,8 @@ use rustix::{
 };
 
 use super::{
-    caller::Caller,
-    error::{At, errno},
+    context::FileContext,
+    error::{PathContext, errno},
     staged::open_folder,
     swap::{self, Displaced},
 };
@@ -33,10 +33,10 @@ pub fn make_folder(path: &Path, mode: Option<u32>) -> io::Result<()> {
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))
 }
 
-pub fn set_attributes(caller: &Caller, path: &Path, mode: Option<u32>, owner: &str) -> Result<()> {
+pub fn set_attributes(context: &FileContext, path: &Path, mode: Option<u32>, owner: &str) -> Result<()> {
     let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
-    let uid = (!user.is_empty()).then(|| caller.accounts.user(user)).transpose()?.map(|user| user.uid);
-    let gid = (!group.is_empty()).then(|| caller.accounts.gid(group)).transpose()?;
+    let uid = (!user.is_empty()).then(|| context.users.user(user)).transpose()?.map(|user| user.uid);
+    let gid = (!group.is_empty()).then(|| context.users.gid(group)).transpose()?;
     // First, because a change of owner clears the set-id bits.
     if uid.is_some() || gid.is_some() {
         std::os::unix::fs::chown(path, uid, gid).at("change the owner of", path)?;
@@ -44,30 +44,30 @@ pub fn set_attributes(caller: &Caller, path: &Path, mode: Option<u32>, owner: &s
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode))).at("change the mode of", path)
 }
 
-pub fn remove(caller: &Caller, path: &Path, recursive: bool) -> Result<()> {
+pub fn remove(context: &FileContext, path: &Path, recursive: bool) -> Result<()> {
     // With a slash at its end, the name of a link would stand for the link's target.
     let path: PathBuf = path.components().collect();
     if path.file_name().is_none() {
         return Err(invalid(format!("won't remove {path:?}: name the folder itself, and not the root")));
     }
     match unlink(CWD, &path) {
-        Err(Errno::NOTEMPTY) if recursive => remove_tree(&path, || caller.carry_on()),
+        Err(Errno::NOTEMPTY) if recursive => remove_tree(&path, || context.check_stopped()),
         removed => removed.map_err(Into::into),
     }
     .at("remove", &path)
 }
 
-pub fn remove_expecting(caller: &Caller, path: &Path, hash: &str) -> io::Result<()> {
+pub fn remove_expecting(context: &FileContext, path: &Path, hash: &str) -> io::Result<()> {
     let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), fs::symlink_metadata(path)?.is_dir())
     else {
         return Err(errno(libc::EISDIR));
     };
-    discard_if_expected(caller, swap::take_out(&open_folder(parent)?, name)?, hash)
+    discard_if_expected(context, swap::take_out(&open_folder(parent)?, name)?, hash)
 }
 
-pub fn discard_if_expected(caller: &Caller, old: Displaced, hashes: &str) -> io::Result<()> {
+pub fn discard_if_expected(context: &FileContext, old: Displaced, hashes: &str) -> io::Result<()> {
     // As root, since only a file's owner can learn whether it is open.
-    if caller.as_root(|| Ok(old.is_as_expected(hashes)))? { old.discard() } else { old.keep().map(drop) }
+    if context.as_root(|| Ok(old.is_as_expected(hashes)))? { old.discard() } else { old.keep().map(drop) }
 }
 
 fn unlink(folder: impl AsFd, name: impl rustix::path::Arg + Copy) -> rustix::io::Result<()> {
@@ -78,11 +78,11 @@ fn unlink(folder: impl AsFd, name: impl rustix::path::Arg + Copy) -> rustix::io:
 }
 
 /// Goes by descriptors, so that swapping a folder for a link can't lead it elsewhere.
-pub fn remove_tree(path: &Path, carry_on: impl Fn() -> io::Result<()>) -> io::Result<()> {
+pub fn remove_tree(path: &Path, check_stopped: impl Fn() -> io::Result<()>) -> io::Result<()> {
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut open = vec![(Dir::new(rustix::fs::open(path, flags, Mode::empty())?)?, CString::default())];
     while let Some((folder, _)) = open.last_mut() {
-        carry_on()?;
+        check_stopped()?;
         let Some(entry) = folder.read().transpose()? else {
             if let (Some((_, name)), Some((parent, _))) = (open.pop(), open.last()) {
                 rustix::fs::unlinkat(parent.fd()?, &name, AtFlags::REMOVEDIR)?;

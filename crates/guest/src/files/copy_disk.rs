@@ -14,28 +14,29 @@ use rustix::{
     io::Errno,
 };
 
-use super::{attributes, caller::Caller, error::At, staged::path_of, walk::walk};
-use crate::{failure::Result, machine::Layers};
+use super::{attributes, context::FileContext, error::PathContext, staged::fd_path, walk::walk};
+use crate::{failure::Result, overlay::Overlay};
 
 const EMPTY_DISK: &str = "/dev/vdc";
 /// In memory, so it is not among the files.
 const MOUNT_POINT: &str = "/dev/.sandtree/copy";
 
-pub fn copy_disk(caller: &Caller, layers: &Layers) -> Result<()> {
+pub fn copy_disk(context: &FileContext, overlay: &Overlay) -> Result<()> {
     let (disk, top) = (Path::new(EMPTY_DISK), Path::new(MOUNT_POINT));
     fs::create_dir_all(top).at("make", top)?;
     nix::mount::mount(Some(disk), top, Some("ext4"), MsFlags::MS_NOATIME, Some("noinit_itable")).at("mount", disk)?;
     // The layer is read below the overlay, so its marks for deleted and renamed files of the image are copied too.
-    copy_tree(caller, &Path::new(&path_of(&layers.upper)).join("."), &top.join("upper"), &top.join("links"))?;
+    copy_tree(context, &Path::new(&fd_path(&overlay.upper)).join("."), &top.join("upper"), &top.join("links"))?;
     // Unmounting would not report a failed write.
     File::open(top).and_then(|top| Ok(rustix::fs::syncfs(top)?)).at("write to", disk)?;
     nix::mount::umount(top).at("unmount", disk)
 }
 
-/// `links` is a spare folder beside `to`. It holds each file that has several names, since memory might not hold a list.
-fn copy_tree(caller: &Caller, from: &Path, to: &Path, links: &Path) -> Result<()> {
+/// `links` is a spare folder beside `to`. It holds each file that has several names, since memory might not hold a
+/// list.
+fn copy_tree(context: &FileContext, from: &Path, to: &Path, links: &Path) -> Result<()> {
     [to, links].into_iter().try_for_each(|folder| fs::create_dir(folder).at("make", folder))?;
-    walk(caller, from, "copy", |name, metadata| {
+    walk(context, from, "copy", |name, metadata| {
         let (source, target) = (from.join(name), to.join(name));
         if metadata.is_dir() {
             return fs::create_dir(target);
@@ -55,7 +56,7 @@ fn copy_tree(caller: &Caller, from: &Path, to: &Path, links: &Path) -> Result<()
     })?;
     fs::remove_dir_all(links).at("remove", links)?;
     // Last, since a new file would change its folder's time and inherit that folder's access list.
-    walk(caller, from, "copy", |name, metadata| match metadata.is_dir() {
+    walk(context, from, "copy", |name, metadata| match metadata.is_dir() {
         true => copy_metadata(&from.join(name), &to.join(name), metadata),
         false => Ok(()),
     })?;

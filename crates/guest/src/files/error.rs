@@ -33,12 +33,12 @@ pub fn abandoned() -> io::Error {
     errno(libc::ECANCELED)
 }
 
-pub trait At<T> {
+pub trait PathContext<T> {
     /// Fails with "can't `verb` `path`".
     fn at(self, verb: &str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> PathContext<T> for Result<T, E> {
     fn at(self, verb: &str, path: &Path) -> Result<T> {
         self.map_err(|error| {
             let error = error.into();

@@ -18,7 +18,7 @@ use sandtree_proto::{
     v1::{FileInfo, FileKind},
 };
 
-use super::{caller::Caller, error::At};
+use super::{context::FileContext, error::PathContext};
 use crate::failure::Result;
 
 const DEFAULT_PAGE_ENTRIES: usize = 1000;
@@ -27,12 +27,12 @@ const MAX_PAGE_ENTRIES: usize = 10_000;
 const MAX_PAGE_BYTES: usize = 1 << 20;
 const MAX_OWNER_BYTES: usize = 256;
 
-pub fn stat(caller: &Caller, path: &Path, follow_links: bool) -> Result<FileInfo> {
+pub fn stat(context: &FileContext, path: &Path, follow_links: bool) -> Result<FileInfo> {
     let metadata = if follow_links { fs::metadata(path) } else { fs::symlink_metadata(path) };
-    Ok(describe(caller, path, &metadata.at("look at", path)?))
+    Ok(describe(context, path, &metadata.at("look at", path)?))
 }
 
-pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
+pub fn describe(context: &FileContext, path: &Path, metadata: &Metadata) -> FileInfo {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => FileKind::File,
         kind if kind.is_dir() => FileKind::Folder,
@@ -48,8 +48,8 @@ pub fn describe(caller: &Caller, path: &Path, metadata: &Metadata) -> FileInfo {
         mode: metadata.mode() & 0o7777,
         uid: metadata.uid(),
         gid: metadata.gid(),
-        owner: owner_name(caller.accounts.user_name(metadata.uid())),
-        group: owner_name(caller.accounts.group_name(metadata.gid())),
+        owner: owner_name(context.users.user_name(metadata.uid())),
+        group: owner_name(context.users.group_name(metadata.gid())),
         modify_time: time(metadata.mtime(), metadata.mtime_nsec()),
         change_time: time(metadata.ctime(), metadata.ctime_nsec()),
         link_target: target.to_string_lossy().into_owned(),
@@ -61,12 +61,12 @@ pub fn owner_name(name: Option<&str>) -> String {
 }
 
 /// Holds only one page of names, however large the folder.
-pub fn list(caller: &Caller, folder: &Path, list: &List) -> io::Result<Listing> {
+pub fn list(context: &FileContext, folder: &Path, list: &List) -> io::Result<Listing> {
     let limit = if list.limit == 0 { DEFAULT_PAGE_ENTRIES } else { (list.limit as usize).min(MAX_PAGE_ENTRIES) };
     let mut first = BinaryHeap::new();
     let mut more = false;
     for entry in fs::read_dir(folder)? {
-        caller.carry_on()?;
+        context.check_stopped()?;
         let name = entry?.file_name().into_vec();
         if name[..] > list.after[..] {
             first.push(name);
@@ -86,7 +86,7 @@ pub fn list(caller: &Caller, folder: &Path, list: &List) -> io::Result<Listing> 
         listing.cursor = name.into();
         let info = match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            metadata => describe(caller, &path, &metadata?),
+            metadata => describe(context, &path, &metadata?),
         };
         bytes += info.encoded_len();
         listing.entries.push(info);

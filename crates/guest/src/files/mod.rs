@@ -1,20 +1,19 @@
 //! File tasks. Each runs on a thread of its own, which takes its user's credentials and ends with the task.
 
 mod attributes;
-mod caller;
 mod change;
+mod context;
 mod copy_disk;
 mod error;
+mod free_space;
 mod info;
 mod pack;
 mod processes;
 mod read;
 mod rename;
 mod replace;
-mod room;
 mod staged;
 mod survey;
-pub mod swap;
 mod unpack;
 mod walk;
 mod watch;
@@ -26,13 +25,14 @@ use std::{
     sync::Arc,
 };
 
+use sandtree_files::swap;
 use sandtree_proto::guest::v1::{Done, FileWork, file_work::Kind, outcome};
 use tokio::sync::{Semaphore, oneshot};
 
-use self::{caller::Caller, error::At};
+use self::{context::FileContext, error::PathContext};
 use crate::{
     failure::{Reason, Result, failure, invalid, os_failure},
-    machine::Layers,
+    overlay::Overlay,
     task::Task,
 };
 
@@ -44,17 +44,17 @@ const WATCHES_AT_ONCE: usize = 64;
 
 pub struct Files {
     etc: PathBuf,
-    layers: Option<Arc<Layers>>,
+    overlay: Option<Arc<Overlay>>,
     transfers: Semaphore,
     calls: Semaphore,
     watches: Semaphore,
 }
 
 impl Files {
-    pub fn new(etc: PathBuf, layers: Option<Arc<Layers>>) -> Self {
+    pub fn new(etc: PathBuf, overlay: Option<Arc<Overlay>>) -> Self {
         Self {
             etc,
-            layers,
+            overlay,
             transfers: Semaphore::new(TRANSFERS_AT_ONCE),
             calls: Semaphore::new(CALLS_AT_ONCE),
             watches: Semaphore::new(WATCHES_AT_ONCE),
@@ -87,23 +87,24 @@ impl Files {
             Kind::Watch(_) => &self.watches,
             _ => &self.calls,
         };
-        let _turn = tokio::select! {
+        let _permit = tokio::select! {
             biased;
             () = task.stopped() => return Err(error::abandoned()).at("start on", &path),
-            turn = queue.acquire() => turn,
+            permit = queue.acquire() => permit,
         };
-        let (bell, rope) = io::pipe().at("start on", &path)?;
+        let (cancelled, cancel) = io::pipe().at("start on", &path)?;
         let (sender, mut receiver) = oneshot::channel();
-        let (etc, layers, shared) = (self.etc.clone(), self.layers.clone(), task.clone());
-        let work = move || perform(&Caller::assume(&etc, &user, shared)?, layers.as_deref(), &path, kind, &bell);
+        let (etc, overlay, shared) = (self.etc.clone(), self.overlay.clone(), task.clone());
+        let work =
+            move || perform(&FileContext::act_as(&etc, &user, shared)?, overlay.as_deref(), &path, kind, &cancelled);
         std::thread::Builder::new()
             .spawn(move || drop(sender.send(work())))
             .map_err(|error| os_failure(Reason::GuestExhausted, "start a thread for a file call", error))?;
         let ended = tokio::select! {
             ended = &mut receiver => ended,
             () = task.stopped() => {
-                // Wakes a thread that waits in the kernel. It keeps its turn until it has ended.
-                drop(rope);
+                // Wakes a thread that waits in the kernel. It keeps its permit until it has ended.
+                drop(cancel);
                 receiver.await
             }
         };
@@ -112,51 +113,51 @@ impl Files {
 }
 
 fn perform(
-    caller: &Caller,
-    layers: Option<&Layers>,
+    context: &FileContext,
+    overlay: Option<&Overlay>,
     path: &Path,
     kind: Kind,
-    bell: &PipeReader,
+    cancelled: &PipeReader,
 ) -> Result<outcome::Kind> {
     let done = |()| outcome::Kind::Done(Done {});
-    let info = |path: &Path, follow| info::stat(caller, path, follow).map(outcome::Kind::Info);
+    let info = |path: &Path, follow| info::stat(context, path, follow).map(outcome::Kind::Info);
     match kind {
-        Kind::Read(range) => read::read(caller, path, &range).at("read", path).map(done),
+        Kind::Read(range) => read::read(context, path, &range).at("read", path).map(done),
         Kind::Replace(replace) => {
-            let landed =
-                replace::replace(caller, path, mode(replace.mode)?, replace.expected_bytes).at("write", path)?;
-            Ok(outcome::Kind::Info(info::describe(caller, path, &landed)))
+            let persisted =
+                replace::replace(context, path, mode(replace.mode)?, replace.expected_bytes).at("write", path)?;
+            Ok(outcome::Kind::Info(info::describe(context, path, &persisted)))
         }
         Kind::Stat(stat) => info(path, stat.follow_links),
-        Kind::List(list) => info::list(caller, path, &list).at("list", path).map(outcome::Kind::Listing),
+        Kind::List(list) => info::list(context, path, &list).at("list", path).map(outcome::Kind::Listing),
         Kind::MakeFolder(make) => {
             change::make_folder(path, mode(make.mode)?).at("make the folder", path)?;
             info(path, true)
         }
         Kind::Move(to) => {
             let destination = absolute(to.destination)?;
-            rename::rename(caller, path, &destination)?;
+            rename::rename(context, path, &destination)?;
             info(&destination, false)
         }
         Kind::Remove(remove) if !remove.expected_sha256.is_empty() => {
-            change::remove_expecting(caller, path, &remove.expected_sha256).at("remove", path).map(done)
+            change::remove_expecting(context, path, &remove.expected_sha256).at("remove", path).map(done)
         }
-        Kind::Remove(remove) => change::remove(caller, path, remove.recursive).map(done),
+        Kind::Remove(remove) => change::remove(context, path, remove.recursive).map(done),
         Kind::SetAttributes(set) => {
-            change::set_attributes(caller, path, mode(set.mode)?, &set.owner)?;
+            change::set_attributes(context, path, mode(set.mode)?, &set.owner)?;
             info(path, true)
         }
-        Kind::Pack(options) if options.allow_file && !path.is_dir() => pack::pack_file(caller, path).map(done),
-        Kind::Pack(_) => pack::pack(caller, path).map(done),
-        Kind::Unpack(options) => unpack::unpack(caller, path, options.keep_owners, options.expected_bytes).map(done),
-        Kind::Watch(watch) => watch::watch(caller, path, watch.recursive, bell).at("watch", path).map(done),
+        Kind::Pack(options) if options.allow_file && !path.is_dir() => pack::pack_file(context, path).map(done),
+        Kind::Pack(_) => pack::pack(context, path).map(done),
+        Kind::Unpack(options) => unpack::unpack(context, path, options.keep_owners, options.expected_bytes).map(done),
+        Kind::Watch(watch) => watch::watch(context, path, watch.recursive, cancelled).at("watch", path).map(done),
         Kind::Survey(survey) => {
-            let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;
-            survey::survey(caller, layers, path, survey).map(done)
+            let overlay = overlay.ok_or_else(|| invalid("only the agent of a whole guest can survey it"))?;
+            survey::survey(context, overlay, path, survey).map(done)
         }
         Kind::CopyDisk(_) => {
-            let layers = layers.ok_or_else(|| invalid("only the agent of a whole guest can copy its disk"))?;
-            copy_disk::copy_disk(caller, layers).map(done)
+            let overlay = overlay.ok_or_else(|| invalid("only the agent of a whole guest can copy its disk"))?;
+            copy_disk::copy_disk(context, overlay).map(done)
         }
     }
 }
@@ -187,7 +188,7 @@ mod tests {
         let (files, task) = (Files::new("/etc".into(), None), Arc::default());
         let work = FileWork { path: "/".into(), kind: Some(Kind::Stat(Default::default())) };
         let stat = || Box::pin(files.run(&task, "0".into(), work.clone()));
-        // A call keeps its turn until it is polled to its end, so it is as if each of these took long.
+        // A call keeps its permit until it is polled to its end, so it is as if each of these took long.
         let mut running = Vec::new();
         while running.len() < 16 {
             let mut call = stat();

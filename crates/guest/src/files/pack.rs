@@ -14,8 +14,8 @@ use tar::{Builder, EntryType, Header};
 
 use super::{
     attributes,
-    caller::{BLOCK_BYTES, Caller},
-    error::At,
+    context::{BLOCK_BYTES, FileContext},
+    error::PathContext,
     read,
     walk::walk,
 };
@@ -27,10 +27,10 @@ const MAX_LINKED_FILES: usize = 20_000;
 #[cfg(test)]
 const MAX_LINKED_FILES: usize = 20;
 
-pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
-    let mut archive = begin(caller);
+pub fn pack(context: &FileContext, root: &Path) -> Result<()> {
+    let mut archive = begin(context);
     let mut first_names = HashMap::<_, PathBuf>::new();
-    let walked = walk(caller, root, "pack", |name, metadata| {
+    let walked = walk(context, root, "pack", |name, metadata| {
         let identity = (metadata.dev(), metadata.ino());
         if metadata.is_dir() {
             archive.append_data(&mut header(EntryType::Directory, metadata), name, io::empty())
@@ -52,16 +52,16 @@ pub fn pack(caller: &Caller, root: &Path) -> Result<()> {
 }
 
 /// Links are followed.
-pub fn pack_file(caller: &Caller, path: &Path) -> Result<()> {
-    let (mut archive, name) = (begin(caller), Path::new(path.file_name().unwrap_or_default()));
+pub fn pack_file(context: &FileContext, path: &Path) -> Result<()> {
+    let (mut archive, name) = (begin(context), Path::new(path.file_name().unwrap_or_default()));
     let appended = read::open(path, OFlags::RDONLY).and_then(|file| append_file(&mut archive, name, file));
     finish(archive, appended.at("pack", path), path)
 }
 
-type Archive<'a> = Builder<Unsealed<BufWriter<&'a Caller>>>;
+type Archive<'a> = Builder<ClosableWriter<BufWriter<&'a FileContext>>>;
 
-fn begin(caller: &Caller) -> Archive<'_> {
-    Builder::new(Unsealed(Some(BufWriter::with_capacity(BLOCK_BYTES, caller))))
+fn begin(context: &FileContext) -> Archive<'_> {
+    Builder::new(ClosableWriter(Some(BufWriter::with_capacity(BLOCK_BYTES, context))))
 }
 
 fn finish(mut archive: Archive, filled: Result<()>, path: &Path) -> Result<()> {
@@ -82,13 +82,13 @@ fn append_file(archive: &mut Archive, name: &Path, file: File) -> io::Result<()>
     });
     let records: Vec<_> = records.collect();
     archive.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
-    archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
+    archive.append_data(&mut header, name, ExactReader(file.take(metadata.len())))
 }
 
 /// A dropped `Builder` writes the trailer, which would make a failed archive look whole. Emptied, this takes no more.
-struct Unsealed<W>(Option<W>);
+struct ClosableWriter<W>(Option<W>);
 
-impl<W: Write> Write for Unsealed<W> {
+impl<W: Write> Write for ClosableWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write(bytes)
     }
@@ -118,9 +118,9 @@ fn append_link(archive: &mut Builder<impl Write>, mut header: Header, name: &Pat
 }
 
 /// As many bytes as the header promised. Any other number would garble the rest of the archive.
-struct Exactly<R>(io::Take<R>);
+struct ExactReader<R>(io::Take<R>);
 
-impl<R: Read> Read for Exactly<R> {
+impl<R: Read> Read for ExactReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if self.0.limit() > 0 && !buffer.is_empty() => Err(io::Error::other("it shrank while it was being read")),

@@ -1,24 +1,21 @@
 //! The workload's processes, from `/proc`.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
 };
 
 use prost::Message;
 use sandtree_proto::guest::v1::survey::Process;
 
-use crate::sys::read_start;
+use crate::sys::{pids, read_start};
 
 const MAX_COMMAND_LINE_BYTES: u64 = 4096;
 const PF_KTHREAD: u64 = 0x0020_0000;
 
 pub fn list(output: &mut impl Write) -> io::Result<()> {
-    for entry in fs::read_dir("/proc")? {
-        let pid = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-        if let Some(process) = pid.filter(|&pid| pid != std::process::id()).and_then(describe) {
-            output.write_all(&process.encode_length_delimited_to_vec())?;
-        }
+    for process in pids()?.filter(|&pid| pid != std::process::id()).filter_map(describe) {
+        output.write_all(&process.encode_length_delimited_to_vec())?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
 use rustix::fs::{Mode, OFlags};
 use sandtree_proto::guest::v1::file_work;
 
-use super::{caller::Caller, error::require_regular};
+use super::{context::FileContext, error::require_regular};
 
 /// Opens a regular file. Merely opening a pipe or a device has effects, so this looks first.
 pub fn open(path: &Path, flags: OFlags) -> io::Result<File> {
@@ -21,7 +21,7 @@ pub fn open(path: &Path, flags: OFlags) -> io::Result<File> {
 }
 
 /// Reads until the file says that it has ended, since sizes in `/proc` and `/sys` mean nothing.
-pub fn read(caller: &Caller, path: &Path, range: &file_work::Read) -> io::Result<()> {
+pub fn read(context: &FileContext, path: &Path, range: &file_work::Read) -> io::Result<()> {
     let mut file = open(path, OFlags::RDONLY)?;
     if range.offset > 0 {
         match file.seek(io::SeekFrom::Start(range.offset)) {
@@ -32,7 +32,7 @@ pub fn read(caller: &Caller, path: &Path, range: &file_work::Read) -> io::Result
     }
     let length = range.length.unwrap_or(u64::MAX);
     let expected = file.metadata()?.len().saturating_sub(range.offset).min(length);
-    match caller.send(file.take(length), expected) {
+    match context.send(file.take(length), expected) {
         // A file such as `/proc/kmsg`, which has no more for now.
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
         sent => sent,

@@ -10,9 +10,9 @@ use std::{
 use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps};
 
 use super::{
-    caller::{Caller, copy},
     change,
-    error::{At, errno},
+    context::{FileContext, copy},
+    error::{PathContext, errno},
     read,
     replace::copy_xattrs,
     staged::temporary_name,
@@ -21,9 +21,9 @@ use super::{
 use crate::failure::Result;
 
 /// How much is copied between looks at whether the task was abandoned.
-const STRIDE_BYTES: u64 = 1 << 20;
+const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
-pub fn rename(caller: &Caller, from: &Path, to: &Path) -> Result<()> {
+pub fn rename(context: &FileContext, from: &Path, to: &Path) -> Result<()> {
     let verb = format!("move {from:?} to");
     match fs::rename(from, to) {
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
@@ -33,13 +33,13 @@ pub fn rename(caller: &Caller, from: &Path, to: &Path) -> Result<()> {
     let metadata = check_movable(&from, to).at(&verb, to)?;
     // The copy appears whole, and the source goes only after that.
     let temporary = to.with_file_name(temporary_name());
-    let copied = copy_tree(caller, &from, &temporary, &metadata, &verb, to)
+    let copied = copy_tree(context, &from, &temporary, &metadata, &verb, to)
         .and_then(|()| fs::rename(&temporary, to).at(&verb, to));
     if copied.is_err() {
         // As root, since the copy may hold read-only folders.
-        let _ = caller.as_root(|| fs::remove_file(&temporary).or_else(|_| change::remove_tree(&temporary, || Ok(()))));
+        let _ = context.as_root(|| fs::remove_file(&temporary).or_else(|_| change::remove_tree(&temporary, || Ok(()))));
     }
-    copied.and_then(|()| change::remove(caller, &from, true))
+    copied.and_then(|()| change::remove(context, &from, true))
 }
 
 /// Finds before the copy what would otherwise fail after it.
@@ -61,23 +61,30 @@ fn check_movable(from: &Path, to: &Path) -> io::Result<Metadata> {
     Ok(metadata)
 }
 
-fn copy_tree(caller: &Caller, from: &Path, copy: &Path, metadata: &Metadata, verb: &str, to: &Path) -> Result<()> {
-    copy_one(caller, from, copy, metadata).at(verb, to)?;
+fn copy_tree(
+    context: &FileContext,
+    from: &Path,
+    copy: &Path,
+    metadata: &Metadata,
+    verb: &str,
+    to: &Path,
+) -> Result<()> {
+    copy_one(context, from, copy, metadata).at(verb, to)?;
     if !metadata.is_dir() {
         return Ok(());
     }
     // A folder gets its mode and time last, when nothing more will be put in it.
     let mut folders = vec![(copy.to_owned(), metadata.clone())];
-    walk(caller, from, "move", |name, metadata| {
+    walk(context, from, "move", |name, metadata| {
         if metadata.is_dir() {
             folders.push((copy.join(name), metadata.clone()));
         }
-        copy_one(caller, &from.join(name), &copy.join(name), metadata)
+        copy_one(context, &from.join(name), &copy.join(name), metadata)
     })?;
     folders.iter().rev().try_for_each(|(path, metadata)| copy_attributes(path, metadata)).at(verb, to)
 }
 
-fn copy_one(caller: &Caller, from: &Path, to: &Path, metadata: &Metadata) -> io::Result<()> {
+fn copy_one(context: &FileContext, from: &Path, to: &Path, metadata: &Metadata) -> io::Result<()> {
     if metadata.is_dir() {
         return fs::DirBuilder::new().mode(0o700).create(to);
     } else if metadata.is_symlink() {
@@ -85,8 +92,8 @@ fn copy_one(caller: &Caller, from: &Path, to: &Path, metadata: &Metadata) -> io:
     } else if metadata.is_file() {
         let source = read::open(from, OFlags::RDONLY | OFlags::NOFOLLOW)?;
         let target = File::options().write(true).create_new(true).mode(0o600).open(to)?;
-        while copy((&source).take(STRIDE_BYTES), &target)? > 0 {
-            caller.carry_on()?;
+        while copy((&source).take(COPY_CHUNK_BYTES), &target)? > 0 {
+            context.check_stopped()?;
         }
         // As with `mv`, what the user or the file system can't keep doesn't stop the move.
         let _ = copy_xattrs(from, &target);

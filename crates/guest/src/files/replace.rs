@@ -2,7 +2,7 @@
 //!
 //! The user needs the rights that a plain `open` for writing would need, and no more. The content is staged and then
 //! renamed into place. Where a rename would be wrong (other hard links) or impossible (a mount point), the staged
-//! content is copied in, once there is room for all of it. The kernel's own files take one `write`.
+//! content is copied in, once there is space for all of it. The kernel's own files take one `write`.
 
 use std::{
     ffi::OsStr,
@@ -24,10 +24,10 @@ use rustix::{
 };
 
 use super::{
-    caller::{Caller, copy},
+    context::{FileContext, copy},
     error::{errno, require_regular},
-    read, room,
-    staged::{Staged, open_folder, path_of},
+    free_space, read,
+    staged::{Staged, fd_path, open_folder},
 };
 
 const MAX_LINKS: usize = 40;
@@ -44,7 +44,7 @@ const KERNEL_FILE_SYSTEMS: [libc::c_long; 7] = [
     libc::SECURITYFS_MAGIC,
 ];
 
-pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>, expected_bytes: u64) -> io::Result<Metadata> {
+pub fn replace(context: &FileContext, path: &Path, mode: Option<u32>, expected_bytes: u64) -> io::Result<Metadata> {
     // The kernel's own walk comes first, since it knows which links may be followed.
     match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -60,8 +60,8 @@ pub fn replace(caller: &Caller, path: &Path, mode: Option<u32>, expected_bytes: 
         Ok((folder, File::from(old)))
     });
     match found {
-        Ok((folder, old)) => overwrite(caller, &folder, name, &old, mode, expected_bytes),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => create(caller, parent, name, mode, expected_bytes),
+        Ok((folder, old)) => overwrite(context, &folder, name, &old, mode, expected_bytes),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => create(context, parent, name, mode, expected_bytes),
         Err(error) => Err(error),
     }
 }
@@ -78,7 +78,7 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 }
 
 fn create(
-    caller: &Caller,
+    context: &FileContext,
     parent: &Path,
     name: &OsStr,
     mode: Option<u32>,
@@ -86,49 +86,49 @@ fn create(
 ) -> io::Result<Metadata> {
     // The parents are made last, so that an abandoned write leaves none.
     let nearest = parent.ancestors().find(|folder| folder.exists()).unwrap_or(parent);
-    let mut staged = Staged::new(caller, &open_folder(nearest)?)?;
-    room::check_file(&staged.file, expected_bytes)?;
-    caller.receive(&staged.file)?;
+    let mut staged = Staged::new(context, &open_folder(nearest)?)?;
+    free_space::check_file(&staged.file, expected_bytes)?;
+    context.receive(&staged.file)?;
     staged.file.set_permissions(Permissions::from_mode(mode.unwrap_or(0o644)))?;
-    caller.carry_on()?;
+    context.check_stopped()?;
     fs::create_dir_all(parent)?;
-    staged.land(&open_folder(parent)?, name)?;
+    staged.persist(&open_folder(parent)?, name)?;
     staged.file.metadata()
 }
 
 fn overwrite(
-    caller: &Caller,
+    context: &FileContext,
     folder: &OwnedFd,
     name: &OsStr,
     old: &File,
     mode: Option<u32>,
     expected_bytes: u64,
 ) -> io::Result<Metadata> {
-    let old_path = PathBuf::from(path_of(old));
+    let old_path = PathBuf::from(fd_path(old));
     let before = old.metadata()?;
     require_regular(&before)?;
     // Opening it to find out would copy an image's file up, and fail for a running program.
     rustix::fs::accessat(CWD, &old_path, Access::WRITE_OK, AtFlags::EACCESS)?;
-    let owns = caller.user.uid == 0 || caller.user.uid == before.uid();
+    let owns = context.user.uid == 0 || context.user.uid == before.uid();
     let new_mode = mode.filter(|&mode| mode != before.mode() & 0o7777);
     if new_mode.is_some() && !owns {
         return Err(errno(libc::EPERM));
     }
     if KERNEL_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(old)?.f_type) {
-        write_setting(caller, &old_path)?;
+        write_setting(context, &old_path)?;
         return old.metadata();
     }
 
     // As root, because the right to write a file doesn't depend on its folder.
-    let mut staged = caller.as_root(|| Staged::new(caller, folder))?;
-    room::check_file(&staged.file, expected_bytes)?;
-    caller.receive(&staged.file)?;
-    caller.carry_on()?;
+    let mut staged = context.as_root(|| Staged::new(context, folder))?;
+    free_space::check_file(&staged.file, expected_bytes)?;
+    context.receive(&staged.file)?;
+    context.check_stopped()?;
     // Its mode or owner may have changed during a long upload.
     let before = old.metadata()?;
     if before.nlink() <= 1 {
         // As with any write, nobody gets to put their code under another's set-id bits.
-        let in_group = caller.user.uid == 0 || caller.user.groups.contains(&before.gid());
+        let in_group = context.user.uid == 0 || context.user.groups.contains(&before.gid());
         let dropped = if !owns {
             SET_ID_BITS
         } else if in_group {
@@ -137,11 +137,11 @@ fn overwrite(
             libc::S_ISGID
         };
         let mode = mode.unwrap_or(before.mode()) & 0o7777 & !dropped;
-        let renamed = caller.as_root(|| {
+        let renamed = context.as_root(|| {
             std::os::unix::fs::fchown(&staged.file, Some(before.uid()), Some(before.gid()))?;
             copy_xattrs(&old_path, &staged.file)?;
             staged.file.set_permissions(Permissions::from_mode(mode))?;
-            staged.land(folder, name)
+            staged.persist(folder, name)
         });
         match renamed {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
@@ -156,9 +156,9 @@ fn overwrite(
     target.metadata()
 }
 
-fn write_setting(caller: &Caller, path: &Path) -> io::Result<()> {
+fn write_setting(context: &FileContext, path: &Path) -> io::Result<()> {
     let mut value = Vec::new();
-    if caller.take(MAX_SETTING_BYTES + 1).read_to_end(&mut value)? as u64 > MAX_SETTING_BYTES {
+    if context.take(MAX_SETTING_BYTES + 1).read_to_end(&mut value)? as u64 > MAX_SETTING_BYTES {
         return Err(errno(libc::EFBIG));
     }
     read::open(path, OFlags::WRONLY)?.write_all(&value)

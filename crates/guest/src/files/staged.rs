@@ -1,9 +1,8 @@
-//! A file that is written out of sight, and then given its name in one step.
+//! A file that is written under no name or a temporary one, and then given its name in one step.
 
 use std::{
     ffi::OsStr,
     fs::File,
-    hash::{BuildHasher, RandomState},
     io,
     os::fd::{AsRawFd, OwnedFd},
     path::Path,
@@ -13,50 +12,44 @@ use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags},
     io::Errno,
 };
+pub use sandtree_files::swap::{TEMPORARY_PREFIX, temporary_name};
 
-use super::caller::Caller;
-
-/// Watches leave out names that start so.
-pub const TEMPORARY_PREFIX: &str = ".sandtree-tmp-";
-
-pub fn temporary_name() -> String {
-    format!("{TEMPORARY_PREFIX}{:016x}", RandomState::new().hash_one(()))
-}
+use super::context::FileContext;
 
 pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// A path for an open descriptor, for the calls that take no other kind.
-pub fn path_of(fd: &impl AsRawFd) -> String {
+pub fn fd_path(fd: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
-/// Leaves nothing behind if it is dropped before it lands.
+/// Leaves nothing behind if it is dropped before [`Staged::persist`].
 pub struct Staged<'a> {
     pub file: File,
-    caller: &'a Caller,
+    context: &'a FileContext,
     /// Its folder and name. Where the file system allows, it has none until the last moment.
     temporary: Option<(OwnedFd, String)>,
 }
 
 impl<'a> Staged<'a> {
-    pub fn new(caller: &'a Caller, folder: &OwnedFd) -> io::Result<Self> {
+    pub fn new(context: &'a FileContext, folder: &OwnedFd) -> io::Result<Self> {
         let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(0o600));
         match rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode) {
             Err(Errno::OPNOTSUPP) => {
                 let (folder, name) = (folder.try_clone()?, temporary_name());
                 let file = rustix::fs::openat(&folder, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into();
-                Ok(Self { file, caller, temporary: Some((folder, name)) })
+                Ok(Self { file, context, temporary: Some((folder, name)) })
             }
-            file => Ok(Self { file: file?.into(), caller, temporary: None }),
+            file => Ok(Self { file: file?.into(), context, temporary: None }),
         }
     }
 
     /// Takes the place of whatever has that name, unless that is a folder. A link is replaced, not followed.
-    pub fn land(&mut self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
+    pub fn persist(&mut self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
         if self.temporary.is_none() {
-            let link = |name| rustix::fs::linkat(CWD, path_of(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
+            let link = |name| rustix::fs::linkat(CWD, fd_path(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
             match link(name) {
                 Err(Errno::EXIST) => {}
                 linked => return Ok(linked?),
@@ -76,7 +69,7 @@ impl<'a> Staged<'a> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         if let Some((folder, name)) = &self.temporary {
-            let _ = self.caller.as_root(|| Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?));
+            let _ = self.context.as_root(|| Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?));
         }
     }
 }

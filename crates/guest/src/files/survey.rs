@@ -24,42 +24,43 @@ use sandtree_proto::guest::v1::{
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
-    caller::{BLOCK_BYTES, Caller, copy},
-    error::{At, require_regular},
+    context::{BLOCK_BYTES, FileContext, copy},
+    error::{PathContext, require_regular},
     info::owner_name,
     processes,
 };
 use crate::{
     failure::{Result, invalid},
-    machine::Layers,
+    overlay::Overlay,
 };
 
 /// Part of the protocol: agents of different ages must give one file one hash.
 const HASH_BLOCK_BYTES: usize = 64 << 10;
 const SECRET_BYTES: usize = 192;
 
-pub fn survey(caller: &Caller, layers: &Layers, path: &Path, survey: Survey) -> Result<()> {
-    let mut output = BufWriter::with_capacity(BLOCK_BYTES, caller);
+pub fn survey(context: &FileContext, overlay: &Overlay, path: &Path, survey: Survey) -> Result<()> {
+    let mut output = BufWriter::with_capacity(BLOCK_BYTES, context);
     let paths = survey.paths.iter().map(|path| Path::new(OsStr::from_bytes(path)));
     match survey.kind.ok_or_else(|| invalid("this sandbox's agent is too old to know the survey"))? {
         Kind::Locate(_) => locate(path, &mut output)?,
         Kind::Scan(_) => {
             for (index, path) in (0..).zip(paths) {
-                scan(caller, layers, index, path, &mut output).at("list", path)?;
+                scan(context, overlay, index, path, &mut output).at("list", path)?;
             }
         }
         Kind::Hash(hash) => {
             let secret = <[u8; SECRET_BYTES]>::try_from(&hash.secret[..])
                 .map_err(|_| invalid(format!("a hash's secret must have {SECRET_BYTES} bytes")))?;
             for path in paths {
-                let hash = open_file(layers, path).and_then(|file| hash_blocks(&file, secret, || caller.carry_on()));
+                let hash =
+                    open_file(overlay, path).and_then(|file| hash_blocks(&file, secret, || context.check_stopped()));
                 // Unbuffered, since the daemon takes a long silence for a hung guest.
                 hash.and_then(|hash| output.get_mut().write_all(&hash.to_be_bytes())).at("read", path)?;
             }
         }
         Kind::Gather(_) => {
             for path in paths {
-                open_file(layers, path).and_then(|file| copy(file, &mut output)).at("read", path)?;
+                open_file(overlay, path).and_then(|file| copy(file, &mut output)).at("read", path)?;
             }
         }
         Kind::Processes(_) => processes::list(&mut output).at("list", Path::new("/proc"))?,
@@ -85,20 +86,20 @@ fn open(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedF
 }
 
 /// The daemon names only what a scan called a file, and the workload is frozen, so this need not look first.
-fn open_file(layers: &Layers, path: &Path) -> io::Result<File> {
-    let file = File::from(open(&layers.merged, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
+fn open_file(overlay: &Overlay, path: &Path) -> io::Result<File> {
+    let file = File::from(open(&overlay.merged, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
     require_regular(&file.metadata()?)?;
     Ok(file)
 }
 
-fn scan(caller: &Caller, layers: &Layers, index: u32, path: &Path, output: &mut impl Write) -> io::Result<()> {
-    let merged = open(&layers.merged, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-    let upper = match open(&layers.upper, path, OFlags::PATH | OFlags::DIRECTORY) {
+fn scan(context: &FileContext, overlay: &Overlay, index: u32, path: &Path, output: &mut impl Write) -> io::Result<()> {
+    let merged = open(&overlay.merged, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+    let upper = match open(&overlay.upper, path, OFlags::PATH | OFlags::DIRECTORY) {
         Err(Errno::NOENT) => None,
         upper => Some(upper?),
     };
     for found in Dir::read_from(&merged)? {
-        caller.carry_on()?;
+        context.check_stopped()?;
         let found = found?;
         if [c".", c".."].contains(&found.file_name()) {
             continue;
@@ -108,7 +109,7 @@ fn scan(caller: &Caller, layers: &Layers, index: u32, path: &Path, output: &mut 
             Err(Errno::NOENT) => continue,
             entry => entry?,
         };
-        let (owner, group) = (caller.accounts.user_name(entry.uid), caller.accounts.group_name(entry.gid));
+        let (owner, group) = (context.users.user_name(entry.uid), context.users.group_name(entry.gid));
         let entry = Entry { folder: index, owner: owner_name(owner), group: owner_name(group), ..entry };
         output.write_all(&entry.encode_length_delimited_to_vec())?;
     }
@@ -143,13 +144,17 @@ fn describe(merged: &OwnedFd, upper: Option<&OwnedFd>, name: &CStr) -> rustix::i
 }
 
 /// Leaves out blocks of zeros, so that holes cost nothing and it doesn't matter where a file has them.
-fn hash_blocks(mut file: &File, secret: [u8; SECRET_BYTES], carry_on: impl Fn() -> io::Result<()>) -> io::Result<u128> {
+fn hash_blocks(
+    mut file: &File,
+    secret: [u8; SECRET_BYTES],
+    check_stopped: impl Fn() -> io::Result<()>,
+) -> io::Result<u128> {
     const BLOCK: u64 = HASH_BLOCK_BYTES as u64;
     let mut hasher = Xxh3::with_secret(secret);
     let mut block = Vec::with_capacity(HASH_BLOCK_BYTES);
     let mut offset = 0;
     loop {
-        carry_on()?;
+        check_stopped()?;
         offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => return Ok(hasher.digest128()),
             data => data? / BLOCK * BLOCK,

@@ -21,11 +21,11 @@ use sandtree_proto::v1::ATTRIBUTE_RECORD;
 use tar::{Archive, Entry, EntryType};
 
 use super::{
-    caller::{Caller, copy},
     change::discard_if_expected,
-    error::At,
-    room,
-    staged::{Staged, open_folder, path_of, temporary_name},
+    context::{FileContext, copy},
+    error::PathContext,
+    free_space,
+    staged::{Staged, fd_path, open_folder, temporary_name},
     swap,
 };
 use crate::failure::Result;
@@ -35,28 +35,28 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The kernel gives up on a `..` in a link whenever anything is renamed at the same moment.
 const RESOLVE_TRIES: usize = 64;
 
-pub fn unpack(caller: &Caller, path: &Path, keep_owners: bool, expected_bytes: u64) -> Result<()> {
+pub fn unpack(context: &FileContext, path: &Path, keep_owners: bool, expected_bytes: u64) -> Result<()> {
     let root = match open_folder(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             // Before the folders are made, so that a refusal leaves none.
             let nearest = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
-            let has_room = open_folder(nearest).and_then(|folder| room::check_file(folder, expected_bytes));
-            has_room.and_then(|()| fs::create_dir_all(path)).and_then(|()| open_folder(path))
+            let has_capacity = open_folder(nearest).and_then(|folder| free_space::check_file(folder, expected_bytes));
+            has_capacity.and_then(|()| fs::create_dir_all(path)).and_then(|()| open_folder(path))
         }
-        root => root.and_then(|root| room::check_folder(&root, expected_bytes).map(|()| root)),
+        root => root.and_then(|root| free_space::check_folder(&root, expected_bytes).map(|()| root)),
     };
     // Nothing is outside the root, so there a link may be absolute.
     let resolve = if path == Path::new("/") { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::BENEATH };
     let mut target =
-        Target { caller, root: root.at("unpack into", path)?, resolve, keep_owners, folders: BTreeMap::new() };
+        Target { context, root: root.at("unpack into", path)?, resolve, keep_owners, folders: BTreeMap::new() };
     let unpacked = target.unpack_all(path);
     unpacked.and(target.finish_folders(path))?;
     // The archive's padding follows its last entry, and the sender must be able to send that too.
-    copy(caller, io::sink()).map(drop).at("unpack into", path)
+    copy(context, io::sink()).map(drop).at("unpack into", path)
 }
 
 struct Target<'a> {
-    caller: &'a Caller,
+    context: &'a FileContext,
     root: OwnedFd,
     resolve: ResolveFlags,
     keep_owners: bool,
@@ -66,15 +66,15 @@ struct Target<'a> {
 
 impl Target<'_> {
     fn unpack_all(&mut self, path: &Path) -> Result<()> {
-        let allowance = Cell::new(MAX_HEADER_BYTES);
-        let mut archive = Archive::new(Rationed { input: self.caller, allowance: &allowance });
+        let capacity = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = Archive::new(LimitedReader { input: self.context, capacity: &capacity });
         for entry in archive.entries().at("unpack into", path)? {
             let mut entry = entry.map_err(malformed).at("unpack into", path)?;
             let name = entry.path().at("unpack into", path)?.into_owned();
-            allowance.set(u64::MAX);
+            capacity.set(u64::MAX);
             let unpacked = self.unpack_one(&mut entry, &name).and_then(|()| io::copy(&mut entry, &mut io::sink()));
             unpacked.map_err(malformed).at(&format!("unpack {name:?} into"), path)?;
-            allowance.set(MAX_HEADER_BYTES);
+            capacity.set(MAX_HEADER_BYTES);
         }
         Ok(())
     }
@@ -98,9 +98,9 @@ impl Target<'_> {
         let owner = if self.keep_owners { Some((id(header.uid()?)?, id(header.gid()?)?)) } else { None };
         if kind.is_dir() {
             let folder = self.make_folder(&path)?;
-            owner.map_or(Ok(()), |(uid, gid)| chown(path_of(&folder), uid, gid))?;
+            owner.map_or(Ok(()), |(uid, gid)| chown(fd_path(&folder), uid, gid))?;
             // It may be read-only from an earlier upload. If it is someone else's, the files in it will tell.
-            let _ = fs::set_permissions(path_of(&folder), Permissions::from_mode(mode | 0o700));
+            let _ = fs::set_permissions(fd_path(&folder), Permissions::from_mode(mode | 0o700));
             self.folders.insert(path, (mode, times));
             return Ok(());
         }
@@ -110,7 +110,7 @@ impl Target<'_> {
         };
         let new = swap::spare_name();
         self.put(entry, &folder, &new, owner, mode, &times)?;
-        swap::swap_in(&folder, &new, name)?.map_or(Ok(()), |old| discard_if_expected(self.caller, old, &expected))
+        swap::swap_in(&folder, &new, name)?.map_or(Ok(()), |old| discard_if_expected(self.context, old, &expected))
     }
 
     /// Makes a file or a link, in place of any with that name.
@@ -125,8 +125,8 @@ impl Target<'_> {
     ) -> io::Result<()> {
         let kind = entry.header().entry_type();
         if !kind.is_symlink() && !kind.is_hard_link() {
-            let mut staged = Staged::new(self.caller, folder)?;
-            room::check_file(&staged.file, entry.size())?;
+            let mut staged = Staged::new(self.context, folder)?;
+            free_space::check_file(&staged.file, entry.size())?;
             if copy(&mut *entry, &staged.file)? != entry.size() {
                 return Err(io::Error::other("the archive ends in the middle of it"));
             }
@@ -135,12 +135,12 @@ impl Target<'_> {
             set_attributes(entry, &staged.file)?;
             staged.file.set_permissions(Permissions::from_mode(mode))?;
             rustix::fs::futimens(&staged.file, times)?;
-            return staged.land(folder, name);
+            return staged.persist(folder, name);
         }
         let target = entry.link_name()?.ok_or_else(|| io::Error::other("the link has no target"))?;
         if kind.is_symlink() {
             place(folder, name, |name| rustix::fs::symlinkat(&*target, folder, name))?;
-            owner.map_or(Ok(()), |(uid, gid)| lchown(Path::new(&path_of(folder)).join(name), uid, gid))?;
+            owner.map_or(Ok(()), |(uid, gid)| lchown(Path::new(&fd_path(folder)).join(name), uid, gid))?;
             return Ok(rustix::fs::utimensat(folder, name, times, AtFlags::SYMLINK_NOFOLLOW)?);
         }
         let target = relative(&target)?;
@@ -180,8 +180,8 @@ impl Target<'_> {
         // Deepest first, while their parents can still be entered.
         for (path, (mode, times)) in self.folders.iter().rev() {
             let finished = self.open(path).and_then(|folder| {
-                rustix::fs::utimensat(CWD, path_of(&folder), times, AtFlags::empty())?;
-                fs::set_permissions(path_of(&folder), Permissions::from_mode(*mode))
+                rustix::fs::utimensat(CWD, fd_path(&folder), times, AtFlags::empty())?;
+                fs::set_permissions(fd_path(&folder), Permissions::from_mode(*mode))
             });
             match finished {
                 // Someone else's folder, which the user may write in.
@@ -240,16 +240,16 @@ fn malformed(error: io::Error) -> io::Error {
     if is_ours { error } else { io::Error::new(io::ErrorKind::InvalidData, error) }
 }
 
-struct Rationed<'a> {
-    input: &'a Caller,
-    allowance: &'a Cell<u64>,
+struct LimitedReader<'a> {
+    input: &'a FileContext,
+    capacity: &'a Cell<u64>,
 }
 
-impl Read for Rationed<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("an entry's headers are longer than 1 MiB"))?);
+        let left = self.capacity.get().checked_sub(count as u64);
+        self.capacity.set(left.ok_or_else(|| io::Error::other("an entry's headers are longer than 1 MiB"))?);
         Ok(count)
     }
 }

@@ -6,13 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{caller::Caller, error::At};
+use super::{context::FileContext, error::PathContext};
 use crate::failure::Result;
 
 /// Gives `visit` everything below `root`, by relative name, each folder before what is in it.
 /// Links are not followed, and what vanishes meanwhile is left out.
 pub fn walk(
-    caller: &Caller,
+    context: &FileContext,
     root: &Path,
     verb: &str,
     mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()>,
@@ -25,7 +25,7 @@ pub fn walk(
             entries => entries.at(verb, &path)?,
         };
         for entry in entries {
-            let entry = caller.carry_on().and(entry).at(verb, &path)?;
+            let entry = context.check_stopped().and(entry).at(verb, &path)?;
             let name = folder.join(entry.file_name());
             match entry.metadata().and_then(|metadata| visit(&name, &metadata).map(|()| metadata.is_dir())) {
                 Ok(true) => folders.push(name),

@@ -21,8 +21,8 @@ use rustix::{
 };
 use sandtree_proto::v1::{FileEvent, FileEventKind as Kind, WatchFolderResponse};
 
-use super::{caller::Caller, staged::TEMPORARY_PREFIX, swap};
-use crate::link::put_frame;
+use super::{context::FileContext, staged::TEMPORARY_PREFIX, swap};
+use crate::frame::put_frame;
 
 #[cfg(not(test))]
 const MAX_FOLDERS: usize = 32_768;
@@ -39,19 +39,26 @@ const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::EXCL_UNLINK)
     .union(WatchFlags::ONLYDIR);
 
-/// Runs until the folder has gone. `bell` closes when the task is abandoned.
-pub fn watch(caller: &Caller, root: &Path, recursive: bool, bell: &PipeReader) -> io::Result<()> {
+/// Runs until the folder has gone. `cancelled` is closed when the task is abandoned.
+pub fn watch(context: &FileContext, root: &Path, recursive: bool, cancelled: &PipeReader) -> io::Result<()> {
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let root_watch = inotify::add_watch(&inotify, root, EVENTS).map_err(explain)?;
-    let mut watcher =
-        Watcher { caller, root, recursive, inotify: &inotify, folders: HashMap::new(), batch: Vec::new(), ours: None };
+    let mut watcher = Watcher {
+        context,
+        root,
+        recursive,
+        inotify: &inotify,
+        folders: HashMap::new(),
+        batch: Vec::new(),
+        own_move_cookie: None,
+    };
     watcher.add_tree(PathBuf::new(), false)?;
     watcher.send()?;
 
     let mut buffer = vec![MaybeUninit::uninit(); 8 << 10];
     let mut reader = inotify::Reader::new(&inotify, &mut buffer);
     loop {
-        caller.carry_on()?;
+        context.check_stopped()?;
         match reader.next() {
             Ok(event)
                 if event.wd() == root_watch && event.events().intersects(ReadFlags::IGNORED | ReadFlags::MOVE_SELF) =>
@@ -61,7 +68,7 @@ pub fn watch(caller: &Caller, root: &Path, recursive: bool, bell: &PipeReader) -
             Ok(event) => watcher.handle(&event)?,
             Err(Errno::AGAIN) => {
                 watcher.flush()?;
-                let mut sources = [inotify.as_fd(), bell.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+                let mut sources = [inotify.as_fd(), cancelled.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
                 match poll(&mut sources, PollTimeout::NONE) {
                     Ok(_) | Err(nix::errno::Errno::EINTR) => {}
                     Err(errno) => return Err(errno.into()),
@@ -73,7 +80,7 @@ pub fn watch(caller: &Caller, root: &Path, recursive: bool, bell: &PipeReader) -
 }
 
 struct Watcher<'a> {
-    caller: &'a Caller,
+    context: &'a FileContext,
     root: &'a Path,
     recursive: bool,
     inotify: &'a OwnedFd,
@@ -81,7 +88,7 @@ struct Watcher<'a> {
     folders: HashMap<i32, PathBuf>,
     batch: Vec<FileEvent>,
     /// The cookie of the last move from one of the agent's temporary names.
-    ours: Option<u32>,
+    own_move_cookie: Option<u32>,
 }
 
 impl Watcher<'_> {
@@ -104,7 +111,7 @@ impl Watcher<'_> {
         if is_temporary(name) {
             // A swap shows as the removal of the old file, if there is one, and the creation of the new.
             if flags.contains(ReadFlags::MOVED_FROM) && !name.as_bytes().ends_with(swap::SUFFIX.as_bytes()) {
-                self.ours = Some(event.cookie());
+                self.own_move_cookie = Some(event.cookie());
             }
             return Ok(());
         }
@@ -122,7 +129,7 @@ impl Watcher<'_> {
             return self.report(Kind::Removed, &path, is_folder);
         }
         // A Replace renames onto a file only if that exists.
-        let replaced = !is_folder && self.ours == Some(event.cookie());
+        let replaced = !is_folder && self.own_move_cookie == Some(event.cookie());
         if replaced || !flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
             return self.report(Kind::Modified, &path, is_folder);
         }
@@ -134,7 +141,7 @@ impl Watcher<'_> {
     fn add_tree(&mut self, top: PathBuf, report: bool) -> io::Result<()> {
         let mut waiting = vec![top];
         while let Some(folder) = waiting.pop() {
-            self.caller.carry_on()?;
+            self.context.check_stopped()?;
             // The root's path ends in a slash here, so it alone may be a link.
             let path = self.root.join(&folder);
             match inotify::add_watch(self.inotify, &path, EVENTS | WatchFlags::DONT_FOLLOW) {
@@ -172,7 +179,7 @@ impl Watcher<'_> {
     fn send(&mut self) -> io::Result<()> {
         let mut frame = BytesMut::new();
         put_frame(&mut frame, &WatchFolderResponse { events: std::mem::take(&mut self.batch) });
-        self.caller.write_all(&frame)
+        self.context.write_all(&frame)
     }
 }
 

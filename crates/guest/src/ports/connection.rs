@@ -22,7 +22,7 @@ pub fn start<F: Future<Output = Result<TcpStream>>>(task: &Arc<Task>, open: F) -
     task.update(|state| state.input.answer_when_consumed());
     let task = task.clone();
     async move {
-        let work = async { carry(&task, open.await?).await };
+        let work = async { relay(&task, open.await?).await };
         let ended = tokio::select! {
             biased;
             () = task.stopped() => Err(failure(Reason::ConnectionLost, "the connection was abandoned")),
@@ -32,7 +32,7 @@ pub fn start<F: Future<Output = Result<TcpStream>>>(task: &Arc<Task>, open: F) -
     }
 }
 
-async fn carry(task: &Task, mut socket: TcpStream) -> Result<()> {
+async fn relay(task: &Task, mut socket: TcpStream) -> Result<()> {
     let lost = |error| os_failure(Reason::ConnectionLost, "the connection in the sandbox broke", error);
     socket.set_nodelay(true).map_err(lost)?;
     reset_on_close(&socket, true).map_err(lost)?;
@@ -65,10 +65,10 @@ async fn send(task: &Task, mut writer: WriteHalf<'_>) -> io::Result<()> {
 }
 
 async fn receive(task: &Task, reader: ReadHalf<'_>) -> io::Result<()> {
-    let (socket, most) = (reader.as_ref(), MAX_TUNNEL_CHUNK_BYTES / 2);
+    let (socket, max_bytes) = (reader.as_ref(), MAX_TUNNEL_CHUNK_BYTES / 2);
     loop {
-        task.until(|state| state.outputs[STDOUT].has_room() && state.outputs[STDOUT].len() < most).await;
-        let read = || task.update(|state| state.outputs[STDOUT].read_at_most(socket, most));
+        task.until(|state| state.outputs[STDOUT].has_capacity() && state.outputs[STDOUT].len() < max_bytes).await;
+        let read = || task.update(|state| state.outputs[STDOUT].read_at_most(socket, max_bytes));
         if socket.async_io(Interest::READABLE, read).await? == 0 {
             break;
         }

@@ -9,6 +9,8 @@ use std::{
 
 use sandtree_proto::{guest::v1::MAX_LISTED_PORTS, v1::ListeningPort};
 
+use crate::sys;
+
 const LISTEN: &str = "0A";
 
 #[derive(Debug, PartialEq)]
@@ -43,7 +45,7 @@ pub fn with_processes() -> io::Result<Vec<ListeningPort>> {
         ..Default::default()
     };
     let mut ports: Vec<_> = sockets.iter().map(describe).collect();
-    for pid in fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok()) {
+    for pid in sys::pids()? {
         if unowned.is_empty() {
             break;
         }

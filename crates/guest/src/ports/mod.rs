@@ -49,11 +49,11 @@ impl Ports {
     }
 
     pub fn connect(&self, task: &Arc<Task>, port: u32) -> Result<impl Future<Output = ()> + use<>> {
-        Ok(connection::start(task, dial(checked(port)?)))
+        Ok(connection::start(task, dial(checked_port(port)?)))
     }
 
     pub fn listen(&self, id: u64, task: &Arc<Task>, port: u32) -> Result<()> {
-        let (port, mut listeners) = (checked(port)?, self.listeners.borrow_mut());
+        let (port, mut listeners) = (checked_port(port)?, self.listeners.borrow_mut());
         let sockets = match listeners.remove(&port) {
             Some(earlier) => {
                 earlier.task.finish(outcome::Kind::Done(Done {}));
@@ -107,13 +107,13 @@ impl Ports {
             tokio::select! {
                 biased;
                 () = task.stopped() => {}
-                _turn = ports.listings.acquire() => task.finish(ports.survey().await.unwrap_or_else(outcome::Kind::Failure)),
+                _permit = ports.listings.acquire() => task.finish(ports.list_on_thread().await.unwrap_or_else(outcome::Kind::Failure)),
             }
         }
     }
 
     /// On a thread, since it may look at every descriptor of every process.
-    async fn survey(&self) -> Result<outcome::Kind> {
+    async fn list_on_thread(&self) -> Result<outcome::Kind> {
         let (sender, receiver) = oneshot::channel();
         std::thread::Builder::new()
             .spawn(move || drop(sender.send(listing::with_processes())))
@@ -121,13 +121,13 @@ impl Ports {
         let listed = receiver.await.unwrap_or_else(|_| Err(io::Error::other("it panicked")));
         let mut ports = listed.map_err(|error| os_failure(Reason::Internal, "list the ports", error))?;
         for entry in ports.iter_mut().filter(|entry| entry.pid == std::process::id()) {
-            entry.reverse = checked(entry.port).is_ok_and(|port| self.listeners.borrow().contains_key(&port));
+            entry.reverse = checked_port(entry.port).is_ok_and(|port| self.listeners.borrow().contains_key(&port));
         }
         Ok(outcome::Kind::Ports(ListPortsResponse { ports }))
     }
 }
 
-fn checked(port: u32) -> Result<u16> {
+fn checked_port(port: u32) -> Result<u16> {
     u16::try_from(port).ok().filter(|&port| port != 0).ok_or_else(|| invalid(format!("{port} is not a TCP port")))
 }
 

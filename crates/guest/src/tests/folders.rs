@@ -62,7 +62,7 @@ fn a_file_that_is_not_as_expected_or_is_open_for_writing_is_kept_when_it_is_repl
                 guest.file(&format!("{folder}/{name}"), Kind::Remove(remove)).done();
             } else {
                 let mut record = tar::Builder::new(Vec::new());
-                record.append_pax_extensions([(crate::swap::EXPECTED_KEY, hash.as_bytes())]).unwrap();
+                record.append_pax_extensions([(sandtree_files::swap::EXPECTED_KEY, hash.as_bytes())]).unwrap();
                 let entry = archive(&[(EntryType::Regular, name, new)]);
                 guest.upload(folder, UNPACK, &[&record.get_ref()[..], &entry].concat()).done();
             }

@@ -30,7 +30,8 @@ use tempfile::TempDir;
 
 use crate::{
     failure::Reason,
-    link::{Transport, put_frame, take_frame},
+    frame::{put_frame, take_frame},
+    link::Transport,
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -52,7 +53,7 @@ impl Transport for Sockets {
         Ok(Some(socket.into()))
     }
 
-    fn ring(&self) -> io::Result<OwnedFd> {
+    fn notify_daemon(&self) -> io::Result<OwnedFd> {
         UnixStream::connect(self.0.join("bell")).map(Into::into)
     }
 }

@@ -1,7 +1,7 @@
 //! A VM's namespace, and the daemon's sockets in it.
 
 mod queue;
-mod steering;
+mod routing;
 mod tap;
 
 use std::{
@@ -9,20 +9,21 @@ use std::{
     io,
     net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket},
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd},
+        fd::{AsFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
     },
     thread,
 };
 
-use nix::{
-    sched::{CloneFlags, setns, unshare},
-    sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, setsockopt, sockopt},
-};
+use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
 pub use queue::{Queue, Verdict, parse_queued};
+use socket2::{Domain, Socket, Type};
 
-use crate::{Error, GATEWAY, TAP_NAME};
+use crate::{
+    Error,
+    addresses::{GATEWAY, TAP_NAME},
+};
 
 /// No packet from the tap can have this address, so only an admitted connection reaches the listener.
 const LISTENER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1);
@@ -64,9 +65,9 @@ impl Namespace {
     }
 
     fn of_thread() -> Result<Self, Error> {
-        steering::route().map_err(Error::Sockets)?;
+        routing::route().map_err(Error::Sockets)?;
         let (listener, dns) = (listen().map_err(Error::Sockets)?, UdpSocket::bind(DNS).map_err(Error::Sockets)?);
-        let queue = Queue::open(&steering::rules()).map_err(Error::Steering)?;
+        let queue = Queue::open(&routing::rules()).map_err(Error::Routing)?;
         Ok(Self {
             handle: File::open(OWN_NAMESPACE).map_err(Error::Namespace)?,
             counters: File::open("/proc/thread-self/net/dev").map_err(Error::Namespace)?,
@@ -123,13 +124,12 @@ fn enter_that_of(pid: u32) -> io::Result<()> {
 }
 
 fn listen() -> io::Result<TcpListener> {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let listener = socket::socket(AddressFamily::Inet, SockType::Stream, flags, None)?;
-    setsockopt(&listener, sockopt::IpTransparent, &true)?;
-    setsockopt(&listener, sockopt::ReuseAddr, &true)?;
-    setsockopt(&listener, sockopt::SndBuf, &BUFFER_BYTES)?;
-    setsockopt(&listener, sockopt::RcvBuf, &BUFFER_BYTES)?;
-    socket::bind(listener.as_raw_fd(), &SockaddrIn::from(LISTENER))?;
-    socket::listen(&listener, Backlog::MAXCONN)?;
+    let listener = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
+    listener.set_ip_transparent_v4(true)?;
+    listener.set_reuse_address(true)?;
+    listener.set_send_buffer_size(BUFFER_BYTES)?;
+    listener.set_recv_buffer_size(BUFFER_BYTES)?;
+    listener.bind(&LISTENER.into())?;
+    listener.listen(libc::SOMAXCONN)?;
     Ok(listener.into())
 }

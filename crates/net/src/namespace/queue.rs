@@ -1,4 +1,4 @@
-//! The kernel holds the first packet of each connection until the daemon has judged it. So a guest's `connect` fails
+//! The kernel holds the first packet of each connection until the daemon has given its verdict. So a guest's `connect` fails
 //! where the policy or the server refuses, and succeeds only once the server has answered.
 
 use std::{
@@ -6,9 +6,13 @@ use std::{
     os::fd::{AsRawFd, RawFd},
 };
 
+use netlink_packet_core::{NetlinkBuffer, NlasIterator};
 use nix::sys::socket::SockProtocol;
 
-use crate::netlink::{self, HEADER_BYTES, Socket, attribute, message, number};
+use crate::{
+    netlink::{Socket, attribute, message, number},
+    packet::Packet,
+};
 
 /// The mark of a packet that may reach the listener.
 pub const ADMITTED: u32 = 1;
@@ -53,7 +57,7 @@ impl Queue {
         self.socket()?.receive(buffer)
     }
 
-    pub fn judge(&self, id: u32, verdict: Verdict) {
+    pub fn set_verdict(&self, id: u32, verdict: Verdict) {
         let (code, mark) = match verdict {
             Verdict::Admit => (libc::NF_REPEAT, ADMITTED),
             Verdict::Refuse => (libc::NF_ACCEPT, 0),
@@ -67,12 +71,13 @@ impl Queue {
     }
 }
 
-/// The id and the first bytes of a queued packet.
-pub fn parse_queued(message: &[u8]) -> Option<(u32, &[u8])> {
-    let attributes =
-        message.get(HEADER_BYTES + QUEUE_ZERO.len()..).filter(|_| netlink::kind(message) == Some(PACKET))?;
-    let id = u32::from_be_bytes(*netlink::find(attributes, PACKET_HEADER)?.first_chunk()?);
-    Some((id, netlink::find(attributes, PAYLOAD).unwrap_or_default()))
+/// The id of a queued packet, and what its first bytes say.
+pub fn parse_queued(message: &[u8]) -> Option<(u32, Option<Packet>)> {
+    let message = NetlinkBuffer::new(message).ok().filter(|message| message.message_type() == PACKET)?;
+    let attributes = message.payload().get(QUEUE_ZERO.len()..)?;
+    let find = |kind| NlasIterator::new(attributes).ok()?.find(|found| found.kind_bare() == kind);
+    let id = u32::from_be_bytes(*find(PACKET_HEADER)?.value().first_chunk()?);
+    Some((id, find(PAYLOAD).and_then(|payload| Packet::parse(payload.value()))))
 }
 
 impl AsRawFd for Queue {
@@ -87,5 +92,27 @@ impl Drop for Queue {
         if let (Some(socket), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
             runtime.spawn_blocking(move || drop(socket));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queued_packet_has_its_id_even_if_it_is_unreadable() {
+        let tcp = [[0x45, 0, 0, 0], [0; 4], [0, 6, 0, 0], [169, 254, 0, 2], [192, 0, 2, 1], [0, 9, 0, 80]].concat();
+        let header = attribute(PACKET_HEADER, &[0, 0, 0, 7, 8, 0, 0]);
+        // The kernel doesn't pad the payload, which comes last.
+        let queued = |kind, payload: &[u8]| {
+            let last = attribute(PAYLOAD, payload)[..4 + payload.len()].to_vec();
+            parse_queued(&message(kind, 0, &QUEUE_ZERO, &[header.clone(), last]))
+        };
+        for extra in 0..4 {
+            let (id, packet) = queued(PACKET, &[&tcp[..], &vec![0; extra]].concat()).unwrap();
+            assert_eq!((id, packet.unwrap().to.to_string()), (7, "192.0.2.1:80".into()));
+        }
+        assert_eq!(queued(PACKET, &tcp[..9]), Some((7, None)));
+        assert_eq!(queued(VERDICT, &tcp), None);
     }
 }

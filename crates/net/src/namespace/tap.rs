@@ -3,9 +3,9 @@
 use std::{fs::OpenOptions, io, os::fd::AsRawFd};
 
 use libc::{c_char, c_short, ifreq};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use socket2::{Domain, Socket, Type};
 
-use crate::{TAP_MAC, TAP_NAME};
+use crate::addresses::{TAP_MAC, TAP_NAME};
 
 nix::ioctl_write_ptr_bad!(attach, libc::TUNSETIFF, ifreq);
 nix::ioctl_write_int_bad!(set_owner, libc::TUNSETOWNER);
@@ -34,7 +34,7 @@ fn with_flags(flags: libc::c_int) -> io::Result<ifreq> {
 
 pub fn create(owner_uid: u32) -> io::Result<()> {
     let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
-    let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let control = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     let kind = with_flags(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR)?;
     let up = with_flags(libc::IFF_UP)?;
     let mut address = libc::sockaddr { sa_family: libc::ARPHRD_ETHER, sa_data: [0; 14] };

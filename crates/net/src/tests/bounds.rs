@@ -6,22 +6,22 @@ use tokio::{net::UdpSocket, time::Instant};
 
 use super::*;
 use crate::{
+    concurrency::SandboxLimits,
+    connector::Addresses,
+    first_message::FirstMessage,
     limits,
-    names::{Names, may_stand_for},
-    opening::Opening,
-    outside::Addresses,
+    names::{NameTable, is_address_of},
     rule::Domain,
-    share::Shares,
 };
 
 #[tokio::test]
 async fn the_oldest_name_past_the_limit_is_forgotten_and_addresses_never_change() {
-    let (mut names, name) = (Names::default(), |number| Domain::parse(&format!("n{number}.test")).unwrap());
+    let (mut names, name) = (NameTable::default(), |number| Domain::parse(&format!("n{number}.test")).unwrap());
     let addresses: Vec<_> =
         (0..=limits::NAMES).map(|number| names.insert(name(number), Addresses::Unknown).unwrap()).collect();
     assert_eq!(addresses.iter().filter(|&&address| names.get(address).is_some()).count(), limits::NAMES);
     assert!(names.find(&name(limits::NAMES)).is_some());
-    assert!(may_stand_for([247, 7, 86, 126].into(), &Domain::parse("www.a.test").unwrap()));
+    assert!(is_address_of([247, 7, 86, 126].into(), &Domain::parse("www.a.test").unwrap()));
 }
 
 #[tokio::test]
@@ -43,9 +43,9 @@ async fn a_flood_past_the_burst_is_slowed_to_the_rate() {
     for (refused, burst, each_second) in [(false, 2000, 200), (true, 200, 20)] {
         let (sandbox, start) = (Sandbox::new(Policy::default()), Instant::now());
         for attempt in 0..=burst + each_second {
-            sandbox.egress.turn().await;
+            sandbox.egress.wait_for_rate_limit().await;
             assert_eq!(start.elapsed().is_zero(), attempt <= burst);
-            sandbox.egress.charge(limits::ATTEMPT_COST);
+            sandbox.egress.count_against_rate(limits::ATTEMPT_COST);
             if refused {
                 sandbox.ask("a.test", TYPE::A).await.unwrap_err();
             }
@@ -55,16 +55,19 @@ async fn a_flood_past_the_burst_is_slowed_to_the_rate() {
 }
 
 /// Every lookup stalls while the lock is held for writing. The list has the names that have begun.
-fn stalling() -> (Arc<Outside>, Arc<tokio::sync::RwLock<()>>, Arc<Books>) {
-    let (mut outside, gate, books) =
-        (outside(&[PUBLIC]), Arc::<tokio::sync::RwLock<()>>::default(), Arc::<Books>::default());
-    let (waits, seen) = (gate.clone(), books.clone());
-    outside.resolver = Arc::new(move |name| {
+fn stalling() -> (Arc<Connector>, Arc<tokio::sync::RwLock<()>>, Arc<TestOwner>) {
+    let (mut connector, gate, owner) =
+        (connector(&[PUBLIC]), Arc::<tokio::sync::RwLock<()>>::default(), Arc::<TestOwner>::default());
+    let (waits, seen) = (gate.clone(), owner.clone());
+    connector.resolver = Arc::new(move |name| {
         seen.lookups.lock().push(name.into());
-        drop(waits.blocking_read());
-        Ok(vec![PUBLIC.into()])
+        let waits = waits.clone();
+        Box::pin(async move {
+            drop(waits.read().await);
+            Ok(vec![PUBLIC.into()])
+        })
     });
-    (outside.into(), gate, books)
+    (connector.into(), gate, owner)
 }
 
 /// Lets every task that can run do so, on this runtime of one thread.
@@ -75,25 +78,25 @@ async fn settle() {
 }
 
 #[tokio::test]
-async fn lookups_past_the_share_of_a_sandbox_a_tenant_or_the_daemon_wait() {
+async fn lookups_past_the_limit_of_a_sandbox_a_tenant_or_the_daemon_wait() {
     for (tenants, sandboxes, expected) in
         [(1, 1, limits::LOOKUPS), (1, 5, limits::TENANT_LOOKUPS), (5, 4, limits::DAEMON_LOOKUPS)]
     {
-        let ((outside, gate, books), folder) = (stalling(), tempfile::tempdir().unwrap());
+        let ((connector, gate, owner), folder) = (stalling(), tempfile::tempdir().unwrap());
         let (closed, mut answers) = (gate.write().await, tokio::task::JoinSet::new());
-        for tenant in (0..tenants).flat_map(|_| vec![Arc::<Books>::default(); sandboxes]) {
-            let egress = Egress::new(outside.clone(), tenant, folder.path(), open());
+        for tenant in (0..tenants).flat_map(|_| vec![Arc::<TestOwner>::default(); sandboxes]) {
+            let egress = Egress::new(connector.clone(), tenant, folder.path(), open());
             for number in 0..=limits::LOOKUPS {
                 let (egress, query) =
                     (egress.clone(), Query::parse(&question(&format!("n{number}.test"), TYPE::A)).unwrap());
                 answers.spawn(async move { egress.answer(&query).await });
             }
         }
-        while books.lookups.lock().len() < expected {
+        while owner.lookups.lock().len() < expected {
             settle().await;
         }
         settle().await;
-        assert_eq!(books.lookups.lock().len(), expected);
+        assert_eq!(owner.lookups.lock().len(), expected);
         drop(closed);
         assert!(answers.join_all().await.iter().all(|answer| matches!(answer, crate::dns::Answer::Address(_))));
     }
@@ -101,8 +104,9 @@ async fn lookups_past_the_share_of_a_sandbox_a_tenant_or_the_daemon_wait() {
 
 #[tokio::test]
 async fn a_query_past_the_limit_waits_for_an_earlier_one() {
-    let ((outside, gate, books), folder) = (stalling(), tempfile::tempdir().unwrap());
-    let (closed, egress) = (gate.write().await, Egress::new(outside, books.clone(), folder.path(), allow(&["a.test"])));
+    let ((connector, gate, owner), folder) = (stalling(), tempfile::tempdir().unwrap());
+    let (closed, egress) =
+        (gate.write().await, Egress::new(connector, owner.clone(), folder.path(), allow(&["a.test"])));
     let (guest, daemon) = (UdpSocket::bind((PUBLIC, 0)).await.unwrap(), UdpSocket::bind((PUBLIC, 0)).await.unwrap());
     guest.connect(daemon.local_addr().unwrap()).await.unwrap();
     tokio::spawn(async move { crate::attachment::answer_queries(&egress, daemon, PUBLIC).await });
@@ -112,22 +116,22 @@ async fn a_query_past_the_limit_waits_for_an_earlier_one() {
             guest.send(&question(name, TYPE::A)).await.unwrap();
         }
         settle().await;
-        assert_eq!(books.audit.lock().len(), 1);
+        assert_eq!(owner.audit.lock().len(), 1);
     }
     drop(closed);
-    while books.audit.lock().iter().filter(|entry| entry.contains("refused.test")).count() < 2 {
+    while owner.audit.lock().iter().filter(|entry| entry.contains("refused.test")).count() < 2 {
         guest.recv(&mut [0; 512]).await.unwrap();
     }
 }
 
 #[test]
 fn a_connection_past_a_tenants_limit_is_refused() {
-    let (tenant, mut held) = (Share::default(), Vec::new());
+    let (tenant, mut held) = (ConcurrencyLimits::default(), Vec::new());
     for _ in 0..limits::TENANT_CONNECTIONS {
-        held.push(Shares::within(tenant.clone()).connection().unwrap());
+        held.push(SandboxLimits::new(tenant.clone()).connection().unwrap());
     }
     assert_eq!(
-        Shares::within(tenant).connection().unwrap_err(),
+        SandboxLimits::new(tenant).connection().unwrap_err(),
         Denial::refused("the tenant has 8192 connections open")
     );
 }
@@ -139,7 +143,7 @@ async fn a_head_in_too_many_pieces_is_refused() {
         let mut guest = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         guest.set_nodelay(true).unwrap();
         let mut stream = GuestStream::new(listener.accept().await.unwrap().0).unwrap();
-        let read = tokio::spawn(async move { Opening::read(&mut stream, true).await });
+        let read = tokio::spawn(async move { FirstMessage::read(&mut stream, true).await });
         for piece in ["GET /"].into_iter().chain(std::iter::repeat_n("x", pieces - 2)).chain([" HTTP/1.1\r\n\r\n"]) {
             let _ = guest.write_all(piece.as_bytes()).await;
             settle().await;

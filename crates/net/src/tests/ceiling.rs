@@ -38,12 +38,28 @@ fn a_ceiling_is_one_mode_or_a_list_of_rules() {
 
 #[tokio::test]
 async fn no_policy_at_the_start_or_later_reaches_past_the_ceiling() {
-    let (port, books) = (server(PUBLIC, echo).await, Books { ceiling: ceiling("a.test"), ..Books::default() });
-    let sandbox = Sandbox::of(books, outside(&[PUBLIC]), open());
+    let (port, owner) = (server(PUBLIC, echo).await, TestOwner { ceiling: ceiling("a.test"), ..TestOwner::default() });
+    let sandbox = Sandbox::of(owner, connector(&[PUBLIC]), open());
     for policy in [allow(&["*.test", "127.0.0.1"]), open(), Policy::default()] {
         assert!(sandbox.reaches("a.test", port).await);
         assert!(!sandbox.reaches("b.test", port).await && !sandbox.reaches("127.0.0.1", port).await);
         sandbox.egress.set_policy(policy);
     }
-    assert_eq!(*sandbox.books.lookups.lock(), ["a.test"]);
+    assert_eq!(*sandbox.owner.lookups.lock(), ["a.test"]);
+}
+
+#[tokio::test]
+async fn a_new_ceiling_ends_the_connections_above_it_and_a_wider_one_restores_the_policy() {
+    let (port, sandbox) = (server(PUBLIC, echo).await, Sandbox::new(allow(&["a.test", "b.test"])));
+    let mut a = sandbox.connect("a.test", port).await.unwrap();
+    let mut b = sandbox.connect("b.test", port).await.unwrap();
+    assert!(echoes(&mut a).await && echoes(&mut b).await);
+
+    sandbox.egress.set_ceiling(ceiling("a.test"));
+    assert!(!echoes(&mut b).await && echoes(&mut a).await);
+    sandbox.egress.set_policy(allow(&["b.test"]));
+    assert!(!sandbox.reaches("b.test", port).await);
+
+    sandbox.egress.set_ceiling(Ceiling::default());
+    assert!(sandbox.reaches("b.test", port).await && !sandbox.reaches("a.test", port).await);
 }

@@ -72,9 +72,9 @@ async fn send(guest: &mut impl Stream, request: &str) -> (String, String) {
 
 /// A sandbox with a secret for api.test on this port, whose daemon trusts `signer`.
 fn with_secret(signer: &Authority, port: u16) -> Sandbox {
-    let mut outside = outside(&[PUBLIC]);
-    outside.authority.trust(signer.certificate()).unwrap();
-    let sandbox = Sandbox::behind(outside, Policy::new(Mode::Open, &[""; 0], vec!["key".into()]).unwrap());
+    let mut connector = connector(&[PUBLIC]);
+    connector.authority.trust(signer.certificate()).unwrap();
+    let sandbox = Sandbox::behind(connector, Policy::new(Mode::Open, &[""; 0], vec!["key".into()]).unwrap());
     sandbox.put_secret(port, VALUE);
     sandbox
 }
@@ -82,11 +82,13 @@ fn with_secret(signer: &Authority, port: u16) -> Sandbox {
 impl Sandbox {
     fn put_secret(&self, port: u16, value: &str) {
         let secret = Secret::new(&[format!("api.test:{port}")], "Authorization", value).unwrap();
-        self.books.secrets.lock().insert("key".into(), secret.into());
+        self.owner.secrets.lock().insert("key".into(), secret.into());
     }
 
     async fn intercepted(&self, port: u16) -> TlsStream<TcpStream> {
-        tls(self.connect("api.test", port).await.unwrap(), "api.test", self.egress.outside.certificate()).await.unwrap()
+        tls(self.connect("api.test", port).await.unwrap(), "api.test", self.egress.connector.certificate())
+            .await
+            .unwrap()
     }
 }
 
@@ -148,7 +150,7 @@ async fn each_request_gets_the_secret_as_it_is_now_in_place_of_the_guests_header
     sandbox.egress.set_policy(open());
     assert_eq!(send(&mut guest, request).await.1, format!("{request}\r\n\r\n"));
     sandbox.assert_audited("Intercept");
-    assert!(!format!("{:?} {:?}", sandbox.egress, sandbox.books).contains("rotated"));
+    assert!(!format!("{:?} {:?}", sandbox.egress, sandbox.owner).contains("rotated"));
 
     // The server's hanging up is passed on.
     send(&mut guest, "GET /last HTTP/1.1\r\nHost: api.test").await;

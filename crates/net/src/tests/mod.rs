@@ -2,8 +2,8 @@
 
 mod bounds;
 mod ceiling;
+mod connection_log;
 mod http;
-mod ledger;
 mod parsing;
 mod proxy;
 
@@ -21,8 +21,8 @@ use tokio::{
 };
 
 use crate::{
-    Action, Authority, AuthorityKeys, Ceiling, Egress, Mode, Outcome, Outside, Owner, Policy, Ranges, Secret, Share,
-    dns::Query, outside::Denial, stream::GuestStream,
+    Action, Authority, AuthorityKeys, Ceiling, ConcurrencyLimits, Connector, Egress, Mode, Outcome, Owner, Policy,
+    Ranges, Secret, dns::Query, error::Denial, stream::GuestStream,
 };
 
 /// The settings open this address, so it plays a public one. The rest of loopback stays forbidden.
@@ -30,17 +30,17 @@ const PUBLIC: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const FORBIDDEN: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
 #[derive(Debug, Default)]
-struct Books {
-    share: Share,
+struct TestOwner {
+    limits: ConcurrencyLimits,
     ceiling: Ceiling,
     secrets: Mutex<HashMap<String, Arc<Secret>>>,
     audit: Mutex<Vec<String>>,
     lookups: Mutex<Vec<String>>,
 }
 
-impl Owner for Arc<Books> {
-    fn share(&self) -> Share {
-        self.share.clone()
+impl Owner for Arc<TestOwner> {
+    fn tenant_limits(&self) -> ConcurrencyLimits {
+        self.limits.clone()
     }
 
     fn ceiling(&self) -> &Ceiling {
@@ -58,7 +58,7 @@ impl Owner for Arc<Books> {
 
 struct Sandbox {
     egress: Arc<Egress>,
-    books: Arc<Books>,
+    owner: Arc<TestOwner>,
     _folder: tempfile::TempDir,
 }
 
@@ -74,9 +74,9 @@ fn authority() -> Authority {
     Authority::new(AuthorityKeys::generate().unwrap()).unwrap()
 }
 
-fn outside(allowed: &[Ipv4Addr]) -> Outside {
+fn connector(allowed: &[Ipv4Addr]) -> Connector {
     let allow = allowed.iter().map(|&address| ipnet::Ipv4Net::from(address).into()).collect();
-    Outside::new(Ranges { allow, deny: Vec::new() }, authority())
+    Connector::new(Ranges { allow, deny: Vec::new() }, authority())
 }
 
 fn question(name: &str, kind: TYPE) -> Vec<u8> {
@@ -87,27 +87,27 @@ fn question(name: &str, kind: TYPE) -> Vec<u8> {
 
 impl Sandbox {
     fn new(policy: Policy) -> Self {
-        Self::behind(outside(&[PUBLIC]), policy)
+        Self::behind(connector(&[PUBLIC]), policy)
     }
 
-    fn behind(outside: Outside, policy: Policy) -> Self {
-        Self::of(Books::default(), outside, policy)
+    fn behind(connector: Connector, policy: Policy) -> Self {
+        Self::of(TestOwner::default(), connector, policy)
     }
 
-    fn of(books: Books, mut outside: Outside, policy: Policy) -> Self {
-        let (books, folder) = (Arc::new(books), tempfile::tempdir().unwrap());
-        let seen = books.clone();
-        outside.resolver = Arc::new(move |name| {
+    fn of(owner: TestOwner, mut connector: Connector, policy: Policy) -> Self {
+        let (owner, folder) = (Arc::new(owner), tempfile::tempdir().unwrap());
+        let seen = owner.clone();
+        connector.resolver = Arc::new(move |name| {
             seen.lookups.lock().push(name.into());
-            match name {
+            Box::pin(std::future::ready(match name {
                 "inner.test" => Ok(vec![FORBIDDEN.into()]),
                 "both.test" => Ok(vec![FORBIDDEN.into(), PUBLIC.into()]),
                 "missing.test" => Err(Denial::NoSuchName),
                 "stalled.test" => Err(Denial::failed("no answer")),
                 _ => Ok(vec![PUBLIC.into()]),
-            }
+            }))
         });
-        Self { egress: Egress::new(outside.into(), books.clone(), folder.path(), policy), books, _folder: folder }
+        Self { egress: Egress::new(connector.into(), owner.clone(), folder.path(), policy), owner, _folder: folder }
     }
 
     async fn ask(&self, name: &str, kind: TYPE) -> Result<Ipv4Addr, RCODE> {
@@ -141,7 +141,7 @@ impl Sandbox {
 
     #[track_caller]
     fn assert_audited(&self, words: &str) {
-        let audit = self.books.audit.lock();
+        let audit = self.owner.audit.lock();
         assert!(audit.iter().any(|entry| entry.contains(words)), "{words:?} is not in {audit:#?}");
     }
 }

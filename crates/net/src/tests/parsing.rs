@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::{Invalid, Rule, UpstreamProxy, fuzzing, limits, opening::Opening, rule::Domain};
+use crate::{Invalid, Rule, UpstreamProxy, first_message::FirstMessage, fuzzing, limits, rule::Domain};
 
 #[track_caller]
 fn assert_invalid<T: std::fmt::Debug>(result: Result<T, Invalid>, words: &str) {
@@ -144,17 +144,17 @@ fn on_the_web_no_way_of_splitting_an_opening_hides_its_host() {
     let records =
         hello[5..].chunks(7).flat_map(|part| [&[22, 3, 1, 0, u8::try_from(part.len()).unwrap()], part].concat());
     for (bytes, expected) in [
-        (records.collect(), Opening::Tls(name.clone())),
-        (hello, Opening::Tls(name.clone())),
-        (b"\r\nGET / HTTP/1.1\r\nhOST: A.test:80\r\n\r\n".to_vec(), Opening::Http(name)),
+        (records.collect(), FirstMessage::Tls(name.clone())),
+        (hello, FirstMessage::Tls(name.clone())),
+        (b"\r\nGET / HTTP/1.1\r\nhOST: A.test:80\r\n\r\n".to_vec(), FirstMessage::Http(name)),
     ] {
-        assert!((1..bytes.len()).all(|length| Opening::parse(&bytes[..length], true).is_none()));
-        assert_eq!(Opening::parse(&bytes, true), Some(expected));
+        assert!((1..bytes.len()).all(|length| FirstMessage::parse(&bytes[..length], true).is_none()));
+        assert_eq!(FirstMessage::parse(&bytes, true), Some(expected));
     }
-    assert_eq!(Opening::parse(b"PRI * HTTP/2.0\r\n\r\n", true), Some(Opening::Other));
-    assert_eq!(Opening::parse(&[22, 3, 1, 0, 4, 1, 0, 0, 0], false), Some(Opening::Unreadable));
+    assert_eq!(FirstMessage::parse(b"PRI * HTTP/2.0\r\n\r\n", true), Some(FirstMessage::Other));
+    assert_eq!(FirstMessage::parse(&[22, 3, 1, 0, 4, 1, 0, 0, 0], false), Some(FirstMessage::Unreadable));
     for other in [&b"GET key\r\n"[..], b"SSH-2.0-x\r\n", b"abc", b"\0\0\0\x08"] {
-        assert_eq!(Opening::parse(other, false), Some(Opening::Other));
+        assert_eq!(FirstMessage::parse(other, false), Some(FirstMessage::Other));
     }
 }
 

@@ -28,7 +28,7 @@ async fn each_mode_lets_through_what_it_names_and_no_more() {
 async fn no_policy_opens_a_forbidden_address_by_number_or_by_name() {
     let port = server(FORBIDDEN, echo).await;
     for policy in [open(), allow(&["*.test", "127.0.0.2"])] {
-        let permitted = Sandbox::behind(outside(&[PUBLIC, FORBIDDEN]), policy.clone());
+        let permitted = Sandbox::behind(connector(&[PUBLIC, FORBIDDEN]), policy.clone());
         let sandbox = Sandbox::new(policy);
         for host in ["127.0.0.2", "inner.test", "both.test"] {
             assert!(permitted.reaches(host, port).await && !sandbox.reaches(host, port).await, "{host}");
@@ -52,7 +52,7 @@ async fn only_allowed_names_are_looked_up() {
     ] {
         assert_eq!(sandbox.ask(name, kind).await, Err(code), "{name} {kind:?}");
     }
-    assert_eq!(*sandbox.books.lookups.lock(), ["a.test", "missing.test", "stalled.test"]);
+    assert_eq!(*sandbox.owner.lookups.lock(), ["a.test", "missing.test", "stalled.test"]);
     sandbox.assert_audited("Resolve data.b.test Refused");
 }
 
@@ -140,11 +140,11 @@ async fn an_upstream_proxy_gets_checked_addresses_unless_it_is_to_look_names_up(
     let behind = |credentials: &str, resolves| {
         let proxy = UpstreamProxy::try_from(format!("http://{credentials}127.0.0.1:{port}")).unwrap();
         assert_eq!(format!("{proxy:?}"), format!("http://127.0.0.1:{port}"));
-        Sandbox::behind(outside(&[PUBLIC]).through(proxy, resolves), open())
+        Sandbox::behind(connector(&[PUBLIC]).through(proxy, resolves), open())
     };
     let (checking, trusting, stranger) = (behind("me:p%40ss@", false), behind("me:p@ss@", true), behind("", false));
     assert!(checking.reaches("a.test", 9).await && !checking.reaches("inner.test", 9).await);
-    assert!(trusting.reaches("a.test", 9).await && trusting.books.lookups.lock().is_empty());
+    assert!(trusting.reaches("a.test", 9).await && trusting.owner.lookups.lock().is_empty());
     assert!(!trusting.reaches("127.0.0.2", 9).await && !trusting.reaches("localhost", 9).await);
     assert_eq!(*asked.lock(), ["127.0.0.1:9", "a.test:9"]);
     assert!(!stranger.reaches("a.test", 9).await);

@@ -1,11 +1,4 @@
-//! The SQLite catalog. Each submodule holds the queries for one kind of row, and the [`Store`](crate::Store) calls that
-//! need nothing else.
-
-pub(crate) mod requests;
-pub(crate) mod sandboxes;
-pub(crate) mod snapshots;
-pub(crate) mod templates;
-pub(crate) mod tenants;
+//! The SQLite catalog: its schema, its connections and their transactions.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -14,22 +7,17 @@ use parking_lot::Mutex;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
 
-use crate::durable::{self, Step};
+use crate::durable::{self, Durability, Step};
 use crate::{Error, Result};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// "SNDT".
 const APPLICATION_ID: u32 = 0x534e_4454;
 /// Free pages in the catalog, from which it is shrunk.
-const WORTH_SHRINKING: i64 = 64;
+const MIN_FREE_PAGES: i64 = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Durability {
-    /// Survives a power cut, as does everything written before it.
-    Synced,
-    /// Survives the end of the process. A power cut may undo it, with all that follows it.
-    Lazy,
-}
+/// The key under which a template holds its base among its roots.
+pub(crate) const BASE_KEY: &str = "";
 
 pub(crate) struct Catalog {
     path: PathBuf,
@@ -46,7 +34,8 @@ struct Writer {
 }
 
 impl Catalog {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `recount` sets every disk's charge, in the transaction that upgrades a catalog of format 1.
+    pub fn open(path: &Path, recount: impl FnOnce(&Connection) -> Result<()>) -> Result<Self> {
         let writer = connect(path)?;
         let found: u32 = writer.query_row("PRAGMA user_version", [], |row| row.get(0))?;
         if found > VERSION {
@@ -64,6 +53,14 @@ impl Catalog {
             writer.execute_batch(&format!(
                 "BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; COMMIT"
             ))?;
+        }
+        if found == 1 {
+            transaction(&writer, |db| {
+                db.execute_batch(
+                    "DROP TRIGGER child_inherits; DROP TRIGGER sibling_inherits; PRAGMA user_version = 2",
+                )?;
+                recount(db)
+            })?;
         }
         Ok(Self {
             path: path.into(),
@@ -113,7 +110,7 @@ impl Catalog {
         let log_is_empty = || std::fs::metadata(self.path.with_extension("db-wal")).is_ok_and(|log| log.len() == 0);
         let due = |db: &Connection| {
             let in_use = "SELECT 1 FROM sandboxes UNION ALL SELECT 1 FROM snapshots WHERE NOT implicit";
-            Ok(db.value("PRAGMA freelist_count", [])? >= Some(WORTH_SHRINKING)
+            Ok(db.value("PRAGMA freelist_count", [])? >= Some(MIN_FREE_PAGES)
                 || !db.exists(in_use, [])? && !log_is_empty())
         };
         if always || self.read(due)? {
@@ -122,6 +119,17 @@ impl Catalog {
             db.all("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
             durable::passed(Step::Committed(Durability::Synced));
         }
+        Ok(())
+    }
+
+    /// Rebuilds the file, in whose unused parts deleted rows can still be read, and empties the log.
+    pub fn wipe_deleted_rows(&self) -> Result<()> {
+        let db = &self.writer.lock().db;
+        // A reader would keep the log from being emptied.
+        let _no_reader = self.reader.lock();
+        db.execute_batch("VACUUM")?;
+        db.all("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
+        durable::passed(Step::Committed(Durability::Synced));
         Ok(())
     }
 

@@ -1,4 +1,4 @@
--- Format 1 of the catalog. Times are milliseconds since 1970.
+-- Format 2 of the catalog. Times are milliseconds since 1970.
 
 CREATE TABLE counters (
     name  TEXT PRIMARY KEY,
@@ -42,7 +42,7 @@ CREATE TABLE snapshots (
     memory_bytes INTEGER NOT NULL,
     disk_bytes   INTEGER NOT NULL,
     disk_data    INTEGER NOT NULL,             -- all of its disk but the holes
-    disk_charge  INTEGER NOT NULL,             -- disk_bytes, and what it has inherited; at most disk_data
+    disk_charge  INTEGER NOT NULL,             -- what it adds to its tenant's stored bytes; see charges.rs
     meta         TEXT NOT NULL
 ) STRICT;
 CREATE INDEX snapshots_by_tenant ON snapshots (tenant, seq, disk_charge);
@@ -53,19 +53,6 @@ CREATE INDEX snapshots_by_branch ON snapshots (branch) WHERE branch != seq;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
 CREATE INDEX snapshots_by_expiry ON snapshots (expires) WHERE expires IS NOT NULL;
 CREATE INDEX snapshots_loose ON snapshots (seq) WHERE implicit OR deleted;
-
--- The disk blocks of a collected snapshot live on in its children, so the first of them inherits its charge.
-CREATE TRIGGER child_inherits AFTER UPDATE OF stored_on ON snapshots BEGIN
-    UPDATE snapshots SET disk_charge = min(disk_data, disk_charge
-        + coalesce((SELECT disk_charge FROM snapshots WHERE seq = OLD.stored_on AND tenant = NEW.tenant), 0))
-    WHERE seq = NEW.seq;
-    UPDATE snapshots SET disk_charge = 0 WHERE seq = OLD.stored_on AND tenant = NEW.tenant;
-END;
--- An heir with no children passes what it inherited to a sibling, which has those blocks too.
-CREATE TRIGGER sibling_inherits AFTER DELETE ON snapshots WHEN OLD.disk_charge > OLD.disk_bytes BEGIN
-    UPDATE snapshots SET disk_charge = min(disk_data, disk_charge + OLD.disk_charge - OLD.disk_bytes)
-    WHERE seq = (SELECT seq FROM snapshots WHERE branch = OLD.branch AND branch != seq AND +tenant = OLD.tenant);
-END;
 
 -- The other tenants whose sandboxes have started from a snapshot, which is a shared template's root. They see it too.
 CREATE TABLE snapshot_readers (

@@ -10,10 +10,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as MapEntry;
 
+use fixedbitset::FixedBitSet;
 use rusqlite::{Connection, Row};
 
 use crate::catalog::{RowResult, Sql, count, int};
-use crate::index::{Entry, FANOUT, Index, NODE_BYTES, Node};
+use crate::node::{Entry, FANOUT, Index, NODE_BYTES, Node};
 use crate::{Error, PAGE, Result, Store, to_usize};
 
 /// Which of a layer's slots are in use.
@@ -21,8 +22,8 @@ pub(super) struct Slots {
     pub page_slots: u64,
     pub node_slots: u64,
     file_bytes: u64,
-    /// A bit per slot, pages first, in whole 64-bit words.
-    pub bits: Vec<u8>,
+    /// A bit per slot, pages first.
+    bits: FixedBitSet,
 }
 
 impl Slots {
@@ -31,53 +32,64 @@ impl Slots {
         let row = db.one(sql, [int(layer)], |row| Ok((count(row, 0)?, count(row, 1)?, count(row, 2)?, row.get(3)?)))?;
         let (page_slots, node_slots, file_bytes, bits): (_, _, _, Option<Vec<u8>>) =
             row.ok_or_else(|| Error::Damaged(format!("the catalog lacks layer {layer}")))?;
-        let total = page_slots + node_slots;
-        let word = |first: u64| (u64::MAX >> (64 - (total - first).min(64))).to_le_bytes();
-        let bits = bits.unwrap_or_else(|| (0..total).step_by(64).flat_map(word).collect());
+        let total = to_usize(page_slots + node_slots);
+        let bits = match bits {
+            Some(bytes) => FixedBitSet::with_capacity_and_blocks(
+                total,
+                bytes.as_chunks().0.iter().copied().map(usize::from_le_bytes),
+            ),
+            None => {
+                let mut all = FixedBitSet::with_capacity(total);
+                all.insert_range(..);
+                all
+            }
+        };
         Ok(Self { page_slots, node_slots, file_bytes, bits })
     }
 
-    pub fn is_live(&self, bit: u64) -> bool {
-        self.bits.get(to_usize(bit / 8)).is_some_and(|byte| byte >> (bit % 8) & 1 == 1)
+    /// As the catalog and a rewritten layer hold them: in whole 64-bit words.
+    pub fn bitmap(&self) -> Vec<u8> {
+        self.bits.as_slice().iter().copied().flat_map(usize::to_le_bytes).collect()
     }
 
-    fn kill(&mut self, bit: u64) {
-        if let Some(byte) = self.bits.get_mut(to_usize(bit / 8)) {
-            *byte &= !(1 << (bit % 8));
+    pub fn is_live(&self, bit: u64) -> bool {
+        self.bits.contains(to_usize(bit))
+    }
+
+    fn mark_dead(&mut self, bit: u64) {
+        if self.is_live(bit) {
+            self.bits.remove(to_usize(bit));
         }
     }
 
     /// The pages and the nodes that are in use.
     pub fn live(&self) -> (u64, u64) {
-        let ones = |bytes: &[u8]| bytes.iter().map(|byte| u64::from(byte.count_ones())).sum::<u64>();
-        let whole = (self.page_slots / 8).min(self.bits.len() as u64);
-        let rest = (whole * 8..self.page_slots).filter(|bit| self.is_live(*bit)).count();
-        let pages = ones(&self.bits[..to_usize(whole)]) + rest as u64;
-        (pages, ones(&self.bits) - pages)
+        let first_node = to_usize(self.page_slots);
+        (self.bits.count_ones(..first_node) as u64, self.bits.count_ones(first_node..) as u64)
     }
 
     /// The size of the layer once rewritten.
     pub fn live_bytes(&self) -> u64 {
         let (pages, nodes) = self.live();
-        PAGE + pages * PAGE + nodes * NODE_BYTES as u64 + self.bits.len() as u64
+        PAGE + pages * PAGE + nodes * NODE_BYTES as u64 + size_of_val(self.bits.as_slice()) as u64
     }
 
     /// Updates the layer's row, or removes it and returns false if no slot is left.
     pub fn save(&self, db: &Connection, layer: u64) -> Result<bool> {
-        if self.bits.iter().all(|byte| *byte == 0) {
+        if self.bits.is_clear() {
             return db.run("DELETE FROM layers WHERE seq = ?", [int(layer)]).map(|_| false);
         }
         let dead_bytes = int(self.file_bytes.saturating_sub(self.live_bytes()));
-        db.run("UPDATE layers SET live = ?, dead_bytes = ? WHERE seq = ?", (&self.bits, dead_bytes, int(layer)))?;
+        db.run("UPDATE layers SET live = ?, dead_bytes = ? WHERE seq = ?", (self.bitmap(), dead_bytes, int(layer)))?;
         Ok(true)
     }
 }
 
-pub(super) enum Verdict {
+pub(super) enum DeadSlots {
     /// Every layer of the tree goes, even slots that damage has kept from being counted as dead.
-    LastOfTree,
+    WholeTree,
     /// What is left of each layer that loses something.
-    Slots(HashMap<u64, Slots>),
+    Remaining(HashMap<u64, Slots>),
 }
 
 /// A snapshot's indexes, in the order of [`MEMORY`] and [`DISK`].
@@ -89,9 +101,9 @@ fn indexes(row: &Row) -> RowResult<Indexes> {
     Ok([row.get(0)?, row.get(1)?])
 }
 
-/// The snapshot must be claimed. Its neighbours then stay as they are, since only collection removes rows.
-pub(super) fn judge(store: &Store, seq: u64) -> Result<Verdict> {
-    let (own, mut judge) = store.0.catalog.read(|db| {
+/// The snapshot must be locked for collection. Its neighbours then stay as they are, since only collection removes rows.
+pub(super) fn find(store: &Store, seq: u64) -> Result<DeadSlots> {
+    let (own, mut search) = store.0.catalog.read(|db| {
         let sql = "SELECT memory_index, disk_index, coalesce(stored_on, 0), branch FROM snapshots WHERE seq = ?";
         let row = db.one(sql, [int(seq)], |row| Ok((indexes(row)?, count(row, 2)?, count(row, 3)?)))?;
         let (own, ancestor, branch) = row.ok_or_else(|| Error::not_found("snapshot number", seq))?;
@@ -99,28 +111,28 @@ pub(super) fn judge(store: &Store, seq: u64) -> Result<Verdict> {
             db.all("SELECT memory_index, disk_index FROM snapshots WHERE stored_on = ?", [int(seq)], indexes)?;
         let layers = HashMap::from([(seq, Slots::load(db, seq)?)]);
         let unread_siblings = (branch != seq).then_some(0);
-        Ok((own, Judge { store, seq, ancestor, branch, children, siblings: Vec::new(), unread_siblings, layers }))
+        Ok((own, Search { store, seq, ancestor, branch, children, siblings: Vec::new(), unread_siblings, layers }))
     })?;
-    if judge.children.is_empty() {
-        if judge.ancestor == 0 && judge.sibling(0)?.is_none() {
-            return Ok(Verdict::LastOfTree);
+    if search.children.is_empty() {
+        if search.ancestor == 0 && search.sibling(0)?.is_none() {
+            return Ok(DeadSlots::WholeTree);
         }
-        judge.slots(seq)?.bits.fill(0);
-        if judge.branch == seq {
-            return Ok(Verdict::Slots(judge.layers));
+        search.slots(seq)?.bits.clear();
+        if search.branch == seq {
+            return Ok(DeadSlots::Remaining(search.layers));
         }
     }
     for kind in [MEMORY, DISK] {
         let root = own[kind].root;
         let same_root = |other: &Indexes| Ok(u64::from(other[kind].root == root));
-        if judge.unshared(&[root], same_root)? != 0 {
-            judge.descend(kind, own[kind], root, own[kind].top(), 0)?;
+        if search.unshared(&[root], same_root)? != 0 {
+            search.descend(kind, own[kind], root, own[kind].top(), 0)?;
         }
     }
-    Ok(Verdict::Slots(judge.layers))
+    Ok(DeadSlots::Remaining(search.layers))
 }
 
-struct Judge<'a> {
+struct Search<'a> {
     store: &'a Store,
     seq: u64,
     /// The nearest that has a row, or 0.
@@ -134,7 +146,7 @@ struct Judge<'a> {
     layers: HashMap<u64, Slots>,
 }
 
-impl Judge<'_> {
+impl Search<'_> {
     fn sibling(&mut self, i: usize) -> Result<Option<Indexes>> {
         if i == self.siblings.len()
             && let Some(after) = self.unread_siblings
@@ -159,29 +171,29 @@ impl Judge<'_> {
 
     /// A bit for each of `entries` that no other snapshot has. `shared` gives the bits of those that one other has.
     fn unshared(&mut self, entries: &[Entry], shared: impl Fn(&Indexes) -> Result<u64>) -> Result<u64> {
-        let mut open = mask(entries.iter().map(|entry| entry.layer() > self.ancestor));
+        let mut unshared = mask(entries.iter().map(|entry| entry.layer() > self.ancestor));
         for child in &self.children {
-            if open == 0 {
+            if unshared == 0 {
                 break;
             }
-            open &= !shared(child)?;
+            unshared &= !shared(child)?;
         }
         let inherited = mask(entries.iter().map(|entry| entry.layer() != self.seq));
         let mut next = 0;
-        while open & inherited != 0
+        while unshared & inherited != 0
             && let Some(sibling) = self.sibling(next)?
         {
-            open &= !(shared(&sibling)? & inherited);
+            unshared &= !(shared(&sibling)? & inherited);
             next += 1;
         }
-        Ok(open)
+        Ok(unshared)
     }
 
-    /// Kills a node that nobody else has, and whatever below it nobody else has. Where damage hides the answer, slots
-    /// stay: wasted space is better than harm to another snapshot.
+    /// Marks as dead a node that nobody else has, and whatever below it nobody else has. Where damage hides the
+    /// answer, slots stay: wasted space is better than harm to another snapshot.
     fn descend(&mut self, kind: usize, index: Index, entry: Entry, level: u32, position: u64) -> Result<()> {
         let slots = self.slots(entry.layer())?;
-        slots.kill(slots.page_slots + entry.slot());
+        slots.mark_dead(slots.page_slots + entry.slot());
         if level == 0 && kind == DISK {
             return Ok(());
         }
@@ -203,7 +215,7 @@ impl Judge<'_> {
         let dead = self.unshared(&node, shared)?;
         for (i, &below) in (0..).zip(&node).filter(|(i, _)| dead >> i & 1 == 1) {
             match level {
-                0 => self.slots(below.layer())?.kill(below.slot()),
+                0 => self.slots(below.layer())?.mark_dead(below.slot()),
                 _ => self.descend(kind, index, below, level - 1, position * FANOUT as u64 + i)?,
             }
         }

@@ -10,12 +10,14 @@ use std::time::{Duration, SystemTime};
 
 use rusqlite::Connection;
 
-use self::dead::Verdict;
-use crate::catalog::{Sql, count, int, millis, snapshots};
+use self::dead::DeadSlots;
+use crate::blobs::BLOB_GRACE;
+use crate::catalog::{Sql, count, int, millis};
+use crate::charges::Handover;
+use crate::flat_cache::MAX_FLAT_FILES;
+use crate::records::snapshots;
 use crate::{Digest, Durability, Result, Snapshot, Store, durable};
 
-/// An image is added before the template that names it.
-pub(crate) const BLOB_GRACE: Duration = Duration::from_secs(3600);
 const REQUEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 /// Snapshots freed per sync.
 const BATCH: usize = 256;
@@ -52,27 +54,27 @@ impl Store {
     }
 
     pub fn collect_with(&self, options: CollectOptions) -> Result<Collected> {
-        let _alone = self.0.collecting.lock();
+        let _one_at_a_time = self.0.collecting.lock();
         let mut done = Collected { expired: self.expire(options.now)?, ..Collected::default() };
         // Youngest first: a snapshot without children is the cheapest to free.
-        let loose = self.0.catalog.read(|db| {
+        let candidates = self.0.catalog.read(|db| {
             let mut unheld = Vec::new();
             let sql =
                 "SELECT seq FROM snapshots INDEXED BY snapshots_loose WHERE implicit OR deleted ORDER BY seq DESC";
             for seq in db.all(sql, [], |row| count(row, 0))? {
-                if !self.0.holds.is_pinned(seq) && !snapshots::is_held(db, seq)? {
+                if !self.0.pins.is_pinned(seq) && !snapshots::is_held(db, seq)? {
                     unheld.push(seq);
                 }
             }
             Ok(unheld)
         })?;
-        for batch in loose.chunks(BATCH) {
+        for batch in candidates.chunks(BATCH) {
             self.free_batch(batch, &mut done)?;
         }
         done.removed_blobs = self.remove_blobs(options.now)?;
-        self.0.flat.trim(&self.0.holds)?;
+        self.0.flat.trim(&self.0.pins, MAX_FLAT_FILES)?;
         done.rewritten_layers = rewrite::run(self, options.thorough)?;
-        self.forget_requests(options.now)?;
+        self.expire_requests(options.now)?;
         self.0.catalog.shrink(options.thorough)?;
         Ok(done)
     }
@@ -108,13 +110,13 @@ impl Store {
         }
         for &seq in &freed {
             durable::remove(&self.0.layout.disk(seq))?;
-            self.0.spares.forget(seq);
+            self.0.spares.evict(seq);
             self.0.flat.remove(seq)?;
-            self.0.verified_disks.lock().remove(seq);
+            self.0.verified_disks.remove(&seq);
         }
         for &seq in &dead_layers {
             durable::remove(&self.0.layout.layer(seq))?;
-            self.0.layers.forget(seq);
+            self.0.layers.evict(seq);
         }
         done.freed_snapshots += freed.len() as u64;
         done.removed_layers += dead_layers.len() as u64;
@@ -123,20 +125,23 @@ impl Store {
 
     /// Returns the layers that died with the snapshot, or `None` if something holds it after all.
     fn remove_row(&self, seq: u64) -> Result<Option<Vec<u64>>> {
-        // Claiming as a writer shuts out sandbox rows as well as pins, and so new children too.
-        let claim = |db: &Connection| Ok(if snapshots::is_held(db, seq)? { None } else { self.0.holds.claim(seq) });
-        let Some(_claim) = self.0.catalog.write(Durability::Lazy, claim)? else { return Ok(None) };
-        let verdict = dead::judge(self, seq)?;
+        // Locking as a writer shuts out sandbox rows as well as pins, and so new children too.
+        let lock = |db: &Connection| {
+            Ok(if snapshots::is_held(db, seq)? { None } else { self.0.pins.lock_for_collection(seq) })
+        };
+        let Some(_lock) = self.0.catalog.write(Durability::Lazy, lock)? else { return Ok(None) };
+        let dead = dead::find(self, seq)?;
+        let handover = Handover::of(&self.0.catalog, &self.0.layout, seq)?;
         self.0.catalog.write(Durability::Lazy, |db| {
             let key = [int(seq)];
             let mut dead_layers = Vec::new();
-            match verdict {
-                Verdict::LastOfTree => {
+            match dead {
+                DeadSlots::WholeTree => {
                     let sql =
                         "DELETE FROM layers WHERE tree = (SELECT tree FROM snapshots WHERE seq = ?) RETURNING seq";
                     dead_layers = db.all(sql, key, |row| count(row, 0))?;
                 }
-                Verdict::Slots(layers) => {
+                DeadSlots::Remaining(layers) => {
                     for (layer, slots) in layers {
                         if !slots.save(db, layer)? {
                             dead_layers.push(layer);
@@ -144,6 +149,7 @@ impl Store {
                     }
                 }
             }
+            handover.apply(db)?;
             snapshots::mark_deleted(db, seq)?;
             db.run(
                 "UPDATE snapshots SET (stored_on, branch) = (SELECT stored_on, branch FROM snapshots WHERE seq = ?1)
@@ -178,7 +184,7 @@ impl Store {
         // Only now can a new pin no longer see the rows.
         drop(pins);
         self.0.catalog.sync()?;
-        self.0.drives.forget(&removed);
+        self.0.drives.evict(&removed);
         for digest in &removed {
             durable::remove(&self.blob_path(digest))?;
             blobs.verified.lock().remove(digest);
@@ -186,7 +192,7 @@ impl Store {
         Ok(removed.len() as u64)
     }
 
-    fn forget_requests(&self, now: SystemTime) -> Result<()> {
+    fn expire_requests(&self, now: SystemTime) -> Result<()> {
         let limit = age_limit(now, REQUEST_LIFETIME);
         let oldest =
             self.0.catalog.read(|db| db.value::<i64>("SELECT created FROM requests ORDER BY seq LIMIT 1", []))?;

@@ -7,23 +7,23 @@ use std::ops::Range;
 use super::dead::Slots;
 use crate::catalog::{Sql, count, int};
 use crate::files::{BATCH_BYTES, TempFile};
-use crate::index::{NODE_BYTES, checksum};
 use crate::layer::{Header, Layer};
+use crate::node::{NODE_BYTES, checksum};
 use crate::{Durability, Error, PAGE, PAGE_SIZE, Result, Store, durable};
 
 /// The dead part of a layer, in thousandths, from which it is rewritten. An eighth bounds both the waste and the bytes
 /// copied per byte freed.
-const WORTH_REWRITING: i64 = 125;
+const MIN_DEAD_PERMILLE: i64 = 125;
 
 pub(super) fn run(store: &Store, thorough: bool) -> Result<u64> {
     let sql = "SELECT seq FROM layers WHERE dead_bytes > 0 AND dead_bytes * 1000 / file_bytes >= ?
                ORDER BY dead_bytes * 1000 / file_bytes DESC";
-    let least = if thorough { 0 } else { WORTH_REWRITING };
+    let least = if thorough { 0 } else { MIN_DEAD_PERMILLE };
     let wasteful = store.0.catalog.read(|db| db.all(sql, [least], |row| count(row, 0)))?;
     if wasteful.is_empty() {
         return Ok(0);
     }
-    // The deaths must be durable, also those that an earlier collection recorded before it failed.
+    // The records of dead slots must be durable, also those that an earlier collection recorded before it failed.
     store.0.catalog.sync()?;
     let mut sizes = Vec::new();
     for layer in wasteful {
@@ -51,31 +51,32 @@ pub(super) fn run(store: &Store, thorough: bool) -> Result<u64> {
 fn rewrite(store: &Store, number: u64, slots: &Slots) -> Result<u64> {
     let old = store.0.layers.layer(number)?;
     let (pages, nodes) = slots.live();
-    let (tail_bytes, tail_sum) = (slots.bits.len() as u64, checksum(&slots.bits));
+    let bitmap = slots.bitmap();
+    let (tail_bytes, tail_sum) = (bitmap.len() as u64, checksum(&bitmap));
     let header = Header { pages, nodes, rewritten: true, tail_bytes, tail_sum, ..old.header };
-    let mut copy = Copy { old: &old, new: store.0.layout.temp_file()?, offset: PAGE, waiting: Vec::new() };
+    let mut copy = SlotCopier { old: &old, new: store.0.layout.temp_file()?, offset: PAGE, waiting: Vec::new() };
     let first_node = slots.page_slots;
     copy.slots(slots, 0..first_node, PAGE_SIZE, |bit| old.page_at(bit))?;
     copy.slots(slots, first_node..first_node + slots.node_slots, NODE_BYTES, |bit| old.node_at(bit - first_node))?;
-    copy.waiting.extend_from_slice(&slots.bits);
+    copy.waiting.extend_from_slice(&bitmap);
     copy.flush()?;
     let mut new = copy.new;
     new.write_at(&header.encode(), 0)?;
     new.sync()?;
     new.rename(store.0.layout.layer(number))?;
     new.keep();
-    store.0.layers.forget(number);
+    store.0.layers.evict(number);
     Ok(header.file_bytes())
 }
 
-struct Copy<'a> {
+struct SlotCopier<'a> {
     old: &'a Layer,
     new: TempFile,
     offset: u64,
     waiting: Vec<u8>,
 }
 
-impl Copy<'_> {
+impl SlotCopier<'_> {
     fn slots(&mut self, slots: &Slots, bits: Range<u64>, size: usize, at: impl Fn(u64) -> Result<u64>) -> Result<()> {
         let mut bit = bits.start;
         while bit < bits.end {

@@ -4,23 +4,22 @@ mod spares;
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use nix::errno::Errno;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-pub(crate) use self::spares::{Changes, Spares};
+pub(crate) use self::spares::{ExtentLists, Spares};
+use crate::blocks::{BlockSet, allocated_bytes};
 use crate::error::Context;
+use crate::extents::Extent;
 use crate::files::{self, BATCH_BYTES, BATCH_PAGES, TempFile, is_zero};
-use crate::index::{Builder, Entry, Index, checksum};
+use crate::index::IndexBuilder;
 use crate::layer::LayerWriter;
-use crate::layers::Layers;
+use crate::layer_reader::LayerReader;
+use crate::node::{Entry, Index, checksum};
 use crate::{Error, PAGE, PAGE_SIZE, Result, extents, to_usize};
 
 const READ_AHEAD_BYTES: i64 = 32 << 20;
-
-nix::ioctl_write_int!(ficlone, 0x94, 9);
 
 /// Creates `to`, with mode 0600, as a clone of `from`. It is not synced. On failure there is no `to`.
 pub fn clone_disk(from: &File, to: &Path) -> Result<File> {
@@ -32,7 +31,7 @@ pub fn clone_disk(from: &File, to: &Path) -> Result<File> {
 }
 
 /// As [`clone_disk`], from a spare where there is one.
-pub(crate) fn clone_quickly(spares: &Spares, from: &File, to: &Path) -> Result<File> {
+pub(crate) fn clone_from_spare(spares: &Spares, from: &File, to: &Path) -> Result<File> {
     match spares.take(from) {
         // A link replaces no file, and the spare's own name goes with it.
         Some((spare, _)) if std::fs::hard_link(&spare.path, to).is_ok() => {
@@ -43,17 +42,8 @@ pub(crate) fn clone_quickly(spares: &Spares, from: &File, to: &Path) -> Result<F
     }
 }
 
-/// False if the file system has no reflinks, or the files are on two.
-pub(crate) fn reflink(from: &File, to: &TempFile) -> Result<bool> {
-    // SAFETY: FICLONE takes a descriptor by value, and both are open.
-    match unsafe { ficlone(to.file.as_raw_fd(), from.as_raw_fd().cast_unsigned().into()) } {
-        Err(Errno::EOPNOTSUPP | Errno::EXDEV | Errno::ENOTTY | Errno::EINVAL) => Ok(false),
-        result => result.at("clone a disk to", &to.path).map(|_| true),
-    }
-}
-
 pub(crate) fn clone_into(from: &File, to: &TempFile) -> Result<()> {
-    if reflink(from, to)? {
+    if files::reflink(from, to)? {
         return Ok(());
     }
     let len = from.metadata().doing("look at a disk")?.len();
@@ -78,7 +68,7 @@ fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
 
 /// Calls `visit` with each page of `runs` whose checksum is not the one in `index`. `None` stands for zeros.
 fn compare(
-    layers: &Layers,
+    layers: &LayerReader,
     (file, path): (&File, &Path),
     index: Index,
     runs: Vec<Range<u64>>,
@@ -107,21 +97,51 @@ fn drop_cache(file: &File) {
     let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
-/// Indexes a disk, reading only what it doesn't share with `parent`. Also returns the bytes of new data.
-/// `changed` is where it differs from the parent's, if that is known already.
+/// The space that a snapshot's disk takes.
+#[derive(Clone, Copy)]
+pub(crate) struct DiskUse {
+    /// The blocks that it doesn't share with its parent's, whatever they hold.
+    pub added_bytes: u64,
+    /// Those that it shares.
+    pub inherited_bytes: u64,
+    /// Both, and the file system's list of its extents.
+    pub allocated_bytes: u64,
+}
+
+impl DiskUse {
+    /// `differing` is where the two lists differ. Most extents lie outside it, and are not looked up.
+    fn of(file: &File, ours: &[Extent], theirs: &[Extent], differing: &[Range<u64>]) -> Result<Self> {
+        let differs = |extent: &&Extent| {
+            let next = differing.get(differing.partition_point(|run| run.end <= extent.pages.start));
+            next.is_some_and(|run| run.start < extent.pages.end)
+        };
+        let written = || ours.iter().filter(|extent| !extent.is_unwritten);
+        let mut candidates: BlockSet = written().filter(differs).collect();
+        let added_bytes = written().filter(differs).map(Extent::bytes).sum::<u64>() - candidates.remove(theirs);
+        let inherited_bytes = written().map(Extent::bytes).sum::<u64>() - added_bytes;
+        Ok(Self { added_bytes, inherited_bytes, allocated_bytes: allocated_bytes(file)? })
+    }
+}
+
+/// Indexes and measures a disk, reading only what it doesn't share with `parent`. `known` saves listing both disks.
 pub(crate) fn index(
-    layers: &Layers,
+    layers: &LayerReader,
     disk: &TempFile,
     bytes: u64,
     parent: Option<(&File, Index)>,
-    changed: Option<Vec<Range<u64>>>,
+    known: Option<ExtentLists>,
     out: &mut LayerWriter,
-) -> Result<(Index, u64)> {
-    let unlike = |theirs: &[_]| extents::list(&disk.file).map(|ours| extents::differing(&ours, theirs, bytes / PAGE));
-    let (base, changed) = match (parent.filter(|(_, index)| index.bytes == bytes), changed) {
-        (Some((_, index)), Some(changed)) => (index, changed),
-        (Some((file, index)), None) => (index, unlike(&extents::list(file)?)?),
-        (None, _) => (Index::zeros(bytes), unlike(&[])?),
+) -> Result<(Index, DiskUse)> {
+    let (ours, theirs) = match (parent, known) {
+        (Some(_), Some(ExtentLists { ours, theirs, .. })) => (ours, theirs),
+        (Some((file, _)), None) => (extents::list(&disk.file)?, extents::list(file)?),
+        (None, _) => (extents::list(&disk.file)?, Vec::new()),
+    };
+    let differing = extents::differing(&ours, &theirs, bytes / PAGE);
+    let disk_use = DiskUse::of(&disk.file, &ours, &theirs, &differing)?;
+    let (base, changed) = match parent.filter(|(_, index)| index.bytes == bytes) {
+        Some((_, index)) => (index, differing),
+        None => (Index::zeros(bytes), extents::differing(&ours, &[], bytes / PAGE)),
     };
     // Read-ahead would fetch shared blocks, which are not wanted.
     let _ = posix_fadvise(&disk.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
@@ -135,37 +155,34 @@ pub(crate) fn index(
             break;
         }
     }
-    let mut builder = Builder::new(layers, base);
-    let mut new_bytes = 0;
+    let mut builder = IndexBuilder::new(layers, base);
     compare(layers, (&disk.file, &disk.path), base, changed, |page, sum| {
-        new_bytes += sum.map_or(0, |_| PAGE);
         builder.set(page, sum.map_or(Entry::ZERO, |sum| Entry::new(out.number(), 0, sum)), out)
     })?;
     drop_cache(&disk.file);
-    Ok((builder.finish(out)?, new_bytes))
+    Ok((builder.finish(out)?, disk_use))
 }
 
-/// Checks every page that holds data or ought to, except those shared with `sound`: an ancestor's disk and its `seq`.
+/// Checks every page that holds data or ought to, except those shared with `intact`: an ancestor's disk and its `seq`.
 pub(crate) fn verify(
-    layers: &Layers,
+    layers: &LayerReader,
     file: &File,
     path: &Path,
     index: Index,
-    sound: Option<(&File, u64)>,
+    intact: Option<(&File, u64)>,
 ) -> Result<()> {
     let len = file.metadata().at("look at", path)?.len();
     if len != index.bytes {
         return Err(Error::Damaged(format!("{} has {len} bytes instead of {}", path.display(), index.bytes)));
     }
-    let unshared = |pages| extents::Extent { pages, shift: None };
     let mut expected = Vec::new();
-    index.for_each_run_after(sound.map_or(0, |(_, seq)| seq), layers, BATCH_PAGES, |first, entries| {
-        expected.push(unshared(first..first + entries.len() as u64));
+    index.for_each_run_after(intact.map_or(0, |(_, seq)| seq), layers, BATCH_PAGES, |first, entries| {
+        expected.push(Extent::at(first..first + entries.len() as u64));
         Ok(())
     })?;
-    let theirs = sound.map_or(Ok(Vec::new()), |(file, _)| extents::list(file))?;
+    let theirs = intact.map_or(Ok(Vec::new()), |(file, _)| extents::list(file))?;
     let found: Vec<_> =
-        extents::differing(&extents::list(file)?, &theirs, index.pages()).into_iter().map(unshared).collect();
+        extents::differing(&extents::list(file)?, &theirs, index.pages()).into_iter().map(Extent::at).collect();
     let runs = extents::differing(&found, &expected, index.pages());
     let result = compare(layers, (file, path), index, runs, |page, _| {
         Err(Error::Damaged(format!("{} fails its checksum at byte {}", path.display(), page * PAGE)))

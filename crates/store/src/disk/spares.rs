@@ -13,13 +13,13 @@ use parking_lot::Mutex;
 
 use crate::error::Context;
 use crate::extents::{self, Extent};
-use crate::files::{self, TempFile};
-use crate::{PAGE, Pin, Result};
+use crate::files::{self, Layout, TempFile};
+use crate::{PAGE, Result};
 
 /// With fewer extents than this, a plain clone is about as quick.
-const WORTH_A_SPARE: usize = if cfg!(test) { 4 } else { 128 };
+const MIN_EXTENTS: usize = if cfg!(test) { 4 } else { 128 };
 /// Beyond this many, the oldest go.
-const KEPT: usize = 64;
+const MAX_SPARES: usize = 64;
 const SAMPLES: usize = 32;
 
 nix::ioctl_write_ptr!(clone_range, 0x94, 13, libc::file_clone_range);
@@ -36,10 +36,11 @@ struct Spare {
     samples: Vec<Extent>,
 }
 
-/// The runs of pages outside which a clone equals the disk of the snapshot `since`.
-pub(crate) struct Changes {
+/// The extents of a clone, and those of the disk of the snapshot `since`.
+pub(crate) struct ExtentLists {
     pub since: u64,
-    pub runs: Vec<Range<u64>>,
+    pub ours: Vec<Extent>,
+    pub theirs: Vec<Extent>,
 }
 
 impl Spare {
@@ -53,44 +54,68 @@ impl Spare {
 }
 
 impl Spares {
+    /// Makes a spare of a snapshot's disk, which has `bytes`, if that is fragmented and has none.
+    pub fn prepare(&self, layout: &Layout, seq: u64, bytes: u64) -> Result<()> {
+        if self.has(seq) {
+            return Ok(());
+        }
+        let disk = files::open_stored(&layout.disk(seq))?;
+        let list = extents::list(&disk)?;
+        if list.len() < MIN_EXTENTS {
+            return Ok(());
+        }
+        let file = layout.temp_file()?;
+        if files::reflink(&disk, &file)? {
+            let samples = list.iter().step_by(list.len().div_ceil(SAMPLES)).cloned().collect();
+            self.add(Spare { seq, file, bytes, samples });
+        }
+        Ok(())
+    }
+
     /// A clone of `from`, which nothing may write to meanwhile. `None` if a plain clone is quicker.
-    pub fn take(&self, from: &File) -> Option<(TempFile, Changes)> {
+    pub fn take(&self, from: &File) -> Option<(TempFile, ExtentLists)> {
         self.patch_nearest(from).unwrap_or_else(|error| {
             tracing::warn!(%error, "could not use a spare disk");
             None
         })
     }
 
-    fn patch_nearest(&self, from: &File) -> Result<Option<(TempFile, Changes)>> {
+    fn patch_nearest(&self, from: &File) -> Result<Option<(TempFile, ExtentLists)>> {
         if self.0.lock().is_empty() {
             return Ok(None);
         }
         let (bytes, wanted) = (from.metadata().doing("look at a disk")?.len(), extents::list(from)?);
         let Some(spare) = self.remove_nearest(bytes, &wanted) else { return Ok(None) };
-        let runs = extents::differing(&wanted, &extents::list(&spare.file.file)?, bytes / PAGE);
+        let theirs = extents::list(&spare.file.file)?;
+        let runs = extents::differing(&wanted, &theirs, bytes / PAGE);
         // A run costs about as much as two extents of a plain clone.
         if 2 * runs.len() > wanted.len() {
             return Ok(None);
         }
-        runs.iter().cloned().try_for_each(|run| clone_run(from, &spare.file, run))?;
-        Ok(Some((spare.file, Changes { since: spare.seq, runs })))
+        runs.into_iter().try_for_each(|run| clone_run(from, &spare.file, run))?;
+        Ok(Some((spare.file, ExtentLists { since: spare.seq, ours: wanted, theirs })))
     }
 
     fn remove_nearest(&self, bytes: u64, wanted: &[Extent]) -> Option<Spare> {
         let mut spares = self.0.lock();
         let fitting = spares.iter().enumerate().filter(|(_, spare)| spare.bytes == bytes);
         let (shared, nearest) = fitting.map(|(i, spare)| (spare.samples_in(wanted), i)).max()?;
-        let near = wanted.len() >= WORTH_A_SPARE && 2 * shared > spares[nearest].samples.len();
+        let near = wanted.len() >= MIN_EXTENTS && 2 * shared > spares[nearest].samples.len();
         near.then(|| spares.remove(nearest))?
     }
 
     /// For a snapshot that is being freed, whose blocks its spare would keep.
-    pub fn forget(&self, seq: u64) {
+    pub fn evict(&self, seq: u64) {
         let mut spares = self.0.lock();
         let gone: VecDeque<_>;
         (gone, *spares) = spares.drain(..).partition(|spare| spare.seq == seq);
         // Removing a file is too slow to do under the lock.
         drop(spares);
+        drop(gone);
+    }
+
+    pub fn clear(&self) {
+        let gone = std::mem::take(&mut *self.0.lock());
         drop(gone);
     }
 
@@ -101,7 +126,7 @@ impl Spares {
     fn add(&self, spare: Spare) {
         let mut spares = self.0.lock();
         spares.push_back(spare);
-        let oldest = if spares.len() > KEPT { spares.pop_front() } else { None };
+        let oldest = if spares.len() > MAX_SPARES { spares.pop_front() } else { None };
         drop(spares);
         drop(oldest);
     }
@@ -114,26 +139,4 @@ fn clone_run(from: &File, to: &TempFile, pages: Range<u64>) -> Result<()> {
         libc::file_clone_range { src_fd: from.as_raw_fd().into(), src_offset: offset, src_length, dest_offset: offset };
     // SAFETY: both descriptors are open, and `range` outlives the call.
     unsafe { clone_range(to.file.as_raw_fd(), &raw const range) }.at("clone part of a disk to", &to.path).map(drop)
-}
-
-impl Pin {
-    /// If the disk is fragmented, does the slow part of the next clone of it or of a near relative: a sandbox's next
-    /// snapshot or rollback. Call it after each of those, when nobody is waiting.
-    pub fn prepare_clone(&self) -> Result<()> {
-        let store = &self.store().0;
-        if store.spares.has(self.seq()) {
-            return Ok(());
-        }
-        let disk = files::open_stored(&self.disk_path())?;
-        let list = extents::list(&disk)?;
-        if list.len() < WORTH_A_SPARE {
-            return Ok(());
-        }
-        let file = store.layout.temp_file()?;
-        if super::reflink(&disk, &file)? {
-            let samples = list.iter().step_by(list.len().div_ceil(SAMPLES)).cloned().collect();
-            store.spares.add(Spare { seq: self.seq(), file, bytes: self.disk_len(), samples });
-        }
-        Ok(())
-    }
 }

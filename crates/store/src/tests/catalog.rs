@@ -148,7 +148,7 @@ fn changes_to_sandboxes_are_all_or_none() {
 #[test]
 fn requests_are_bounded_in_number_and_age() {
     let (_folder, store) = new_store();
-    let put = |db: &_, i: u64| crate::catalog::requests::put(db, &request(&i.to_string(), "ok"));
+    let put = |db: &_, i: u64| crate::records::requests::put(db, &request(&i.to_string(), "ok"));
     store.0.catalog.write(Durability::Lazy, |db| (0..=limits::REQUESTS).try_for_each(|i| put(db, i))).unwrap();
     collect_after(&store, 23);
     assert_eq!(

@@ -53,7 +53,7 @@ fn fsck_notices_a_change_to_any_part_of_a_layer() {
     }
     assert_eq!(affected(&store), []);
     for_writing(&path).set_len(len - 1).unwrap();
-    assert_fails!(root.state(), Error::Damaged(_));
+    assert_fails!(root.artifacts(), Error::Damaged(_));
     fs::remove_file(&path).unwrap();
     assert_eq!(affected(&store), [root.id().clone()]);
 }
@@ -81,7 +81,14 @@ fn a_bad_disk_is_never_cloned() {
         // A sandbox that was running already can still be snapshotted.
         let mut draft = store.begin_snapshot(0).unwrap();
         draft.clone_disk(&live).unwrap();
-        draft.commit(NewSnapshot::new(Some(&root), &sparse_file(MEMORY_PAGES, &[]), root.memory_len(), b"")).unwrap();
+        draft
+            .commit(NewSnapshot::new(
+                Some(&root),
+                &sparse_file(MEMORY_PAGES, &[]),
+                root.memory_len(),
+                &Artifacts::new(),
+            ))
+            .unwrap();
         assert_eq!(affected(&store), [root.id().clone()]);
     }
 }
@@ -147,14 +154,14 @@ fn a_newer_catalog_or_layer_is_refused() {
     let root = step(&store, None, &[(1, 1)], &[]);
     let (file, mut header) = (for_writing(&store.0.layout.layer(root.seq())), [0; 136]);
     file.read_exact_at(&mut header, 0).unwrap();
-    header[8] = 2;
-    file.write_all_at(&[&header[..], &index::checksum(&header).to_le_bytes()].concat(), 0).unwrap();
-    assert_fails!(root.state(), Error::NewerFormat { found: 2, known: 1, .. });
+    header[8] = 3;
+    file.write_all_at(&[&header[..], &node::checksum(&header).to_le_bytes()].concat(), 0).unwrap();
+    assert_fails!(root.artifacts(), Error::NewerFormat { found: 3, known: 2, .. });
     drop((root, store));
     let catalog = rusqlite::Connection::open(folder.path().join("catalog.db")).unwrap();
-    catalog.execute_batch("PRAGMA user_version = 2").unwrap();
+    catalog.execute_batch("PRAGMA user_version = 3").unwrap();
     drop(catalog);
     let before = files_in(folder.path());
-    assert_fails!(Store::open(folder.path()), Error::NewerFormat { found: 2, known: 1, .. });
+    assert_fails!(Store::open(folder.path()), Error::NewerFormat { found: 3, known: 2, .. });
     assert_eq!(files_in(folder.path()), before);
 }

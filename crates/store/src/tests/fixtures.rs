@@ -5,7 +5,7 @@ use super::*;
 fn check_tip(pin: &Pin) {
     assert_eq!(memory_of(pin), Pages::from_iter([fill(0..4, 2), fill(4..8, 1), vec![(4199, 3)]].concat()));
     assert_eq!(disk_of(pin), Pages::from([(1, 1), (129, 2)]));
-    assert_eq!(pin.state().unwrap(), b"state");
+    assert_eq!(pin.artifacts().unwrap(), *STATE);
     let snapshot = pin.snapshot();
     assert_eq!((&snapshot.name, snapshot.meta.as_str()), (&Some(name("tip")), r#"{"cpus":1}"#));
     assert_eq!(snapshot.labels, Labels::from([("step".into(), "3".into())]));

@@ -1,5 +1,6 @@
 //! Tests of the store as a whole, and what they share. Only those in `as_root` need privileges.
 
+mod artifacts;
 mod as_root;
 mod catalog;
 mod collection;
@@ -7,6 +8,7 @@ pub(crate) mod crash;
 mod damage;
 mod fixtures;
 mod model;
+mod prune;
 mod snapshots;
 mod tenants;
 
@@ -14,6 +16,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -28,6 +31,8 @@ pub(crate) static SPAWNING: Mutex<()> = Mutex::new(());
 pub(crate) const MEMORY_PAGES: u64 = 4200;
 pub(crate) const DISK_PAGES: u64 = 130;
 pub(crate) const IMPORT: ImportOptions = ImportOptions { files_only: false, max_bytes: 1 << 30, reserve_bytes: 0 };
+
+pub(crate) static STATE: LazyLock<Artifacts> = LazyLock::new(|| [(VM_STATE.into(), b"state".into())].into());
 
 /// Pages that aren't zero, each by the value that [`page`] makes it from.
 pub(crate) type Pages = BTreeMap<u64, u8>;
@@ -118,7 +123,7 @@ pub(crate) fn try_step(
     let mut draft = store.begin_snapshot(0)?;
     draft.clone_disk(&live)?;
     let diff = sparse_file(MEMORY_PAGES, memory);
-    let mut new = NewSnapshot::new(parent, &diff, MEMORY_PAGES * PAGE, b"state");
+    let mut new = NewSnapshot::new(parent, &diff, MEMORY_PAGES * PAGE, &STATE);
     adjust(&mut new, draft.id());
     draft.commit(new)
 }

@@ -9,8 +9,8 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use super::crash::{self, Crash};
 use super::*;
 use crate::catalog::{Sql, count};
-use crate::index::Entry;
 use crate::layer::Layer;
+use crate::node::Entry;
 
 type Writes = Vec<(u64, u8)>;
 
@@ -232,7 +232,7 @@ impl World {
             let pin = self.store.pin(&id).unwrap();
             assert_eq!(memory_of(&pin), self.nodes[&id].memory);
             assert_eq!(disk_of(&pin), self.nodes[&id].disk);
-            assert_eq!(pin.state().unwrap(), b"state");
+            assert_eq!(pin.artifacts().unwrap(), *STATE);
         }
     }
 

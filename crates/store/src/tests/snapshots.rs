@@ -11,7 +11,8 @@ fn only_pages_that_differ_from_the_parents_are_stored() {
         try_step(&store, Some(&root), &writes, &[(0, 1), (1, 2), (2, 0)], |_, _| {}).unwrap();
     assert_eq!(stats, PackStats { stored_pages: 2, zeroed_pages: 1, unchanged_pages: 501 });
     assert!(snapshot.memory_bytes < 6 * PAGE, "{snapshot:?}");
-    assert_eq!(snapshot.disk_bytes, PAGE);
+    // Every block that was written takes room, and without reflinks every other does too.
+    assert_eq!(snapshot.disk_bytes, if pool::has_reflinks(store.root()).unwrap() { 3 * PAGE } else { 4 * PAGE });
     let expected = [fill(0..500, 1), fill(502..600, 1), vec![(500, 2), (4199, 3)]].concat();
     assert_eq!(memory_of(&child), Pages::from_iter(expected));
     assert_eq!(disk_of(&child), Pages::from([(0, 1), (1, 2), (3, 1)]));
@@ -34,7 +35,12 @@ fn memory_of_every_size_up_to_the_limit_is_indexed() {
     let take = |pages: u64| {
         let mut draft = store.begin_snapshot(0)?;
         draft.clone_disk(&sparse_file(1, &[]))?;
-        draft.commit(NewSnapshot::new(None, &sparse_file(pages, &[(0, 1), (pages - 1, 2)]), pages * PAGE, b""))
+        draft.commit(NewSnapshot::new(
+            None,
+            &sparse_file(pages, &[(0, 1), (pages - 1, 2)]),
+            pages * PAGE,
+            &Artifacts::new(),
+        ))
     };
     let largest = limits::MEMORY_BYTES / PAGE;
     for pages in [1, 2, 64, 65, 4096, 4097, largest] {
@@ -59,7 +65,10 @@ fn a_booted_child_may_change_size_and_inherits_no_memory() {
         disk.set_len(5000 * PAGE).unwrap();
         let mut draft = store.begin_snapshot(0)?;
         draft.clone_disk(&disk)?;
-        draft.commit(NewSnapshot { booted, ..NewSnapshot::new(Some(&root), &sparse_file(9, &[(2, 2)]), 9 * PAGE, b"") })
+        draft.commit(NewSnapshot {
+            booted,
+            ..NewSnapshot::new(Some(&root), &sparse_file(9, &[(2, 2)]), 9 * PAGE, &Artifacts::new())
+        })
     };
     assert_fails!(take(false), Error::Invalid(_));
     let (_, child, _) = take(true).unwrap();

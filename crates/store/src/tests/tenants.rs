@@ -2,15 +2,15 @@
 
 use super::*;
 
-fn tenant(name: &str) -> Tenant {
+pub(super) fn tenant(name: &str) -> Tenant {
     name.parse().unwrap()
 }
 
-fn step_of(owner: &Tenant, store: &Store, parent: Option<&Pin>, disk: &[(u64, u8)]) -> Pin {
+pub(super) fn step_of(owner: &Tenant, store: &Store, parent: Option<&Pin>, disk: &[(u64, u8)]) -> Pin {
     try_step(store, parent, &[], disk, |new, _| new.tenant = owner.clone()).unwrap().1
 }
 
-fn ids_of(store: &Store, tenant: &Tenant) -> Vec<SnapshotId> {
+pub(super) fn ids_of(store: &Store, tenant: &Tenant) -> Vec<SnapshotId> {
     store.snapshots(tenant, &SnapshotFilter::default(), 0, 9).unwrap().into_iter().map(|it| it.id).collect()
 }
 
@@ -135,43 +135,13 @@ fn an_import_stops_a_byte_past_its_room_and_skipped_memory_takes_none() {
 }
 
 #[test]
-fn disk_blocks_count_for_as_long_as_any_snapshot_has_them() {
-    let (_folder, store) = new_store();
-    let ann = tenant("ann");
-    let pages = || store.stored_bytes(&ann).unwrap() / PAGE;
-    let free = |pin| {
-        delete(pin);
-        store.collect().unwrap();
-    };
-    let root = step(&store, None, &[], &fill(100..130, 1));
-    let large = step_of(&ann, &store, Some(&root), &fill(0..100, 2));
-    let [one, other] = [3, 4].map(|value| step_of(&ann, &store, Some(&large), &[(0, value)]));
-    // The rest is the layers' indexes.
-    assert!((102..125).contains(&pages()), "{}", pages());
-    for pin in [large, one] {
-        free(pin);
-        assert!((100..125).contains(&pages()), "{}", pages());
-    }
-
-    // Writing the same blocks again and again costs no more than the disk holds.
-    let mut tip = other;
-    for value in 5..10 {
-        let next = step_of(&ann, &store, Some(&tip), &fill(0..100, value));
-        free(std::mem::replace(&mut tip, next));
-    }
-    assert!((100..160).contains(&pages()), "{}", pages());
-    free(tip);
-    assert_eq!(store.stored_bytes(&ann).unwrap(), 0);
-}
-
-#[test]
 fn a_tenants_requests_neither_show_nor_push_out_anothers() {
     let (_folder, store) = new_store();
     let [ann, bob] = ["ann", "bob"].map(tenant);
     store.put_request(&Request { tenant: ann.clone(), ..request("key", "hers") }, Durability::Lazy).unwrap();
     assert_eq!(store.request(&bob, "key").unwrap(), None);
     let put = |db: &_, i: u64| {
-        crate::catalog::requests::put(db, &Request { tenant: bob.clone(), ..request(&i.to_string(), "his") })
+        crate::records::requests::put(db, &Request { tenant: bob.clone(), ..request(&i.to_string(), "his") })
     };
     store.0.catalog.write(Durability::Lazy, |db| (0..=limits::REQUESTS).try_for_each(|i| put(db, i))).unwrap();
     assert_eq!([store.request(&bob, "0").unwrap(), store.request(&ann, "key").unwrap()], [None, Some("hers".into())]);
@@ -179,7 +149,8 @@ fn a_tenants_requests_neither_show_nor_push_out_anothers() {
 
 #[test]
 fn a_tenants_snapshots_are_listed_through_an_index() {
-    use crate::catalog::{Sql, snapshots::OWN};
+    use crate::catalog::Sql;
+    use crate::records::snapshots::OWN;
     let (_folder, store) = new_store();
     let sql =
         format!("EXPLAIN QUERY PLAN SELECT seq FROM snapshots WHERE {OWN} AND seq > 0 AND NOT deleted ORDER BY seq");

@@ -2,22 +2,23 @@ use std::io::{self, Write};
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{CarriedBlob, Manifest, VERSION, preamble};
+use super::{CarriedBlob, Manifest, preamble};
+use crate::artifacts;
 use crate::error::Context;
 use crate::files::{self, BATCH_BYTES, BATCH_PAGES};
-use crate::index::{Entry, Index, checksum};
+use crate::node::{Entry, Index, checksum};
 use crate::{Digest, Error, PAGE, PAGE_SIZE, Pin, Result};
 
 /// The fastest ordinary level: memory images gain little from more.
 const LEVEL: i32 = 1;
 const WRITING: &str = "write the export";
 
-struct Summed<W> {
+struct ChecksumWriter<W> {
     out: W,
     sum: Xxh3Default,
 }
 
-impl<W: Write> Write for Summed<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.out.write(bytes).inspect(|written| self.sum.update(&bytes[..*written]))
     }
@@ -28,12 +29,16 @@ impl<W: Write> Write for Summed<W> {
 }
 
 /// Wraps what `body` writes in the preamble, the compression and the checksum.
-pub(super) fn write_envelope(out: impl Write, body: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let mut out = Summed { out, sum: Xxh3Default::new() };
-    out.write_all(&preamble(VERSION)).doing(WRITING)?;
+pub(super) fn write_envelope(
+    out: impl Write,
+    format: u32,
+    body: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let mut out = ChecksumWriter { out, sum: Xxh3Default::new() };
+    out.write_all(&preamble(format.into())).doing(WRITING)?;
     let mut encoder = zstd::Encoder::new(out, LEVEL).doing(WRITING)?;
     body(&mut encoder)?;
-    let Summed { mut out, sum } = encoder.finish().doing(WRITING)?;
+    let ChecksumWriter { mut out, sum } = encoder.finish().doing(WRITING)?;
     out.write_all(&sum.digest128().to_le_bytes()).and_then(|()| out.flush()).doing(WRITING)
 }
 
@@ -51,7 +56,7 @@ impl Pin {
                 carried.push(CarriedBlob { digest: *digest, bytes: store.blob_size(digest)? });
             }
         }
-        let state = self.state()?;
+        let artifacts::Encoded { format, bytes: state } = artifacts::Encoded::new(&self.artifacts()?)?;
         let manifest = Manifest {
             name: snapshot.name.clone(),
             labels: snapshot.labels.clone(),
@@ -65,7 +70,7 @@ impl Pin {
         let json = serde_json::to_vec(&manifest).doing(WRITING)?;
         let path = self.disk_path();
         let disk = files::open_stored(&path)?;
-        write_envelope(out, |out| {
+        write_envelope(out, format, |out| {
             out.write_all(&[&(json.len() as u64).to_le_bytes(), &json[..], &state].concat()).doing(WRITING)?;
             self.write_runs(out, record.memory, |_, entries, pages| store.0.layers.read(entries, pages))?;
             self.write_runs(out, record.disk, |first, entries, pages| {

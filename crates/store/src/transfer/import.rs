@@ -6,24 +6,25 @@ use std::time::SystemTime;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{MAGIC, MANIFEST_BYTES, Manifest, VERSION, WINDOW_LOG, preamble};
+use super::{MAGIC, MANIFEST_BYTES, Manifest, NEWEST_FORMAT, WINDOW_LOG, preamble};
+use crate::artifacts::{self, Artifacts};
 use crate::blobs::StagedBlob;
-use crate::catalog::snapshots::{Description, check_labels};
-use crate::draft::{Parts, check_size};
+use crate::draft::{StagedSnapshot, check_size};
 use crate::error::Context;
 use crate::files::{BATCH_BYTES, BATCH_PAGES, TempFile};
-use crate::index::Index;
 use crate::layer::LayerWriter;
+use crate::node::Index;
 use crate::pack::Packer;
+use crate::records::snapshots::{SnapshotAttributes, check_labels};
 use crate::{Digest, Error, Labels, Name, PAGE, PAGE_SIZE, Pin, Request, Result, Snapshot, SnapshotId, Store};
-use crate::{Tenant, catalog, limits, to_usize};
+use crate::{Tenant, limits, records, to_usize};
 
 const SPACE_CHECK_BYTES: u64 = 16 << 20;
 const READING: &str = "read the export";
 
 #[derive(Clone, Copy, Debug)]
 pub struct ImportOptions {
-    /// Skips the memory and the VM state, which leaves a snapshot that can only be booted cold.
+    /// Skips the memory and the artifacts, which leaves a snapshot that can only be booted cold.
     pub files_only: bool,
     /// The most that the export may hold, compressed or not. Holes and zero pages of memory and disk don't count.
     pub max_bytes: u64,
@@ -52,7 +53,7 @@ pub struct Import {
     staged: Vec<StagedBlob>,
     layer: LayerWriter,
     memory: Index,
-    state: Vec<u8>,
+    artifacts: Artifacts,
     disk: TempFile,
     bytes: u64,
 }
@@ -87,21 +88,21 @@ impl Import {
         let Self { id, tenant, name, labels, meta, blobs, expires, mut staged, store, .. } = self;
         staged.retain(|blob| blobs.contains(&blob.digest));
         let images: Vec<_> = staged.iter().map(|blob| blob.digest).collect();
-        let description =
-            Description { id, tenant, name, labels, sandbox: None, implicit: false, expires, blobs, meta };
-        let parts = Parts {
+        let attributes =
+            SnapshotAttributes { id, tenant, name, labels, sandbox: None, implicit: false, expires, blobs, meta };
+        let snapshot = StagedSnapshot {
             layer: self.layer,
             memory: self.memory,
-            state: &self.state,
+            artifacts: artifacts::Encoded::new(&self.artifacts)?,
             disk: self.disk,
-            disk_changes: None,
+            disk_extents: None,
             parent: None,
         };
         let record = |db: &_| {
-            images.iter().try_for_each(|image| catalog::tenants::add_image(db, &description.tenant, image))?;
-            self.request.iter().try_for_each(|request| catalog::requests::put(db, request))
+            images.iter().try_for_each(|image| records::tenants::add_image(db, &attributes.tenant, image))?;
+            self.request.iter().try_for_each(|request| records::requests::put(db, request))
         };
-        let pin = store.with_blobs(staged, |add_blobs| store.publish(parts, &description, add_blobs, record))?;
+        let pin = store.with_blobs(staged, |add_blobs| store.publish(snapshot, &attributes, add_blobs, record))?;
         Ok((pin.snapshot().clone(), pin))
     }
 }
@@ -118,13 +119,14 @@ impl Store {
         self.check_space(options.reserve_bytes)?;
         let mut body = Body::open(self, source, options)?;
         let manifest = body.manifest()?;
-        let mut state = body.bytes(manifest.state_bytes)?;
+        let mut artifacts =
+            artifacts::Encoded { format: body.format, bytes: body.bytes(manifest.state_bytes)? }.decode()?;
         let mut buffer = vec![0; BATCH_BYTES];
 
         let mut layer = LayerWriter::create(&self.0.layout, self.next_seq(), 0)?;
         let mut memory = Index::zeros(0);
         if options.files_only {
-            state.clear();
+            artifacts.clear();
             body.runs(manifest.memory_bytes, |body, run| body.fill(pages_of(&mut buffer, &run)))?;
             (body.skipped, body.room_bytes) = (body.read, room_bytes);
         } else {
@@ -171,7 +173,7 @@ impl Store {
             staged,
             layer,
             memory,
-            state,
+            artifacts,
             disk,
             bytes,
         })
@@ -239,6 +241,7 @@ impl<R: Read> Read for Source<R> {
 struct Body<'a, R: Read> {
     store: &'a Store,
     decoder: zstd::Decoder<'static, Source<R>>,
+    format: u32,
     options: ImportOptions,
     read: u64,
     /// The part of `read` that is not stored.
@@ -257,13 +260,13 @@ impl<'a, R: Read> Body<'a, R> {
         if version == 0 || !preamble(version).ends_with(&source.array::<8>()?) {
             return Err(damaged("has a bad header"));
         }
-        if version > VERSION {
-            let [found, known] = [version, VERSION].map(|version| u32::try_from(version).unwrap_or(u32::MAX));
-            return Err(Error::NewerFormat { what: "the export".into(), found, known });
+        let format = u32::try_from(version).unwrap_or(u32::MAX);
+        if format > NEWEST_FORMAT {
+            return Err(Error::NewerFormat { what: "the export".into(), found: format, known: NEWEST_FORMAT });
         }
         let mut decoder = zstd::Decoder::with_buffer(source).doing(READING)?.single_frame();
         decoder.window_log_max(WINDOW_LOG).doing(READING)?;
-        Ok(Self { store, decoder, options, read: 0, skipped: 0, room_bytes: u64::MAX })
+        Ok(Self { store, decoder, format, options, read: 0, skipped: 0, room_bytes: u64::MAX })
     }
 
     fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Digest, Labels, Name};
 
 const MAGIC: [u8; 8] = *b"SNDTEXPT";
-const VERSION: u64 = 1;
+const NEWEST_FORMAT: u32 = crate::artifacts::NAMED;
 /// JSON may spell each byte of the largest metadata and labels with six.
 const MANIFEST_BYTES: u64 = 16 << 20;
 /// Bounds the memory that a reader needs, to 8 MiB.
@@ -21,6 +21,7 @@ struct Manifest {
     name: Option<Name>,
     labels: Labels,
     meta: String,
+    /// Of the encoded artifacts.
     state_bytes: u64,
     /// 0 if there are only files.
     memory_bytes: u64,
@@ -40,7 +41,7 @@ struct CarriedBlob {
 /// Later versions keep these bytes, so that a newer export is told from a damaged one.
 fn preamble(version: u64) -> Vec<u8> {
     let mut bytes = [MAGIC, version.to_le_bytes()].concat();
-    bytes.extend(crate::index::checksum(&bytes).to_le_bytes());
+    bytes.extend(crate::node::checksum(&bytes).to_le_bytes());
     bytes
 }
 

@@ -23,8 +23,12 @@ fn sample() -> (Vec<u8>, [Digest; 2]) {
 
 /// An export with a right checksum around any content.
 fn sealed(body: &[u8]) -> Vec<u8> {
+    sealed_as(1, body)
+}
+
+fn sealed_as(format: u32, body: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    write_envelope(&mut bytes, |out| out.write_all(body).doing("write")).unwrap();
+    write_envelope(&mut bytes, format, |out| out.write_all(body).doing("write")).unwrap();
     bytes
 }
 
@@ -44,7 +48,7 @@ fn an_import_is_whole_and_its_caller_has_the_last_word() {
     let (snapshot, pin) = import.commit().unwrap();
     assert_eq!((snapshot.meta.as_str(), snapshot.parent, snapshot.blobs), ("ours", None, vec![image]));
     assert_eq!((memory_of(&pin), disk_of(&pin)), ([(1, 1), (4199, 2)].into(), [(1, 1), (129, 2)].into()));
-    assert_eq!(pin.state().unwrap(), b"state");
+    assert_eq!(pin.artifacts().unwrap(), *STATE);
     assert_fails!(store.blob_size(&program), Error::NotFound { .. });
 }
 
@@ -66,7 +70,10 @@ fn an_import_of_files_has_no_memory_and_can_be_exported_again() {
     let (_, pin) = store.import(&sample().0[..], options).unwrap().commit().unwrap();
     let (_, again) = store.import(&exported(&pin, &[])[..], IMPORT).unwrap().commit().unwrap();
     for pin in [&pin, &again] {
-        assert_eq!((pin.memory_len(), pin.state().unwrap(), disk_of(pin)), (0, vec![], [(1, 1), (129, 2)].into()));
+        assert_eq!(
+            (pin.memory_len(), pin.artifacts().unwrap(), disk_of(pin)),
+            (0, Artifacts::new(), [(1, 1), (129, 2)].into())
+        );
         assert_fails!(pin.flat_file(), Error::Invalid(_));
     }
     let (_, booted, _) = try_step(&store, Some(&pin), &[(5, 5)], &[], |new, _| new.booted = true).unwrap();
@@ -154,7 +161,7 @@ fn an_import_is_bounded() {
     assert_fails!(store.import(&bytes[..], ImportOptions { max_bytes: 4 * PAGE, ..IMPORT }), Error::Invalid(_));
     assert_fails!(store.import(&bytes[..], ImportOptions { reserve_bytes: u64::MAX, ..IMPORT }), Error::NoSpace(_));
     // A frame of empty blocks, which never ends and yields nothing.
-    let start = [preamble(VERSION), vec![0x28, 0xb5, 0x2f, 0xfd, 0, 0]].concat();
+    let start = [preamble(1), vec![0x28, 0xb5, 0x2f, 0xfd, 0, 0]].concat();
     let endless = start.as_slice().chain(io::repeat(0));
     assert_fails!(store.import(endless, ImportOptions { max_bytes: 1 << 20, ..IMPORT }), Error::Invalid(_));
 }
@@ -162,7 +169,26 @@ fn an_import_is_bounded() {
 #[test]
 fn a_newer_export_and_a_failing_source_are_not_called_damage() {
     let (folder, store) = new_store();
-    assert_fails!(store.import(&preamble(VERSION + 1)[..], IMPORT), Error::NewerFormat { found: 2, .. });
+    assert_fails!(store.import(&preamble(3)[..], IMPORT), Error::NewerFormat { found: 3, .. });
     let unreadable = std::fs::File::open(folder.path()).unwrap();
     assert_fails!(store.import(sample().0[..60].chain(unreadable), IMPORT), Error::Io { .. });
+}
+
+#[test]
+fn an_export_with_a_bad_list_of_artifacts_is_refused() {
+    let (_folder, store) = new_store();
+    let field = |bytes: &[u8]| [&(bytes.len() as u64).to_le_bytes(), bytes].concat();
+    let import = |list: &[&[u8]]| {
+        let list = list.concat();
+        let manifest = json!({"name": null, "labels": {}, "meta": "", "state_bytes": list.len(), "memory_bytes": 4096,
+                              "disk_bytes": 4096, "blobs": [], "carried": []});
+        let body = [field(manifest.to_string().as_bytes()), list, vec![0; 16]].concat();
+        store.import(&sealed_as(2, &body)[..], IMPORT).map(drop)
+    };
+    let (name, content) = (&field(b"a")[..], &field(b"content")[..]);
+    import(&[name, content]).unwrap();
+    for list in [&[name][..], &[name, &content[..9]], &[name, &[0xff; 8]], &[name, content, name, content]] {
+        assert_fails!(import(list), Error::Damaged(_));
+    }
+    assert_fails!(import(&[&field(b"../a"), content]), Error::Invalid(_));
 }

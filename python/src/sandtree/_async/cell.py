@@ -12,7 +12,7 @@ from sandtree.types import CodeOutput, Execution, OutputStream, Result, Table
 
 from . import runtime
 from .command import AsyncCommand
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 # The interpreter itself ends code that won't stop, well within this.
 _STOP_SECONDS = 90
@@ -90,7 +90,7 @@ class AsyncCell:
         return None
 
     async def _receive(self) -> pb.RunCodeResponse:
-        patience, cut = Patience(self._connection), False
+        retries, cut = Retries(self._connection), False
         while True:
             try:
                 # Taken out, so that the read after a failed or cancelled one makes the call again.
@@ -99,14 +99,14 @@ class AsyncCell:
                     messages = await self._open()
                     # A silent cell can outlast many restarts of the daemon.
                     if cut:
-                        patience.reset()
+                        retries.reset()
                 if (message := await anext(messages, None)) is None:
                     raise ProtocolError("the daemon stopped the cell's events with no end")
                 self._messages = messages
                 return message
             except SandtreeError as error:
                 cut = isinstance(error, UnreachableError)
-                await patience.after(error)
+                await retries.after(error)
 
     async def _open(self) -> AsyncIterator[pb.RunCodeResponse]:
         await self._call.aclose()

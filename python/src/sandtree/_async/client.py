@@ -20,6 +20,7 @@ from sandtree.types import (
     CheckpointPolicy,
     DaemonInfo,
     Diff,
+    DiskUsage,
     ExpiryAction,
     Lifecycle,
     Limits,
@@ -37,6 +38,7 @@ from .files import AnyPath, AsyncFiles, file_chunks, land
 from .operations import OperationsCalls
 from .sandbox import AsyncSandbox
 from .templates import RECIPES, TemplateCalls
+from .tenants import TenantCalls
 
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ _SERVING = 1
 _MAX_DIFF_BYTES = 256 << 20
 
 
-class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
+class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls, TenantCalls):
     """A connection to a daemon, made at the first call.
 
     `url` is https://HOST:PORT, http://HOST:PORT or unix:///PATH. With a `ca_file`, only its certificates are trusted.
@@ -86,7 +88,7 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
         return self._connection.endpoint.url
 
     def as_tenant(self, tenant: str) -> Self:
-        """For admins: a client that acts in another tenant. It has a connection of its own to close."""
+        """For admins: a client that acts in another, existing tenant. It has a connection of its own to close."""
         ours, other = self._connection, copy.copy(self)
         other._connection = Connection(ours.endpoint.for_tenant(tenant), ours.retry_for, ours.block_lifetime)
         return other
@@ -129,7 +131,7 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
         size and under its network policy. For a recipe's template, such as `python`, see `prepare_template`.
 
         `cold` boots a snapshot's files with none of its processes. On a full host it waits for room, for `max_wait`
-        seconds or as long as the daemon's settings say. For `network`, which is "none" unless told, and the other
+        seconds or as long as the daemon's settings say. For `network`, which is "none" by default, and the other
         policies, see `AsyncSandbox.update`.
         """
         if sum(source is not None for source in (template, snapshot, image, dockerfile)) > 1:
@@ -319,6 +321,14 @@ class AsyncClient(AccessCalls, OperationsCalls, TemplateCalls):
     async def check_store(self) -> StoreCheck:
         """For operators: has the daemon read its whole store against the checksums. Damage is a result."""
         return decode(StoreCheck, await self._connection.call(rpc.CHECK_STORE, pb.CheckStoreRequest()))
+
+    async def disk_usage(self) -> DiskUsage:
+        """For operators: what takes the space of the store's file system."""
+        return decode(DiskUsage, await self._connection.call(rpc.GET_DISK_USAGE, pb.GetDiskUsageRequest()))
+
+    async def prune(self) -> int:
+        """For operators: removes what can be made again, such as unused cached templates. Gives the bytes freed."""
+        return (await self._connection.call(rpc.PRUNE, pb.PruneRequest())).freed_bytes
 
     async def _download(self, call: Rpc[Q, A], request: Q, consume: Callable[[Iterator[A]], T]) -> T:
         return await self._connection.repeat(lambda: self._connection.transport.download(call, request, consume))

@@ -38,7 +38,7 @@ class CodeCalls:
         """Runs a cell to its end. Code that fails is a result; with `check` it raises CodeFailedError.
 
         "python", "javascript", "typescript", "bash" and "sql" keep their state in a `context`, which is made if there
-        is none of that name. "go", "rust", "java" and "cpp" take a whole program. Unless told, the language is the
+        is none of that name. "go", "rust", "java" and "cpp" take a whole program. By default, the language is the
         context's, or else the template's.
 
         `timeout` is in seconds, and 0 is no limit. Reaching it is a result. With None, reaching the sandbox's default

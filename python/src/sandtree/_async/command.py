@@ -12,7 +12,7 @@ from sandtree.errors import ProtocolError, SandtreeError, UnreachableError
 from sandtree.types import CommandInfo, CommandResult, Output, OutputStream, RunResult
 
 from . import runtime
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 
 class AsyncCommand:
@@ -43,7 +43,7 @@ class AsyncCommand:
         """Answers when the command has ended. After `timeout` seconds it raises TimeoutError; the command runs on."""
         deadline = None if timeout is None else time.monotonic() + timeout
         request = pb.WaitCommandRequest(command=self._ref)
-        patience = Patience(self._connection)
+        retries = Retries(self._connection)
         while deadline is None or deadline > time.monotonic():
             try:
                 # A longer deadline than a day would only risk an overflow in gRPC.
@@ -53,8 +53,8 @@ class AsyncCommand:
             except SandtreeError as error:
                 # The daemon's gRPC server reports a deadline that it noticed first as CANCELLED.
                 if deadline is None or error.reason or error.code not in ("DEADLINE_EXCEEDED", "CANCELLED"):
-                    await patience.after(error)
-                    await self._regain(patience, error)
+                    await retries.after(error)
+                    await self._regain(retries, error)
         if (result := (await self.info()).result) is None:
             raise TimeoutError(f"command {self.id} is still running after {timeout} s")
         return result
@@ -118,11 +118,11 @@ class AsyncCommand:
             raise ProtocolError(f"the daemon took input up to byte {taken} of {offset + len(data)}")
         self._input_offset = taken
 
-    async def _regain(self, patience: Patience, error: SandtreeError) -> None:
+    async def _regain(self, retries: Retries, error: SandtreeError) -> None:
         """A silent command can outlast many restarts, so a short call shows that the daemon is back."""
         if isinstance(error, UnreachableError):
             await self.info()
-            patience.reset()
+            retries.reset()
 
     async def _collect(
         self, opened: AsyncIterator[pb.RunCommandResponse] | None, on_output: Callable[[Output], object] | None
@@ -148,12 +148,12 @@ class AsyncCommand:
         self, request: pb.ReadOutputRequest, opened: AsyncIterator[pb.RunCommandResponse] | None = None
     ) -> AsyncGenerator[Output | CommandResult, None]:
         """Reads on from `opened`, if given. The request's offsets are always those of the next bytes."""
-        patience = Patience(self._connection)
+        retries = Retries(self._connection)
         while True:
             try:
                 async with aclosing(self._messages(request, opened)) as messages:
                     async for message in messages:
-                        patience.reset()
+                        retries.reset()
                         if message.HasField("ended"):
                             yield decode(CommandResult, message.ended.result)
                             return
@@ -166,8 +166,8 @@ class AsyncCommand:
                 raise ProtocolError("the daemon stopped the output with no end")
             except SandtreeError as error:
                 opened = None
-                await patience.after(error)
-                await self._regain(patience, error)
+                await retries.after(error)
+                await self._regain(retries, error)
 
     async def _messages(
         self, request: pb.ReadOutputRequest, opened: AsyncIterator[pb.RunCommandResponse] | None

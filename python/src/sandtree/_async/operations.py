@@ -11,7 +11,7 @@ from sandtree._wire import decode, enum_name, strings, timestamp
 from sandtree.errors import InvalidArgumentError, ProtocolError, SandtreeError
 from sandtree.types import AuditEntry, AuditKind, AuditLog, AuditOutcome, Event, EventKind, SandboxStats, TenantUsage
 
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 
 class OperationsCalls:
@@ -101,18 +101,18 @@ class OperationsCalls:
 
 async def _batches(connection: Connection, request: pb.WatchEventsRequest) -> AsyncGenerator[list[Event], None]:
     """One for each response. The request's cursor is always the last response's."""
-    patience = Patience(connection)
+    retries = Retries(connection)
     while True:
         try:
             async with connection.transport.stream(rpc.WATCH_EVENTS, request) as responses:
                 async for response in responses:
-                    patience.reset()
+                    retries.reset()
                     batch = _batch(response, request.cursor)
                     request.cursor = response.cursor
                     yield batch
             raise ProtocolError("the daemon ended the events with no reason")
         except SandtreeError as error:
-            await patience.after(error)
+            await retries.after(error)
 
 
 def _batch(response: pb.WatchEventsResponse, before: str) -> list[Event]:

@@ -60,7 +60,7 @@ class PortCalls:
         return [decode(ListeningPort, port) for port in response.ports]
 
     async def preview(self, port: int, *, lifetime: float | None = None) -> Preview:
-        """A signed URL with which anybody can reach a port over HTTP and WebSockets, for an hour unless told."""
+        """A signed URL with which anybody can reach a port over HTTP and WebSockets, for an hour by default."""
         if lifetime is not None and not 0 < lifetime < math.inf:
             raise InvalidArgumentError(f"a preview has to expire, so its lifetime can't be {lifetime}")
         request = pb.CreatePreviewUrlRequest(sandbox_id=self.id, port=port_number(port), lifetime=duration(lifetime))
@@ -86,7 +86,7 @@ class PortCalls:
         local_host: str = "127.0.0.1",
         on_error: Callable[[Exception], object] | None = None,
     ) -> AsyncIterator[Forward]:
-        """Listens on this machine, on any free port unless told, and carries each connection to the guest's `port`.
+        """Listens on this machine, on any free port by default, and carries each connection to the guest's `port`.
 
         It lasts through rollbacks. A connection that fails is reset, and `on_error` gets the cause, on another thread.
         """
@@ -106,7 +106,7 @@ class PortCalls:
     ) -> AsyncIterator[None]:
         """Listens on `port` of the guest's loopback, and carries each connection to a server that this machine reaches.
 
-        That is on the same port unless told. Forks don't inherit it. Otherwise it is as `forward`, but if the port
+        That is on the same port by default. Forks don't inherit it. Otherwise it is as `forward`, but if the port
         itself is lost, the end of the block raises the cause.
         """
         local = (local_host, port_number(port if local_port is None else local_port))

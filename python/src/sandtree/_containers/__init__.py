@@ -1,6 +1,6 @@
 """For the harnesses, whose tasks are written for Docker: one container, as a sandbox.
 
-`compose` reads a description from a file, `launch` builds and starts it, and `faults` watches it.
+`compose` gets a description from a file, `launch` builds and starts it, and `faults` watches it.
 """
 
 from dataclasses import dataclass, field, replace
@@ -49,7 +49,7 @@ class Health:
     """None is the image's check, and an empty one is no check."""
     timeout: float = 30
     """Of one check."""
-    patience: float = 180
+    total_timeout: float = 180
     """Of them all."""
 
 

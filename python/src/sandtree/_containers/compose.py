@@ -1,42 +1,48 @@
-"""A Compose file with one service. What would change the service's behaviour is honoured, or refused by name."""
+"""Has the daemon's builder read a Compose file, and sends it the variables and the files that this needs."""
 
+import codecs
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from sandtree.errors import InvalidArgumentError
+from sandtree import AsyncClient
+from sandtree import _proto as pb
+from sandtree._async.templates import LOCAL_IMAGE_KINDS
+from sandtree._data import read_document
+from sandtree.errors import InvalidArgumentError, ProtocolError
 
-from . import Container, Health, Recipe, Rules, document
-from .section import Section, Variables
+from . import Container, Health, Recipe
 
-# A sandbox is a whole machine with an init of its own: root can do anything in it, and its clients reach any port.
-_HARMLESS = (
-    *("cap_add", "cgroup", "container_name", "expose", "init", "labels", "logging", "mem_reservation", "memswap_limit"),
-    *("ports", "privileged", "pull_policy", "restart", "stdin_open", "stop_grace_period", "stop_signal", "tty"),
-)
-_LEAST_MEMORY_MIB = 128
+# The file alone, then with its `.env`, and then with its `env_file`.
+_ROUNDS = 3
 
 
-def read(path: str, variables: Mapping[str, str], base: Recipe | None = None) -> Container:
+async def read(client: AsyncClient, path: str, variables: Mapping[str, str], base: Recipe | None = None) -> Container:
     """`variables` go over the process's. `base` has the image or the Dockerfile of a service that names neither."""
     with _in(path):
-        folder, known = os.path.dirname(os.path.abspath(path)), {**os.environ, **variables}
-        if os.path.isfile(dotenv := os.path.join(folder, ".env")):
-            known = document.read_variables(dotenv, known) | known
-        return _container(document.load(path), folder, Variables(known), base)
+        file = pb.ComposeFile(content=read_document(path), image_is_optional=base is not None)
+        return await _read(client, _Request(file, os.path.dirname(os.path.abspath(path)), variables), base)
 
 
-def parse(content: object, folder: str) -> Container:
-    """As `read`, for a file's content."""
+async def parse(client: AsyncClient, content: object, folder: str) -> Container:
+    """As `read`, for a file's content. It has no `.env`."""
     with _in("the Compose configuration"):
-        return _container(content, folder, Variables(os.environ), None)
+        file = pb.ComposeFile(content=json.dumps(content, ensure_ascii=False, default=str).encode(), dotenv=b"")
+        return await _read(client, _Request(file, folder, {}), None)
 
 
-def service_name(path: str) -> str:
+async def service_name(client: AsyncClient, path: str) -> str:
     """It needs no variables, so a file can be checked before they are known."""
     with _in(path):
-        return _only(Section(document.load(path), "", Variables({})).section("services"))
+        return (await client._read_compose(pb.ComposeFile(content=read_document(path), name_only=True))).service.name
+
+
+def decode(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
 
 
 @contextmanager
@@ -47,120 +53,103 @@ def _in(place: str) -> Iterator[None]:
         raise InvalidArgumentError(f"{place}: {error}") from None
 
 
-def _only(services: Section) -> str:
-    names = list(services.unread)
-    if not names:
-        raise InvalidArgumentError("it has no service under `services`")
-    if len(names) > 1:
-        raise InvalidArgumentError(f"a sandbox runs one service, and this has {len(names)}: {', '.join(names)}")
-    return names[0]
+class _Request:
+    """The daemon may be somebody else's, so it gets only named variables, and named paths outside the folder."""
+
+    def __init__(self, file: pb.ComposeFile, folder: str, variables: Mapping[str, str]) -> None:
+        self.file = file
+        self.folder = folder
+        self._variables = {**os.environ, **variables}
+        self._written = ""
+        self._add_variables(file.content)
+
+    def add_files(self, asked: pb.ComposeResult) -> None:
+        if asked.needs_dotenv:
+            path = os.path.join(self.folder, ".env")
+            self.file.dotenv = read_document(path) if os.path.isfile(path) else b""
+            self._add_variables(self.file.dotenv)
+        for path in [self.checked(path) for path in asked.needed_env_files]:
+            self.file.env_files[path] = read_document(os.path.join(self.folder, path))
+            self._add_variables(self.file.env_files[path])
+
+    def checked(self, path: str, *, from_folder: bool = True) -> str:
+        """Refuses a path from the daemon unless it lies in the file's folder, or under one that is written down."""
+        names = path.split("/")
+        if from_folder and ".." not in names and not path.startswith(("/", "~")):
+            return path
+        for count in range(1, len(names) + 1):
+            start, rest = "/".join(names[:count]), names[count:]
+            # As a whole path, or before a name that has a variable in it.
+            written = rf"(?<![\w/.~]){re.escape(start)}(?:/?(?![\w/.~-])|/[\w.-]*\$)"
+            stays_under = ".." not in rest or "/".join(["", *rest]) in self._written
+            if start and stays_under and re.search(written, self._written):
+                return path
+        raise InvalidArgumentError(f"it leads to {path!r}, which neither it nor one of its variables spells out")
+
+    def _add_variables(self, data: bytes) -> None:
+        text = decode(data)
+        self._written += f"\n{text}"
+        for name, value in self._variables.items():
+            if name in text and _takes_variable(text, name):
+                try:
+                    self.file.variables[name] = value
+                except ValueError:
+                    raise InvalidArgumentError(f"the variable {name} is not UTF-8") from None
+                self._written += f"\n{value}"
 
 
-def _container(content: object, folder: str, variables: Variables, base: Recipe | None) -> Container:
-    top = Section(content, "", variables)
-    services = top.section("services")
-    service = services.section(_only(services))
-    env: dict[str, str] = {}
-    for name in service.texts("env_file"):
-        env |= document.read_variables(os.path.join(folder, name), variables.values)
-    if (platform := service.text("platform")) and not platform.startswith(("linux/amd64", "linux/x86_64")):
-        raise service.error("platform", f"can only be linux/amd64, not {platform!r}")
-    if not all(option.endswith("unconfined") for option in service.texts("security_opt")):
-        raise service.error("security_opt", "can only lift restrictions")
+def _takes_variable(text: str, name: str) -> bool:
+    """Whether a file substitutes the variable, or names it with no value of its own, which passes it on."""
+    word = rf"(?<!\w){re.escape(name)}(?!\w)"
+    its_value = r"""["']?[ \t]*(=|:[ \t]+(?!null\b|Null\b|NULL\b)[^\s~#,}*!&])"""
+    return bool(re.search(rf"\$\{{?{word}|^(?![ \t]*#).*{word}(?!{its_value})", text, re.ASCII | re.MULTILINE))
 
-    deploy = service.section("deploy")
-    resources = deploy.section("resources")
-    limits = resources.section("limits")
-    cpus = [service.number("cpus"), limits.number("cpus")]
-    memory = [service.mebibytes("mem_limit"), limits.mebibytes("memory")]
-    processes = [service.number("pids_limit"), limits.number("pids")]
-    memory_mib = memory[1] or memory[0]
-    recipe = replace(
-        _source(service, folder, base),
-        cpus=cpus[1] or cpus[0] or None,
-        memory_mib=max(memory_mib, _LEAST_MEMORY_MIB) if memory_mib else None,
-        user=service.text("user"),
-        cwd=service.text("working_dir"),
+
+async def _read(client: AsyncClient, request: _Request, base: Recipe | None) -> Container:
+    for _ in range(_ROUNDS):
+        result = await client._read_compose(request.file)
+        if result.HasField("service"):
+            return _container(result.service, _recipe(result.service, request, base))
+        request.add_files(result)
+    raise ProtocolError("the daemon keeps asking for a Compose file's other files")
+
+
+def _recipe(service: pb.ComposeService, request: _Request, base: Recipe | None) -> Recipe:
+    if service.HasField("build"):
+        build = service.build
+        context = os.path.join(request.folder, os.path.expanduser(request.checked(build.context)))
+        return Recipe(
+            dockerfile=os.path.join(context, request.checked(build.dockerfile)),
+            context=context,
+            target=build.target or None,
+            args=tuple(sorted(build.args.items())),
+            no_cache=build.no_cache,
+            network="none" if build.offline else "open",
+        )
+    kind, colon, local = service.image.partition(":")
+    if colon and kind in LOCAL_IMAGE_KINDS:
+        request.checked(local, from_folder=False)
+    return base if base and not service.image else Recipe(image=service.image)
+
+
+def _container(service: pb.ComposeService, recipe: Recipe) -> Container:
+    size, defaults, check = service.size, service.defaults, service.health_check
+    return Container(
+        recipe=replace(
+            recipe,
+            cpus=size.cpus or None,
+            memory_mib=size.memory_mib or None,
+            user=defaults.user or None,
+            cwd=defaults.cwd or None,
+        ),
+        entrypoint=tuple(service.entrypoint.argv) if service.HasField("entrypoint") else None,
+        command=tuple(service.command.argv) if service.HasField("command") else None,
+        health=Health(
+            argv=tuple(check.command.argv) if check.HasField("command") else None,
+            timeout=check.timeout.ToNanoseconds() / 1e9,
+            total_timeout=check.total_timeout.ToNanoseconds() / 1e9,
+        ),
+        env=dict(defaults.env),
+        network="none" if service.offline else "open",
+        processes=service.limits.processes,
     )
-    container = Container(
-        recipe=recipe,
-        entrypoint=service.argv("entrypoint"),
-        command=service.argv("command"),
-        health=_health(service.section("healthcheck")),
-        env=env | service.pairs("environment"),
-        network=_network(service, top.section("networks")),
-        processes=max(int(processes[1] or processes[0] or 0), 0),
-    )
-    resources.section("reservations").finish("cpus", "memory")
-    for section in (limits, resources, deploy):
-        section.finish()
-    service.finish(*_HARMLESS)
-    top.finish("name", "version", "volumes")
-    return container
-
-
-def _source(service: Section, folder: str, base: Recipe | None) -> Recipe:
-    # Beside `build`, it only names the result.
-    image = service.text("image")
-    if service.unread.get("build") is None:
-        if image:
-            return Recipe(image=image)
-        if base is None:
-            raise service.error("image", "is missing, and so is `build`")
-        return base
-    context = service.text("build") if service.is_text("build") else None
-    build = service.section("build")
-    context = context or build.text("context") or "."
-    if "://" in context or context.startswith("git@"):
-        raise build.error("context", f"must be a folder on this machine, not {context!r}")
-    context = os.path.join(folder, os.path.expanduser(context))
-    recipe = Recipe(
-        dockerfile=os.path.join(context, build.text("dockerfile") or "Dockerfile"),
-        context=context,
-        target=build.text("target"),
-        args=tuple(sorted(build.pairs("args").items())),
-        no_cache=build.flag("no_cache"),
-        network="none" if build.text("network") == "none" else "open",
-    )
-    build.finish("cache_from", "cache_to", "labels", "pull", "tags")
-    return recipe
-
-
-def _network(service: Section, networks: Section) -> Rules:
-    mode = service.text("network_mode")
-    if mode not in (None, "none", "bridge", "default"):
-        raise service.error("network_mode", f"is none or bridge here, not {mode!r}")
-    is_mapping = isinstance(service.unread.get("networks"), dict)
-    joined = list(service.section("networks").unread) if is_mapping else service.texts("networks")
-    if mode:
-        return "none" if mode == "none" else "open"
-    internal = []
-    for name in dict.fromkeys(joined or ["default"]):
-        if name != "default" and name not in networks.unread:
-            raise service.error("networks", f"has {name!r}, which the file does not define")
-        network = networks.section(name)
-        internal.append(network.flag("internal"))
-        # Another may well have been set up to reach less than the internet.
-        if network.text("driver") not in (None, "bridge"):
-            raise network.error("driver", "can only be bridge")
-        network.finish("labels", "name")
-    return "none" if all(internal) else "open"
-
-
-def _health(check: Section) -> Health:
-    test = ["CMD-SHELL", *check.texts("test")] if check.is_text("test") else check.texts("test")
-    match ["NONE"] if check.flag("disable") else test:
-        case []:
-            argv = None
-        case ["NONE"]:
-            argv = []
-        case ["CMD", _, *_]:
-            argv = test[1:]
-        case ["CMD-SHELL", script]:
-            argv = ["/bin/sh", "-c", script]
-        case _:
-            raise check.error("test", "is a string, or a list of NONE, CMD and its words, or CMD-SHELL and a script")
-    timeout, interval = check.seconds("timeout") or 30, check.seconds("interval") or 30
-    patience = (check.seconds("start_period") or 0) + (check.number("retries") or 3) * (interval + timeout)
-    check.finish("start_interval")
-    return Health(argv=None if argv is None else tuple(argv), timeout=timeout, patience=patience)

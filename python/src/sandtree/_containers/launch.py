@@ -76,11 +76,11 @@ async def start(sandbox: AsyncSandbox, container: Container, built: Built, monit
     health = container.health
     check = built.check if health.argv is None else health.argv
     clock = asyncio.get_running_loop().time
-    deadline = clock() + health.patience
+    deadline = clock() + health.total_timeout
     while check and not (checked := await sandbox.run(check, timeout=health.timeout)).ok:
         await monitor.check()
         if clock() >= deadline:
-            late = f"the container was not healthy within {health.patience:g} s"
+            late = f"the container was not healthy within {health.total_timeout:g} s"
             raise ContainerFailedError(f"{late}; its last check {ending(checked)}")
         await asyncio.sleep(_CHECK_AGAIN)
     await monitor.check()

@@ -23,12 +23,13 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandtree._proto import compose_pb2 as sandtree_dot_v1_dot_compose__pb2
 from sandtree._proto import files_pb2 as sandtree_dot_v1_dot_files__pb2
 from sandtree._proto import network_pb2 as sandtree_dot_v1_dot_network__pb2
 from sandtree._proto import templates_pb2 as sandtree_dot_v1_dot_templates__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/builds.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17sandtree/v1/files.proto\x1a\x19sandtree/v1/network.proto\x1a\x1bsandtree/v1/templates.proto\"&\n\x16PrepareTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"}\n\x17PrepareTemplateResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1a.sandtree.v1.BuildProgressH\x00\x12)\n\x08template\x18\x02 \x01(\x0b\x32\x15.sandtree.v1.TemplateH\x00\x42\x07\n\x05\x65vent\"\xeb\x03\n\tBuildSpec\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x15\n\x0blocal_image\x18\x03 \x01(\tH\x00\x12\x14\n\ndockerfile\x18\x04 \x01(\x0cH\x00\x12\x0e\n\x06target\x18\x05 \x01(\t\x12.\n\x04\x61rgs\x18\x06 \x03(\x0b\x32 .sandtree.v1.BuildSpec.ArgsEntry\x12\x10\n\x08no_cache\x18\x07 \x01(\x08\x12+\n\x07network\x18\x08 \x01(\x0b\x32\x1a.sandtree.v1.NetworkPolicy\x12\x16\n\x0erun_entrypoint\x18\t \x01(\x08\x12\x32\n\x06logins\x18\n \x03(\x0b\x32\".sandtree.v1.BuildSpec.LoginsEntry\x12\x19\n\x0cignore_rules\x18\x0b \x01(\x0cH\x01\x88\x01\x01\x1a+\n\tArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bLoginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.sandtree.v1.RegistryLogin:\x02\x38\x01\x42\x08\n\x06sourceB\x0f\n\r_ignore_rules\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"q\n\x14\x42uildTemplateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x16.sandtree.v1.BuildSpecH\x00\x12)\n\x05reply\x18\x02 \x01(\x0b\x32\x18.sandtree.v1.SourceReplyH\x00\x42\x06\n\x04part\"\xcd\x01\n\x15\x42uildTemplateResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1a.sandtree.v1.BuildProgressH\x00\x12\'\n\x04list\x18\x02 \x01(\x0b\x32\x17.sandtree.v1.ListSourceH\x00\x12\'\n\x04read\x18\x03 \x01(\x0b\x32\x17.sandtree.v1.ReadSourceH\x00\x12)\n\x08template\x18\x04 \x01(\x0b\x32\x15.sandtree.v1.TemplateH\x00\x42\x07\n\x05\x65vent\"f\n\rBuildProgress\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\"\x1b\n\nListSource\x12\r\n\x05paths\x18\x01 \x03(\t\"6\n\nReadSource\x12(\n\x06ranges\x18\x01 \x03(\x0b\x32\x18.sandtree.v1.SourceRange\";\n\x0bSourceRange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"c\n\x0bSourceReply\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.sandtree.v1.SourceEntry\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"\xa2\x01\n\x0bSourceEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.sandtree.v1.FileKind\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12/\n\x0bmodify_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0blink_target\x18\x06 \x01(\t2\xca\x01\n\x0c\x42uildService\x12Z\n\rBuildTemplate\x12!.sandtree.v1.BuildTemplateRequest\x1a\".sandtree.v1.BuildTemplateResponse(\x01\x30\x01\x12^\n\x0fPrepareTemplate\x12#.sandtree.v1.PrepareTemplateRequest\x1a$.sandtree.v1.PrepareTemplateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/builds.proto\x12\x0bsandtree.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandtree/v1/compose.proto\x1a\x17sandtree/v1/files.proto\x1a\x19sandtree/v1/network.proto\x1a\x1bsandtree/v1/templates.proto\"&\n\x16PrepareTemplateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"}\n\x17PrepareTemplateResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1a.sandtree.v1.BuildProgressH\x00\x12)\n\x08template\x18\x02 \x01(\x0b\x32\x15.sandtree.v1.TemplateH\x00\x42\x07\n\x05\x65vent\"\xc2\x04\n\tBuildSpec\x12\'\n\x08template\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Template\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x15\n\x0blocal_image\x18\x03 \x01(\tH\x00\x12\x14\n\ndockerfile\x18\x04 \x01(\x0cH\x00\x12(\n\x05steps\x18\x0c \x01(\x0b\x32\x17.sandtree.v1.BuildStepsH\x00\x12+\n\x07\x63ompose\x18\r \x01(\x0b\x32\x18.sandtree.v1.ComposeFileH\x00\x12\x0e\n\x06target\x18\x05 \x01(\t\x12.\n\x04\x61rgs\x18\x06 \x03(\x0b\x32 .sandtree.v1.BuildSpec.ArgsEntry\x12\x10\n\x08no_cache\x18\x07 \x01(\x08\x12+\n\x07network\x18\x08 \x01(\x0b\x32\x1a.sandtree.v1.NetworkPolicy\x12\x16\n\x0erun_entrypoint\x18\t \x01(\x08\x12\x32\n\x06logins\x18\n \x03(\x0b\x32\".sandtree.v1.BuildSpec.LoginsEntry\x12\x19\n\x0cignore_rules\x18\x0b \x01(\x0cH\x01\x88\x01\x01\x1a+\n\tArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bLoginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.sandtree.v1.RegistryLogin:\x02\x38\x01\x42\x08\n\x06sourceB\x0f\n\r_ignore_rules\"E\n\nBuildSteps\x12\x10\n\x08template\x18\x01 \x01(\t\x12%\n\x05steps\x18\x02 \x03(\x0b\x32\x16.sandtree.v1.BuildStep\"\x82\x01\n\tBuildStep\x12\r\n\x05title\x18\x01 \x01(\t\x12#\n\x03run\x18\x02 \x01(\x0b\x32\x14.sandtree.v1.RunStepH\x00\x12%\n\x04\x63opy\x18\x03 \x01(\x0b\x32\x15.sandtree.v1.CopyStepH\x00\x12\x10\n\x08no_cache\x18\x04 \x01(\x08\x42\x08\n\x06\x61\x63tion\"\x8a\x01\n\x07RunStep\x12\x0c\n\x04\x61rgv\x18\x01 \x03(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12*\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.sandtree.v1.RunStep.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"k\n\x08\x43opyStep\x12\x0f\n\x07\x61rchive\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x11\n\x04mode\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"q\n\x14\x42uildTemplateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x16.sandtree.v1.BuildSpecH\x00\x12)\n\x05reply\x18\x02 \x01(\x0b\x32\x18.sandtree.v1.SourceReplyH\x00\x42\x06\n\x04part\"\xfc\x01\n\x15\x42uildTemplateResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1a.sandtree.v1.BuildProgressH\x00\x12\'\n\x04list\x18\x02 \x01(\x0b\x32\x17.sandtree.v1.ListSourceH\x00\x12\'\n\x04read\x18\x03 \x01(\x0b\x32\x17.sandtree.v1.ReadSourceH\x00\x12)\n\x08template\x18\x04 \x01(\x0b\x32\x15.sandtree.v1.TemplateH\x00\x12-\n\x07\x63ompose\x18\x05 \x01(\x0b\x32\x1a.sandtree.v1.ComposeResultH\x00\x42\x07\n\x05\x65vent\"f\n\rBuildProgress\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\"\x1b\n\nListSource\x12\r\n\x05paths\x18\x01 \x03(\t\"6\n\nReadSource\x12(\n\x06ranges\x18\x01 \x03(\x0b\x32\x18.sandtree.v1.SourceRange\";\n\x0bSourceRange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"c\n\x0bSourceReply\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.sandtree.v1.SourceEntry\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"\xa2\x01\n\x0bSourceEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.sandtree.v1.FileKind\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12/\n\x0bmodify_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0blink_target\x18\x06 \x01(\t2\xca\x01\n\x0c\x42uildService\x12Z\n\rBuildTemplate\x12!.sandtree.v1.BuildTemplateRequest\x1a\".sandtree.v1.BuildTemplateResponse(\x01\x30\x01\x12^\n\x0fPrepareTemplate\x12#.sandtree.v1.PrepareTemplateRequest\x1a$.sandtree.v1.PrepareTemplateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,34 +40,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BUILDSPEC_ARGSENTRY']._serialized_options = b'8\001'
   _globals['_BUILDSPEC_LOGINSENTRY']._loaded_options = None
   _globals['_BUILDSPEC_LOGINSENTRY']._serialized_options = b'8\001'
-  _globals['_PREPARETEMPLATEREQUEST']._serialized_start=155
-  _globals['_PREPARETEMPLATEREQUEST']._serialized_end=193
-  _globals['_PREPARETEMPLATERESPONSE']._serialized_start=195
-  _globals['_PREPARETEMPLATERESPONSE']._serialized_end=320
-  _globals['_BUILDSPEC']._serialized_start=323
-  _globals['_BUILDSPEC']._serialized_end=814
-  _globals['_BUILDSPEC_ARGSENTRY']._serialized_start=669
-  _globals['_BUILDSPEC_ARGSENTRY']._serialized_end=712
-  _globals['_BUILDSPEC_LOGINSENTRY']._serialized_start=714
-  _globals['_BUILDSPEC_LOGINSENTRY']._serialized_end=787
-  _globals['_REGISTRYLOGIN']._serialized_start=816
-  _globals['_REGISTRYLOGIN']._serialized_end=867
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=869
-  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=982
-  _globals['_BUILDTEMPLATERESPONSE']._serialized_start=985
-  _globals['_BUILDTEMPLATERESPONSE']._serialized_end=1190
-  _globals['_BUILDPROGRESS']._serialized_start=1192
-  _globals['_BUILDPROGRESS']._serialized_end=1294
-  _globals['_LISTSOURCE']._serialized_start=1296
-  _globals['_LISTSOURCE']._serialized_end=1323
-  _globals['_READSOURCE']._serialized_start=1325
-  _globals['_READSOURCE']._serialized_end=1379
-  _globals['_SOURCERANGE']._serialized_start=1381
-  _globals['_SOURCERANGE']._serialized_end=1440
-  _globals['_SOURCEREPLY']._serialized_start=1442
-  _globals['_SOURCEREPLY']._serialized_end=1541
-  _globals['_SOURCEENTRY']._serialized_start=1544
-  _globals['_SOURCEENTRY']._serialized_end=1706
-  _globals['_BUILDSERVICE']._serialized_start=1709
-  _globals['_BUILDSERVICE']._serialized_end=1911
+  _globals['_RUNSTEP_ENVENTRY']._loaded_options = None
+  _globals['_RUNSTEP_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_PREPARETEMPLATEREQUEST']._serialized_start=182
+  _globals['_PREPARETEMPLATEREQUEST']._serialized_end=220
+  _globals['_PREPARETEMPLATERESPONSE']._serialized_start=222
+  _globals['_PREPARETEMPLATERESPONSE']._serialized_end=347
+  _globals['_BUILDSPEC']._serialized_start=350
+  _globals['_BUILDSPEC']._serialized_end=928
+  _globals['_BUILDSPEC_ARGSENTRY']._serialized_start=783
+  _globals['_BUILDSPEC_ARGSENTRY']._serialized_end=826
+  _globals['_BUILDSPEC_LOGINSENTRY']._serialized_start=828
+  _globals['_BUILDSPEC_LOGINSENTRY']._serialized_end=901
+  _globals['_BUILDSTEPS']._serialized_start=930
+  _globals['_BUILDSTEPS']._serialized_end=999
+  _globals['_BUILDSTEP']._serialized_start=1002
+  _globals['_BUILDSTEP']._serialized_end=1132
+  _globals['_RUNSTEP']._serialized_start=1135
+  _globals['_RUNSTEP']._serialized_end=1273
+  _globals['_RUNSTEP_ENVENTRY']._serialized_start=1231
+  _globals['_RUNSTEP_ENVENTRY']._serialized_end=1273
+  _globals['_COPYSTEP']._serialized_start=1275
+  _globals['_COPYSTEP']._serialized_end=1382
+  _globals['_REGISTRYLOGIN']._serialized_start=1384
+  _globals['_REGISTRYLOGIN']._serialized_end=1435
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_start=1437
+  _globals['_BUILDTEMPLATEREQUEST']._serialized_end=1550
+  _globals['_BUILDTEMPLATERESPONSE']._serialized_start=1553
+  _globals['_BUILDTEMPLATERESPONSE']._serialized_end=1805
+  _globals['_BUILDPROGRESS']._serialized_start=1807
+  _globals['_BUILDPROGRESS']._serialized_end=1909
+  _globals['_LISTSOURCE']._serialized_start=1911
+  _globals['_LISTSOURCE']._serialized_end=1938
+  _globals['_READSOURCE']._serialized_start=1940
+  _globals['_READSOURCE']._serialized_end=1994
+  _globals['_SOURCERANGE']._serialized_start=1996
+  _globals['_SOURCERANGE']._serialized_end=2055
+  _globals['_SOURCEREPLY']._serialized_start=2057
+  _globals['_SOURCEREPLY']._serialized_end=2156
+  _globals['_SOURCEENTRY']._serialized_start=2159
+  _globals['_SOURCEENTRY']._serialized_end=2321
+  _globals['_BUILDSERVICE']._serialized_start=2324
+  _globals['_BUILDSERVICE']._serialized_end=2526
 # @@protoc_insertion_point(module_scope)

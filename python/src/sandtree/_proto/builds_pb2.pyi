@@ -1,4 +1,5 @@
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from sandtree._proto import compose_pb2 as _compose_pb2
 from sandtree._proto import files_pb2 as _files_pb2
 from sandtree._proto import network_pb2 as _network_pb2
 from sandtree._proto import templates_pb2 as _templates_pb2
@@ -24,7 +25,7 @@ class PrepareTemplateResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ...) -> None: ...
 
 class BuildSpec(_message.Message):
-    __slots__ = ("template", "image", "local_image", "dockerfile", "target", "args", "no_cache", "network", "run_entrypoint", "logins", "ignore_rules")
+    __slots__ = ("template", "image", "local_image", "dockerfile", "steps", "compose", "target", "args", "no_cache", "network", "run_entrypoint", "logins", "ignore_rules")
     class ArgsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +44,8 @@ class BuildSpec(_message.Message):
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     LOCAL_IMAGE_FIELD_NUMBER: _ClassVar[int]
     DOCKERFILE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    COMPOSE_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
     NO_CACHE_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +57,8 @@ class BuildSpec(_message.Message):
     image: str
     local_image: str
     dockerfile: bytes
+    steps: BuildSteps
+    compose: _compose_pb2.ComposeFile
     target: str
     args: _containers.ScalarMap[str, str]
     no_cache: bool
@@ -61,7 +66,60 @@ class BuildSpec(_message.Message):
     run_entrypoint: bool
     logins: _containers.MessageMap[str, RegistryLogin]
     ignore_rules: bytes
-    def __init__(self, template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ..., image: _Optional[str] = ..., local_image: _Optional[str] = ..., dockerfile: _Optional[bytes] = ..., target: _Optional[str] = ..., args: _Optional[_Mapping[str, str]] = ..., no_cache: bool = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., run_entrypoint: bool = ..., logins: _Optional[_Mapping[str, RegistryLogin]] = ..., ignore_rules: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ..., image: _Optional[str] = ..., local_image: _Optional[str] = ..., dockerfile: _Optional[bytes] = ..., steps: _Optional[_Union[BuildSteps, _Mapping]] = ..., compose: _Optional[_Union[_compose_pb2.ComposeFile, _Mapping]] = ..., target: _Optional[str] = ..., args: _Optional[_Mapping[str, str]] = ..., no_cache: bool = ..., network: _Optional[_Union[_network_pb2.NetworkPolicy, _Mapping]] = ..., run_entrypoint: bool = ..., logins: _Optional[_Mapping[str, RegistryLogin]] = ..., ignore_rules: _Optional[bytes] = ...) -> None: ...
+
+class BuildSteps(_message.Message):
+    __slots__ = ("template", "steps")
+    TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    template: str
+    steps: _containers.RepeatedCompositeFieldContainer[BuildStep]
+    def __init__(self, template: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[BuildStep, _Mapping]]] = ...) -> None: ...
+
+class BuildStep(_message.Message):
+    __slots__ = ("title", "run", "copy", "no_cache")
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    NO_CACHE_FIELD_NUMBER: _ClassVar[int]
+    title: str
+    run: RunStep
+    copy: CopyStep
+    no_cache: bool
+    def __init__(self, title: _Optional[str] = ..., run: _Optional[_Union[RunStep, _Mapping]] = ..., copy: _Optional[_Union[CopyStep, _Mapping]] = ..., no_cache: bool = ...) -> None: ...
+
+class RunStep(_message.Message):
+    __slots__ = ("argv", "user", "cwd", "env")
+    class EnvEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ARGV_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    CWD_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    argv: _containers.RepeatedScalarFieldContainer[str]
+    user: str
+    cwd: str
+    env: _containers.ScalarMap[str, str]
+    def __init__(self, argv: _Optional[_Iterable[str]] = ..., user: _Optional[str] = ..., cwd: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class CopyStep(_message.Message):
+    __slots__ = ("archive", "source", "destination", "owner", "mode")
+    ARCHIVE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    archive: str
+    source: str
+    destination: str
+    owner: str
+    mode: int
+    def __init__(self, archive: _Optional[str] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ..., owner: _Optional[str] = ..., mode: _Optional[int] = ...) -> None: ...
 
 class RegistryLogin(_message.Message):
     __slots__ = ("username", "password")
@@ -80,16 +138,18 @@ class BuildTemplateRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[BuildSpec, _Mapping]] = ..., reply: _Optional[_Union[SourceReply, _Mapping]] = ...) -> None: ...
 
 class BuildTemplateResponse(_message.Message):
-    __slots__ = ("progress", "list", "read", "template")
+    __slots__ = ("progress", "list", "read", "template", "compose")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LIST_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    COMPOSE_FIELD_NUMBER: _ClassVar[int]
     progress: BuildProgress
     list: ListSource
     read: ReadSource
     template: _templates_pb2.Template
-    def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., list: _Optional[_Union[ListSource, _Mapping]] = ..., read: _Optional[_Union[ReadSource, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ...) -> None: ...
+    compose: _compose_pb2.ComposeResult
+    def __init__(self, progress: _Optional[_Union[BuildProgress, _Mapping]] = ..., list: _Optional[_Union[ListSource, _Mapping]] = ..., read: _Optional[_Union[ReadSource, _Mapping]] = ..., template: _Optional[_Union[_templates_pb2.Template, _Mapping]] = ..., compose: _Optional[_Union[_compose_pb2.ComposeResult, _Mapping]] = ...) -> None: ...
 
 class BuildProgress(_message.Message):
     __slots__ = ("step", "output", "done_bytes", "total_bytes", "detail")

@@ -84,3 +84,51 @@ class CheckStoreResponse(_message.Message):
     checked_files: int
     damage: _containers.RepeatedCompositeFieldContainer[Damage]
     def __init__(self, checked_snapshots: _Optional[int] = ..., checked_files: _Optional[int] = ..., damage: _Optional[_Iterable[_Union[Damage, _Mapping]]] = ...) -> None: ...
+
+class GetDiskUsageRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TenantDiskUsage(_message.Message):
+    __slots__ = ("tenant", "memory_bytes", "disk_bytes", "image_bytes", "live_disk_bytes", "output_bytes")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIVE_DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    memory_bytes: int
+    disk_bytes: int
+    image_bytes: int
+    live_disk_bytes: int
+    output_bytes: int
+    def __init__(self, tenant: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., image_bytes: _Optional[int] = ..., live_disk_bytes: _Optional[int] = ..., output_bytes: _Optional[int] = ...) -> None: ...
+
+class GetDiskUsageResponse(_message.Message):
+    __slots__ = ("total_bytes", "free_bytes", "tenants", "runtime_bytes", "cache_bytes", "catalog_bytes", "other_bytes")
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    total_bytes: int
+    free_bytes: int
+    tenants: _containers.RepeatedCompositeFieldContainer[TenantDiskUsage]
+    runtime_bytes: int
+    cache_bytes: int
+    catalog_bytes: int
+    other_bytes: int
+    def __init__(self, total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantDiskUsage, _Mapping]]] = ..., runtime_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., catalog_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ...) -> None: ...
+
+class PruneRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PruneResponse(_message.Message):
+    __slots__ = ("freed_bytes",)
+    FREED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    freed_bytes: int
+    def __init__(self, freed_bytes: _Optional[int] = ...) -> None: ...

@@ -262,11 +262,12 @@ class Holding(_message.Message):
     def __init__(self, used: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
 
 class TenantUsage(_message.Message):
-    __slots__ = ("tenant", "sandboxes", "memory_bytes", "stored_bytes", "running_seconds", "cpu_seconds", "memory_gib_seconds", "calls", "sent_bytes", "received_bytes")
+    __slots__ = ("tenant", "sandboxes", "memory_bytes", "stored_bytes", "reserved_bytes", "running_seconds", "cpu_seconds", "memory_gib_seconds", "calls", "sent_bytes", "received_bytes")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     SANDBOXES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RUNNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_GIB_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -277,13 +278,14 @@ class TenantUsage(_message.Message):
     sandboxes: Holding
     memory_bytes: Holding
     stored_bytes: Holding
+    reserved_bytes: int
     running_seconds: float
     cpu_seconds: float
     memory_gib_seconds: float
     calls: int
     sent_bytes: int
     received_bytes: int
-    def __init__(self, tenant: _Optional[str] = ..., sandboxes: _Optional[_Union[Holding, _Mapping]] = ..., memory_bytes: _Optional[_Union[Holding, _Mapping]] = ..., stored_bytes: _Optional[_Union[Holding, _Mapping]] = ..., running_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., memory_gib_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., sandboxes: _Optional[_Union[Holding, _Mapping]] = ..., memory_bytes: _Optional[_Union[Holding, _Mapping]] = ..., stored_bytes: _Optional[_Union[Holding, _Mapping]] = ..., reserved_bytes: _Optional[int] = ..., running_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., memory_gib_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ...) -> None: ...
 
 class ListUsageRequest(_message.Message):
     __slots__ = ("page_size", "page_token", "all_tenants")

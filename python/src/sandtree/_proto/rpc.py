@@ -63,6 +63,8 @@ GET_DAEMON = Rpc("/sandtree.v1.DaemonService/GetDaemon", pb.GetDaemonRequest, pb
 DRAIN = Rpc("/sandtree.v1.DaemonService/Drain", pb.DrainRequest, pb.DrainResponse)
 VERIFY_SNAPSHOT = Rpc("/sandtree.v1.DaemonService/VerifySnapshot", pb.VerifySnapshotRequest, pb.VerifySnapshotResponse)
 CHECK_STORE = Rpc("/sandtree.v1.DaemonService/CheckStore", pb.CheckStoreRequest, pb.CheckStoreResponse)
+GET_DISK_USAGE = Rpc("/sandtree.v1.DaemonService/GetDiskUsage", pb.GetDiskUsageRequest, pb.GetDiskUsageResponse)
+PRUNE = Rpc("/sandtree.v1.DaemonService/Prune", pb.PruneRequest, pb.PruneResponse)
 GET_SCREENSHOT = Rpc("/sandtree.v1.DesktopService/GetScreenshot", pb.GetScreenshotRequest, pb.GetScreenshotResponse)
 SEND_INPUT = Rpc("/sandtree.v1.DesktopService/SendInput", pb.SendInputRequest, pb.SendInputResponse)
 DIFF_SNAPSHOTS = Rpc("/sandtree.v1.DiffService/DiffSnapshots", pb.DiffSnapshotsRequest, pb.DiffSnapshotsResponse)
@@ -99,6 +101,11 @@ OPEN_REVERSE_PORT = Rpc(
 CREATE_PREVIEW_URL = Rpc(
     "/sandtree.v1.PortService/CreatePreviewUrl", pb.CreatePreviewUrlRequest, pb.CreatePreviewUrlResponse
 )
+GET_TENANT = Rpc("/sandtree.v1.TenantService/GetTenant", pb.GetTenantRequest, pb.GetTenantResponse)
+LIST_TENANTS = Rpc("/sandtree.v1.TenantService/ListTenants", pb.ListTenantsRequest, pb.ListTenantsResponse)
+CREATE_TENANT = Rpc("/sandtree.v1.TenantService/CreateTenant", pb.CreateTenantRequest, pb.CreateTenantResponse)
+UPDATE_TENANT = Rpc("/sandtree.v1.TenantService/UpdateTenant", pb.UpdateTenantRequest, pb.UpdateTenantResponse)
+DELETE_TENANT = Rpc("/sandtree.v1.TenantService/DeleteTenant", pb.DeleteTenantRequest, pb.DeleteTenantResponse)
 CREATE_TOKEN = Rpc("/sandtree.v1.TokenService/CreateToken", pb.CreateTokenRequest, pb.CreateTokenResponse)
 LIST_TOKENS = Rpc("/sandtree.v1.TokenService/ListTokens", pb.ListTokensRequest, pb.ListTokensResponse)
 REVOKE_TOKEN = Rpc("/sandtree.v1.TokenService/RevokeToken", pb.RevokeTokenRequest, pb.RevokeTokenResponse)

@@ -30,7 +30,7 @@ class AccessCalls:
     ) -> NewToken:
         """A token with no more rights and no longer a life than this client's. Only this result has its secret.
 
-        It is for the tenant that the client acts in, unless an admin names another. A tenant needs no setting up.
+        It is for the tenant that the client acts in, unless an admin names another, which is made if it is new.
         """
         request = pb.CreateTokenRequest(
             tenant=tenant,

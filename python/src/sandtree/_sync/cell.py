@@ -13,7 +13,7 @@ from sandtree.types import CodeOutput, Execution, OutputStream, Result, Table
 
 from . import runtime
 from .command import Command
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 # The interpreter itself ends code that won't stop, well within this.
 _STOP_SECONDS = 90
@@ -91,7 +91,7 @@ class Cell:
         return None
 
     def _receive(self) -> pb.RunCodeResponse:
-        patience, cut = Patience(self._connection), False
+        retries, cut = Retries(self._connection), False
         while True:
             try:
                 # Taken out, so that the read after a failed or cancelled one makes the call again.
@@ -100,14 +100,14 @@ class Cell:
                     messages = self._open()
                     # A silent cell can outlast many restarts of the daemon.
                     if cut:
-                        patience.reset()
+                        retries.reset()
                 if (message := next(messages, None)) is None:
                     raise ProtocolError("the daemon stopped the cell's events with no end")
                 self._messages = messages
                 return message
             except SandtreeError as error:
                 cut = isinstance(error, UnreachableError)
-                patience.after(error)
+                retries.after(error)
 
     def _open(self) -> Iterator[pb.RunCodeResponse]:
         self._call.close()

@@ -13,7 +13,7 @@ from sandtree.errors import ProtocolError, SandtreeError, UnreachableError
 from sandtree.types import CommandInfo, CommandResult, Output, OutputStream, RunResult
 
 from . import runtime
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 
 class Command:
@@ -44,7 +44,7 @@ class Command:
         """Answers when the command has ended. After `timeout` seconds it raises TimeoutError; the command runs on."""
         deadline = None if timeout is None else time.monotonic() + timeout
         request = pb.WaitCommandRequest(command=self._ref)
-        patience = Patience(self._connection)
+        retries = Retries(self._connection)
         while deadline is None or deadline > time.monotonic():
             try:
                 # A longer deadline than a day would only risk an overflow in gRPC.
@@ -54,8 +54,8 @@ class Command:
             except SandtreeError as error:
                 # The daemon's gRPC server reports a deadline that it noticed first as CANCELLED.
                 if deadline is None or error.reason or error.code not in ("DEADLINE_EXCEEDED", "CANCELLED"):
-                    patience.after(error)
-                    self._regain(patience, error)
+                    retries.after(error)
+                    self._regain(retries, error)
         if (result := (self.info()).result) is None:
             raise TimeoutError(f"command {self.id} is still running after {timeout} s")
         return result
@@ -119,11 +119,11 @@ class Command:
             raise ProtocolError(f"the daemon took input up to byte {taken} of {offset + len(data)}")
         self._input_offset = taken
 
-    def _regain(self, patience: Patience, error: SandtreeError) -> None:
+    def _regain(self, retries: Retries, error: SandtreeError) -> None:
         """A silent command can outlast many restarts, so a short call shows that the daemon is back."""
         if isinstance(error, UnreachableError):
             self.info()
-            patience.reset()
+            retries.reset()
 
     def _collect(
         self, opened: Iterator[pb.RunCommandResponse] | None, on_output: Callable[[Output], object] | None
@@ -149,12 +149,12 @@ class Command:
         self, request: pb.ReadOutputRequest, opened: Iterator[pb.RunCommandResponse] | None = None
     ) -> Generator[Output | CommandResult, None]:
         """Reads on from `opened`, if given. The request's offsets are always those of the next bytes."""
-        patience = Patience(self._connection)
+        retries = Retries(self._connection)
         while True:
             try:
                 with closing(self._messages(request, opened)) as messages:
                     for message in messages:
-                        patience.reset()
+                        retries.reset()
                         if message.HasField("ended"):
                             yield decode(CommandResult, message.ended.result)
                             return
@@ -167,8 +167,8 @@ class Command:
                 raise ProtocolError("the daemon stopped the output with no end")
             except SandtreeError as error:
                 opened = None
-                patience.after(error)
-                self._regain(patience, error)
+                retries.after(error)
+                self._regain(retries, error)
 
     def _messages(
         self, request: pb.ReadOutputRequest, opened: Iterator[pb.RunCommandResponse] | None

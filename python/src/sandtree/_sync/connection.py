@@ -12,7 +12,14 @@ from sandtree import _proto as pb
 from sandtree._config import Endpoint
 from sandtree._leases import BLOCK_LIFETIME, Leases
 from sandtree._wire import A, Q, Rpc
-from sandtree.errors import NotFoundError, RateLimitedError, SandtreeError, TooLargeError, UnreachableError
+from sandtree.errors import (
+    NotFoundError,
+    RateLimitedError,
+    SandtreeError,
+    TenantNotFoundError,
+    TooLargeError,
+    UnreachableError,
+)
 
 from . import runtime
 
@@ -43,12 +50,12 @@ class Connection:
 
     def repeat(self, attempt: Callable[[], T], *, harmless: bool = True) -> T:
         """Makes the attempt until the daemon answers. Unless that is `harmless`, only while it did nothing."""
-        patience = Patience(self)
+        retries = Retries(self)
         while True:
             try:
                 result = attempt()
             except SandtreeError as error:
-                patience.after(error, harmless or did_nothing(error))
+                retries.after(error, harmless or did_nothing(error))
             else:
                 self.answered = True
                 return result
@@ -65,7 +72,7 @@ class Connection:
 
     def stream_once(self, rpc: Rpc[Q, A], request: Q) -> Generator[A, None]:
         """For a stream that can't carry on after a break."""
-        patience = Patience(self)
+        retries = Retries(self)
         while True:
             try:
                 with self.transport.stream(rpc, request) as messages:
@@ -73,7 +80,7 @@ class Connection:
                         yield message
                 return
             except SandtreeError as error:
-                patience.after(error, did_nothing(error))
+                retries.after(error, did_nothing(error))
 
     def create(self, rpc: Rpc[Q, A], request: Q, undo: Callable[[A], None]) -> A:
         """For a request with an id that makes something. A caller who is interrupted can't remove it, so this does."""
@@ -98,8 +105,9 @@ class Connection:
             nonlocal missing_ok
             try:
                 self.transport.unary(rpc, request)
-            except NotFoundError:
-                if not missing_ok:
+            except NotFoundError as error:
+                # With a misspelt tenant, the thing may well still exist.
+                if not missing_ok or isinstance(error, TenantNotFoundError):
                     raise
             except SandtreeError as error:
                 # If the repeat finds nothing, this attempt did the work and its answer was lost.
@@ -124,7 +132,7 @@ class Connection:
             paged.page_token = page.next_page_token
 
 
-class Patience:
+class Retries:
     """How long one call has waited for the daemon to come back, or for its turn under the tenant's rate."""
 
     def __init__(self, connection: Connection) -> None:

@@ -40,7 +40,7 @@ class Desktop:
         self._send(pb.InputAction(drag=drag))
 
     def scroll(self, down: int = 0, right: int = 0, *, at: tuple[int, int] | None = None) -> None:
-        """In notches of the wheel, where the pointer is unless told. Negative numbers go up and left."""
+        """In notches of the wheel, where the pointer is by default. Negative numbers go up and left."""
         scroll = pb.InputAction.Scroll(
             at=None if at is None else _point(*at),
             down=_whole("down", down, -100, 100),
@@ -57,11 +57,11 @@ class Desktop:
         self._send(pb.InputAction(key=key))
 
     def url(self, *, lifetime: float | None = None) -> str:
-        """A preview URL of noVNC. Whoever has it can see and use the desktop, for an hour unless told."""
+        """A preview URL of noVNC. Whoever has it can see and use the desktop, for an hour by default."""
         return (self._sandbox.preview(_NOVNC_PORT, lifetime=lifetime)).url
 
     def jupyter_url(self, *, lifetime: float | None = None) -> str:
-        """A preview URL of JupyterLab. Whoever has it can run code in the sandbox, for an hour unless told."""
+        """A preview URL of JupyterLab. Whoever has it can run code in the sandbox, for an hour by default."""
         return (self._sandbox.preview(_JUPYTER_PORT, lifetime=lifetime)).url
 
     def _send(self, action: pb.InputAction) -> None:

@@ -12,7 +12,7 @@ from sandtree._wire import decode, enum_name, strings, timestamp
 from sandtree.errors import InvalidArgumentError, ProtocolError, SandtreeError
 from sandtree.types import AuditEntry, AuditKind, AuditLog, AuditOutcome, Event, EventKind, SandboxStats, TenantUsage
 
-from .connection import Connection, Patience
+from .connection import Connection, Retries
 
 
 class OperationsCalls:
@@ -102,18 +102,18 @@ class OperationsCalls:
 
 def _batches(connection: Connection, request: pb.WatchEventsRequest) -> Generator[list[Event], None]:
     """One for each response. The request's cursor is always the last response's."""
-    patience = Patience(connection)
+    retries = Retries(connection)
     while True:
         try:
             with connection.transport.stream(rpc.WATCH_EVENTS, request) as responses:
                 for response in responses:
-                    patience.reset()
+                    retries.reset()
                     batch = _batch(response, request.cursor)
                     request.cursor = response.cursor
                     yield batch
             raise ProtocolError("the daemon ended the events with no reason")
         except SandtreeError as error:
-            patience.after(error)
+            retries.after(error)
 
 
 def _batch(response: pb.WatchEventsResponse, before: str) -> list[Event]:

@@ -179,7 +179,7 @@ class Sandbox(CodeCalls, PortCalls):
         service: str | None = None,
         request_id: str | None = None,
     ) -> Command:
-        """Starts a command in the background, with no time-out unless told, and answers once its program runs.
+        """Starts a command in the background, with no time-out by default, and answers once its program runs.
 
         With `open_stdin` or a `terminal`, its input stays open for `write`. A `service` has that name, and restarts
         when it dies, until it is killed.

@@ -21,7 +21,7 @@ from .connection import Connection
 from .files import AnyPath, file_chunks
 
 RECIPES = ("cpp", "desktop", "go", "java", "node", "postgres", "python", "rust")
-_LOCAL_KINDS = ("oci", "oci-archive", "docker-archive")
+LOCAL_IMAGE_KINDS = ("oci", "oci-archive", "docker-archive")
 
 
 class TemplateCalls:
@@ -59,7 +59,7 @@ class TemplateCalls:
 
         `image` is [HOST[:PORT]/]NAME[:TAG][@DIGEST] in a registry, or on this machine oci:PATH[:TAG],
         oci-archive:PATH[:TAG] or docker-archive:PATH[:TAG]. A `dockerfile` copies from its `context`, which is its own
-        folder unless told, and its steps reach only what `network` allows. The daemon can read that path, and no other.
+        folder by default, and its steps reach only what `network` allows. The daemon can read that path, and no other.
 
         `start` is running in each new sandbox, and `ready` succeeds once it is; a string runs under /bin/sh. With
         `entrypoint`, the image's ENTRYPOINT starts, with `start` or else its CMD.
@@ -75,7 +75,7 @@ class TemplateCalls:
                 raise InvalidArgumentError(f"{option} is only for a Dockerfile")
         if name == "" or (name is None and snapshot is not None):
             raise InvalidArgumentError("the template needs a name")
-        wish = pb.Template(
+        wanted = pb.Template(
             name=name,
             description=description,
             size=pb.Size(cpus=cpus, memory_mib=memory_mib, disk_mib=disk_mib),
@@ -84,17 +84,17 @@ class TemplateCalls:
         )
         # An empty part would give the same content another name, and so a boot of its own.
         for part in ("size", "defaults", "start"):
-            if not getattr(wish, part).ByteSize():
-                wish.ClearField(part)
+            if not getattr(wanted, part).ByteSize():
+                wanted.ClearField(part)
         if snapshot is not None:
             if entrypoint:
                 raise InvalidArgumentError("a snapshot has no entrypoint")
-            wish.snapshot = snapshot_key(snapshot)
-            wish.description = description or f"the snapshot {wish.snapshot}"
-            return self._replace_template(wish)
+            wanted.snapshot = snapshot_key(snapshot)
+            wanted.description = description or f"the snapshot {wanted.snapshot}"
+            return self._replace_template(wanted)
 
         spec = pb.BuildSpec(
-            template=wish,
+            template=wanted,
             target=target,
             args=args,
             no_cache=no_cache,
@@ -103,7 +103,7 @@ class TemplateCalls:
             logins=runtime.blocking(lambda: _logins.find(logins)),
         )
         root = runtime.blocking(lambda: _set_source(spec, image or "", dockerfile, context))
-        return self._connection.repeat(lambda: self._build(spec, root, on_progress))
+        return decode(Template, (self._connection.repeat(lambda: self._build(spec, root, on_progress))).template)
 
     def prepare_template(self, name: str, *, on_progress: Callable[[BuildProgress], object] | None = None) -> Template:
         """The template, which is built first if it is missing and a recipe has its name. `create` does this too.
@@ -149,16 +149,20 @@ class TemplateCalls:
         response = self._connection.repeat(lambda: self._connection.transport.upload(rpc.IMPORT_IMAGE, requests()))
         return decode(Image, response.image)
 
+    def _read_compose(self, file: pb.ComposeFile) -> pb.ComposeResult:
+        return (self._connection.repeat(lambda: self._build(pb.BuildSpec(compose=file), None, None))).compose
+
     def _build(
         self, spec: pb.BuildSpec, root: str | None, on_progress: Callable[[BuildProgress], object] | None
-    ) -> Template:
+    ) -> pb.BuildTemplateResponse:
+        """Returns the last response."""
         with closing(Answers(spec, root)) as answers:
             with self._connection.transport.duplex(rpc.BUILD_TEMPLATE, answers) as messages:
                 for message in messages:
                     self._connection.answered = True
                     event = message.WhichOneof("event")
-                    if event == "template":
-                        return decode(Template, message.template)
+                    if event == ("compose" if spec.HasField("compose") else "template"):
+                        return message
                     if event in ("list", "read"):
                         answers.ask(getattr(message, event))
                     elif event == "progress" and on_progress:
@@ -199,7 +203,7 @@ def _set_source(spec: pb.BuildSpec, image: str, dockerfile: AnyPath | None, cont
             spec.ignore_rules = read_document(f"{os.fspath(dockerfile)}.dockerignore")
         root = os.fspath(context or os.path.dirname(dockerfile) or ".")
         os.scandir(root).close()
-    elif colon and kind in _LOCAL_KINDS:
+    elif colon and kind in LOCAL_IMAGE_KINDS:
         root, _, spec.local_image = (local, "", "") if os.path.exists(local) else local.partition(":")
         os.stat(root)
     else:

@@ -44,3 +44,28 @@ class Caller:
     """As the audit log names it."""
     sandbox_id: str
     expire_time: datetime | None
+    tenant_generation: int
+    """Tells the tenant from deleted ones of the same name: 0 for the first, and higher for each later one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """In a `Tenant`, None is no limit."""
+
+    sandboxes: int | None = None
+    """Paused ones included."""
+    memory_mib: int | None = None
+    """Of its running sandboxes."""
+    stored_mib: int | None = None
+    requests_per_second: int | None = None
+    network: str | None = None
+    """The most that any of its sandboxes can reach: "none", "open", or rules with commas between them."""
+    model_tokens_per_day: int | None = None
+    """What its jobs spend on the operator's models."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tenant:
+    name: str
+    create_time: datetime
+    quota: Quota

@@ -40,6 +40,34 @@ class StoreCheck:
     damage: list[Damage]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TenantDiskUsage:
+    tenant: str
+    memory_bytes: int
+    """Of its snapshots, as `disk_bytes` is."""
+    disk_bytes: int
+    image_bytes: int
+    live_disk_bytes: int
+    """What its sandboxes have written since their last snapshots."""
+    output_bytes: int
+    """Its commands' records and output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskUsage:
+    """The store's file system. The rest adds up to `total_bytes`, and a block that files share counts once."""
+
+    total_bytes: int
+    free_bytes: int
+    tenants: list[TenantDiskUsage]
+    runtime_bytes: int
+    """Kernels and Firecracker."""
+    cache_bytes: int
+    catalog_bytes: int
+    other_bytes: int
+    """The audit log, consoles, the file system's own structures, and whatever else is on it."""
+
+
 class AuditKind(StrEnum):
     UNSPECIFIED = auto()
     CALL = auto()
@@ -165,6 +193,8 @@ class TenantUsage:
     sandboxes: Holding
     memory_bytes: Holding
     stored_bytes: Holding
+    reserved_bytes: int
+    """The part of `stored_bytes` that is only set aside: the full size of each sandbox's disk."""
     running_seconds: float
     cpu_seconds: float
     memory_gib_seconds: float

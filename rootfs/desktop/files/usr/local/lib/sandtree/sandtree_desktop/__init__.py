@@ -1,1 +1,1 @@
-"""The screen, pointer and keyboard, for the daemon. `crates/daemon/src/grpc/desktop.rs` is the other side."""
+"""The screen, pointer and keyboard, for the daemon. `crates/daemon/src/api/desktop.rs` is the other side."""

@@ -1,0 +1,23 @@
+//! Naming the step that an error came from.
+
+use std::{fmt, io, time::Duration};
+
+use sandtree_common::{Error, Result};
+
+pub trait Step<T> {
+    fn step(self, step: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, step: &'static str) -> Result<T> {
+        self.map_err(|source| Error::from(source.into()).context(format!("could not {step}")))
+    }
+}
+
+pub fn timed_out(step: impl fmt::Display, limit: Duration) -> Error {
+    Error::internal(format!("Firecracker did not {step} within {} s", limit.as_secs()))
+}
+
+pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
