@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::Host;
 
 /// After its start or its snapshot, a guest is taken to need a CPU for this long, for its next command.
-const AFTERWARDS: Duration = Duration::from_millis(50);
+const AFTERWARDS: Duration = Duration::from_millis(100);
 /// So that a host that is always busy still gets that work done.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
