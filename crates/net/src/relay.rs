@@ -15,6 +15,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use sandtree_proxy::RequestBody;
 use tokio::time::timeout;
 
 use crate::{
@@ -50,7 +51,7 @@ enum Upgrade {
 
 struct Relay {
     origin: Origin,
-    server: tokio::sync::Mutex<SendRequest<Incoming>>,
+    server: tokio::sync::Mutex<SendRequest<RequestBody>>,
     upgrade: Mutex<Upgrade>,
 }
 
@@ -83,7 +84,7 @@ fn error_reply(status: StatusCode, why: &str) -> Reply {
 
 impl Relay {
     /// An error resets the guest's connection, as the server has done to ours.
-    async fn pass(self: Arc<Self>, mut request: Request<Incoming>) -> hyper::Result<Reply> {
+    async fn pass(self: Arc<Self>, mut request: Request<RequestBody>) -> hyper::Result<Reply> {
         let Origin { egress, target, secure, .. } = &self.origin;
         if let Err(why) = self.origin.check(&request) {
             egress.deny(Action::Request, target, &Denial::refused(why));
@@ -119,14 +120,14 @@ fn guest_side() -> server::Builder {
     builder
 }
 
-/// It spawns nothing, so that dropping it ends the whole connection.
+/// It serves both sides in this one task, so that dropping it ends the whole connection.
 pub async fn forward(origin: Origin, guest: impl Stream, server: impl Stream) {
     let handshake =
         client::Builder::new().preserve_header_case(true).max_buf_size(HEAD_BYTES).handshake(TokioIo::new(server));
     let Ok((sender, sending)) = handshake.await else { return };
     let relay = Arc::new(Relay { origin, server: sender.into(), upgrade: Mutex::default() });
     let shared = relay.clone();
-    let service = service_fn(move |request| shared.clone().pass(request));
+    let service = service_fn(move |request| shared.clone().pass(RequestBody::wrap(request)));
     let mut serving = pin!(guest_side().serve_connection(TokioIo::new(guest), service).with_upgrades());
     let mut sending = pin!(sending.with_upgrades().fuse());
     let served = tokio::select! {
@@ -153,7 +154,9 @@ pub async fn forward(origin: Origin, guest: impl Stream, server: impl Stream) {
 /// Answers the guest's first request with why it goes nowhere.
 pub async fn reply_with_error(guest: impl Stream, why: &str) {
     let why = why.to_owned();
-    let service =
-        service_fn(move |_| std::future::ready(Ok::<_, Infallible>(error_reply(StatusCode::BAD_GATEWAY, &why))));
+    let service = service_fn(move |request| {
+        drop(RequestBody::wrap(request));
+        std::future::ready(Ok::<_, Infallible>(error_reply(StatusCode::BAD_GATEWAY, &why)))
+    });
     let _ = timeout(SETUP_TIMEOUT, guest_side().serve_connection(TokioIo::new(guest), service)).await;
 }

@@ -7,6 +7,8 @@
 mod credentials;
 mod forward;
 pub mod headers;
+mod unread;
 
 pub use credentials::{DaemonCredentials, E2B_KEY_PREFIX, TOKEN_PREFIX};
 pub use forward::{Error, Policy, forward};
+pub use unread::RequestBody;

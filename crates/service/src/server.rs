@@ -16,6 +16,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
+use sandtree_proxy::RequestBody;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream, UnixListener},
@@ -91,7 +92,7 @@ async fn serve_connection(
     let has_request = AtomicBool::new(false);
     let service = service_fn(|request: Request<Incoming>| {
         has_request.store(true, Ordering::Relaxed);
-        router.clone().oneshot(request)
+        router.clone().oneshot(RequestBody::wrap(request))
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(wait);
@@ -126,5 +127,23 @@ mod tests {
         next.read_to_string(&mut answer).await.unwrap();
         assert!(answer.contains(" 404 "), "{answer}");
         assert_eq!(silent.into_std().unwrap().peek(&mut [0]).unwrap(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_client_that_sends_its_whole_body_before_it_reads_gets_an_early_refusal() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve(listener, None, Router::new()));
+        let body = vec![0; 64 << 20];
+        for (header, body) in
+            [("connection: keep-alive", &*body), ("connection: close", &body), ("expect: 100-continue", &[])]
+        {
+            let (mut client, mut status) = (TcpStream::connect(address).await.unwrap(), [0; 12]);
+            let head = format!("POST / HTTP/1.1\r\n{header}\r\ncontent-length: {}\r\n\r\n", 64 << 20);
+            client.write_all(head.as_bytes()).await.unwrap();
+            client.write_all(body).await.expect(header);
+            client.read_exact(&mut status).await.unwrap();
+            assert_eq!(&status, b"HTTP/1.1 404", "{header}");
+        }
     }
 }

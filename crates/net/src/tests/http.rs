@@ -126,6 +126,16 @@ async fn every_request_of_a_plain_connection_must_name_its_host() {
 }
 
 #[tokio::test]
+async fn a_guest_that_is_still_sending_its_body_gets_the_refusal() {
+    let (port, sandbox) = (plain_server().await, Sandbox::new(allow(&["a.test"])));
+    let (mut guest, body) = (sandbox.connect("a.test", port).await.unwrap(), vec![0; 64 << 20]);
+    send(&mut guest, "GET / HTTP/1.1\r\nHost: a.test").await;
+    let wrong = format!("POST / HTTP/1.1\r\nHost: b.test\r\nContent-Length: {}\r\n\r\n", body.len());
+    guest.write_all(&[wrong.as_bytes(), &body].concat()).await.unwrap();
+    assert!(head(&mut guest).await.starts_with("HTTP/1.1 403"));
+}
+
+#[tokio::test]
 async fn a_head_past_its_limit_is_refused() {
     let (port, sandbox) = (plain_server().await, Sandbox::new(allow(&["a.test"])));
     for (bytes, status) in [(limits::HEAD_BYTES - 1000, "200"), (limits::HEAD_BYTES + 1, "")] {

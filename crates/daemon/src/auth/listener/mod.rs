@@ -21,6 +21,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
+use sandtree_proxy::RequestBody;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, UnixListener, unix::UCred},
@@ -120,7 +121,7 @@ impl Listener {
         let answer = self.answer.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().extend(peer.clone());
-            answer(request.map(Body::new)).map(Ok::<_, Infallible>)
+            answer(RequestBody::wrap(request).map(Body::new)).map(Ok::<_, Infallible>)
         });
         self.http.serve_connection_with_upgrades(TokioIo::new(stream), service).into_owned().boxed()
     }

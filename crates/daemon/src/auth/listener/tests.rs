@@ -122,3 +122,11 @@ async fn a_call_past_a_connections_limit_waits_its_turn() {
         drop(calls.swap_remove(0));
     }
 }
+
+#[tokio::test]
+async fn a_body_that_the_answer_did_not_need_can_still_be_sent() {
+    let mut stream = connect(&listener().0, None);
+    stream.write_all(b"POST / HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n").await.unwrap();
+    stream.write_all(&vec![0; 1_000_000]).await.unwrap();
+    assert_eq!(status_line(stream, 100).await, "HTTP/1.1 200");
+}
