@@ -52,7 +52,11 @@ impl Templates {
             None => Origin::Boot(BootDisk::Empty),
             Some((_, saved)) if size.disk_mib < saved.profile.size.disk_mib => {
                 let disk_mib = saved.profile.size.disk_mib;
-                bail!(InvalidArgument, "a disk can only grow, and its snapshot's has {disk_mib} MiB");
+                bail!(
+                    InvalidArgument,
+                    "template {} did not start: a disk can only grow, and its snapshot's has {disk_mib} MiB",
+                    meta.profile.template
+                );
             }
             Some((base, saved))
                 if saved.profile.size.hardware() == size.hardware() && host.runtime_for(saved).is_ok() =>
