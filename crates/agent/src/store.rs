@@ -258,11 +258,11 @@ impl Store {
         self.execute("DELETE FROM spending WHERE tenant = ?", [tenant.to_owned()]).await
     }
 
-    /// Erases the text of removed jobs from the two places that outlast their rows: the index of words, and the log.
+    /// Erases the text of removed jobs from what outlasts their rows: the index of words, moved pages and the log.
     pub async fn scrub(&self) -> Result<()> {
         self.execute("INSERT INTO history (history) VALUES ('optimize')", ()).await?;
         let db = self.connection.clone();
-        Ok(spawn_blocking(move || db.lock().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")).await??)
+        Ok(spawn_blocking(move || db.lock().execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")).await??)
     }
 
     pub async fn end(&self, job: i64, status: &str) -> Result<()> {

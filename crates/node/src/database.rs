@@ -27,6 +27,11 @@ pub fn open(path: &Path, pragmas: &str, schema: &str) -> Result<rusqlite::Connec
     open().map_err(|error| error.context(format!("could not open {}", path.display())))
 }
 
+/// Rebuilds the file and empties its log. `secure_delete` misses the copies that SQLite leaves when it moves rows.
+pub fn wipe_deleted_rows(db: &rusqlite::Connection) -> rusqlite::Result<()> {
+    db.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+}
+
 /// A time as these databases hold it: in milliseconds since 1970.
 pub fn to_millis(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().try_into().unwrap_or(i64::MAX)

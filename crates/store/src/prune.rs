@@ -22,6 +22,13 @@ impl Store {
         Ok(collected)
     }
 
+    /// Whether a pin would keep [`Self::erase_tenant`] from removing a snapshot that no other tenant has used.
+    pub fn has_pinned_snapshots(&self, tenant: &Tenant) -> Result<bool> {
+        let sql = "SELECT seq FROM snapshots WHERE tenant = ? AND seq NOT IN (SELECT snapshot FROM snapshot_readers)";
+        let own = self.0.catalog.read(|db| db.all(sql, [tenant], |row| count(row, 0)))?;
+        Ok(own.into_iter().any(|seq| self.0.pins.is_pinned(seq)))
+    }
+
     /// Deletes, durably, all that the tenant has stored, and removes it from the disk and from the catalog's file.
     /// Its sandboxes must have been deleted. After a failure, call it again.
     ///

@@ -138,6 +138,14 @@ impl Vault {
         self.tenants.write().get_mut(tenant).and_then(|secrets| secrets.remove(name));
         Ok(())
     }
+
+    /// Blocks.
+    pub fn erase(&self, tenant: &Tenant) -> Result<()> {
+        let file = self.file.lock();
+        file.db.execute("DELETE FROM sealed WHERE tenant = ?", [tenant.as_str()])?;
+        self.tenants.write().remove(tenant);
+        Ok(database::wipe_deleted_rows(&file.db)?)
+    }
 }
 
 impl fmt::Debug for Vault {

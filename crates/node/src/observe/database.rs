@@ -92,14 +92,7 @@ impl AuditDatabase {
             db.execute(&format!("DELETE FROM {table} WHERE tenant = ?"), [tenant])?;
         }
         db.commit()?;
-        self.shrink("TRUNCATE")
-    }
-
-    fn shrink(&self, checkpoint: &str) -> Result<()> {
-        for pragma in ["PRAGMA incremental_vacuum", &format!("PRAGMA wal_checkpoint({checkpoint})")] {
-            self.db.prepare(pragma)?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
-        }
-        Ok(())
+        Ok(crate::database::wipe_deleted_rows(&self.db)?)
     }
 
     pub fn stored_usage(&self) -> Result<StoredUsage> {
@@ -170,7 +163,10 @@ impl AuditDatabase {
         // By now they would have gone anyway.
         db.execute("UPDATE shelves SET pushed_out = 0 WHERE pushed_out > 0 AND pushed_through < ?", [micros(oldest)])?;
         db.commit()?;
-        self.shrink("PASSIVE")
+        for pragma in ["PRAGMA incremental_vacuum", "PRAGMA wal_checkpoint(PASSIVE)"] {
+            self.db.prepare(pragma)?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
+        }
+        Ok(())
     }
 
     pub fn list(&self, query: &Query) -> Result<ListAuditEntriesResponse> {

@@ -16,6 +16,7 @@ use crate::{
 
 /// How long a deletion waits for the tenant's calls to end, once they have been told to.
 const CALLS_LIMIT: Duration = Duration::from_secs(60);
+const PIN_CHECK_GAP: Duration = Duration::from_millis(50);
 
 impl RequestContext {
     /// By name.
@@ -89,17 +90,27 @@ impl RequestContext {
         // Deleting them ends the calls that wait on them, and a call that was under way may have made another.
         delete_sandboxes().await?;
         let late =
-            |_| Error::new(Reason::WrongState, format!("tenant {name} still has calls under way; delete it again"));
+            |_| Error::new(Reason::WrongState, format!("tenant {name} still has work under way; delete it again"));
         tokio::time::timeout(self.host.scale(CALLS_LIMIT), calls.wait()).await.map_err(late)?;
         delete_sandboxes().await?;
         let pooled = self.host.with_store(Store::templates_with_options).await?;
         for template in pooled.into_iter().filter(|template| template.tenant == name) {
             node.templates.delete(template.tenant, template.name).await?;
         }
+        // Work that no call waits for, such as destroying a replaced guest, would keep their snapshots from being erased.
+        let unpinned = async {
+            loop {
+                let name = name.clone();
+                if !self.host.with_store(move |store| store.has_pinned_snapshots(&name)).await? {
+                    return Ok::<_, Error>(());
+                }
+                tokio::time::sleep(PIN_CHECK_GAP).await;
+            }
+        };
+        tokio::time::timeout(self.host.scale(CALLS_LIMIT), unpinned).await.map_err(late)??;
         self.blocking(move |Self { node, host, .. }| {
             more()?;
-            let vault = &host.networks.vault;
-            vault.list(&name).iter().try_for_each(|secret| vault.delete(&name, &secret.name))?;
+            host.networks.vault.erase(&name)?;
             let mut unloadable = all_rows(&host.store)?.into_iter().filter(|row| row.tenant == name);
             unloadable.try_for_each(|row| host.store.delete_sandbox(&row.id, Durability::Synced))?;
             host.store.erase_tenant(&name)?;

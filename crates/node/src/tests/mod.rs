@@ -75,10 +75,10 @@ impl TestNode {
         };
         let node = Node::open(config, store.clone(), backend.clone()).await.unwrap();
         let running = node.clone();
-        let background =
-            tokio::spawn(
-                async move { tokio::join!(running.sandboxes.pools.maintain(), running.host.collect_garbage()).0 },
-            );
+        let background = tokio::spawn(async move {
+            let Node { sandboxes, host, .. } = &*running;
+            tokio::join!(sandboxes.pools.maintain(), host.collect_garbage(), host.prepare_clones()).0
+        });
         Self { node, backend, store, _background: AbortOnDropHandle::new(background), _folder: folder }
     }
 

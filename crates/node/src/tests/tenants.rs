@@ -83,3 +83,19 @@ async fn deleting_a_tenant_waits_for_its_calls_and_erases_all_that_it_stored() {
     node.assert_nothing_is_left().await;
     assert_eq!(admin.delete_tenant(Tenant::default(), || Ok(())).await.unwrap_err().reason, Reason::InvalidArgument);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deleting_a_tenant_waits_for_the_background_work_that_holds_its_snapshots() {
+    let node = TestNode::new().await;
+    let user = node.user("a");
+    let (id, busy) = (create(&user).await, (0..4096).map(|_| node.node.host.occupy_cpu()).collect::<Vec<_>>());
+    let saved = snapshot(&user, &id).await.unwrap();
+    // With no CPU free, the replaced guest is destroyed a second later.
+    for _ in 0..2 {
+        user.roll_back("", &id, Some(saved.clone()), None).await.unwrap();
+    }
+    drop(user);
+    node.admin().delete_tenant("a".parse().unwrap(), || Ok(())).await.unwrap();
+    assert!(node.store.pin(&saved.parse().unwrap()).is_err());
+    drop(busy);
+}

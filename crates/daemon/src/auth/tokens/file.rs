@@ -66,6 +66,10 @@ impl TokenFile {
         }
         transaction.commit()
     }
+
+    pub fn wipe_deleted_rows(&self) -> rusqlite::Result<()> {
+        database::wipe_deleted_rows(&self.0)
+    }
 }
 
 /// `at`, as it will be read back.

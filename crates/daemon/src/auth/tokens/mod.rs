@@ -152,7 +152,8 @@ impl Tokens {
     /// Revokes the tenant's tokens, and all that descend from them. It blocks.
     pub fn erase(&self, tenant: &Tenant) -> Result<()> {
         let mut file = self.file.lock();
-        self.remove(&mut file, &self.family(|token| token.grant.tenant == *tenant))
+        self.remove(&mut file, &self.family(|token| token.grant.tenant == *tenant))?;
+        Ok(file.wipe_deleted_rows()?)
     }
 
     /// Those that are `chosen`, and all that descend from them.

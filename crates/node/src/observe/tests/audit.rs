@@ -251,3 +251,21 @@ async fn credentials_that_an_earlier_release_recorded_are_not_listed() {
     let listed = observer.list(of("a")).await.unwrap().entries.remove(0).detail;
     assert_eq!(listed, "sandtree-code run 'api_key = ***' -c 'curl -u *** x'");
 }
+
+#[test]
+fn nothing_of_an_erased_tenant_stays_in_a_log_that_it_shared() {
+    let folder = tempfile::tempdir().unwrap();
+    let observer = open(folder.path());
+    for number in 0..2000 {
+        let tenant = if number * 31 % 101 < 50 { "a" } else { "erased" };
+        observer.audit(Entry::call(tenant, "sb-1", "Test").target(&tenant.repeat(number * 17 % 41)));
+        if number % 100 == 0 {
+            flush(&observer);
+        }
+    }
+    observer.erase("erased").unwrap();
+    for file in fs::read_dir(folder.path()).unwrap() {
+        assert!(!fs::read(file.unwrap().path()).unwrap().windows(6).any(|bytes| bytes == b"erased"));
+    }
+    assert_eq!(counts(&observer).into_keys().collect::<Vec<_>>(), ["a/sb-1"]);
+}
