@@ -33,6 +33,20 @@ impl Templates {
         requester: Requester<'_>,
         revision: impl Future<Output = Result<u64>>,
     ) -> Result<Pin> {
+        let failed = |error: Error| error.context(format!("template {} did not start", root.meta.profile.template));
+        let booted = self.start_root(root, requester, revision).await.map_err(failed)?;
+        let (backend, root) = (self.host.backend.clone(), booted.clone());
+        blocking(move || backend.prepare_shared(&root)).await?;
+        self.cache.changed.notify_one();
+        Ok(booted)
+    }
+
+    async fn start_root(
+        &self,
+        root: &Root,
+        requester: Requester<'_>,
+        revision: impl Future<Output = Result<u64>>,
+    ) -> Result<Pin> {
         let (host, meta, size) = (&self.host, &root.meta, root.size);
         let (owner, key) = (root.owner.clone(), root.key.clone());
         tracing::info!(template = meta.profile.template, ?size, "booting a template");
@@ -52,11 +66,7 @@ impl Templates {
             None => Origin::Boot(BootDisk::Empty),
             Some((_, saved)) if size.disk_mib < saved.profile.size.disk_mib => {
                 let disk_mib = saved.profile.size.disk_mib;
-                bail!(
-                    InvalidArgument,
-                    "template {} did not start: a disk can only grow, and its snapshot's has {disk_mib} MiB",
-                    meta.profile.template
-                );
+                bail!(InvalidArgument, "a disk can only grow, and its snapshot's has {disk_mib} MiB");
             }
             Some((base, saved))
                 if saved.profile.size.hardware() == size.hardware() && host.runtime_for(saved).is_ok() =>
@@ -78,13 +88,7 @@ impl Templates {
             // With none of the base's history, since other tenants may come to read it.
             scratch.snapshot(base.clone(), SnapshotKind::Template, History::begin(), describe).await
         };
-        let booted = self.boot_to_snapshot(Profile { size, ..meta.profile.clone() }, origin, requester, finish).await;
-        let booted =
-            booted.map_err(|error| error.context(format!("template {} did not start", meta.profile.template)))?;
-        let (backend, root) = (host.backend.clone(), booted.clone());
-        blocking(move || backend.prepare_shared(&root)).await?;
-        self.cache.changed.notify_one();
-        Ok(booted)
+        self.boot_to_snapshot(Profile { size, ..meta.profile.clone() }, origin, requester, finish).await
     }
 
     /// Boots a snapshot's files at another size, and gives the snapshot that a sandbox then restores.
