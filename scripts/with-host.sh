@@ -1,6 +1,13 @@
 #!/usr/bin/env bash
 # Runs a command against a host of its own, in a temporary home, and removes both afterwards.
-# Usage: scripts/with-host.sh COMMAND [ARGUMENT...]
+# Usage: [HOST=KIND] [RECIPES='NAME...'] scripts/with-host.sh COMMAND [ARGUMENT...]
+#
+# HOST=container           the default: the container engine, as root, in mount and network namespaces of its own
+# HOST=emulated            Firecracker in the emulated host
+# HOST=emulated-container  the container engine in the emulated host, for tests that could hurt a host
+# HOST=native              Firecracker on this machine's KVM, as root, in such namespaces
+#
+# None has a route out. RECIPES names the images, beside base, to build before the route goes.
 set -euo pipefail
 
 if [ $# -eq 0 ]; then
@@ -14,10 +21,37 @@ if ! found=$(command -v -- "$SANDTREE_BIN"); then
     exit 2
 fi
 SANDTREE_BIN=$(realpath -- "$found")
-# The distribution's own QEMU freezes guests at random.
-PATH=$("$(dirname "$0")/qemu.sh"):$PATH
+export SANDTREE_BIN SANDTREE_TEST_HOST=${HOST:-container} SANDTREE_EMULATED_OFFLINE=1
+engine=${SANDTREE_TEST_HOST%-container}
+
+case $SANDTREE_TEST_HOST in
+emulated | emulated-container)
+    # The distribution's own QEMU freezes guests at random.
+    PATH=$("$(dirname "$0")/qemu.sh"):$PATH
+    [ "$engine" = "$SANDTREE_TEST_HOST" ] || export SANDTREE_EMULATED_CONTAINERS=1
+    ;;
+container | native)
+    if [ "$(id -u)" -ne 0 ]; then
+        exec sudo -E env PATH="$PATH:/usr/sbin" "$0" "$@"
+    elif [ -z "${SANDTREE_OUTER_NETWORK:-}" ]; then
+        # shellcheck disable=SC2086 # It is a list.
+        "$(dirname "$0")/phase.sh" images "$SANDTREE_BIN" prefetch base ${RECIPES:-}
+        # Through this, a test can install packages for itself.
+        export SANDTREE_OUTER_NETWORK=/proc/$$/ns/net
+        unshare --mount --net "$0" "$@"
+        exit
+    fi
+    [ "$(readlink /proc/self/ns/net)" != "$(readlink "$SANDTREE_OUTER_NETWORK")" ]
+    ip link set lo up
+    ;;
+*)
+    echo "$0: there is no kind of host $SANDTREE_TEST_HOST" >&2
+    exit 2
+    ;;
+esac
+
 SANDTREE_HOME=$(mktemp -d -t sandtree-home.XXXXXX)
-export SANDTREE_BIN SANDTREE_HOME
+export SANDTREE_HOME
 # These would point the command at somebody's real daemon.
 unset SANDTREE_URL SANDTREE_TOKEN
 
@@ -33,7 +67,7 @@ finish() {
         done
     fi
     if "$SANDTREE_BIN" down --force; then
-        # The native engine leaves its pool and its staging area mounted.
+        # The daemon leaves its pool mounted.
         findmnt -lno TARGET | while IFS= read -r target; do
             case $target in "$SANDTREE_HOME"/*) umount --lazy "$target" 2>/dev/null || true ;; esac
         done
@@ -52,5 +86,6 @@ trap 'exit 143' TERM
 # Any free ports: the default ones may be a real daemon's, and nothing may depend on them.
 mkdir -m 700 "$SANDTREE_HOME/run"
 printf 0 | tee "$SANDTREE_HOME"/run/last-{gateway,agent}-port >"$SANDTREE_HOME/run/last-port"
-"$(dirname "$0")/phase.sh" "start of a host" "$SANDTREE_BIN" up
+printf '[daemon]\npool_gib = %s\ntenants_may_share_kernel = true\n' "${POOL_GIB:-12}" >"$SANDTREE_HOME/config.toml"
+"$(dirname "$0")/phase.sh" "start of a host" "$SANDTREE_BIN" up --engine "$engine"
 "$@"

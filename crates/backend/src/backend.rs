@@ -20,6 +20,18 @@ pub struct Capabilities {
     pub programs: Vec<Digest>,
     /// Changes whenever a template would boot differently.
     pub fingerprint: String,
+    pub features: Features,
+}
+
+/// The ways in which backends differ for their users.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Features {
+    /// Instances run on the host's kernel, which mounts their images and disks.
+    pub shares_kernel: bool,
+    /// Otherwise a capture can fail because of what a process holds, and can be asked to leave the processes out.
+    pub saves_every_process: bool,
+    /// The limit on a disk's bandwidth covers writes that go through the page cache.
+    pub limits_buffered_writes: bool,
 }
 
 /// What a booted instance's disk holds. A copy is grown to the instance's size.
@@ -68,6 +80,12 @@ pub trait Backend: fmt::Debug + Send + Sync {
 
     async fn restore(&self, spec: &InstanceSpec, snapshot: &Pin, options: RestoreOptions) -> Result<Box<dyn Instance>>;
 
+    /// A new disk with the files of a snapshot's disk and nothing else, if the host may read that disk. Otherwise
+    /// a guest has to make the copy: see [`BootDisk::SnapshotAndEmpty`]. Blocks.
+    fn copy_files(&self, _snapshot: &Pin) -> Result<Option<File>> {
+        Ok(None)
+    }
+
     /// Does now what the first shared restore of this snapshot would have to. Blocks.
     fn prepare_shared(&self, snapshot: &Pin) -> Result<()>;
 
@@ -86,7 +104,7 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Asks no guest. Blocks.
     fn usage(&self, id: InstanceId) -> InstanceUsage;
 
-    /// The disk of an instance that runs, or that has left its disk. Never parse or mount it.
+    /// The disk of an instance that runs, or that has left its disk. Only its backend may parse or mount it.
     fn open_disk(&self, id: InstanceId) -> Result<File>;
 
     /// Removes the disk that an instance has left. Blocks.

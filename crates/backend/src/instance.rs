@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    records::{CrashCause, InstanceRecord},
+    records::{CrashCause, InstanceRecord, Runtime},
     size::Size,
 };
 
@@ -30,6 +30,7 @@ impl SandboxLimits {
 
 #[derive(Debug, Clone)]
 pub struct InstanceSpec {
+    pub host_name: String,
     /// Its parts, the lowest first.
     pub image: Vec<Digest>,
     pub size: Size,
@@ -48,6 +49,11 @@ pub trait Dialer: Send + Sync {
     /// A snapshot can swallow the attempt, so give it a deadline.
     async fn dial(&self) -> io::Result<Box<dyn Stream>>;
 
+    /// Whether a dial may come at once after a start or a snapshot, without [`Self::reconnect_requested`].
+    fn is_always_ready(&self) -> bool {
+        false
+    }
+
     /// Returns when the guest agent says that it has no connection. Any process in the guest can say so.
     async fn reconnect_requested(&self);
 
@@ -64,7 +70,7 @@ pub trait Instance: Send + Sync {
     /// The guest can write to it without bound. It ends with the instance.
     fn console(&self) -> Result<Box<dyn AsyncRead + Unpin + Send>>;
 
-    /// Applies another spec's CPU limit, rate limits and network.
+    /// Applies another spec's host name, limits and network.
     async fn limit(&mut self, spec: &InstanceSpec) -> Result<()>;
 
     /// Ends its connections to other hosts at once.
@@ -80,8 +86,8 @@ pub trait Instance: Send + Sync {
     async fn pause(&self) -> Result<()>;
 
     /// Takes the state, memory and disk of a paused instance. Until a capture is committed, the next one covers its
-    /// changes too. With `verify`, the commit compares what it stored with all of the memory.
-    async fn capture(&mut self, draft: Draft, verify: bool) -> Result<Box<dyn Capture>>;
+    /// changes too.
+    async fn capture(&mut self, draft: Draft, options: CaptureOptions) -> Result<Box<dyn Capture>>;
 
     async fn resume(&self) -> Result<()>;
 
@@ -101,11 +107,24 @@ pub trait Instance: Send + Sync {
     async fn destroy(self: Box<Self>, keep_disk: bool);
 }
 
+#[derive(Debug, Clone, Copy, Default)]
+pub struct CaptureOptions {
+    /// The commit compares what it stored with all of the memory.
+    pub verify: bool,
+    /// The guest agent has said that it has no process and no task, so a new agent could take its place.
+    pub idle: bool,
+    /// Leaves the processes out. Only for a backend that doesn't save every process.
+    pub files_only: bool,
+}
+
 /// Adds what the node knows to a new snapshot.
 pub type Describe = Box<dyn FnOnce(&mut NewSnapshot<'_>) + Send>;
 
 /// A snapshot that is out of its instance, and not yet in the store.
 pub trait Capture: Send + Sync {
+    /// What a restore of it will need.
+    fn runtime(&self) -> Runtime;
+
     /// Makes it durable. Blocks.
     fn commit(self: Box<Self>, parent: Option<&Pin>, describe: Describe) -> Result<Committed>;
 }

@@ -23,6 +23,13 @@ fn first_backend() -> String {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InstanceId(pub u64);
 
+impl InstanceId {
+    /// Reads what it prints as.
+    pub fn parse(name: &str) -> Option<Self> {
+        u64::from_str_radix(name.strip_prefix("vm-")?, 16).ok().map(Self)
+    }
+}
+
 /// Folders, cgroups and usage records have this name, so it never changes.
 impl fmt::Display for InstanceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

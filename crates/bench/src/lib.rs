@@ -45,7 +45,7 @@ pub fn run(home: &Home, options: &Options) -> Result<Report> {
         report = match home.running() {
             None => bail!("no daemon is running in {}; `sandtree up` starts one", home.root().display()),
             Some(Engine::Emulated) => emulated::run_outside(home, options)?,
-            Some(Engine::Native) => {
+            Some(Engine::Native | Engine::Container) => {
                 ensure!(nix::unistd::geteuid().is_root(), "the baselines start Firecracker, which needs root");
                 let (socket, _open) = home.socket("daemon.sock")?;
                 rows::run(&DaemonHost::native(home, socket)?, options)?

@@ -84,7 +84,13 @@ impl Chain {
         let mut draft = self.store.begin_snapshot(0)?;
         draft.clone_disk(&self.disk)?;
         let artifacts = [(sandtree_store::VM_STATE.into(), b"state".into())].into();
-        Ok(draft.commit(NewSnapshot::new(self.head.as_ref(), diff, MEMORY_PAGES * PAGE, &artifacts))?.1)
+        Ok(draft
+            .commit(NewSnapshot::new(
+                self.head.as_ref(),
+                sandtree_store::Memory::Pages(diff, MEMORY_PAGES * PAGE),
+                &artifacts,
+            ))?
+            .1)
     }
 
     fn grow_to(&mut self, length: u32) -> Result<()> {

@@ -4,11 +4,13 @@ mod config_file;
 mod error;
 pub mod limits;
 pub mod redact;
+mod step;
 mod tasks;
 mod time_scale;
 
 pub use config_file::{ConfigFile, read_files};
 pub use error::{Error, Reason, Result};
 pub use limits::StringMap;
+pub use step::{Step, ignore_missing};
 pub use tasks::{blocking, detached};
 pub use time_scale::TimeScale;

@@ -6,9 +6,10 @@ use std::{
 };
 
 use anyhow::Context;
-use sandtree_backend::{Size, SizeOptions};
+use sandtree_backend::{Size, SizeOptions, Uids};
 use sandtree_common::{Result, TimeScale, read_files};
-use sandtree_firecracker::{FirecrackerConfig, Release, Uids};
+use sandtree_container::ContainerConfig;
+use sandtree_firecracker::{FirecrackerConfig, Release};
 use sandtree_node::{
     AdmissionSettings, NetworkSettings, NodeConfig, QuotaSettings, host_memory, observe::AuditSettings,
 };
@@ -22,12 +23,22 @@ use crate::{
 
 const MAX_SPARE_JAILS: u32 = 256;
 
+/// What runs the sandboxes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    #[default]
+    Firecracker,
+    Container,
+}
+
 /// Everything that [`crate::serve`] needs.
 #[derive(Debug, Clone)]
 pub struct Config {
     /// Holds the store. Where it has no reflinks, the daemon keeps an XFS pool in it.
     pub data_dir: PathBuf,
-    /// Holds `firecracker`, `jailer`, `vmlinux`, `initramfs.cpio`, and the guests' `boot-args`.
+    pub backend: BackendKind,
+    /// Holds the backend's programs.
     pub runtime_dir: PathBuf,
     /// On these, root and the members of the group `sandtree` need no token.
     pub sockets: Vec<PathBuf>,
@@ -37,6 +48,8 @@ pub struct Config {
     pub token: String,
     /// Whether this is the emulated host, where every deadline is longer.
     pub emulated: bool,
+    /// Those of the machine around an emulated host, which sandboxes must not reach either.
+    pub outer_addresses: Vec<IpAddr>,
     pub settings: Settings,
 }
 
@@ -51,8 +64,10 @@ pub struct Settings {
     /// The most sandboxes, paused ones included.
     pub max_sandboxes: u32,
     pub audit: AuditSettings,
-    /// Each VM runs as a user and group of its own, out of the 65,536 ids from this one.
+    /// From this id on, each VM gets one user and group of its own, and each container 65,536.
     pub first_uid: u32,
+    /// Whether the container engine takes more than one tenant.
+    pub tenants_may_share_kernel: bool,
     /// The size of the XFS pool, where the data folder needs one. Its space is reserved at once.
     pub pool_gib: u32,
     /// Run a Firecracker release that Sandtree was not tested with.
@@ -79,8 +94,21 @@ impl Config {
         FirecrackerConfig { runtime_dir, time_scale, first_uid, spare_jails: spare_jails as usize, allow_untested }
     }
 
+    pub(crate) fn for_containers(&self) -> ContainerConfig {
+        let (runtime_dir, Settings { first_uid, spare_jails, .. }) = (self.runtime_dir.clone(), &self.settings);
+        ContainerConfig {
+            runtime_dir,
+            time_scale: self.time_scale(),
+            first_uid: *first_uid,
+            spares: *spare_jails as usize,
+        }
+    }
+
     pub(crate) fn for_node(&self) -> anyhow::Result<NodeConfig> {
-        let Settings { max_sandboxes, images, audit, network, quota, admission, .. } = self.settings.clone();
+        let Settings { max_sandboxes, images, audit, mut network, quota, admission, .. } = self.settings.clone();
+        // As for the host's own addresses, the operator can open one by listing it singly.
+        let outer = self.outer_addresses.iter().map(|&address| address.into());
+        network.deny_ranges.extend(outer.filter(|range| !network.allow_ranges.contains(range)));
         let (memory_mib, _) = host_memory()?;
         self.settings.check_memory(memory_mib)?;
         let (time_scale, default_size, image_cache_mib) =
@@ -90,6 +118,7 @@ impl Config {
             memory_mib,
             default_size,
             max_sandboxes,
+            tenants_may_share_kernel: self.settings.tenants_may_share_kernel,
             image_cache_mib,
             audit,
             network,
@@ -108,6 +137,7 @@ impl Default for Settings {
             max_sandboxes: 1000,
             audit: Default::default(),
             first_uid: 1_900_000_000,
+            tenants_may_share_kernel: false,
             pool_gib: 32,
             allow_untested_firecracker: false,
             spare_jails: 8,
@@ -132,7 +162,7 @@ impl Settings {
         settings.images.check()?;
         settings.network.check()?;
         settings.previews.check()?;
-        Uids::new(settings.first_uid)?;
+        Uids::new(settings.first_uid, 1)?;
         tls::acceptor(settings.tls.as_ref(), exposed)?;
         auth::jwt_verifier(settings.jwt.as_ref())?;
         Ok(settings)

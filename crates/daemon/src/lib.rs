@@ -1,4 +1,4 @@
-//! Sandtree's daemon, the only privileged part: a node on the Firecracker backend, and the API in front of it.
+//! Sandtree's daemon, the only privileged part: a node on one of the backends, and the API in front of it.
 //!
 //! ```text
 //! api (decode, call, encode) ─▶ auth (connections, TLS, tokens, JWTs), builds, previews ─▶ sandtree_node
@@ -19,16 +19,19 @@ use std::sync::Arc;
 
 use anyhow::Context;
 pub use auth::{BUILDER, ERASER, derived_token, tls::acceptor as tls_acceptor};
-pub use config::{Config, Settings};
+pub use config::{BackendKind, Config, Settings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sandtree_backend::Backend;
+use sandtree_container::Containers;
+pub use sandtree_container::Hierarchies;
 use sandtree_firecracker::Firecracker;
 use sandtree_node::Node;
 use sandtree_store::Store;
+pub use sandtree_store::pool::POOL_FILE;
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_rustls::TlsAcceptor;
 
-/// Serves until SIGTERM or SIGINT. VMs run on, and the next daemon adopts them.
+/// Serves until SIGTERM or SIGINT. Sandboxes run on, and the next daemon adopts them.
 pub fn serve(config: Config) -> anyhow::Result<()> {
     keep_freed_buffers();
     let runtime = tokio::runtime::Runtime::new()?;
@@ -57,8 +60,16 @@ async fn run(config: Config) -> anyhow::Result<()> {
     let failed = || format!("could not start in {}", config.data_dir.display());
     let open = || Store::open(&sandtree_store::pool::prepare(&config.data_dir, config.settings.pool_gib.into())?);
     let store = tokio::task::block_in_place(open).with_context(failed)?;
-    let backend = Arc::new(Firecracker::open(store.clone(), config.for_firecracker()).await.with_context(failed)?);
-    // However this function ends, dropping the sandboxes must not end their VMs.
+    let backend: Arc<dyn Backend> = match config.backend {
+        BackendKind::Firecracker => {
+            Arc::new(Firecracker::open(store.clone(), config.for_firecracker()).await.with_context(failed)?)
+        }
+        BackendKind::Container => {
+            let open = || Containers::open(store.clone(), &config.for_containers());
+            Arc::new(tokio::task::block_in_place(open).with_context(failed)?)
+        }
+    };
+    // However this function ends, dropping the sandboxes must not end their instances.
     let _detach = Detach(&*backend);
     let node = Node::open(config.for_node()?, store.clone(), backend.clone()).await.with_context(failed)?;
 

@@ -8,13 +8,10 @@ pub use firecracker_rs_sdk::models;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
-use sandtree_common::{Error, Result, TimeScale};
+use sandtree_common::{Error, Result, Step, TimeScale};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    error::{Step, timed_out},
-    jail::IoFolder,
-};
+use crate::{jail::IoFolder, timeout::timed_out};
 
 pub const SOCKET: &str = "api.sock";
 const MAX_REPLY_BYTES: usize = 64 << 10;

@@ -2,7 +2,7 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use sandtree_backend::{Capture, Committed, Describe, Verification};
+use sandtree_backend::{Capture, Committed, Describe, Runtime, Verification};
 use sandtree_common::Result;
 use sandtree_store::{Digest, Draft, NewSnapshot, PAGE_SIZE, Pin};
 
@@ -13,6 +13,7 @@ const STEP_BYTES: usize = 1 << 20;
 
 pub struct VmCapture {
     pub draft: Draft,
+    pub runtime: Runtime,
     pub files: SnapshotFiles,
     pub memory_bytes: u64,
     pub programs: [Digest; 2],
@@ -21,9 +22,14 @@ pub struct VmCapture {
 }
 
 impl Capture for VmCapture {
+    fn runtime(&self) -> Runtime {
+        self.runtime.clone()
+    }
+
     fn commit(self: Box<Self>, parent: Option<&Pin>, describe: Describe) -> Result<Committed> {
         let artifacts = [(sandtree_store::VM_STATE.into(), self.files.state)].into();
-        let mut new = NewSnapshot::new(parent, &self.files.memory, self.memory_bytes, &artifacts);
+        let mut new =
+            NewSnapshot::new(parent, sandtree_store::Memory::Pages(&self.files.memory, self.memory_bytes), &artifacts);
         describe(&mut new);
         new.blobs.extend(self.programs);
         let (_, snapshot, stats) = self.draft.commit(new)?;

@@ -1,5 +1,6 @@
 //! A VM's cgroup (version 2).
 
+use sandtree_common::ignore_missing;
 use std::{
     fs::{self, File, OpenOptions},
     io,
@@ -13,8 +14,6 @@ use nix::{
     unistd::Pid,
 };
 use sandtree_backend::{InstanceUsage, Size};
-
-use crate::error::ignore_missing;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 const CPU_PERIOD_MICROS: f64 = 100_000.0;

@@ -7,17 +7,16 @@ use std::{
 };
 
 use async_trait::async_trait;
-use sandtree_backend::{Capture, CrashCause, Dialer, Instance, InstanceRecord, InstanceSpec, Runtime, Size};
-use sandtree_common::{Error, Reason, Result, blocking};
+use sandtree_backend::{
+    Capture, CaptureOptions, CrashCause, Dialer, Instance, InstanceRecord, InstanceSpec, Lease, Runtime, Size,
+};
+use sandtree_common::{Error, Reason, Result, Step, blocking};
 use sandtree_net::{Attachment, Namespace};
 use sandtree_store::{Digest, Draft, Pin};
 use tokio::{io::AsyncRead, net::unix::pipe};
 use tracing::{Instrument, debug_span};
 
-use crate::{
-    capture::VmCapture, console, error::Step, jail, pager::PageSource, runtime::Programs, uids::Lease, vm::Vm,
-    vsock::VsockDialer,
-};
+use crate::{capture::VmCapture, console, jail, pager::PageSource, runtime::Programs, vm::Vm, vsock::VsockDialer};
 
 /// A snapshot's memory, for the pager.
 #[derive(Debug)]
@@ -119,7 +118,11 @@ impl Instance for MicroVm {
         self.vm.pause().await
     }
 
-    async fn capture(&mut self, mut draft: Draft, verify: bool) -> Result<Box<dyn Capture>> {
+    async fn capture(
+        &mut self,
+        mut draft: Draft,
+        CaptureOptions { verify, .. }: CaptureOptions,
+    ) -> Result<Box<dyn Capture>> {
         let (packets, disk) = (self.namespace.delivered_packets()?, self.vm.jails.open_disk(self.vm.id)?);
         let files = self.vm.write_snapshot(packets != self.packets_saved).instrument(debug_span!("write_diff")).await?;
         self.packets_saved = packets;
@@ -128,7 +131,8 @@ impl Instance for MicroVm {
         let draft =
             blocking(move || draft.clone_disk(&disk).map(|()| draft)).instrument(debug_span!("clone_disk")).await?;
         let (memory_bytes, programs) = (self.size.memory_bytes(), self.programs);
-        Ok(Box::new(VmCapture { draft, files, memory_bytes, programs, all_memory }))
+        let runtime = self.runtime.clone();
+        Ok(Box::new(VmCapture { draft, runtime, files, memory_bytes, programs, all_memory }))
     }
 
     async fn resume(&self) -> Result<()> {

@@ -6,6 +6,7 @@
 //! run/ID/io/                   the sockets and snapshot files; only the VM sees it mounted, as /io
 //! ```
 
+use sandtree_common::ignore_missing;
 use std::{
     fs::{self, File, OpenOptions},
     io,
@@ -20,8 +21,6 @@ use std::{
 };
 
 use tokio::net::UnixStream;
-
-use crate::error::ignore_missing;
 
 // A snapshot reopens its drives at their saved paths, so these never change.
 pub const IMAGE: &str = "image";

@@ -28,12 +28,11 @@ use nix::{
 };
 use parking_lot::Mutex;
 use sandtree_backend::{InstanceId, InstanceUsage};
-use sandtree_common::{Result, TimeScale};
+use sandtree_common::{Result, Step, TimeScale, ignore_missing};
 
 use crate::{
     api,
     cgroup::{self, Cgroup},
-    error::{Step, ignore_missing},
     jail::{self, DISK, MEMORY},
     release::Release,
 };
@@ -129,9 +128,7 @@ impl Jails {
     pub fn sweep(&self, running: &HashSet<InstanceId>, crashed: &HashSet<InstanceId>) {
         let folders = [self.jails.join(PROGRAM), self.run.clone(), self.cgroup.lock().clone()];
         let names = folders.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.file_name());
-        let found: HashSet<_> = names
-            .filter_map(|name| u64::from_str_radix(name.to_str()?.strip_prefix("vm-")?, 16).ok().map(InstanceId))
-            .collect();
+        let found: HashSet<_> = names.filter_map(|name| InstanceId::parse(name.to_str()?)).collect();
         for &id in found.difference(running) {
             if crashed.contains(&id) { self.remove_all_but_disk(id) } else { self.remove(id) }
         }

@@ -12,7 +12,6 @@ mod api;
 mod capture;
 mod cgroup;
 mod console;
-mod error;
 mod instance;
 mod jail;
 mod jails;
@@ -24,13 +23,13 @@ mod release;
 mod runtime;
 mod snapshot;
 mod start;
+mod timeout;
 mod uffd;
-mod uids;
+
 mod vm;
 mod vsock;
-mod x86;
 
 pub use release::Release;
 pub use start::{Firecracker, FirecrackerConfig};
-pub use uids::Uids;
+
 pub use vsock::handshake;

@@ -1,6 +1,7 @@
 //! Serves a restored VM's page faults, on a thread of its own: Firecracker touches guest memory while it
 //! answers API calls, so a pager that shared a thread with its caller would deadlock.
 
+use sandtree_store::PAGE_SIZE;
 use std::{
     fs,
     io::{self, IoSliceMut},
@@ -26,7 +27,6 @@ use crate::{
     process::Process,
     readahead::{self, CLUSTER_BYTES, ReadAhead},
     uffd::{Fault, Uffd},
-    x86::PAGE_BYTES,
 };
 
 pub const SOCKET: &str = "pager.sock";
@@ -227,7 +227,7 @@ impl Filler<'_> {
             self.buffer = vec![0; bytes];
         }
         let buffer = &mut self.buffer[..bytes];
-        self.pages.read_pages(position / PAGE_BYTES as u64, buffer)?;
+        self.pages.read_pages(position / PAGE_SIZE as u64, buffer)?;
         // Memory that was never used is about to be written.
         let protect = protect && buffer.iter().step_by(509).any(|&byte| byte != 0);
         let mut done = 0;
@@ -235,7 +235,7 @@ impl Filler<'_> {
             match self.uffd.copy(address.wrapping_add(done as u64), rest, protect) {
                 Ok(copied) => done += copied,
                 // Whatever brought this page in woke all who waited for it.
-                Err(Errno::EEXIST) => done += PAGE_BYTES,
+                Err(Errno::EEXIST) => done += PAGE_SIZE,
                 Err(error) => return Err(error.into()),
             }
         }

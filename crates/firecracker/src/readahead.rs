@@ -9,17 +9,17 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::x86::PAGE_BYTES;
+use sandtree_store::PAGE_SIZE;
 
 /// A fault brings in at least the aligned cluster around it. Guests touch neighbouring pages together, and a fault
 /// costs more than copying a cluster.
-pub const CLUSTER_BYTES: u64 = 16 * PAGE_BYTES as u64;
+pub const CLUSTER_BYTES: u64 = 16 * PAGE_SIZE as u64;
 /// The most clusters that one fault brings in.
 const MOST_AHEAD: usize = 32;
 /// A guest that has faulted on this many clusters in a row is reading through its memory.
 const SCAN_CLUSTERS: u64 = 2;
 /// What is brought in unasked saves no fault by being large, so the working set is made of smaller pieces.
-const PIECE_BYTES: u64 = 4 * PAGE_BYTES as u64;
+const PIECE_BYTES: u64 = 4 * PAGE_SIZE as u64;
 const WORKING_SET_PIECES: usize = 1024;
 /// A piece that is brought in unasked never faults, so nothing says whether it is still needed. Each restore
 /// therefore forgets one in this many. Those that are needed fault, and come back.

@@ -2,11 +2,11 @@
 
 use std::{fmt, path::Path, str::FromStr, time::Duration};
 
-use sandtree_common::{Error, Result, TimeScale};
+use sandtree_common::{Error, Result, Step, TimeScale};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
-use crate::error::{Step, timed_out};
+use crate::timeout::timed_out;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Release(u32, u32, u32);

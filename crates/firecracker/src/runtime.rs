@@ -3,12 +3,12 @@
 
 use std::{fs, path::PathBuf};
 
-use sandtree_backend::{Capabilities, Runtime};
+use sandtree_backend::{Capabilities, Features, Runtime, cpu_kind};
 use sandtree_common::{Error, Reason, Result, TimeScale, bail, blocking};
 use sandtree_store::{BlobPin, Digest, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::{release::Release, x86::cpu_kind};
+use crate::release::Release;
 
 const BACKEND: &str = "firecracker";
 
@@ -56,8 +56,9 @@ impl Installed {
         let parts = format!("{firecracker} {} {} {} {boot_args}", programs.cpu, kernel.digest(), initramfs.digest());
         let details = serde_json::from_value(serde_json::to_value(&programs)?)?;
         let (runtime, fingerprint) = (Runtime { backend: BACKEND.into(), details }, Digest::of(parts.as_bytes()).hex());
-        let capabilities =
-            Capabilities { runtime, version: release.to_string(), programs: vec![firecracker, jailer], fingerprint };
+        let features = Features { shares_kernel: false, saves_every_process: true, limits_buffered_writes: true };
+        let (version, programs_held) = (release.to_string(), vec![firecracker, jailer]);
+        let capabilities = Capabilities { runtime, version, programs: programs_held, fingerprint, features };
         Ok(Self { programs, capabilities, kernel, initramfs, boot_args, _pins: pins })
     }
 

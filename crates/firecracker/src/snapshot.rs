@@ -11,11 +11,10 @@ use std::{
 };
 
 use sandtree_backend::Size;
-use sandtree_common::Result;
+use sandtree_common::{Result, Step, ignore_missing};
 
 use crate::{
     api::models::{self, InstanceState, SnapshotCreateParams, SnapshotType, VmState},
-    error::{Step, ignore_missing},
     jail::{self, DIFF},
     vm::Vm,
 };

@@ -3,12 +3,9 @@
 use std::{
     collections::{HashSet, VecDeque},
     fs::File,
-    io,
     os::fd::AsFd,
-    path::{Path, PathBuf},
-    process::Stdio,
+    path::PathBuf,
     sync::Arc,
-    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -17,12 +14,12 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use sandtree_backend::{
     Backend, BootDisk, Capabilities, Instance, InstanceId, InstanceRecord, InstanceSpec, InstanceUsage, RestoreOptions,
-    Runtime,
+    Runtime, Uids, format_disk,
 };
 use sandtree_common::{Error, Result, TimeScale, bail, blocking};
 use sandtree_net::Namespace;
 use sandtree_store::{Pin, SnapshotId, Store};
-use tokio::{process::Command, time::timeout};
+
 use tracing::{Instrument, debug_span};
 
 use crate::{
@@ -30,11 +27,9 @@ use crate::{
     jails::{Jails, Launch},
     readahead::WorkingSet,
     runtime::{Installed, Programs},
-    uids::Uids,
     vm::{Boot, Memory, Vm},
 };
 
-const FORMAT_LIMIT: Duration = Duration::from_secs(60);
 const WORKING_SETS: usize = 256;
 
 #[derive(Debug, Clone)]
@@ -69,7 +64,7 @@ impl Firecracker {
         }
         let installed = Installed::new(store.clone(), config.runtime_dir.clone(), time_scale).await?;
         installed.programs.release.check(config.allow_untested)?;
-        let (uids, working_sets) = (Uids::new(config.first_uid)?, Cache::new(WORKING_SETS));
+        let (uids, working_sets) = (Uids::new(config.first_uid, 1)?, Cache::new(WORKING_SETS));
         Ok(Self { config, store, jails, installed, uids, spares: Mutex::default(), working_sets })
     }
 
@@ -121,21 +116,6 @@ impl Firecracker {
         jail.destroy(false).await;
         Err(error)
     }
-
-    async fn format_disk(&self, path: &Path, bytes: u64) -> Result<()> {
-        tokio::fs::File::create(path).await?.set_len(bytes).await?;
-        let mut mkfs = Command::new("mkfs.ext4");
-        // The file is one hole, so nothing needs zeroing. Package folders need many inodes.
-        mkfs.args(["-q", "-F", "-m", "0", "-b", "4096", "-I", "256", "-i", "8192", "-E", "lazy_journal_init=1"]);
-        let output = mkfs.arg(path).stdin(Stdio::null()).kill_on_drop(true).output();
-        let output = timeout(self.config.time_scale.scale(FORMAT_LIMIT), output);
-        let output = output.await.map_err(io::Error::from).flatten();
-        let output = output.map_err(|error| Error::from(error).context("could not run mkfs.ext4"))?;
-        if !output.status.success() {
-            return Err(Error::internal(String::from_utf8_lossy(&output.stderr).trim()).context("mkfs.ext4 failed"));
-        }
-        Ok(())
-    }
 }
 
 #[async_trait]
@@ -152,9 +132,9 @@ impl Backend for Firecracker {
         let (size, Installed { kernel, initramfs, boot_args, .. }) = (spec.size, &self.installed);
         let second_disk = matches!(disk, BootDisk::SnapshotAndEmpty(_));
         self.start(spec, &self.capabilities().runtime, async |MicroVm { vm, .. }, drive| {
-            let (path, bytes) = (vm.disk_path(), size.disk_bytes());
+            let (path, bytes, time_scale) = (vm.disk_path(), size.disk_bytes(), self.config.time_scale);
             match disk {
-                BootDisk::Empty => self.format_disk(&path, bytes).await?,
+                BootDisk::Empty => blocking(move || format_disk(&path, bytes, time_scale)).await?,
                 BootDisk::Snapshot(files) | BootDisk::SnapshotAndEmpty(files) => {
                     let files = files.clone();
                     // The guest agent grows the file system into the new space.
@@ -166,7 +146,8 @@ impl Backend for Firecracker {
                 }
             }
             if second_disk {
-                self.format_disk(&vm.second_disk_path(), bytes).await?;
+                let path = vm.second_disk_path();
+                blocking(move || format_disk(&path, bytes, time_scale)).await?;
             }
             vm.add_drives(drive, size).await?;
             let (kernel, initramfs, args) = (kernel.path(), initramfs.path(), boot_args.clone());

@@ -13,17 +13,17 @@ use std::{
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 use sandtree_backend::{InstanceId, InstanceRecord, Size};
-use sandtree_common::{Error, Result, blocking};
+use sandtree_common::{Error, Result, Step, blocking};
 
 use crate::{
     api::{self, Api, models},
-    error::{Step, timed_out},
     jail::{self, DIFF, DISK, IMAGE, IoFolder, MEMORY},
     jails::{Jails, Launch},
     pager::{self, PageSource},
     process::Process,
     readahead::{ReadAhead, WorkingSet},
     release::Release,
+    timeout::timed_out,
     vsock,
 };
 

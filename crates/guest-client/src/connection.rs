@@ -73,7 +73,7 @@ impl Connection {
 }
 
 async fn keep_connected(link: &Link, dialer: &dyn Dialer, handshake: Handshake, mut dialed: Option<Box<dyn Stream>>) {
-    let mut dial_now = dialed.is_some() || matches!(handshake, Handshake::Again);
+    let mut dial_now = dialed.is_some() || dialer.is_always_ready() || matches!(handshake, Handshake::Again);
     let identity = if let Handshake::New(identity) = handshake { Some(identity) } else { None };
     loop {
         if !dial_now {

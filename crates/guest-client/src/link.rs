@@ -229,17 +229,19 @@ impl Link {
     }
 
     /// Freezes the workload and syncs its files. The next connection thaws it.
-    /// Gives the commit of the first of `working_folders` that is in a git repository, or nothing.
-    pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> Result<String> {
+    /// The answer has the commit of the first of `working_folders` that is in a git repository, or nothing.
+    pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> Result<wire::Frozen> {
         self.set_running(false);
         let limit = self.time_scale.scale(FREEZE_LIMIT);
         let frozen = self.while_responsive(self.call(request::Body::Freeze(wire::Freeze { working_folders })));
         let late = |_| unresponsive(&format!("did not write its files to its disk within {} s", limit.as_secs()));
-        let response::Body::Frozen(wire::Frozen { git_commit }) = timeout(limit, frozen).await.map_err(late)?? else {
+        let response::Body::Frozen(wire::Frozen { git_commit, idle }) =
+            timeout(limit, frozen).await.map_err(late)??
+        else {
             return Err(unexpected());
         };
         let is_hash = [40, 64].contains(&git_commit.len()) && git_commit.bytes().all(|digit| digit.is_ascii_hexdigit());
-        Ok(if is_hash { git_commit.to_ascii_lowercase() } else { String::new() })
+        Ok(wire::Frozen { git_commit: if is_hash { git_commit.to_ascii_lowercase() } else { String::new() }, idle })
     }
 
     /// While it is set, those who wait on the guest fail with it.

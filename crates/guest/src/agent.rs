@@ -1,7 +1,7 @@
 //! What each request does. The effect comes at once, in order of arrival; only responses wait.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::BTreeMap,
     panic::AssertUnwindSafe,
     path::PathBuf,
@@ -36,6 +36,8 @@ pub struct GuestAgent {
     tasks: RefCell<BTreeMap<u64, Arc<Task>>>,
     /// Released tasks, for as long as they have processes that a Kill could be meant for.
     released: RefCell<BTreeMap<u64, Weak<Task>>>,
+    /// Set from an answer that the guest is idle until the next connection. No request may be taken meanwhile.
+    pub is_idle: Cell<bool>,
 }
 
 impl GuestAgent {
@@ -46,16 +48,17 @@ impl GuestAgent {
         let commands = Rc::new(Commands::new(etc.clone(), system.clone())?);
         let files = Rc::new(Files::new(etc, system.as_ref().map(|system| system.overlay.clone())));
         let ports = Rc::new(Ports::new());
-        Ok(Self { system, commands, files, ports, tasks: RefCell::default(), released: RefCell::default() })
+        let (tasks, released, is_idle) = Default::default();
+        Ok(Self { system, commands, files, ports, tasks, released, is_idle })
     }
 
-    pub fn handle(&self, request: Option<request::Body>) -> PendingResponse {
+    pub fn handle(self: &Rc<Self>, request: Option<request::Body>) -> PendingResponse {
         std::panic::catch_unwind(AssertUnwindSafe(|| self.apply(request)))
             .unwrap_or_else(|_| Err(panicked()))
             .unwrap_or_else(|failure| std::future::ready(Err(failure)).boxed_local())
     }
 
-    fn apply(&self, request: Option<request::Body>) -> Result<PendingResponse> {
+    fn apply(self: &Rc<Self>, request: Option<request::Body>) -> Result<PendingResponse> {
         match request.ok_or_else(|| invalid("this sandbox's agent is too old to know the request"))? {
             request::Body::Hello(hello) => self.hello(&hello),
             request::Body::Freeze(freeze) => self.freeze(freeze),
@@ -112,12 +115,21 @@ impl GuestAgent {
         ready(Body::Welcome(Welcome { version: VERSION, tasks: self.tasks.borrow().iter().map(describe).collect() }))
     }
 
-    fn freeze(&self, freeze: wire::Freeze) -> Result<PendingResponse> {
+    fn freeze(self: &Rc<Self>, freeze: wire::Freeze) -> Result<PendingResponse> {
         self.commands.set_frozen(true);
         let Some(system) = self.system.clone() else { return ready(Body::Frozen(wire::Frozen::default())) };
-        // Here and not in the future, which could run after a later Hello.
-        system.workload.set_frozen(true)?;
-        Ok(async move { system.finish_freeze(freeze.working_folders).await.map(Body::Frozen) }.boxed_local())
+
+        let agent = self.clone();
+        Ok(async move {
+            // A later Hello may have come first.
+            if agent.commands.finish_starting().await {
+                system.workload.set_frozen(true)?;
+            }
+            let frozen = system.finish_freeze(freeze.working_folders).await?;
+            agent.is_idle.set(agent.tasks.borrow().is_empty() && system.has_only_files());
+            Ok(Body::Frozen(wire::Frozen { idle: agent.is_idle.get(), ..frozen }))
+        }
+        .boxed_local())
     }
 
     fn sync(&self) -> Result<PendingResponse> {

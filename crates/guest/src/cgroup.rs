@@ -1,11 +1,14 @@
-//! The `workload` cgroup, and one below it for each run of a command. The agent stays in the root cgroup.
+//! The `workload` cgroup, and one below it for each run of a command. The agent stays outside them.
+//!
+//! In a container the host has made the first, and has limited it. If the host's controllers are on cgroup v1, a command's
+//! cgroup only groups its processes, and all commands share the workload's v1 cgroups.
 
 use std::{
     cell::Cell,
     fs::{self, File},
     io,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
         unix::fs::FileExt,
     },
     path::Path,
@@ -13,6 +16,7 @@ use std::{
 };
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use sandtree_proto::guest::v1::container;
 use tokio::io::Interest;
 
 use crate::{
@@ -20,6 +24,7 @@ use crate::{
     sys::{Context, field, register},
 };
 
+pub const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: &str = "+cpu +memory +pids";
 /// Each of the agent's threads weighs 100.
 const WORKLOAD_CPU_WEIGHT: &str = "50";
@@ -32,12 +37,17 @@ pub struct Workload {
     folder: Rc<OwnedFd>,
     freeze: File,
     events: File,
-    frozen: Cell<bool>,
+
     /// As many processes as the guest's kernel allows.
     max_pids: u64,
     /// How many of them the workload may have.
     pids: Cell<u64>,
-    command_pids: String,
+    /// The files to set in each command's cgroup, and their values.
+    command_limits: Vec<(&'static str, String)>,
+    /// A process joins the v1 cgroups by writing `0` to each of these.
+    v1_tasks: Vec<File>,
+    /// It counts the kills in the v1 memory cgroup.
+    v1_oom_control: Option<Rc<File>>,
     next_number: Cell<u64>,
 }
 
@@ -60,18 +70,38 @@ impl Workload {
         write("workload/memory.max", &(memory - reserved_memory).to_string())?;
         write("workload/pids.max", &pids.to_string())?;
         write("workload/cpu.weight", WORKLOAD_CPU_WEIGHT)?;
-        let folder = rustix::fs::open(&path, FOLDER, Mode::empty()).context("open the workload's cgroup")?;
+        // One command's fork bomb leaves process ids for the others.
+        let command_limits = vec![("pids.max", (pids / 3).to_string())];
+        Ok(Self { max_pids: pids, pids: Cell::new(pids), command_limits, ..Self::open(&path)? })
+    }
+
+    /// A container's.
+    pub fn delegated() -> io::Result<Self> {
+        let root = Path::new(ROOT);
+        if let Ok(memory) = fs::read_to_string(root.join("memory.max")) {
+            // Runtimes size their heaps by the limit of their own cgroup.
+            let command_limits = vec![("memory.max", memory), ("pids.max", (container::MAX_PROCESSES / 3).to_string())];
+            return Ok(Self { command_limits, ..Self::open(root)? });
+        }
+        let tasks = |name| File::options().write(true).open(root.join(name).join("tasks")).context(name);
         Ok(Self {
-            freeze: open(&folder, "cgroup.freeze", OFlags::WRONLY).context("open cgroup.freeze")?,
-            events: open(&folder, "cgroup.events", OFlags::RDONLY).context("open cgroup.events")?,
-            folder: Rc::new(folder),
-            frozen: Cell::new(false),
-            max_pids: pids,
-            pids: Cell::new(pids),
-            // One command's fork bomb leaves process ids for the others.
-            command_pids: (pids / 3).to_string(),
-            next_number: Cell::new(0),
+            v1_tasks: vec![tasks("memory")?, tasks("pids")?],
+            v1_oom_control: Some(Rc::new(File::open(root.join("memory/memory.oom_control"))?)),
+            ..Self::open(&root.join("unified"))?
         })
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        let folder = rustix::fs::open(path, FOLDER, Mode::empty()).context("open the workload's cgroup")?;
+        let freeze = open(&folder, "cgroup.freeze", OFlags::WRONLY).context("open cgroup.freeze")?;
+        let events = open(&folder, "cgroup.events", OFlags::RDONLY).context("open cgroup.events")?;
+        let (max_pids, pids, command_limits, v1_tasks, v1_oom_control, next_number) = Default::default();
+        let folder = Rc::new(folder);
+        Ok(Self { folder, freeze, events, max_pids, pids, command_limits, v1_tasks, v1_oom_control, next_number })
+    }
+
+    pub fn v1_tasks(&self) -> Vec<RawFd> {
+        self.v1_tasks.iter().map(File::as_raw_fd).collect()
     }
 
     /// Zero is no limit of the sandbox's own. Processes that are there already live on.
@@ -85,12 +115,8 @@ impl Workload {
     }
 
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
-        if self.frozen.get() != frozen {
-            let written = self.freeze.write_at(if frozen { b"1" } else { b"0" }, 0);
-            written.map_err(|error| os_failure(Reason::Internal, "freeze or thaw the workload", error))?;
-            self.frozen.set(frozen);
-        }
-        Ok(())
+        let written = self.freeze.write_at(if frozen { b"1" } else { b"0" }, 0);
+        written.map(drop).map_err(|error| os_failure(Reason::Internal, "freeze or thaw the workload", error))
     }
 
     /// Waits until every process has stopped.
@@ -108,8 +134,11 @@ impl Workload {
         let folder = rustix::fs::openat(&self.folder, &name, FOLDER, Mode::empty()).inspect_err(|_| {
             let _ = rustix::fs::unlinkat(&self.folder, &name, AtFlags::REMOVEDIR);
         })?;
-        let cgroup = Cgroup { parent: self.folder.clone(), name, folder };
-        open(&cgroup.folder, "pids.max", OFlags::WRONLY)?.write_at(self.command_pids.as_bytes(), 0)?;
+        let v1_kills = self.v1_oom_control.clone().map(|file| (oom_kills(&file), file));
+        let cgroup = Cgroup { parent: self.folder.clone(), name, folder, v1_kills };
+        for (file, value) in &self.command_limits {
+            open(&cgroup.folder, file, OFlags::WRONLY)?.write_at(value.as_bytes(), 0)?;
+        }
         Ok(cgroup)
     }
 }
@@ -119,12 +148,14 @@ pub struct Cgroup {
     parent: Rc<OwnedFd>,
     name: String,
     folder: OwnedFd,
+    /// How many the file counted when this was made.
+    v1_kills: Option<(u64, Rc<File>)>,
 }
 
 #[derive(Default)]
 pub struct CgroupUsage {
     pub cpu_micros: u64,
-    pub peak_memory_bytes: u64,
+    pub peak_memory_bytes: Option<u64>,
     pub oom_killed: bool,
 }
 
@@ -141,14 +172,23 @@ impl Cgroup {
         wait_for_event(&self.folder, "populated", 0).await
     }
 
-    pub fn usage(&self) -> CgroupUsage {
-        let text = |name| open(&self.folder, name, OFlags::RDONLY).and_then(|file| read(&file)).unwrap_or_default();
+    /// Cgroup v1 doesn't say whose process it has killed, so it is taken for this command's if that has `failed`.
+    pub fn usage(&self, failed: bool) -> CgroupUsage {
+        let open = |name| open(&self.folder, name, OFlags::RDONLY);
+        let text = |name| open(name).and_then(|file| read(&file)).unwrap_or_default();
         CgroupUsage {
             cpu_micros: field(&text("cpu.stat"), "usage_usec").unwrap_or(0),
-            peak_memory_bytes: text("memory.peak").trim().parse().unwrap_or(0),
-            oom_killed: field(&text("memory.events"), "oom_kill").is_some_and(|kills| kills > 0),
+            peak_memory_bytes: text("memory.peak").trim().parse().ok(),
+            oom_killed: match &self.v1_kills {
+                Some((before, file)) => failed && oom_kills(file) > *before,
+                None => open("memory.events").is_ok_and(|file| oom_kills(&file) > 0),
+            },
         }
     }
+}
+
+fn oom_kills(file: &File) -> u64 {
+    field(&read(file).unwrap_or_default(), "oom_kill").unwrap_or(0)
 }
 
 impl Drop for Cgroup {

@@ -1,4 +1,5 @@
-//! PID 1 of a Sandtree guest, and the agent that serves `proto/sandtree/guest/v1/agent.proto` over vsock.
+//! PID 1 of a Sandtree guest, and the agent that serves `proto/sandtree/guest/v1/agent.proto`, in a VM or in
+//! a container.
 //!
 //! This crate owns everything inside a guest: the root overlay, cgroups, commands, file calls and ports. It knows
 //! nothing of sandboxes, snapshots or clients; a snapshot is only a freeze and a lost connection.
@@ -17,6 +18,7 @@ mod agent;
 mod boot;
 mod cgroup;
 mod command;
+mod dumpable;
 mod failure;
 mod files;
 mod frame;
@@ -33,26 +35,38 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod trust_store;
+mod unix;
 mod users;
 mod vsock;
 
 use std::{convert::Infallible, io, path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
 
+use sandtree_proto::guest::v1::container;
+
 use crate::{agent::GuestAgent, failure::log, link::Transport, system::GuestSystem};
 
-/// The guest's `/init`. It returns only if it is not PID 1, or if it could not even end the VM.
+/// A VM's `/init`, or a container's first process. It returns only if it can't serve.
 pub fn main() -> ExitCode {
-    // A container's first process is PID 1 too, but doesn't run from an initramfs.
-    if std::process::id() != 1 || !boot::in_initramfs() {
+    let mode = std::env::args().nth(1).filter(|mode| [container::BOOT, container::RESUME].contains(&mode.as_str()));
+    // The first process of somebody else's container is PID 1 too.
+    if std::process::id() != 1 || mode.is_none() && !boot::in_initramfs() {
         log("this program runs only as PID 1 of a Sandtree guest");
         return ExitCode::FAILURE;
     }
     keep_freed_buffers();
-    match std::panic::catch_unwind(|| serve("/etc".into(), Some(boot::boot()?), vsock::Vsock)) {
+    let run = || match &mode {
+        Some(mode) => {
+            serve("/etc".into(), Some(boot::container::start(mode == container::BOOT)?), unix::AbstractSocket)
+        }
+        None => serve("/etc".into(), Some(boot::boot()?), vsock::Vsock),
+    };
+    match std::panic::catch_unwind(run) {
         Ok(Err(error)) => log(format_args!("can't boot: {error}")),
         Err(_) => log("the agent panicked"),
     }
-    boot::halt();
+    if mode.is_none() {
+        boot::halt();
+    }
     ExitCode::FAILURE
 }
 

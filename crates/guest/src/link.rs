@@ -91,6 +91,7 @@ async fn serve_connection(agent: Rc<GuestAgent>, socket: OwnedFd) -> io::Result<
     let socket = UnixStream::from_std(socket.into())?;
     let (mut incoming, mut outgoing) = (BytesMut::new(), BytesMut::new());
     let mut responses = FuturesUnordered::new();
+    agent.is_idle.set(false);
     loop {
         // vsock reports a snapshot's reset as an error alone: the socket does not become readable.
         let mut interest = Interest::READABLE | Interest::ERROR;
@@ -115,7 +116,9 @@ async fn serve_connection(agent: Rc<GuestAgent>, socket: OwnedFd) -> io::Result<
         if unless_blocked(socket.try_read_buf(&mut incoming))? == Some(0) {
             return Ok(());
         }
-        while let Some(Request { id, body }) = take_frame(&mut incoming)? {
+        while !agent.is_idle.get()
+            && let Some(Request { id, body }) = take_frame(&mut incoming)?
+        {
             let respond = move |body: Result<_, _>| Response { id, body: Some(body.unwrap_or_else(Body::Failure)) };
             responses.push(agent.handle(body).map(respond));
             let_woken_tasks_run().await;

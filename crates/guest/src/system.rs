@@ -1,6 +1,12 @@
 //! What the agent does to the guest as a whole: setting its identity, and quiescing it for a snapshot.
 
-use std::{fs::File, io, os::fd::AsRawFd, sync::Arc, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+    sync::Arc,
+    time::Duration,
+};
 
 use nix::{sys::time::TimeSpec, time::ClockId};
 use rustix::fs::{Mode, OFlags, openat};
@@ -13,7 +19,7 @@ use crate::{
     hostname::HostnameFiles,
     network,
     overlay::Overlay,
-    sys::check,
+    sys::{check, pids},
     trust_store::TrustStore,
 };
 
@@ -29,35 +35,64 @@ pub struct GuestSystem {
     pub overlay: Arc<Overlay>,
     pub hostname_files: HostnameFiles,
     pub trust_store: TrustStore,
-    pub random: File,
+    pub isolation: Isolation,
+}
+
+pub enum Isolation {
+    Vm {
+        random: File,
+    },
+    /// The clock and the random numbers are the host's, and the host sets the name and the limits.
+    Container,
 }
 
 impl GuestSystem {
     pub fn set_identity(&self, identity: &Identity) -> Result<()> {
-        let failed = |what, error: io::Error| os_failure(Reason::Internal, what, error);
         let name = &identity.host_name;
         if name.len() > 64 || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
             return Err(invalid(format!("{name:?} is not a host name")));
         }
+        if let Isolation::Vm { random } = &self.isolation {
+            self.set_up_kernel(identity, random)?;
+        }
+        if !name.is_empty() {
+            self.hostname_files.set(name);
+        }
+        self.trust_store.set(&identity.trusted_certificate);
+        Ok(())
+    }
+
+    fn set_up_kernel(&self, identity: &Identity, random: &File) -> Result<()> {
+        let failed = |what, error: io::Error| os_failure(Reason::Internal, what, error);
         if let Some(now) = &identity.now {
             let set = nix::time::clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::new(now.seconds, now.nanos.into()));
             set.map_err(|errno| failed("set the clock", errno.into()))?;
         }
         if !identity.entropy.is_empty() {
-            self.reseed(&identity.entropy).map_err(|error| failed("reseed the kernel's generator", error))?;
+            Self::reseed(random, &identity.entropy).map_err(|error| failed("reseed the kernel's generator", error))?;
         }
-        if !name.is_empty() {
-            nix::unistd::sethostname(name).map_err(|errno| failed("set the host name", errno.into()))?;
-            self.hostname_files.set(name);
+        if !identity.host_name.is_empty() {
+            nix::unistd::sethostname(&identity.host_name).map_err(|errno| failed("set the host name", errno.into()))?;
         }
-        self.trust_store.set(&identity.trusted_certificate);
         if let Err(error) = network::abort_stale_connections() {
             log(format_args!("abort the snapshot's outside connections: {error}"));
         }
         self.workload.limit_processes(identity.max_processes).map_err(|error| failed("limit the processes", error))
     }
 
-    fn reseed(&self, entropy: &[u8]) -> io::Result<()> {
+    /// Whether this is a container whose state is all in files: it has no other process, and no IPC object.
+    pub fn has_only_files(&self) -> bool {
+        let lists_nothing = |kind| match fs::read_to_string(format!("/proc/sysvipc/{kind}")) {
+            Ok(table) => table.lines().count() <= 1,
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        };
+        matches!(self.isolation, Isolation::Container)
+            && pids().is_ok_and(|mut pids| pids.all(|pid| pid == 1))
+            && ["shm", "sem", "msg"].into_iter().all(lists_nothing)
+            && fs::read_dir("/dev/mqueue").is_ok_and(|mut queues| queues.next().is_none())
+    }
+
+    fn reseed(random: &File, entropy: &[u8]) -> io::Result<()> {
         #[repr(C)]
         struct PoolInfo {
             bits: u32,
@@ -69,10 +104,10 @@ impl GuestSystem {
             let mut info = PoolInfo { bits: length * 8, length, bytes: [0; MAX_ENTROPY_BYTES] };
             info.bytes[..part.len()].copy_from_slice(part);
             // SAFETY: `info` is laid out as `struct rand_pool_info`, and holds `length` bytes.
-            check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+            check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
         }
         // SAFETY: this request takes no argument.
-        check(unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
+        check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
     }
 
     /// A failure shows again in [`Self::finish_freeze`].
@@ -101,6 +136,6 @@ impl GuestSystem {
             Err(rustix::io::Errno::NOSPC) => log("the disk was too full for some writes"),
             Err(errno) => return Err(os_failure(Reason::FileError, "sync the disk", errno)),
         }
-        Ok(Frozen { git_commit: commit.unwrap_or_default() })
+        Ok(Frozen { git_commit: commit.unwrap_or_default(), idle: false })
     }
 }

@@ -35,6 +35,8 @@ const BUNDLES: [&str; 5] = [
 ];
 /// For programs that bring roots of their own: OpenSSL builds and httpx, requests, and pip.
 const BUNDLE_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+/// In memory. It tells an agent that takes this one's place in a container what is installed already.
+const INSTALLED: &str = "/dev/.sandtree/certificate";
 const MAX_BUNDLE_BYTES: u64 = 8 << 20;
 
 pub struct TrustStore {
@@ -45,7 +47,8 @@ pub struct TrustStore {
 
 impl TrustStore {
     pub fn new(root: PathBuf) -> Self {
-        Self { root, installed: RefCell::default(), bundle: Cell::default() }
+        let installed = read(&root.join(&INSTALLED[1..])).ok().and_then(|text| String::from_utf8(text).ok());
+        Self { root, installed: RefCell::new(installed.unwrap_or_default()), bundle: Cell::default() }
     }
 
     /// Best effort: on a full disk the sandbox must still start, and its next restore tries again.
@@ -54,7 +57,11 @@ impl TrustStore {
             return;
         }
         match self.install(&format!("{}\n", certificate.trim_end())) {
-            Ok(()) => certificate.clone_into(&mut self.installed.borrow_mut()),
+            Ok(()) => {
+                certificate.clone_into(&mut self.installed.borrow_mut());
+                // Without it, the next agent only installs the certificate again.
+                let _ = rewrite(&self.path(INSTALLED), b"", certificate.as_bytes());
+            }
             Err(error) => log(format_args!("trust the daemon's certificate: {error}")),
         }
     }

@@ -23,13 +23,15 @@ use crate::{
 pub const DEFAULT_PORT: u16 = 7420;
 /// The supervisor's log, for [`Home::log_file`].
 pub const SUPERVISOR_LOG: &str = "keeper";
+const CONTAINER_MARK: &str = "container-engine";
 /// `sun_path` holds 108 bytes, with the NUL.
 const MAX_SOCKET_PATH: usize = 107;
 
-/// Where the daemon runs: on this machine, or in an emulated host.
+/// How sandboxes run: as VMs on this machine's KVM, as containers on its kernel, or as VMs in an emulated host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
     Native,
+    Container,
     Emulated,
 }
 
@@ -37,6 +39,7 @@ impl fmt::Display for Engine {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(match self {
             Self::Native => "native",
+            Self::Container => "container",
             Self::Emulated => "emulated",
         })
     }
@@ -45,7 +48,7 @@ impl fmt::Display for Engine {
 /// The processes that have a pid file in the home.
 #[derive(Debug, Clone, Copy)]
 pub enum HostProcess {
-    /// Only a native one.
+    /// Not one in an emulated host.
     Daemon,
     NativeSupervisor,
     Qemu,
@@ -112,7 +115,17 @@ impl Home {
         self.root.join("config.toml")
     }
 
-    /// The native engine's state.
+    /// The engine that last ran on [`Self::data_dir`], or is to. Release 0.1 had only the native one, and no such file.
+    pub fn local_engine(&self) -> Engine {
+        if self.root.join(CONTAINER_MARK).exists() { Engine::Container } else { Engine::Native }
+    }
+
+    pub fn set_local_engine(&self, engine: Engine) -> Result<()> {
+        let mark = self.root.join(CONTAINER_MARK);
+        if engine == Engine::Container { write_private(&mark, b"") } else { Ok(remove_if_present(&mark)?) }
+    }
+
+    /// The state of the native and the container engine.
     pub fn data_dir(&self) -> PathBuf {
         self.root.join("data")
     }
@@ -185,7 +198,7 @@ impl Home {
         if any_alive([Qemu, EmulatedSupervisor]) {
             Some(Engine::Emulated)
         } else {
-            any_alive([Daemon, NativeSupervisor]).then_some(Engine::Native)
+            any_alive([Daemon, NativeSupervisor]).then(|| self.local_engine())
         }
     }
 

@@ -4,9 +4,9 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 
-use crate::{Cache, Debian, Recipe, Report, Sources, firecracker};
+use crate::{Cache, ContainerTools, Debian, Recipe, Report, Sources, firecracker};
 
-/// Makes the new folder `bundle` from the kernel, the recipes' images, and the Firecracker in `firecracker_dir`.
+/// Makes the new folder `bundle` from the kernel, crun and CRIU, the recipes' images, and the Firecracker in `firecracker_dir`.
 pub fn write(
     bundle: &Path,
     firecracker_dir: &Path,
@@ -17,6 +17,7 @@ pub fn write(
 ) -> Result<()> {
     fs::create_dir(bundle).with_context(|| format!("can't make the folder {}", bundle.display()))?;
     let mut entries = vec![Debian::fetch(cache, report)?.folder().to_owned()];
+    entries.push(ContainerTools::fetch(cache, sources, report)?.folder().to_owned());
     for recipe in recipes {
         let parts = recipe.build(None, cache, sources, report)?;
         entries.extend(parts.iter().filter_map(|part| Some(part.path.parent()?.to_owned())));

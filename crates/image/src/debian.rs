@@ -14,7 +14,7 @@ const PACKAGES: &str = include_str!("../../../kernels/packages");
 const GUEST_MODULES: &str = include_str!("../../../kernels/guest-modules");
 const HOST_MODULES: &str = include_str!("../../../kernels/host-modules");
 /// Dynamically linked, and in /usr/sbin.
-const PROGRAMS: &str = "mkfs.ext4 mkfs.xfs xfs_growfs";
+const PROGRAMS: &str = "e2fsck mkfs.ext4 mkfs.xfs resize2fs xfs_growfs";
 const ENTRY: &str = "kernel";
 const LOADER: &str = "lib/ld.so";
 

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 
-use crate::{Quiet, Report, tool};
+use crate::{Quiet, Report, Sources, tool};
 
 const DEADLINE: Duration = Duration::from_secs(3600);
 /// Makes each of mmdebstrap's sources trust our keys, and only those.
@@ -25,6 +25,8 @@ pub struct Distribution {
     pub(crate) suite: &'static str,
     components: &'static str,
     keys: &'static str,
+    /// Whether the date after which the archive's signed index no longer counts is heeded.
+    index_expires: bool,
 }
 
 impl Distribution {
@@ -34,6 +36,7 @@ impl Distribution {
         suite: "noble",
         components: "main,universe",
         keys: include_str!("../keys/ubuntu.asc"),
+        index_expires: true,
     };
     pub const DEBIAN: Self = Self {
         title: "Debian 13",
@@ -41,9 +44,15 @@ impl Distribution {
         suite: "trixie",
         components: "main",
         keys: include_str!("../keys/debian.asc"),
+        index_expires: true,
     };
     /// In order of preference.
     pub const ALL: [Self; 2] = [Self::UBUNTU, Self::DEBIAN];
+
+    /// It has a CRIU that Debian 13 lacks. Its index lasts a week, and a package cache may hold an older one.
+    pub(crate) fn debian_14(sources: Sources) -> Self {
+        Self { title: "Debian 14", suite: "forky", index_expires: sources == Sources::Upstream, ..Self::DEBIAN }
+    }
 
     /// Fails unless mmdebstrap can download and verify a package.
     pub fn check_archive(self) -> Result<()> {
@@ -76,6 +85,7 @@ impl Distribution {
         command.args(["--architectures=amd64", "--skip=check/signed-by", TRUST_OUR_KEYS]);
         command.args([r#"--aptopt=Acquire::Retries "3""#, r#"--aptopt=Acquire::http::Timeout "20""#]);
         command.args([format!("--components={}", self.components), format!("--include={}", packages.join(","))]);
+        command.args((!self.index_expires).then_some(r#"--aptopt=Acquire::Check-Valid-Until "false""#));
         command.env("SANDTREE_KEYS", keys.path()).stdin(Stdio::null()).current_dir("/");
         configure(&mut command);
         command.arg(self.suite).arg(target);

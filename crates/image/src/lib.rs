@@ -1,10 +1,11 @@
-//! Fetches and builds what VMs are made of: Firecracker, the kernel, the initramfs and images.
+//! Fetches and builds what sandboxes are made of: Firecracker, the kernel and the initramfs; crun and CRIU; and images.
 //!
 //! Everything here runs outside the daemon, needs no root, and keeps its results in a [`Cache`] that several homes
 //! share. It knows nothing of homes, sandboxes or the daemon's protocol.
 
 pub mod bundle;
 mod cache;
+mod container;
 pub mod cpio;
 mod debian;
 mod distribution;
@@ -22,6 +23,7 @@ mod squash;
 pub mod tool;
 
 pub use cache::{Cache, sha256};
+pub use container::ContainerTools;
 pub use debian::Debian;
 pub use distribution::Distribution;
 pub use import::{Image, import};

@@ -1,4 +1,4 @@
-//! The files that the daemon starts VMs from.
+//! The files that the daemon starts sandboxes from.
 
 use std::{
     fs,
@@ -9,14 +9,14 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{Debian, cpio::Archive, elf, kernel, words};
+use crate::{ContainerTools, Debian, container, cpio::Archive, elf, kernel, words};
 
 const ARGS: &str = include_str!("../../../kernels/guest-args");
 const EMULATED_ARGS: &str = include_str!("../../../kernels/guest-args-emulated");
 
 /// The contents of the daemon's runtime folder.
 pub struct Runtime {
-    files: [(&'static str, u32, Vec<u8>); 5],
+    files: Vec<(&'static str, u32, Vec<u8>)>,
 }
 
 impl Runtime {
@@ -42,7 +42,7 @@ impl Runtime {
                 read(debian.vmlinux())?
             }
         };
-        let files = [
+        let files = vec![
             ("firecracker", 0o755, read(firecracker_dir.join("firecracker"))?),
             ("jailer", 0o755, read(firecracker_dir.join("jailer"))?),
             ("vmlinux", 0o644, vmlinux),
@@ -50,6 +50,12 @@ impl Runtime {
             ("boot-args", 0o644, boot_args(emulated).into()),
         ];
         Ok(Self { files })
+    }
+
+    pub fn for_containers(tools: &ContainerTools, agent: &Path) -> Result<Self> {
+        let archive = fs::read(tools.archive()).with_context(|| format!("can't read {}", tools.archive().display()))?;
+        let agent = container::agent_archive(agent)?;
+        Ok(Self { files: vec![("container-tools.tar", 0o644, archive), ("container-agent.tar", 0o644, agent)] })
     }
 
     /// Replaces each file by renaming, so that a VM that still has the old one is not disturbed.

@@ -41,7 +41,7 @@ pub fn wait_until_ready(home: &Home, engine: Engine) -> Result<()> {
     loop {
         let restarts = match engine {
             Engine::Emulated => emulated::ping(home)?,
-            Engine::Native => native::restarts(home),
+            Engine::Native | Engine::Container => native::restarts(home),
         };
         if block_on(is_ready(home))? {
             return Ok(());

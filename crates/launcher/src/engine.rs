@@ -1,26 +1,27 @@
-//! Chooses between this machine's KVM and the emulated host, and gathers what the choice needs.
+//! Chooses between this machine's KVM, containers on its kernel, and the emulated host.
 
-use std::{env, fs, path::PathBuf};
+use std::{env, fs, path::Path};
 
-use anyhow::{Context, Result, bail, ensure};
-use procfs::{CpuInfo, Current};
+use anyhow::{Result, bail, ensure};
+use procfs::{CpuInfo, Current, KernelVersion};
+use sandtree_daemon::Hierarchies;
 use sandtree_home::{Engine, Home};
-use sandtree_image::{Cache, Debian, Report, Runtime, Sources, firecracker, tool::Tool};
+use sandtree_image::tool::Tool;
 
-use crate::{
-    config::{EngineChoice, HostSettings},
-    trial,
-};
+use crate::config::{EngineChoice, HostSettings};
 
 pub const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
 const NO_VIRTUALISATION: &str = "the CPU shows no hardware virtualisation (no vmx or svm in /proc/cpuinfo)";
+const ASKED_FOR: &str = "it was asked for";
 
 /// What can be known without booting anything.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Conditions {
     pub choice: EngineChoice,
     pub cpu_virtualises: bool,
     pub has_kvm: bool,
+    /// Why not even root could run containers here.
+    pub container_obstacle: Option<String>,
     pub root: bool,
     /// The engine whose state the home holds already.
     pub stored_by: Option<Engine>,
@@ -28,139 +29,105 @@ pub struct Conditions {
 
 impl Conditions {
     pub fn gather(home: &Home, choice: EngineChoice) -> Self {
-        let native_state = home.data_dir().exists().then_some(Engine::Native);
+        let local = Some(home.local_engine()).filter(|&engine| engine == Engine::Container || home.data_dir().exists());
         Self {
             choice,
             cpu_virtualises: CpuInfo::current().is_ok_and(|cpus| cpu_virtualises(&cpus)),
             has_kvm: fs::exists("/dev/kvm").unwrap_or(false),
+            container_obstacle: container_obstacle(),
             root: nix::unistd::geteuid().is_root(),
-            stored_by: native_state.or(home.state_disk().exists().then_some(Engine::Emulated)),
+            stored_by: local.or(home.state_disk().exists().then_some(Engine::Emulated)),
         }
     }
 
-    /// Why the emulated host is to be used, or `None` if a native trial is next.
-    pub fn reason_to_emulate(self) -> Result<Option<String>> {
-        ensure!(env::consts::ARCH == "x86_64", "Sandtree runs VMs only on x86-64");
-        let obstacle = match self {
-            Self { choice: EngineChoice::Emulated, .. } => return Ok(Some("config.toml asks for it".into())),
-            Self { cpu_virtualises: false, .. } => NO_VIRTUALISATION.into(),
-            Self { choice: EngineChoice::Auto, stored_by: Some(Engine::Emulated), .. } => {
-                "this home's state is in the emulated host; use a new home for the native engine".into()
+    /// The engine, and what completes "because". The native one has yet to boot a trial guest.
+    pub fn choose(&self) -> Result<(Engine, String)> {
+        ensure!(env::consts::ARCH == "x86_64", "Sandtree runs sandboxes only on x86-64");
+        let obstacle = match (self.choice, self.stored_by) {
+            (EngineChoice::Emulated, _) => return Ok((Engine::Emulated, ASKED_FOR.into())),
+            (EngineChoice::Container, Some(Engine::Emulated)) => {
+                bail!(
+                    "this home's state is in the emulated host; add `--move-from` and the home's folder, or use a new home"
+                )
             }
-            Self { has_kvm: false, .. } => {
-                "there is no /dev/kvm (run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`)".into()
+            (EngineChoice::Container, _) => return self.containers(ASKED_FOR),
+            (EngineChoice::Auto, Some(Engine::Container)) => {
+                return self.containers("this home's state is that engine's");
             }
-            Self { root: false, .. } => "the native engine needs root (use sudo)".into(),
-            _ => return Ok(None),
+            (EngineChoice::Auto, Some(Engine::Emulated)) => {
+                return Ok((Engine::Emulated, "this home's state is in the emulated host".into()));
+            }
+            _ if !self.cpu_virtualises => NO_VIRTUALISATION,
+            _ if !self.has_kvm => "there is no /dev/kvm (run `sudo modprobe kvm_intel` or `sudo modprobe kvm_amd`)",
+            _ if !self.root => "the native engine needs root (use sudo)",
+            _ => return Ok((Engine::Native, "a trial guest booted on this machine's KVM".into())),
         };
-        self.fall_back(obstacle).map(Some)
+        self.without_kvm(obstacle.into())
     }
 
-    fn lacks_only_root(self) -> bool {
-        self.choice == EngineChoice::Auto && self.cpu_virtualises && self.has_kvm && !self.root
-    }
-
-    fn fall_back(self, obstacle: String) -> Result<String> {
-        if self.choice == EngineChoice::Native {
-            bail!("can't use the native engine: {obstacle}");
+    fn containers(&self, reason: &str) -> Result<(Engine, String)> {
+        match self.container_obstacle.as_deref().or((!self.root).then_some("it needs root (use sudo)")) {
+            Some(obstacle) => bail!("can't use the container engine: {obstacle}"),
+            None => Ok((Engine::Container, reason.into())),
         }
-        // The emulated host would come up empty, as if everything had been lost.
+    }
+
+    pub fn without_kvm(&self, obstacle: String) -> Result<(Engine, String)> {
+        ensure!(self.choice != EngineChoice::Native, "can't use the native engine: {obstacle}");
+        // The emulated host would come up empty, and containers would be a weaker boundary than its users have had.
         ensure!(
             self.stored_by != Some(Engine::Native),
-            "this home's state is the native engine's, but {obstacle}. To emulate, use a new home"
+            "this home's state is the native engine's, but {obstacle}. Use a new home, or ask for `--engine container`"
         );
-        Ok(obstacle)
+        Ok(match self.containers(&obstacle) {
+            Ok(chosen) => chosen,
+            Err(error) if self.root => (Engine::Emulated, format!("{obstacle}, and Sandtree {error}")),
+            Err(_) => (Engine::Emulated, obstacle),
+        })
+    }
+
+    /// What root would get in a new home, if that is better than the emulated host and this user has not asked for that.
+    fn faster_engine(&self) -> Option<Engine> {
+        let (as_root, _) = Self { root: true, stored_by: None, ..self.clone() }.choose().ok()?;
+        let is_emulated = self.choose().is_ok_and(|(engine, _)| engine == Engine::Emulated);
+        (is_emulated && as_root != Engine::Emulated).then_some(as_root)
     }
 }
 
-/// For somebody who gets the emulated host only because they are not root.
-pub fn advice_on_kvm(home: &Home, settings: &HostSettings) -> Option<String> {
-    let program = env::current_exe().ok().filter(|_| Conditions::gather(home, settings.engine).lacks_only_root())?;
+fn container_obstacle() -> Option<String> {
+    if KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 2, 0)) {
+        return Some("it needs Linux 6.2 or later".into());
+    }
+    if !Path::new("/proc/sys/kernel/ns_last_pid").exists() {
+        return Some("this kernel is built without CONFIG_CHECKPOINT_RESTORE".into());
+    }
+    Hierarchies::find().err().map(|error| error.to_string())
+}
+
+/// For somebody on the emulated host who could have a faster engine: how to get it, and to take their state along.
+pub fn offer_to_move(home: &Home, settings: &HostSettings) -> Option<String> {
+    let conditions = Conditions::gather(home, settings.engine);
+    let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+    let (engine, program) = (conditions.faster_engine()?, quoted(&env::current_exe().ok()?));
+    let gain = match engine {
+        Engine::Native => {
+            "This machine has KVM. On it sandboxes are ten to fifty times faster, and a security boundary."
+        }
+        _ => "As containers, sandboxes run at this machine's own speed.",
+    };
+    let command = match conditions.root {
+        true => format!("SANDTREE_HOME={} {program}", quoted(home.root())),
+        false => format!("sudo {program}"),
+    };
     Some(format!(
-        "This machine has KVM, which only root can use for sandboxes. On it they are ten to fifty times faster, have \
-         a network, and are a security boundary. To get that, stop any emulated daemon with `sandtree down`, and run:\n    \
-         sudo '{}' up",
-        program.display().to_string().replace('\'', r"'\''")
+        "{gain} To move there with your templates and your snapshots' files, run `sandtree down`, and then:\n    \
+         {command} up --move-from {}",
+        quoted(home.root())
     ))
 }
 
 fn cpu_virtualises(cpus: &CpuInfo) -> bool {
     cpus.flags(0).unwrap_or_default().iter().any(|flag| ["vmx", "svm"].contains(flag))
-}
-
-/// An engine that can run here, with everything fetched.
-pub struct Plan {
-    pub engine: Engine,
-    /// Completes "because".
-    pub reason: String,
-    pub runtime: Runtime,
-    pub debian: Debian,
-    firecracker_dir: PathBuf,
-}
-
-impl Plan {
-    pub fn make(home: &Home, settings: &HostSettings, cache: &Cache, report: &dyn Report) -> Result<Self> {
-        let conditions = Conditions::gather(home, settings.engine);
-        let gather = |engine, reason| Self::gather(engine, reason, settings, cache, report);
-        if let Some(reason) = conditions.reason_to_emulate()? {
-            return gather(Engine::Emulated, reason);
-        }
-        let plan = gather(Engine::Native, "a trial guest booted on this machine's KVM".into())?;
-        report.step("Booting a trial guest");
-        match plan.boot_trial_guest() {
-            Ok(()) => Ok(plan),
-            Err(error) => {
-                let reason = conditions.fall_back(format!("a trial guest did not boot: {error:#}"))?;
-                gather(Engine::Emulated, reason.clone()).context(reason)
-            }
-        }
-    }
-
-    pub fn gather(
-        engine: Engine,
-        reason: String,
-        settings: &HostSettings,
-        cache: &Cache,
-        report: &dyn Report,
-    ) -> Result<Self> {
-        let emulated = engine == Engine::Emulated;
-        if emulated {
-            QEMU.find()?;
-        }
-        let firecracker_dir = settings.firecracker(cache, emulated, report)?;
-        let debian = Debian::fetch(cache, report)?;
-        let runtime =
-            Runtime::assemble(&debian, &firecracker_dir, settings.kernel.as_deref(), &guest_agent()?, emulated)?;
-        Ok(Self { engine, reason, runtime, debian, firecracker_dir })
-    }
-
-    pub fn boot_trial_guest(&self) -> Result<()> {
-        trial::boot(&self.runtime, &self.debian, &self.firecracker_dir)
-    }
-}
-
-impl HostSettings {
-    /// The folder with `firecracker` and `jailer`. `may_fall_back` is as for [`firecracker::fetch`].
-    pub fn firecracker(&self, cache: &Cache, may_fall_back: bool, report: &dyn Report) -> Result<PathBuf> {
-        let folder = match &self.firecracker_dir {
-            Some(folder) => {
-                report.note(&format!("Using {} from {}.", firecracker::check_folder(folder)?, folder.display()));
-                folder.clone()
-            }
-            None => firecracker::fetch(cache, Sources::from_env()?, may_fall_back, report)?,
-        };
-        if firecracker::is_from_wheel(&folder) {
-            report.note(firecracker::WHEEL_WARNING);
-        }
-        Ok(folder)
-    }
-}
-
-/// The guest agent, which is installed beside this program.
-pub fn guest_agent() -> Result<PathBuf> {
-    let agent = env::current_exe().context("can't find this program's own file")?.with_file_name("sandtree-guest");
-    ensure!(agent.is_file(), "{} is missing; install it beside `sandtree`, as `cargo install` does", agent.display());
-    Ok(agent)
 }
 
 #[cfg(test)]
@@ -169,8 +136,14 @@ mod tests {
 
     use super::*;
 
-    const NATIVE_READY: Conditions =
-        Conditions { choice: EngineChoice::Auto, cpu_virtualises: true, has_kvm: true, root: true, stored_by: None };
+    const READY: Conditions = Conditions {
+        choice: EngineChoice::Auto,
+        cpu_virtualises: true,
+        has_kvm: true,
+        container_obstacle: None,
+        root: true,
+        stored_by: None,
+    };
 
     #[test]
     fn only_the_flags_line_counts() {
@@ -180,39 +153,68 @@ mod tests {
         assert!(!virtualises("model name\t: vmx\nflags\t\t: fpu svm_lock\nvmx flags\t: ept\n"));
     }
 
+    fn engine(conditions: Conditions) -> Engine {
+        conditions.choose().unwrap().0
+    }
+
     #[test]
-    fn each_obstacle_is_a_reason_to_emulate_unless_native_is_required() {
-        assert_eq!(NATIVE_READY.reason_to_emulate().unwrap(), None);
-        for (conditions, word) in [
-            (Conditions { cpu_virtualises: false, ..NATIVE_READY }, "vmx"),
-            (Conditions { has_kvm: false, ..NATIVE_READY }, "modprobe"),
-            (Conditions { root: false, ..NATIVE_READY }, "sudo"),
+    fn without_kvm_root_gets_containers_and_others_the_emulated_host_unless_native_is_required() {
+        assert_eq!(engine(READY), Engine::Native);
+        let old_kernel = || Some("old".to_owned());
+        for (conditions, expected, word) in [
+            (Conditions { cpu_virtualises: false, ..READY }, Engine::Container, "vmx"),
+            (Conditions { has_kvm: false, ..READY }, Engine::Container, "modprobe"),
+            (Conditions { has_kvm: false, container_obstacle: old_kernel(), ..READY }, Engine::Emulated, "modprobe"),
+            (Conditions { has_kvm: false, root: false, ..READY }, Engine::Emulated, "modprobe"),
+            (Conditions { root: false, ..READY }, Engine::Emulated, "sudo"),
         ] {
-            assert!(conditions.reason_to_emulate().unwrap().unwrap().contains(word));
+            let (engine, reason) = conditions.choose().unwrap();
+            assert!(engine == expected && reason.contains(word), "{conditions:?}: {engine}, {reason}");
             for required in [
-                Conditions { choice: EngineChoice::Native, ..conditions },
+                Conditions { choice: EngineChoice::Native, ..conditions.clone() },
                 Conditions { stored_by: Some(Engine::Native), ..conditions },
             ] {
-                assert!(required.reason_to_emulate().unwrap_err().to_string().contains(word));
+                assert!(required.choose().unwrap_err().to_string().contains(word));
             }
         }
     }
 
     #[test]
-    fn a_user_who_could_have_kvm_is_told_at_every_start() {
-        let user = Conditions { root: false, ..NATIVE_READY };
-        assert!(user.lacks_only_root() && Conditions { stored_by: Some(Engine::Emulated), ..user }.lacks_only_root());
-        for other in
-            [NATIVE_READY, Conditions { has_kvm: false, ..user }, Conditions { choice: EngineChoice::Emulated, ..user }]
-        {
-            assert!(!other.lacks_only_root());
+    fn containers_that_are_asked_for_are_given_or_refused_with_the_reason() {
+        let asked = Conditions { choice: EngineChoice::Container, ..READY };
+        assert_eq!(engine(Conditions { stored_by: Some(Engine::Native), ..asked.clone() }), Engine::Container);
+        for (conditions, word) in [
+            (Conditions { root: false, ..asked.clone() }, "sudo"),
+            (Conditions { container_obstacle: Some("old".into()), ..asked.clone() }, "old"),
+            (Conditions { stored_by: Some(Engine::Emulated), ..asked }, "--move-from"),
+        ] {
+            assert!(conditions.choose().unwrap_err().to_string().contains(word));
+        }
+    }
+
+    #[test]
+    fn whoever_is_on_the_emulated_host_by_default_is_offered_a_faster_engine() {
+        let user = Conditions { root: false, ..READY };
+        assert_eq!(user.faster_engine(), Some(Engine::Native));
+        let stored = Conditions { stored_by: Some(Engine::Emulated), has_kvm: false, ..READY };
+        assert_eq!(stored.faster_engine(), Some(Engine::Container));
+        for other in [
+            READY,
+            Conditions { container_obstacle: Some("old".into()), ..stored },
+            Conditions { choice: EngineChoice::Emulated, ..user },
+        ] {
+            assert_eq!(other.faster_engine(), None);
         }
     }
 
     #[test]
     fn a_home_stays_with_its_state_by_default() {
-        let emulated = Conditions { stored_by: Some(Engine::Emulated), ..NATIVE_READY };
-        assert!(emulated.reason_to_emulate().unwrap().is_some());
-        assert!(Conditions { choice: EngineChoice::Native, ..emulated }.reason_to_emulate().unwrap().is_none());
+        for stored in [Engine::Native, Engine::Container, Engine::Emulated] {
+            assert_eq!(engine(Conditions { stored_by: Some(stored), ..READY }), stored);
+            assert_eq!(
+                engine(Conditions { stored_by: Some(stored), choice: EngineChoice::Native, ..READY }),
+                Engine::Native
+            );
+        }
     }
 }

@@ -1,14 +1,14 @@
-//! Runs the daemon in this process. Both engines, and systemd, end up here.
+//! Runs the daemon in this process. All engines, and systemd, end up here.
 
 use std::{
     fs,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use sandtree_client::proto::SYSTEM_SOCKET;
-use sandtree_daemon::Settings;
+use sandtree_daemon::{BackendKind, Settings};
 use sandtree_home::{Home, emulated};
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
@@ -16,9 +16,9 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::{
     config::{Configuration, LogFormat},
-    daemon_log,
-    engine::Plan,
-    native, ports, sidecars, system,
+    daemon_log, native,
+    plan::Plan,
+    ports, sidecars, system,
 };
 
 /// All that the daemon is told, in a form that can cross into the emulated host.
@@ -27,6 +27,10 @@ use crate::{
 pub struct Launch {
     #[serde(rename = "place")]
     engine: LaunchEngine,
+    #[serde(default)]
+    backend: BackendKind,
+    #[serde(default)]
+    outer_addresses: Vec<IpAddr>,
     exposed: SocketAddr,
     token: String,
     settings: Settings,
@@ -41,23 +45,37 @@ enum LaunchEngine {
 }
 
 impl Launch {
-    pub fn emulated(home: &Home, config: &Configuration, port: u16) -> Result<Self> {
-        Self::new(LaunchEngine::Emulated, home, config, port)
+    pub fn emulated(
+        home: &Home,
+        config: &Configuration,
+        backend: BackendKind,
+        outer_addresses: Vec<IpAddr>,
+        port: u16,
+    ) -> Result<Self> {
+        Ok(Self { outer_addresses, ..Self::new(LaunchEngine::Emulated, backend, home, config, port)? })
     }
 
     /// Installs the plan's files, and publishes the port.
     pub fn native(home: &Home, config: &Configuration, plan: &Plan) -> Result<Self> {
         let (runtime_dir, port) = (native::install(home, &plan.runtime)?, ports::for_daemon(home, &config.host)?);
-        let launch = Self::new(LaunchEngine::Native { home: home.root().into(), runtime_dir }, home, config, port)?;
+        let launch = Self::new(
+            LaunchEngine::Native { home: home.root().into(), runtime_dir },
+            plan.backend,
+            home,
+            config,
+            port,
+        )?;
+        home.set_local_engine(plan.engine)?;
         home.publish(launch.exposed, config.host.name.as_deref(), config.ca_pem())?;
         Ok(launch)
     }
 
-    fn new(engine: LaunchEngine, home: &Home, config: &Configuration, port: u16) -> Result<Self> {
+    fn new(engine: LaunchEngine, backend: BackendKind, home: &Home, config: &Configuration, port: u16) -> Result<Self> {
         let log_level = std::env::var("SANDTREE_LOG").ok().filter(|level| !level.is_empty()).unwrap_or("info".into());
         log_level.parse::<LevelFilter>().with_context(|| format!("SANDTREE_LOG is {log_level:?}"))?;
         let (exposed, log_format) = (SocketAddr::new(config.host.listen, port), config.host.log_format);
-        Ok(Self { engine, exposed, token: home.token()?, settings: config.daemon.clone(), log_level, log_format })
+        let (token, settings) = (home.token()?, config.daemon.clone());
+        Ok(Self { engine, backend, outer_addresses: Vec::new(), exposed, token, settings, log_level, log_format })
     }
 
     /// A file that `up` wrote, for a supervisor or the emulated host's init to pass on.
@@ -68,7 +86,7 @@ impl Launch {
 
     pub fn serve(self) -> Result<()> {
         daemon_log::subscriber(self.log_level.parse()?, self.log_format, std::io::stderr).init();
-        let (exposed, token, settings) = (self.exposed, self.token, self.settings);
+        let Self { backend, outer_addresses, exposed, token, settings, .. } = self;
         // Keeps the socket's path valid.
         let _run_folder;
         let config = match self.engine {
@@ -80,6 +98,8 @@ impl Launch {
                 exposed,
                 token,
                 emulated: true,
+                backend,
+                outer_addresses,
                 settings,
             },
             LaunchEngine::Native { home, runtime_dir } => {
@@ -99,6 +119,8 @@ impl Launch {
                     exposed,
                     token,
                     emulated: false,
+                    backend,
+                    outer_addresses,
                     settings,
                 }
             }

@@ -1,8 +1,8 @@
-//! The operator's commands. They pick an engine, start the daemon natively or in an emulated host, and keep it and
+//! The operator's commands. They pick an engine, start the daemon on this machine or in an emulated host, and keep it and
 //! its sidecars running. Each of those processes is this same program in another role.
 //!
 //! ```text
-//! native:    sandtree up ─ supervisor ─ sandtree serve ─ sidecars
+//! local:     sandtree up ─ supervisor ─ sandtree serve ─ sidecars
 //! systemd:                              sandtree serve ─ sidecars
 //! emulated:  sandtree up ─ supervisor ┬ QEMU ┊ init ─ sandtree serve
 //!                                     └ sidecars
@@ -21,7 +21,9 @@ mod engine;
 mod fingerprint;
 mod launch;
 mod lock;
+mod moving;
 mod native;
+mod plan;
 mod poll;
 mod ports;
 mod progress;

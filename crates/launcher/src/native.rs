@@ -37,9 +37,10 @@ pub fn start(home: &Home, launch: &[u8]) -> Result<()> {
     supervisor::spawn_detached(home, Engine::Native).map(drop)
 }
 
-/// Whether VMs are left from a daemon that has ended. Each has a folder on a tmpfs in the store.
-pub fn has_vms(home: &Home) -> bool {
-    let is_used = |folder| fs::read_dir(home.data_dir().join(folder)).is_ok_and(|mut vms| vms.next().is_some());
+/// Whether sandboxes are left from a daemon that has ended. Each has a folder on a tmpfs in the store.
+pub fn has_sandboxes(home: &Home) -> bool {
+    let is_sandbox = |entry: fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"vm-");
+    let is_used = |folder| fs::read_dir(home.data_dir().join(folder)).is_ok_and(|all| all.flatten().any(is_sandbox));
     ["run", "pool/run"].into_iter().any(is_used)
 }
 
@@ -49,7 +50,7 @@ pub fn restarts(home: &Home) -> Restarts {
     file.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
 }
 
-/// Stops the daemon and its supervisor. VMs that still run are left for the next daemon to adopt.
+/// Stops the daemon and its supervisor. Sandboxes that still run are left for the next daemon to adopt.
 pub fn stop(home: &Home, force: bool) -> Result<()> {
     if let Some(daemon) = home.process(HostProcess::Daemon) {
         daemon.terminate()?;

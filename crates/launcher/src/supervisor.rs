@@ -19,7 +19,7 @@ use crate::{config::LogFormat, role::Role};
 /// Starts the engine's supervisor, where no terminal, signal or pipe of the caller's reaches it.
 pub fn spawn_detached(home: &Home, engine: Engine) -> Result<Child> {
     let (role, process) = match engine {
-        Engine::Native => (Role::NativeSupervisor, HostProcess::NativeSupervisor),
+        Engine::Native | Engine::Container => (Role::NativeSupervisor, HostProcess::NativeSupervisor),
         Engine::Emulated => (Role::EmulatedSupervisor, HostProcess::EmulatedSupervisor),
     };
     let log = home.log_file(SUPERVISOR_LOG);

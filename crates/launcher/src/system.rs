@@ -43,9 +43,9 @@ pub fn cache(home: &Home) -> Result<Cache> {
     Cache::from_env(is_unit_home(home).then(|| Path::new(SYSTEM_CACHE)))
 }
 
-/// For the native daemon that serves the machine's users: makes the folder where they find it.
+/// For the daemon that serves the machine's users: makes the folder where they find it.
 pub fn run_dir(home: &Home) -> Result<Option<PathBuf>> {
-    if !is_shared(home) || home.running() != Some(Engine::Native) {
+    if !is_shared(home) || home.running().is_none_or(|engine| engine == Engine::Emulated) {
         return Ok(None);
     }
     let folder = Path::new(SYSTEM_SOCKET).with_file_name("");

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    path::Path,
     process::{Command, Stdio},
     time::Duration,
 };
@@ -15,7 +14,7 @@ const MARK: &str = "the trial guest reached user space";
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Boots the sandboxes' kernel under Firecracker, up to a shell script.
-pub fn boot(runtime: &Runtime, debian: &Debian, firecracker_dir: &Path) -> Result<()> {
+pub fn boot(runtime: &Runtime, debian: &Debian) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let file = |name| folder.path().join(name);
     runtime.write_to(folder.path())?;
@@ -39,7 +38,7 @@ pub fn boot(runtime: &Runtime, debian: &Debian, firecracker_dir: &Path) -> Resul
     });
     fs::write(file("machine.json"), machine.to_string())?;
 
-    let mut firecracker = Command::new(firecracker_dir.join("firecracker"));
+    let mut firecracker = Command::new(file("firecracker"));
     firecracker.args(["--no-api", "--config-file", "machine.json"]).current_dir(folder.path());
     firecracker.stdin(Stdio::null()).stdout(File::create(file("console"))?);
     let ended = tool::run(firecracker, DEADLINE, &Quiet);

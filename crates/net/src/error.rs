@@ -2,13 +2,17 @@ use std::{fmt, io};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("could not enter a network namespace for a VM")]
+    #[error("could not enter a network namespace for a sandbox")]
     Namespace(#[source] io::Error),
     #[error("could not make a tap device")]
     Tap(#[source] io::Error),
-    #[error("could not set up a VM's addresses and sockets")]
+    #[error("could not link a container's network, which needs the kernel's veth")]
+    Veth(#[source] io::Error),
+    #[error("could not set up a sandbox's addresses and sockets")]
     Sockets(#[source] io::Error),
-    #[error("could not redirect a VM's packets, which needs the kernel's nft_tproxy, nft_queue and nfnetlink_queue")]
+    #[error(
+        "could not redirect a sandbox's packets, which needs the kernel's nft_tproxy, nft_queue and nfnetlink_queue"
+    )]
     Routing(#[source] io::Error),
     #[error("could not make a certificate")]
     Certificate(#[from] rcgen::Error),

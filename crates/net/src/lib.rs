@@ -1,10 +1,10 @@
-//! A network namespace for each VM, and the proxy that is its only way out.
+//! A network namespace for each guest, and the proxy that is its only way out.
 //!
 //! ```text
 //! guest ─tap─▶ its namespace ─sockets─▶ attachment ─▶ egress (policy) ─▶ connector (forbidden ranges) ─▶ server
 //! ```
 //!
-//! A namespace has its tap and no other link, so no packet can leave it. The daemon holds sockets in it, and makes
+//! A namespace has one link, a VM's tap or a container's veth, so no packet can leave it. The daemon holds sockets in it, and makes
 //! each allowed connection anew from its own namespace. Forks keep their parent's addresses, so every namespace is
 //! alike. They have no names, and so no mounts: one ends with the last process or descriptor that is in it.
 //!
@@ -50,7 +50,7 @@ pub use connector::Connector;
 pub use egress::{Action, Egress, Outcome, Owner, Tracked};
 pub use error::{Error, Invalid};
 pub use forbidden::Ranges;
-pub use namespace::Namespace;
+pub use namespace::{Namespace, Veth};
 pub use policy::{Mode, Policy, PolicyChange};
 pub use rule::Rule;
 pub use secret::Secret;

@@ -32,7 +32,8 @@ impl Node {
     pub async fn open(config: NodeConfig, store: Store, backend: Arc<dyn Backend>) -> Result<Arc<Self>> {
         let (host, tenants) = blocking(move || {
             let host = Host::open(config, store, backend)?;
-            let tenants = Tenants::open(host.store.root(), host.quotas.clone())?;
+            let is_single = host.backend.capabilities().features.shares_kernel && !host.config.tenants_may_share_kernel;
+            let tenants = Tenants::open(host.store.root(), host.quotas.clone(), is_single)?;
             // Release 0.1 kept no list of tenants.
             let owners = [vec![Tenant::default()], host.store.tenants()?, host.networks.vault.tenants()].concat();
             for tenant in owners.iter().chain(host.config.quota.tenants.keys()) {

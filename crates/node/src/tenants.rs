@@ -49,6 +49,8 @@ pub struct Tenants {
     db: Mutex<rusqlite::Connection>,
     known: RwLock<BTreeMap<Tenant, Entry>>,
     quotas: Arc<Quotas>,
+    /// Only the operator's tenant may exist.
+    is_single: bool,
     /// The oldest first, each with the generation of the next tenant of that name.
     pub deletions: watch::Sender<Vec<(Tenant, i64)>>,
 }
@@ -59,18 +61,34 @@ pub fn no_tenant(name: &Tenant) -> Error {
 
 impl Tenants {
     /// Blocks.
-    pub fn open(folder: &Path, quotas: Arc<Quotas>) -> Result<Self> {
+    pub fn open(folder: &Path, quotas: Arc<Quotas>, is_single: bool) -> Result<Self> {
         let db = database::open(&folder.join("tenants.db"), "PRAGMA secure_delete = ON", SCHEMA)?;
         let rows = db.prepare("SELECT * FROM tenants")?.query_map([], |row| row.try_into())?.collect::<Vec<_>>();
         let query = "SELECT * FROM deletions ORDER BY next_generation";
         let deletions = db.prepare(query)?.query_map([], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
-        let tenants =
-            Self { db: Mutex::new(db), known: RwLock::default(), quotas, deletions: watch::Sender::new(deletions) };
+        let tenants = Self {
+            db: Mutex::new(db),
+            known: RwLock::default(),
+            quotas,
+            is_single,
+            deletions: watch::Sender::new(deletions),
+        };
         for row in rows {
             let (name, created, quota): (Tenant, i64, String) = row?;
+            tenants.check_allowed(&name)?;
             tenants.remember(name, created, model::decode(&quota)?);
         }
         Ok(tenants)
+    }
+
+    fn check_allowed(&self, name: &Tenant) -> Result<()> {
+        if self.is_single && *name != Tenant::default() {
+            return Err(Error::denied(format!(
+                "tenant {name} would share the host's kernel with the others, so one fault in it could expose them all; \
+                 to accept that, set `tenants_may_share_kernel = true` under [daemon] in config.toml"
+            )));
+        }
+        Ok(())
     }
 
     fn remember(&self, name: Tenant, created: i64, quota: Quota) {
@@ -98,6 +116,7 @@ impl Tenants {
 
     /// Returns false, and changes nothing, if it exists. Blocks.
     pub fn create(&self, name: &Tenant, quota: Quota) -> Result<bool> {
+        self.check_allowed(name)?;
         let (db, now) = (self.db.lock(), database::to_millis(SystemTime::now()));
         let is_new =
             db.execute("INSERT OR IGNORE INTO tenants VALUES (?, ?, ?)", (name, now, model::encode(&quota)?))? > 0;

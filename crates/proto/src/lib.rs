@@ -52,6 +52,25 @@ pub mod guest {
         /// The most output in one `Progress` of a connection.
         pub const MAX_TUNNEL_CHUNK_BYTES: usize = 256 << 10;
         pub const MAX_LISTED_PORTS: usize = 4096;
+
+        /// How the host starts the agent in a container. Snapshots hold these, so they never change.
+        pub mod container {
+            /// The folder of the agent and its libraries.
+            pub const PROGRAMS: &str = "/sys/sandtree";
+            /// The agent's argument on a disk that has just been mounted.
+            pub const BOOT: &str = "--boot";
+            /// Its argument where it takes the place of an agent that was idle at a snapshot.
+            pub const RESUME: &str = "--resume";
+            /// It inherits the overlay's upper folder, read-only, and a folder in which `MERGED` is the overlay
+            /// with nothing mounted on it.
+            pub const UPPER_FD: i32 = 3;
+            pub const MERGED_FD: i32 = 4;
+            pub const MERGED: &str = "merged";
+            /// The abstract Unix socket on which it listens.
+            pub const SOCKET: &[u8] = b"sandtree-agent";
+            /// Where the sandbox has no lower limit. Threads count too.
+            pub const MAX_PROCESSES: u32 = 8192;
+        }
     }
 }
 

@@ -99,7 +99,7 @@ fn measure(root: &Path, random: bool, depth: u64, hint_kib: Option<u32>) -> Resu
         let mut draft = store.begin_snapshot(0)?;
         timed(&mut clones, || draft.clone_disk(&disk))?;
         let artifacts = sandtree_store::Artifacts::new();
-        let new = NewSnapshot::new(parent.as_ref(), &memory, BLOCK, &artifacts);
+        let new = NewSnapshot::new(parent.as_ref(), sandtree_store::Memory::Pages(&memory, BLOCK), &artifacts);
         let pin = timed(&mut commits, || draft.commit(new))?.1;
         timed(&mut prepared, || pin.prepare_clone())?;
         parent = Some(pin);

@@ -20,7 +20,7 @@ pub(crate) struct Encoded {
     pub bytes: Vec<u8>,
 }
 
-fn check_name(name: &str) -> Result<()> {
+pub(crate) fn check_name(name: &str) -> Result<()> {
     let valid = (1..=limits::NAME_BYTES).contains(&name.len())
         && !name.starts_with('.')
         && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));

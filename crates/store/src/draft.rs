@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -19,17 +20,22 @@ use crate::records::snapshots::{self, SnapshotAttributes};
 use crate::records::{requests, sandboxes, templates};
 use crate::{
     Digest, Durability, Error, Labels, Name, PAGE, PackStats, Pin, Request, Result, SandboxChange, SandboxId,
-    SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, Tenant, disk, durable, limits,
+    SandboxState, Snapshot, SnapshotId, Store, TemplateRoot, Tenant, disk, durable, folder, limits,
 };
+
+#[derive(Debug, Clone, Copy)]
+pub enum Memory<'a> {
+    /// Firecracker's Diff, in which a hole means unchanged, or a Full file, and its size. Its offset is moved.
+    Pages(&'a File, u64),
+    /// Regular files, named as artifacts are. Only the pages that the parent has nowhere are stored.
+    Folder(&'a Path),
+}
 
 /// Start from [`NewSnapshot::new`].
 #[derive(Debug)]
 pub struct NewSnapshot<'a> {
     pub parent: Option<&'a Pin>,
-    /// Firecracker's Diff, in which a hole means unchanged, or a Full file. Its offset is moved.
-    pub memory: &'a File,
-    /// The size of the guest's memory, and of that file.
-    pub memory_bytes: u64,
+    pub memory: Memory<'a>,
     /// The VM was booted on the parent's files and not restored, so a hole means zero and any size will do.
     pub booted: bool,
     pub artifacts: &'a Artifacts,
@@ -54,11 +60,10 @@ pub struct NewSnapshot<'a> {
 }
 
 impl<'a> NewSnapshot<'a> {
-    pub fn new(parent: Option<&'a Pin>, memory: &'a File, memory_bytes: u64, artifacts: &'a Artifacts) -> Self {
+    pub fn new(parent: Option<&'a Pin>, memory: Memory<'a>, artifacts: &'a Artifacts) -> Self {
         Self {
             parent,
             memory,
-            memory_bytes,
             booted: false,
             artifacts,
             tenant: Tenant::default(),
@@ -76,25 +81,40 @@ impl<'a> NewSnapshot<'a> {
         }
     }
 
-    /// The memory that the file's holes stand for.
+    /// The memory that is built on: what a file's holes stand for, or where a folder's pages are looked for.
     fn base(&self, store: &Store) -> Result<Index> {
-        check_size("memory", self.memory_bytes, limits::MEMORY_BYTES)?;
-        let file_bytes = self.memory.metadata().doing("look at the memory file")?.len();
-        if file_bytes != self.memory_bytes {
-            return Err(Error::Invalid(format!("the memory file has {file_bytes} bytes, not {}", self.memory_bytes)));
+        if let Some(parent) = self.parent.filter(|parent| !Arc::ptr_eq(&parent.store().0, &store.0)) {
+            return Err(Error::Invalid(format!("{} belongs to another store", parent.id())));
         }
-        match self.parent {
-            Some(parent) if !Arc::ptr_eq(&parent.store().0, &store.0) => {
-                Err(Error::Invalid(format!("{} belongs to another store", parent.id())))
+        let inherited = self.parent.filter(|_| !self.booted).map(|parent| parent.record().memory);
+        let Memory::Pages(file, bytes) = self.memory else {
+            let empty = Index::zeros(limits::MEMORY_BYTES);
+            return Ok(inherited.filter(|index| index.bytes == empty.bytes).unwrap_or(empty));
+        };
+        check_size("memory", bytes, limits::MEMORY_BYTES)?;
+        let file_bytes = file.metadata().doing("look at the memory file")?.len();
+        match inherited.unwrap_or(Index::zeros(bytes)) {
+            _ if file_bytes != bytes => {
+                Err(Error::Invalid(format!("the memory file has {file_bytes} bytes, not {bytes}")))
             }
-            Some(parent) if !self.booted && parent.memory_len() != self.memory_bytes => Err(Error::Invalid(format!(
-                "the memory has {} bytes, but its parent's has {}",
-                self.memory_bytes,
-                parent.memory_len()
-            ))),
-            Some(parent) if !self.booted => Ok(parent.record().memory),
-            _ => Ok(Index::zeros(self.memory_bytes)),
+            base if base.bytes != bytes => {
+                Err(Error::Invalid(format!("the memory has {bytes} bytes, but its parent's has {}", base.bytes)))
+            }
+            base => Ok(base),
         }
+    }
+}
+
+impl Memory<'_> {
+    /// Without its holes.
+    fn data_bytes(self) -> std::io::Result<u64> {
+        let blocks = match self {
+            Self::Pages(file, _) => file.metadata()?.blocks(),
+            Self::Folder(folder) => {
+                folder.read_dir()?.map(|entry| Ok(entry?.metadata()?.blocks())).sum::<std::io::Result<u64>>()?
+            }
+        };
+        Ok(blocks * 512)
     }
 }
 
@@ -155,10 +175,9 @@ impl Draft {
         if !self.has_disk {
             return Err(Error::Invalid("the snapshot has no disk".into()));
         }
-        let artifacts = artifacts::Encoded::new(new.artifacts)?;
         let base = new.base(store)?;
         // The layer is no larger than the file's data, and running guests need the reserve while it is written.
-        let max_bytes = new.memory.metadata().doing("look at the memory file")?.blocks() * 512;
+        let max_bytes = new.memory.data_bytes().doing("look at the memory file")?;
         store.check_space(self.reserve_bytes.saturating_add(max_bytes))?;
         let attributes = SnapshotAttributes {
             id: self.id,
@@ -176,9 +195,20 @@ impl Draft {
         // The number is drawn only now that the parent exists, so it is above the parent's. Collection relies on that.
         let seq = store.next_seq();
         let mut layer = LayerWriter::create(&store.0.layout, seq, new.parent.map_or(0, Pin::seq))?;
-        let mut packer = Packer::new(&store.0.layers, base);
-        packer.add_file(new.memory, &mut layer)?;
-        let (memory, stats) = packer.finish(&mut layer)?;
+        let mut artifacts = new.artifacts.clone();
+        let (memory, stats) = match new.memory {
+            Memory::Pages(file, _) => {
+                let mut packer = Packer::new(&store.0.layers, base);
+                packer.add_file(file, &mut layer)?;
+                packer.finish(&mut layer)?
+            }
+            Memory::Folder(path) => {
+                let (memory, stats, listing) = folder::pack(&store.0.layers, base, path, &mut layer)?;
+                artifacts.insert(folder::LISTING.into(), listing);
+                (memory, stats)
+            }
+        };
+        let artifacts = artifacts::Encoded::new(&artifacts)?;
 
         let staged = StagedSnapshot {
             layer,

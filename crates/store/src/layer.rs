@@ -207,6 +207,12 @@ impl LayerWriter {
         Ok(())
     }
 
+    /// One that has been added.
+    pub fn read_page(&self, slot: u64, page: &mut [u8]) -> Result<()> {
+        let offset = self.header.nodes_at() - (self.header.pages - slot) * PAGE;
+        files::read_stored(&self.file.file, page, offset, &self.file.path)
+    }
+
     pub fn add_node(&mut self, node: &[u8; NODE_BYTES]) -> Result<Entry> {
         if self.nodes.len() >= NODES_IN_MEMORY {
             let (file, len) = match self.spilled.take() {

@@ -14,7 +14,7 @@
 //! 1. files and formats: `files`, `extents`, `blocks`, `node`, `layer`, `layer_reader`, `index`, `pack`, `disk`;
 //! 2. shared state: `catalog`, `charges`, `pin_table`, `flat_cache` and `drives`, which `store` opens and owns;
 //! 3. what is stored: `blobs`, `records`, `pin`, `flat`;
-//! 4. operations: `draft`, `transfer`, `collect`, `prune`, `usage`, `fsck`.
+//! 4. operations: `folder`, `draft`, `transfer`, `collect`, `prune`, `usage`, `fsck`.
 
 mod artifacts;
 mod blobs;
@@ -31,12 +31,14 @@ mod extents;
 mod files;
 mod flat;
 mod flat_cache;
+mod folder;
 mod fsck;
 mod ids;
 mod index;
 mod layer;
 mod layer_reader;
 pub mod limits;
+pub mod loop_device;
 mod node;
 mod pack;
 mod pin;
@@ -54,7 +56,7 @@ pub use artifacts::{Artifacts, VM_STATE};
 pub use blobs::{BlobPin, BlobWriter};
 pub use collect::{CollectOptions, Collected};
 pub use disk::clone_disk;
-pub use draft::{Draft, NewSnapshot};
+pub use draft::{Draft, Memory, NewSnapshot};
 pub use durable::Durability;
 pub use error::{Error, Result};
 pub use extents::holes_are_exact;

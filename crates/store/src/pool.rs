@@ -3,8 +3,8 @@
 //! XFS shuts down if its device refuses a write, so all of the pool's space is reserved in the file system below it.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -15,12 +15,15 @@ use nix::mount::{MsFlags, mount, umount};
 
 use crate::error::Context;
 use crate::files::{self, TempFile};
+use crate::loop_device::LoopDevice;
 use crate::{Error, PAGE_SIZE, Result, durable};
 
-const POOL_FILE: &str = "pool.xfs";
+pub const POOL_FILE: &str = "pool.xfs";
 const UNFINISHED_FILE: &str = "pool.new";
 const MOUNT_POINT: &str = "pool";
 const MAX_GIB: u64 = 1 << 20;
+/// In XFS's superblock.
+const SECTOR_SIZE_AT: u64 = 102;
 /// How long to wait for another caller, or for a loop device that is coming or going.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -46,11 +49,10 @@ pub fn prepare(data_dir: &Path, pool_gib: u64) -> Result<PathBuf> {
     }
     DirBuilder::new().recursive(true).mode(0o700).create(&target).at("create", &target)?;
     if !is_mounted(data_dir, &target)? {
-        // The device detaches itself when its last user goes, so it is held open until it is mounted.
-        let (device, _open) = wait_for(&pool, || attach(&pool))?;
+        let device = wait_for(&pool, || attach(&pool))?;
         // Jails hold device nodes and programs, so neither `nodev` nor `noexec` will do.
         let flags = MsFlags::MS_NOATIME | MsFlags::MS_NOSUID;
-        mount(Some(&device), &target, Some("xfs"), flags, None::<&str>).at("mount the pool on", &target)?;
+        mount(Some(&device.path), &target, Some("xfs"), flags, None::<&str>).at("mount the pool on", &target)?;
     }
     Ok(target)
 }
@@ -182,79 +184,19 @@ fn reserve(file: &File, pool: &Path) -> Result<()> {
     }
 }
 
-const LO_FLAGS_AUTOCLEAR: u32 = 4;
-const LO_FLAGS_DIRECT_IO: u32 = 16;
-
-/// The kernel's `loop_info64`.
-#[repr(C)]
-#[derive(Default)]
-struct LoopInfo {
-    device: u64,
-    inode: u64,
-    unused: [u32; 9],
-    flags: u32,
-    names: [u64; 22],
-}
-
-/// The kernel's `loop_config`.
-#[repr(C)]
-#[derive(Default)]
-struct LoopConfig {
-    fd: u32,
-    block_size: u32,
-    info: LoopInfo,
-    reserved: [u64; 8],
-}
-
-const _: () = assert!(size_of::<LoopInfo>() == 232 && size_of::<LoopConfig>() == 304);
-
-nix::ioctl_none_bad!(loop_get_free, 0x4c82);
-nix::ioctl_read_bad!(loop_get_status, 0x4c05, LoopInfo);
-nix::ioctl_write_ptr_bad!(loop_configure, 0x4c0a, LoopConfig);
-
 /// The pool's loop device, or `None` after losing a race.
-fn attach(pool: &Path) -> Result<Option<(PathBuf, File)>> {
+fn attach(pool: &Path) -> Result<Option<LoopDevice>> {
     let file = File::options().read(true).write(true).open(pool).at("open", pool)?;
     // Two devices on one file would wreck it, and VMs in other mount namespaces can keep the old one alive. A device
     // keeps the open file that it was given, and so this lock, for as long as it is attached.
     if !try_lock(&file, pool)? {
-        return find_device(&file, pool);
+        return LoopDevice::of(&file).doing("list the block devices");
     }
     // A copy, or a trim of the pool, may have made holes.
     reserve(&file, pool)?;
-    let control =
-        File::open("/dev/loop-control").doing("open /dev/loop-control, which needs root and the loop module")?;
-    // SAFETY: this request takes no argument.
-    let number = unsafe { loop_get_free(control.as_raw_fd()) }.doing("find a free loop device")?;
-    let path = PathBuf::from(format!("/dev/loop{number}"));
-    let device = File::options().read(true).write(true).open(&path).at("open", &path)?;
-    let info = LoopInfo { flags: LO_FLAGS_AUTOCLEAR | LO_FLAGS_DIRECT_IO, ..LoopInfo::default() };
-    let mut config = LoopConfig { fd: file.as_raw_fd().cast_unsigned(), block_size: 4096, info, reserved: [0; 8] };
-    loop {
-        // SAFETY: `config` has the kernel's layout and outlives the call.
-        match unsafe { loop_configure(device.as_raw_fd(), &raw const config) } {
-            Err(Errno::EBUSY) => return Ok(None),
-            // Some kernels refuse direct I/O where the file system lacks it, and others drop the flag themselves.
-            Err(Errno::EINVAL) if config.info.flags & LO_FLAGS_DIRECT_IO != 0 => config.info.flags = LO_FLAGS_AUTOCLEAR,
-            result => return result.at("attach the pool to", &path).map(|_| Some((path, device))),
-        }
-    }
-}
-
-fn find_device(file: &File, pool: &Path) -> Result<Option<(PathBuf, File)>> {
-    let wanted = file.metadata().at("look at", pool)?;
-    for entry in fs::read_dir("/sys/block").doing("list the block devices")?.flatten() {
-        if !entry.path().join("loop").exists() {
-            continue;
-        }
-        let path = Path::new("/dev").join(entry.file_name());
-        let Ok(device) = File::open(&path) else { continue };
-        let mut info = LoopInfo::default();
-        // SAFETY: `info` has the kernel's layout and outlives the call.
-        let attached = unsafe { loop_get_status(device.as_raw_fd(), &raw mut info) }.is_ok();
-        if attached && (info.device, info.inode) == (wanted.dev(), wanted.ino()) {
-            return Ok(Some((path, device)));
-        }
-    }
-    Ok(None)
+    // A pool that was an emulated host's disk has smaller sectors than a new one.
+    let mut sector_bytes = [0; 2];
+    file.read_exact_at(&mut sector_bytes, SECTOR_SIZE_AT).at("read", pool)?;
+    let block_bytes = if u16::from_be_bytes(sector_bytes) == 512 { 512 } else { 4096 };
+    LoopDevice::attach(&file, Some(block_bytes)).at("attach a loop device to", pool).map(Some)
 }

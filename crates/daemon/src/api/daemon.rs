@@ -1,6 +1,6 @@
 //! DaemonService.
 
-use sandtree_backend::Verification;
+use sandtree_backend::{Capabilities, Features, Verification};
 use sandtree_common::{Result, TimeScale};
 use sandtree_node::{DiskReport, NodeInfo};
 use sandtree_proto::v1;
@@ -30,11 +30,21 @@ fn describe(report: FsckReport) -> v1::CheckStoreResponse {
 }
 
 pub async fn get_daemon(call: Call, _: v1::GetDaemonRequest) -> Result<v1::GetDaemonResponse> {
-    let NodeInfo { backend_version, free_bytes, reserve_bytes, default_size, .. } = call.context.node_info().await?;
+    let NodeInfo { capabilities, free_bytes, reserve_bytes, default_size, .. } = call.context.node_info().await?;
+    let Capabilities { runtime, version, features, .. } = capabilities;
+    let Features { shares_kernel, saves_every_process, limits_buffered_writes } = features;
+    let backend = runtime.backend;
     Ok(v1::GetDaemonResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         emulated: call.context.time_scale() == TimeScale::Emulated,
-        firecracker_version: backend_version,
+        firecracker_version: if shares_kernel { String::new() } else { version.clone() },
+        capabilities: Some(v1::Capabilities {
+            backend,
+            version,
+            shares_kernel,
+            saves_every_process,
+            limits_buffered_writes,
+        }),
         free_bytes,
         reserve_bytes,
         default_size: wire::from_size(default_size),

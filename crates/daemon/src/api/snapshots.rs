@@ -78,6 +78,7 @@ pub async fn create(call: Call, request: v1::CreateSnapshotRequest) -> Result<v1
     let mut options =
         SnapshotOptions::new(if request.temporary { SnapshotKind::Temporary } else { SnapshotKind::Requested });
     (options.name, options.labels) = (wire::optional(&request.name)?, request.labels);
+    options.files_only = request.files_only;
     options.expires = lifetime.map(|lifetime| SystemTime::now() + lifetime);
     let snapshot = call.context.create_snapshot(&request.request_id, &request.sandbox_id, options).await?;
     Ok(v1::CreateSnapshotResponse { snapshot: Some(encode(snapshot)) })

@@ -22,7 +22,7 @@ fn code(reason: Reason) -> Code {
         NameTaken | FileExists | PortTaken => Code::AlreadyExists,
         WrongState | ProgramNotExecutable | BadWorkingFolder | InputClosed | IsAFolder | NotAFolder
         | FolderNotEmpty | NotARegularFile | FileError | PortClosed | BuildFailed | SandboxFailed | Incompatible
-        | LanguageMissing | InterpreterFailed | NoDesktop => Code::FailedPrecondition,
+        | LanguageMissing | InterpreterFailed | NoDesktop | ProcessNotSaved => Code::FailedPrecondition,
         LimitReached | RateLimited | QuotaExceeded | GuestExhausted | NoSpace | HostFull => Code::ResourceExhausted,
         EpochEnded | ConnectionLost => Code::Aborted,
         PermissionDenied | FilePermission => Code::PermissionDenied,

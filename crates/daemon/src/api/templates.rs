@@ -60,7 +60,8 @@ pub fn decode(given: v1::Template) -> Result<TemplateSpec> {
 }
 
 pub async fn import_image(call: Call, mut parts: Requests<v1::ImportImageRequest>) -> Result<v1::ImportImageResponse> {
-    let mut upload = call.context.upload_image().await?;
+    let from_builder = call.api.builds.tokens.lock().contains(&call.context.caller().subject);
+    let mut upload = call.context.upload_image(from_builder).await?;
     loop {
         match next_part(&mut parts).await?.part {
             Some(Part::Data(data)) => {

@@ -31,6 +31,8 @@ pub struct Builds {
     pub recipes: Arc<Recipes>,
     pub settings: ImageSettings,
     pub denied_ranges: Vec<String>,
+    /// The ids of the tokens that builders hold. Images that come with one are of our own packing.
+    pub tokens: parking_lot::Mutex<std::collections::HashSet<String>>,
 }
 
 impl Builds {
@@ -70,6 +72,7 @@ impl Builds {
         let grant = Grant { tenant: tenant.clone(), role: Role::User, sandbox: None, description, expires };
         let (token, secret) = tokio::task::block_in_place(|| access.tokens.create(&caller, grant))?;
         context.audit.detail(format!("as {}", token.id));
+        self.tokens.lock().insert(token.id.clone());
         let (registries, denied_ranges) = (self.settings.for_builder(), self.denied_ranges.clone());
         let (spec, tenant) = (Some(spec), tenant.to_string());
         let assignment = builder::Assignment { spec, tenant, token: secret, by_admin, registries, denied_ranges };
@@ -86,6 +89,7 @@ impl Builds {
             let cancelled = futures::future::join(orders.send(order(order::Kind::Cancel(true))), ended);
             let _ = tokio::time::timeout(time_scale.scale(CLEAN_UP_LIMIT), cancelled).await;
         }
+        self.tokens.lock().remove(&token.id);
         // It is gone already if the caller's own token is.
         let _ = blocking(move || access.tokens.revoke(&caller, &token.id)).await;
         built?

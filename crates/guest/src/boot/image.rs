@@ -60,22 +60,8 @@ fn add_partition(drive: &File, number: libc::c_int, start: i64, length: i64) -> 
 fn mount_part(device: &str, number: libc::c_int) -> io::Result<String> {
     let mut header = [0; 2048];
     open_device(device)?.read_exact_at(&mut header, 0).context("read the image")?;
-    let (fs_type, options) =
-        fs_type(&header).ok_or_else(|| io::Error::other("the image is not erofs, squashfs or ext4"))?;
+    let (fs_type, options) = sandtree_rootfs::image_type(&header)?;
     // Short, since all of them must fit in one page of the overlay's options.
     let folder = format!("/part/{number}");
     mount(device, &folder, fs_type, MsFlags::MS_RDONLY, options).map(|()| folder)
-}
-
-/// The file system's type and mount options, from its magic number.
-fn fs_type(header: &[u8; 2048]) -> Option<(&'static str, &'static str)> {
-    if header.starts_with(b"hsqs") {
-        Some(("squashfs", ""))
-    } else if header[1024..].starts_with(&[0xe2, 0xe1, 0xf5, 0xe0]) {
-        Some(("erofs", ""))
-    } else if header[1080..].starts_with(&[0x53, 0xef]) {
-        Some(("ext4", "noload"))
-    } else {
-        None
-    }
 }

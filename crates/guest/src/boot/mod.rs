@@ -1,6 +1,7 @@
-//! From the initramfs to an ordinary Linux.
+//! From the initramfs to an ordinary Linux, or the little of that which is left to do in a container.
 
 mod base_system;
+pub mod container;
 mod disk;
 mod image;
 mod root;
@@ -17,11 +18,11 @@ use nix::{errno::Errno, kmod::ModuleInitFlags, mount::MsFlags};
 use rustix::fs::{Mode, OFlags};
 
 use crate::{
-    cgroup::Workload,
+    cgroup::{self, Workload},
     hostname::{DEFAULT_HOSTNAME, HostnameFiles},
     network,
     sys::Context,
-    system::GuestSystem,
+    system::{GuestSystem, Isolation},
     trust_store::TrustStore,
 };
 
@@ -34,19 +35,19 @@ pub fn boot() -> io::Result<GuestSystem> {
     mount("proc", "/proc", "proc", MsFlags::empty(), "")?;
     mount("sysfs", "/sys", "sysfs", MsFlags::empty(), "")?;
     load_modules()?;
-    let overlay = root::switch_root()?;
+    let overlay = Arc::new(root::switch_root()?);
     base_system::set_up()?;
     network::set_up()?;
-    let hostname_files = HostnameFiles::mount();
+    let hostname_files = HostnameFiles::mount(overlay.clone());
     nix::unistd::sethostname(DEFAULT_HOSTNAME).context("set the host name")?;
     hostname_files.set(DEFAULT_HOSTNAME);
     Ok(GuestSystem {
-        overlay: Arc::new(overlay),
+        overlay,
         hostname_files,
         trust_store: TrustStore::new("/".into()),
-        random: File::open("/dev/urandom").context("open /dev/urandom")?,
+        isolation: Isolation::Vm { random: File::open("/dev/urandom").context("open /dev/urandom")? },
         // Last, since it shares out the memory that is left.
-        workload: Workload::create(Path::new(base_system::CGROUP_ROOT))?,
+        workload: Workload::create(Path::new(cgroup::ROOT))?,
     })
 }
 

@@ -13,18 +13,16 @@ use super::{disk, image, mount, open_device};
 use crate::{overlay::Overlay, sys::Context};
 
 const DISK: &str = "/dev/vdb";
-/// `redirect_dir` lets an image's folder be renamed. `xino` gives all files one device number, as programs expect.
-/// With `index` off, the disk is not tied to one build of the image.
-const OVERLAY: &str = "upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=off,metacopy=off";
 
 pub fn switch_root() -> io::Result<Overlay> {
     let parts = image::mount_parts()?;
     disk::mount(open_device(DISK)?, DISK, "/disk")?;
-    prepare_disk(&parts[0]).context("prepare the disk's upper and work folders")?;
-    mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, &format!("lowerdir={},{OVERLAY}", parts.join(":")))?;
+    sandtree_rootfs::prepare_disk(Path::new("/disk"), &fs::metadata(&parts[0])?)
+        .context("prepare the disk's upper and work folders")?;
+    mount("overlay", "/overlay", "overlay", MsFlags::MS_NOATIME, &sandtree_rootfs::overlay_options(&parts, "/disk"))?;
     mount("/overlay", "/merged", "overlay", MsFlags::MS_BIND, "")?;
     let open = |path| File::open(path).context(path).map(Into::into);
-    let overlay = Overlay { upper: open("/disk/upper")?, merged: open("/merged")? };
+    let overlay = Overlay { upper: open("/disk/upper")?, merged_at: (open("/merged")?, ".") };
 
     for path in ["/dev", "/proc", "/sys"] {
         nix::mount::umount2(path, MntFlags::MNT_DETACH).context(format_args!("unmount {path}"))?;
@@ -37,18 +35,6 @@ pub fn switch_root() -> io::Result<Overlay> {
     std::os::unix::fs::chroot(".").context("change the root")?;
     std::env::set_current_dir("/").context("enter the new root")?;
     Ok(overlay)
-}
-
-fn prepare_disk(topmost_part: &str) -> io::Result<()> {
-    fs::create_dir_all("/disk/upper")?;
-    fs::create_dir_all("/disk/work")?;
-    // The overlay's root takes after the upper folder. A used disk keeps what its workload chose.
-    if fs::read_dir("/disk/upper")?.next().is_none() {
-        let image = fs::metadata(topmost_part)?;
-        std::os::unix::fs::chown("/disk/upper", Some(image.uid()), Some(image.gid()))?;
-        fs::set_permissions("/disk/upper", image.permissions())?;
-    }
-    Ok(())
 }
 
 /// Frees the initramfs, without entering what is mounted on it. A failure only wastes memory.

@@ -16,6 +16,7 @@ use std::{
 use tokio::{io::AsyncReadExt, net::unix::pipe};
 
 use super::arch::{self, syscall};
+use crate::dumpable::SharedMemory;
 
 const CLONE_VM: u64 = 0x100;
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
@@ -50,6 +51,8 @@ pub struct ExecPlan {
     /// None of them may be below 3.
     pub stdio: [RawFd; 3],
     pub terminal: bool,
+    /// The `tasks` files of the v1 cgroups to join.
+    pub v1_tasks: Vec<RawFd>,
 }
 
 /// The step at which a child gave up.
@@ -73,7 +76,7 @@ struct Shared {
 pub struct Spawn {
     pub pid: i32,
     report: pipe::Receiver,
-    memory: ManuallyDrop<(Rc<Shared>, Vec<MaybeUninit<Stack>>)>,
+    memory: ManuallyDrop<(Rc<Shared>, Vec<MaybeUninit<Stack>>, SharedMemory)>,
 }
 
 impl Spawn {
@@ -81,6 +84,7 @@ impl Spawn {
         let (reader, writer) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC | nix::fcntl::OFlag::O_NONBLOCK)?;
         let report = pipe::Receiver::from_owned_fd_unchecked(reader)?;
         let shared = Rc::new(Shared { plan, report: writer.as_raw_fd() });
+        let sharing = SharedMemory::new();
         let mut stack = Vec::<MaybeUninit<Stack>>::with_capacity(1);
         // SAFETY: every field is an integer, and zero means "not used".
         let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
@@ -98,7 +102,7 @@ impl Spawn {
         if pid < 0 {
             return Err(io::Error::from_raw_os_error(-pid));
         }
-        Ok(Self { pid, report, memory: ManuallyDrop::new((shared, stack)) })
+        Ok(Self { pid, report, memory: ManuallyDrop::new((shared, stack, sharing)) })
     }
 
     /// Waits until the child has exec'd or ended, and says why if it gave up.
@@ -156,6 +160,9 @@ fn prepare(plan: &ExecPlan, report: &mut usize) -> Result<(), (SpawnStep, i32)> 
     let (uid, gid) = (plan.uid as usize, plan.gid as usize);
     // SAFETY: every pointer is into `plan` or `ZEROES`. The child has its own descriptors, folder and signal actions.
     unsafe {
+        for &tasks in &plan.v1_tasks {
+            call(SetUp, libc::SYS_write, [descriptor(tasks), c"0".as_ptr() as usize, 1, 0])?;
+        }
         for (target, &source) in plan.stdio.iter().enumerate() {
             call(SetUp, libc::SYS_dup3, [descriptor(source), target, 0, 0])?;
         }

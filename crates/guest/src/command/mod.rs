@@ -37,23 +37,36 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(5);
 /// A service that ran this long starts its back-off afresh.
 const HEALTHY_RUN: Duration = Duration::from_secs(10);
 
+/// A freeze goes ahead without a child whose exec hangs.
+const START_DEADLINE: Duration = Duration::from_secs(5);
+
 pub struct Commands {
     etc: PathBuf,
     system: Option<Rc<GuestSystem>>,
     /// Opened once, so that commands still start after the workload has removed it.
     null: OwnedFd,
     frozen: watch::Sender<bool>,
+    /// How many children have yet to leave the agent's memory for their own programs.
+    starting: watch::Sender<usize>,
 }
 
 impl Commands {
     pub fn new(etc: PathBuf, system: Option<Rc<GuestSystem>>) -> io::Result<Self> {
         reaper::start()?;
-        Ok(Self { etc, system, null: File::open("/dev/null")?.into(), frozen: watch::Sender::new(false) })
+        let (frozen, starting) = Default::default();
+        Ok(Self { etc, system, null: File::open("/dev/null")?.into(), frozen, starting })
     }
 
     /// New processes wait while the workload is frozen.
     pub fn set_frozen(&self, frozen: bool) {
         self.frozen.send_replace(frozen);
+    }
+
+    /// Waits until no child shares the agent's memory: CRIU can't save one that does. Returns whether new processes
+    /// are still held back.
+    pub async fn finish_starting(&self) -> bool {
+        let _ = tokio::time::timeout(START_DEADLINE, self.starting.subscribe().wait_for(|&count| count == 0)).await;
+        *self.frozen.borrow()
     }
 
     /// Readies `task` for the requests that follow, and returns the work to be done.
@@ -90,7 +103,10 @@ impl Commands {
             () = task.stopped() => return None,
             _ = frozen.wait_for(|frozen| !frozen) => {}
         }
-        Some(Run::start(self, task, user, exec).await.inspect(|run| {
+        self.starting.send_modify(|count| *count += 1);
+        let started = Run::start(self, task, user, exec).await;
+        self.starting.send_modify(|count| *count -= 1);
+        Some(started.inspect(|run| {
             task.update(|state| {
                 state.pid = run.pid();
                 if state.started.is_none() {

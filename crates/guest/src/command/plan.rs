@@ -53,6 +53,7 @@ pub fn plan(exec: &Exec, user: &User, defaults: &[(&str, &str)], stdio: [RawFd; 
         groups: user.groups.clone(),
         stdio,
         terminal: exec.terminal.is_some(),
+        v1_tasks: Vec::new(),
     })
 }
 

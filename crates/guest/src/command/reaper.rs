@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, os::unix::process::ExitStatusExt, process::ExitStatus};
 
 use parking_lot::Mutex;
-use rustix::process::{WaitOptions, wait};
+
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::oneshot,
@@ -11,8 +11,14 @@ use tokio::{
 
 use super::child::Spawn;
 
+pub struct Reaped {
+    pub status: ExitStatus,
+    /// Of the largest process among it and those that it waited for.
+    pub peak_memory_bytes: u64,
+}
+
 /// Static, because children belong to the process.
-static WAITING: Mutex<BTreeMap<i32, oneshot::Sender<ExitStatus>>> = Mutex::new(BTreeMap::new());
+static WAITING: Mutex<BTreeMap<i32, oneshot::Sender<Reaped>>> = Mutex::new(BTreeMap::new());
 
 pub fn start() -> io::Result<()> {
     let mut ended = signal(SignalKind::child())?;
@@ -28,7 +34,7 @@ pub fn start() -> io::Result<()> {
 }
 
 /// Starts a child whose exit status can't be missed.
-pub fn spawn_watched(spawn: impl FnOnce() -> io::Result<Spawn>) -> io::Result<(Spawn, oneshot::Receiver<ExitStatus>)> {
+pub fn spawn_watched(spawn: impl FnOnce() -> io::Result<Spawn>) -> io::Result<(Spawn, oneshot::Receiver<Reaped>)> {
     let mut waiting = WAITING.lock();
     let spawn = spawn()?;
     let (sender, receiver) = oneshot::channel();
@@ -38,14 +44,17 @@ pub fn spawn_watched(spawn: impl FnOnce() -> io::Result<Spawn>) -> io::Result<(S
 
 fn reap_one() -> bool {
     let mut waiting = WAITING.lock();
-    let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
-    // nix's wrapper would lose the status of a death by a real-time signal.
-    let Ok(Some((pid, status))) = wait(options) else { return false };
+    // SAFETY: `rusage` is plain data, for which all zeroes is a valid value.
+    let (mut status, mut usage): (_, libc::rusage) = (0, unsafe { std::mem::zeroed() });
+    // SAFETY: both pointers are to whole values. nix's wrapper would lose the status of a death by a real-time signal.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG | libc::__WALL, &raw mut usage) };
     // A child that asked to be traced by its parent is reported when it stops, too.
-    if !status.stopped()
-        && let Some(sender) = waiting.remove(&pid.as_raw_pid())
+    if pid > 0
+        && !libc::WIFSTOPPED(status)
+        && let Some(sender) = waiting.remove(&pid)
     {
-        let _ = sender.send(ExitStatus::from_raw(status.as_raw()));
+        let peak_memory_bytes = usage.ru_maxrss.cast_unsigned() << 10;
+        let _ = sender.send(Reaped { status: ExitStatus::from_raw(status), peak_memory_bytes });
     }
-    true
+    pid > 0
 }

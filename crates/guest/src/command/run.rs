@@ -9,7 +9,7 @@ use super::{
     Commands,
     child::{Spawn, SpawnStep},
     plan::{plan, spawn_failure},
-    reaper,
+    reaper::{self, Reaped},
     stdio::{self, ChildEnds, Outputs, Stdio},
     terminal,
 };
@@ -26,7 +26,7 @@ const KILL_DEADLINE: Duration = Duration::from_secs(120);
 pub struct Run {
     tree: ProcessTree,
     stdio: Stdio,
-    ended: oneshot::Receiver<ExitStatus>,
+    ended: oneshot::Receiver<Reaped>,
     /// A terminal's master fails while no slave is open, though the command may open `/dev/tty` again.
     slave: Option<ChildEnds>,
 }
@@ -74,7 +74,8 @@ impl Run {
         let user = UserDatabase::load(&commands.etc)?.user(user)?;
         let (stdio, ends) = Stdio::open(task, &user, &commands.null).map_err(set_up)?;
         let trust_store = commands.system.as_ref().map(|system| system.trust_store.environment()).unwrap_or_default();
-        let plan = plan(exec, &user, &trust_store, ends.stdio)?;
+        let mut plan = plan(exec, &user, &trust_store, ends.stdio)?;
+        plan.v1_tasks.extend(commands.system.iter().flat_map(|system| system.workload.v1_tasks()));
         let cgroup = commands.system.as_ref().map(|system| system.workload.add()).transpose().map_err(set_up)?;
         let (spawn, ended) =
             reaper::spawn_watched(|| Spawn::new(plan, cgroup.as_ref().map(Cgroup::fd))).map_err(set_up)?;
@@ -116,7 +117,8 @@ impl Run {
                 never = serve => never,
             }
         };
-        let status = tree.kill_on_stop(task, ended).await.unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
+        let lost = Reaped { status: ExitStatus::from_raw(libc::SIGKILL), peak_memory_bytes: 0 };
+        let Reaped { status, peak_memory_bytes } = tree.kill_on_stop(task, ended).await.unwrap_or(lost);
         let killed = task.read(|state| state.stopped);
         if killed || is_service {
             tree.kill();
@@ -124,14 +126,14 @@ impl Run {
         }
         outputs.drain(task);
         self.slave = None;
-        let usage = tree.cgroup.as_ref().map(Cgroup::usage).unwrap_or_default();
+        let usage = tree.cgroup.as_ref().map(|cgroup| cgroup.usage(!status.success() && !killed)).unwrap_or_default();
         Exit {
             code: status.code().unwrap_or(0),
             signal: status.signal().unwrap_or(0),
             oom_killed: usage.oom_killed,
             killed,
             cpu_micros: usage.cpu_micros,
-            peak_memory_bytes: usage.peak_memory_bytes,
+            peak_memory_bytes: usage.peak_memory_bytes.unwrap_or(peak_memory_bytes),
         }
     }
 

@@ -6,6 +6,7 @@ use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread
 
 use super::error::abandoned;
 use crate::{
+    dumpable,
     failure::{Reason, Result, os_failure},
     stream::Output,
     task::{STDOUT, Task},
@@ -94,7 +95,7 @@ impl FileContext {
 }
 
 fn set_effective_uid(uid: u32) -> rustix::io::Result<()> {
-    set_thread_res_uid(None, Uid::from_raw(uid), None)
+    set_thread_res_uid(None, Uid::from_raw(uid), None).inspect(|()| dumpable::restore())
 }
 
 impl io::Read for &FileContext {

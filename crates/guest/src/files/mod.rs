@@ -1,6 +1,5 @@
 //! File tasks. Each runs on a thread of its own, which takes its user's credentials and ends with the task.
 
-mod attributes;
 mod change;
 mod context;
 mod copy_disk;

@@ -1,5 +1,6 @@
 //! A folder's contents as a tar archive.
 
+use sandtree_rootfs::attributes;
 use std::{
     collections::HashMap,
     fs::{self, File, Metadata},
@@ -13,7 +14,6 @@ use sandtree_proto::v1::is_copied_attribute;
 use tar::{Builder, EntryType, Header};
 
 use super::{
-    attributes,
     context::{BLOCK_BYTES, FileContext},
     error::PathContext,
     read,

@@ -3,10 +3,11 @@
 use std::{
     fs::File,
     io::{self, Write},
+    path::Path,
 };
 
 use prost::Message;
-use sandtree_proto::guest::v1::survey::Process;
+use sandtree_proto::guest::v1::{container, survey::Process};
 
 use crate::sys::{pids, read_start};
 
@@ -14,7 +15,12 @@ const MAX_COMMAND_LINE_BYTES: u64 = 4096;
 const PF_KTHREAD: u64 = 0x0020_0000;
 
 pub fn list(output: &mut impl Write) -> io::Result<()> {
-    for process in pids()?.filter(|&pid| pid != std::process::id()).filter_map(describe) {
+    // A container's process has a new start time after each restore.
+    let is_container = Path::new(container::PROGRAMS).exists();
+    for mut process in pids()?.filter(|&pid| pid != std::process::id()).filter_map(describe) {
+        if is_container {
+            process.start_time = 0;
+        }
         output.write_all(&process.encode_length_delimited_to_vec())?;
     }
     Ok(())

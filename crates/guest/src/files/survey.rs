@@ -87,13 +87,13 @@ fn open(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedF
 
 /// The daemon names only what a scan called a file, and the workload is frozen, so this need not look first.
 fn open_file(overlay: &Overlay, path: &Path) -> io::Result<File> {
-    let file = File::from(open(&overlay.merged, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
+    let file = File::from(open(&overlay.merged()?, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
     require_regular(&file.metadata()?)?;
     Ok(file)
 }
 
 fn scan(context: &FileContext, overlay: &Overlay, index: u32, path: &Path, output: &mut impl Write) -> io::Result<()> {
-    let merged = open(&overlay.merged, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+    let merged = open(&overlay.merged()?, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
     let upper = match open(&overlay.upper, path, OFlags::PATH | OFlags::DIRECTORY) {
         Err(Errno::NOENT) => None,
         upper => Some(upper?),

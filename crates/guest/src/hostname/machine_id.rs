@@ -1,4 +1,4 @@
-//! `/etc/system-id`, which differs in every sandbox.
+//! `/etc/machine-id`, which differs in every sandbox.
 //!
 //! It is a link to a file in memory, so a restore writes nothing to the disk, and no diff shows it. A mount, as for
 //! `/etc/hostname`, would break the many Dockerfiles that remove or replace the file.
@@ -26,8 +26,9 @@ pub struct MachineId {
 }
 
 impl MachineId {
-    pub fn new(root: PathBuf) -> Self {
-        Self { root, host_name: RefCell::default() }
+    /// `host_name` is the one that the id is of already, or empty.
+    pub fn new(root: PathBuf, host_name: String) -> Self {
+        Self { root, host_name: RefCell::new(host_name) }
     }
 
     /// The id follows from the name, so a sandbox keeps it through rollbacks, pauses and boots.
@@ -83,7 +84,7 @@ mod tests {
         };
         let read = || files.each_ref().map(|file| fs::read_to_string(file).unwrap());
         write_own();
-        let id = MachineId::new(root.path().into());
+        let id = MachineId::new(root.path().into(), String::new());
         id.set("sb-a");
         let [first, of_dbus] = read();
         assert!(first == of_dbus && first.len() == 33 && u128::from_str_radix(first.trim(), 16).is_ok(), "{first}");

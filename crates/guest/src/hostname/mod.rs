@@ -11,74 +11,94 @@ use std::{
     io,
     os::unix::fs::FileExt,
     path::Path,
+    sync::Arc,
 };
 
 use machine_id::MachineId;
 use nix::mount::{MsFlags, mount};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
-use crate::{failure::log, sys};
+use crate::{failure::log, overlay::Overlay, sys};
 
 /// The name of a guest that has just booted, or that runs only to be read or snapshotted.
 pub const DEFAULT_HOSTNAME: &str = "sandtree";
 const MARKER: &[u8] = b" # set by Sandtree\n";
 const MAX_HOSTS_BYTES: u64 = 16 << 20;
 
+const HOSTS: &str = "/etc/hosts";
+const HOSTNAME: &str = "/etc/hostname";
+
 pub struct HostnameFiles {
-    hosts: Option<BindMount>,
-    hostname: Option<BindMount>,
+    overlay: Arc<Overlay>,
+    /// The files in memory.
+    hosts: Option<File>,
+    hostname: Option<File>,
     id: MachineId,
     /// The workload's own lines, as the disk has them.
     saved: RefCell<Vec<u8>>,
 }
 
-struct BindMount {
-    disk: File,
-    memory: File,
-}
-
 impl HostnameFiles {
     /// Best effort: a sandbox whose `/etc` is ruined must still boot.
-    pub fn mount() -> Self {
-        let bind_mount =
-            |name| bind_mount(name).inspect_err(|error| log(format_args!("set up /etc/{name}: {error}"))).ok();
-        let (hosts, hostname) = (bind_mount("hosts"), bind_mount("hostname"));
-        let saved = hosts.as_ref().and_then(|hosts| workload_lines(&hosts.disk).ok()).unwrap_or_default();
-        if let Some(hosts) = &hosts {
-            let _ = overwrite(&hosts.memory, &saved);
+    pub fn mount(overlay: Arc<Overlay>) -> Self {
+        for path in [HOSTS, HOSTNAME] {
+            if let Err(error) = bind_mount(path) {
+                log(format_args!("set up {path}: {error}"));
+            }
         }
-        Self { hosts, hostname, id: MachineId::new("/".into()), saved: RefCell::new(saved) }
+        Self::mounted(overlay, true)
+    }
+
+    /// Unless they are `new`, the files in memory are as an earlier agent left them.
+    pub fn mounted(overlay: Arc<Overlay>, new: bool) -> Self {
+        let is_in_memory = |file: &File| rustix::fs::fstatfs(file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
+        let open = |path| sys::open_regular(Path::new(path), OFlags::RDWR).ok().filter(is_in_memory);
+        let (hosts, hostname) = (open(HOSTS), open(HOSTNAME));
+        let saved = covered_hosts(&overlay, OFlags::RDONLY).and_then(|file| workload_lines(&file)).unwrap_or_default();
+        if let Some(hosts) = hosts.as_ref().filter(|_| new) {
+            let _ = overwrite(hosts, &saved);
+        }
+        let name = hostname.as_ref().and_then(|file| sys::read_start(file, 256).ok()).unwrap_or_default();
+        let id = MachineId::new("/".into(), String::from_utf8_lossy(name.trim_ascii()).into());
+        Self { overlay, hosts, hostname, id, saved: RefCell::new(saved) }
     }
 
     pub fn set(&self, name: &str) {
         self.id.set(name);
         if let Some(hostname) = &self.hostname {
-            let _ = overwrite(&hostname.memory, format!("{name}\n").as_bytes());
+            let _ = overwrite(hostname, format!("{name}\n").as_bytes());
         }
         if let Some(hosts) = &self.hosts {
-            let _ = workload_lines(&hosts.memory).and_then(|own| overwrite(&hosts.memory, &with_names(&own, name)));
+            let _ = workload_lines(hosts).and_then(|own| overwrite(hosts, &with_names(&own, name)));
         }
     }
 
     /// Keeps the workload's lines for a cold boot. On a full disk, the next snapshot tries again.
     pub fn save(&self) {
         if let Some(hosts) = &self.hosts
-            && let Ok(own) = workload_lines(&hosts.memory)
+            && let Ok(own) = workload_lines(hosts)
             && own != *self.saved.borrow()
-            && overwrite(&hosts.disk, &own).is_ok()
+            && covered_hosts(&self.overlay, OFlags::WRONLY).and_then(|file| overwrite(&file, &own)).is_ok()
         {
             self.saved.replace(own);
         }
     }
 }
 
-fn bind_mount(name: &str) -> io::Result<BindMount> {
+fn bind_mount(target: &str) -> io::Result<()> {
     fs::create_dir_all("/dev/.sandtree")?;
-    let (source, target) = (Path::new("/dev/.sandtree").join(name), Path::new("/etc").join(name));
-    let open = |path| sys::open_regular(path, OFlags::RDWR | OFlags::CREATE);
-    let covered = BindMount { disk: open(&target)?, memory: open(&source)? };
-    mount(Some(&source), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
-    Ok(covered)
+    let source = target.replace("/etc", "/dev/.sandtree");
+    for path in [&source, target] {
+        sys::open_regular(Path::new(path), OFlags::RDONLY | OFlags::CREATE)?;
+    }
+    Ok(mount(Some(&*source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+}
+
+/// The file on the disk, under the mount.
+fn covered_hosts(overlay: &Overlay, access: OFlags) -> io::Result<File> {
+    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(openat2(overlay.merged()?, HOSTS, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
 }
 
 fn overwrite(file: &File, bytes: &[u8]) -> io::Result<()> {

@@ -32,11 +32,15 @@ pub fn set_up() -> io::Result<()> {
     // Before the card is up, or IPv6 would solicit routers. A kernel may be built without it.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{INTERFACE}/disable_ipv6"), "1");
     configure(&control).context("bring up the network card")?;
-    // A sandbox whose `/etc` is ruined must still boot.
+    name_the_gateway_as_resolver();
+    Ok(())
+}
+
+/// Best effort: a sandbox whose `/etc` is ruined must still boot.
+pub fn name_the_gateway_as_resolver() {
     if let Err(error) = write_resolv_conf(Path::new("/etc/resolv.conf")) {
         log(format_args!("set up /etc/resolv.conf: {error}"));
     }
-    Ok(())
 }
 
 fn configure(control: &OwnedFd) -> io::Result<()> {

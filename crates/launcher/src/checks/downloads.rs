@@ -6,7 +6,7 @@ use anyhow::Result;
 use nix::unistd::{User, geteuid};
 use sandtree_home::{Engine, Home};
 use sandtree_image::{
-    Cache, Debian, Distribution, Recipe, Sources, firecracker,
+    Cache, ContainerTools, Debian, Distribution, Recipe, Sources, firecracker,
     tool::{self, Tool},
 };
 
@@ -24,6 +24,7 @@ pub(super) struct Downloads {
     engine: Engine,
     firecracker: bool,
     kernel: bool,
+    container_tools: bool,
     base: bool,
     /// They would only update a home that starts without them.
     are_optional: bool,
@@ -31,15 +32,27 @@ pub(super) struct Downloads {
 
 impl Downloads {
     pub fn needed(home: &Home, settings: &HostSettings, engine: Engine, cache: &Cache, sources: Sources) -> Self {
-        let firecracker = settings.firecracker_dir.is_none() && firecracker::cached(cache, sources).is_none();
-        let (kernel, base) = (Debian::cached(cache).is_none(), !Recipe::BASE.is_cached(cache, sources));
-        let are_optional = home.has_state() && !firecracker && (!kernel || Debian::of_any_version(cache).is_some());
-        Self { sources, engine, firecracker, kernel, base, are_optional }
+        let (has_vms, base) = (engine != Engine::Container, !Recipe::BASE.is_cached(cache, sources));
+        let firecracker =
+            has_vms && settings.firecracker_dir.is_none() && firecracker::cached(cache, sources).is_none();
+        let (kernel, container_tools) =
+            (has_vms && Debian::cached(cache).is_none(), !has_vms && ContainerTools::cached(cache).is_none());
+        let has_earlier = if has_vms {
+            !kernel || Debian::of_any_version(cache).is_some()
+        } else {
+            !container_tools || ContainerTools::of_any_version(cache).is_some()
+        };
+        let are_optional = home.has_state() && !firecracker && has_earlier;
+        Self { sources, engine, firecracker, kernel, container_tools, base, are_optional }
+    }
+
+    fn needs_packages(self) -> bool {
+        self.kernel || self.container_tools || self.base
     }
 
     fn programs(self) -> Vec<Tool> {
         let wanted: [(bool, &[Tool]); 5] = [
-            (self.kernel || self.base, &[tool::MMDEBSTRAP]),
+            (self.needs_packages(), &[tool::MMDEBSTRAP]),
             (self.kernel, &[tool::XZ]),
             (self.base, &[tool::SQFSTAR]),
             (self.firecracker && self.sources == Sources::Upstream, &[tool::CURL, tool::GZIP]),
@@ -49,7 +62,7 @@ impl Downloads {
     }
 
     pub fn checks(self, cache: &Cache) -> Vec<Check> {
-        if !(self.firecracker || self.kernel || self.base) {
+        if !(self.firecracker || self.needs_packages()) {
             return vec![Check::good("downloads", "none are needed to start")];
         }
         self.downgrade_optional_faults(vec![
@@ -66,7 +79,7 @@ impl Downloads {
         if self.firecracker && self.sources == Sources::Upstream {
             let github = match (firecracker::check_download(), self.engine) {
                 (Ok(()), _) => Check::good("GitHub", format!("has Firecracker {}", firecracker::RELEASE)),
-                (Err(error), Engine::Native) => Check::fault("GitHub", format!("{error:#}")),
+                (Err(error), Engine::Native | Engine::Container) => Check::fault("GitHub", format!("{error:#}")),
                 (Err(error), Engine::Emulated) => {
                     if firecracker::cached(cache, Sources::Fallback).is_none() {
                         checks.push(programs_among("downloads", &[tool::PIP, tool::UNZIP]));
@@ -77,7 +90,7 @@ impl Downloads {
             checks.push(github);
         }
         // Debian's has the kernel, and stands in for Ubuntu's.
-        if self.kernel || self.base {
+        if self.needs_packages() {
             checks.push(match Distribution::DEBIAN.check_archive() {
                 Ok(()) => Check::good("archive", "packages from Debian 13 arrive and are verified"),
                 Err(error) => {

@@ -1,4 +1,4 @@
-//! What the native engine needs of this machine's kernel, and the advice in Firecracker's `docs/prod-host-setup.md`.
+//! What the engines need of this machine's kernel, and the advice in Firecracker's `docs/prod-host-setup.md`.
 
 use std::{fs, path::Path};
 
@@ -7,9 +7,54 @@ use super::Check;
 /// The first two hold the storage pool. The others steer a guest's connections to the egress proxy.
 const MODULES: [&str; 6] = ["loop", "xfs", "nf_tables", "nfnetlink_queue", "nft_queue", "nft_tproxy"];
 
+/// Beside those: a container's root and link, and what CRIU reads its sockets with.
+const CONTAINER_MODULES: [&str; 8] =
+    ["ext4", "squashfs", "overlay", "veth", "unix_diag", "tcp_diag", "netlink_diag", "nf_conntrack_netlink"];
+
+fn read(root: &Path, path: &str) -> String {
+    fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned()
+}
+
+fn modules(root: &Path, wanted: &[&str]) -> Check {
+    let release = read(root, "proc/sys/kernel/osrelease");
+    let listed = ["dep", "builtin"].map(|list| read(root, &format!("lib/modules/{release}/modules.{list}"))).join("\n");
+    let has = |name: &str| root.join("sys/module").join(name).exists() || listed.contains(&format!("/{name}.ko"));
+    // The queue of iptables does as well.
+    let is_met = |name: &&str| has(name) || *name == "nft_queue" && has("nft_compat") && has("xt_NFQUEUE");
+    let missing: Vec<_> = wanted.iter().copied().filter(|name| !is_met(name)).collect();
+    let text = format!("Linux {release} lacks {}; boot the distribution's standard kernel", missing.join(", "));
+    match (missing.is_empty(), listed.trim().is_empty()) {
+        (true, _) => Check::good("modules", wanted.join(", ")),
+        // It can load none, so the start shows what it has.
+        _ if root.join("proc/self").exists() && !root.join("proc/modules").exists() => {
+            Check::good("modules", "built in")
+        }
+        (false, false) => Check::fault("modules", text),
+        // A kernel that has everything built in need not say so anywhere.
+        (false, true) => Check::warning("modules", format!("{text}, unless they are built in")),
+    }
+}
+
+/// Looks at the machine whose `/` is `root`. Choosing the engine has checked the kernel's version and its cgroups.
+pub(crate) fn for_containers(root: &Path) -> Vec<Check> {
+    let watchers: u32 = read(root, "proc/sys/fs/inotify/max_user_instances").parse().unwrap_or(0);
+    let advice = "raise that with `sysctl fs.inotify.max_user_instances=8192`";
+    vec![
+        match root.join("dev/loop-control").exists() {
+            true => Check::good("device", "/dev/loop-control"),
+            false => Check::fault("device", "/dev/loop-control is missing; run `sudo modprobe loop`"),
+        },
+        modules(root, &[&MODULES[..], &CONTAINER_MODULES].concat()),
+        match watchers {
+            1024.. => Check::good("inotify", format!("{watchers} instances")),
+            _ => Check::warning("inotify", format!("all sandboxes and root share {watchers} file watchers; {advice}")),
+        },
+    ]
+}
+
 /// Looks at the machine whose `/` is `root`.
-pub(crate) fn checks(root: &Path) -> Vec<Check> {
-    let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned();
+pub(crate) fn for_firecracker(root: &Path) -> Vec<Check> {
+    let read = |path: &str| read(root, path);
     let mut checks = Vec::new();
 
     let devices = [
@@ -38,16 +83,7 @@ pub(crate) fn checks(root: &Path) -> Vec<Check> {
     });
 
     let release = read("proc/sys/kernel/osrelease");
-    let listed = ["dep", "builtin"].map(|list| read(&format!("lib/modules/{release}/modules.{list}"))).join("\n");
-    let lacks = |name: &&str| !root.join("sys/module").join(name).exists() && !listed.contains(&format!("/{name}.ko"));
-    let missing: Vec<_> = MODULES.into_iter().filter(lacks).collect();
-    let text = format!("Linux {release} lacks {}; boot the distribution's standard kernel", missing.join(", "));
-    checks.push(match (missing.is_empty(), listed.trim().is_empty()) {
-        (true, _) => Check::good("modules", MODULES.join(", ")),
-        (false, false) => Check::fault("modules", text),
-        // A kernel that has everything built in need not say so anywhere.
-        (false, true) => Check::warning("modules", format!("{text}, unless they are built in")),
-    });
+    checks.push(modules(root, &MODULES));
 
     let vulnerabilities =
         fs::read_dir(root.join("sys/devices/system/cpu/vulnerabilities")).into_iter().flatten().flatten();
@@ -124,7 +160,7 @@ mod tests {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), text).unwrap();
         }
-        let found = checks(root.path()).into_iter().map(|check| (check.subject, check.severity));
+        let found = for_firecracker(root.path()).into_iter().map(|check| (check.subject, check.severity));
         found.filter(|(_, severity)| *severity != Severity::Good).collect()
     }
 

@@ -23,10 +23,14 @@ use sandtree_image::{
 pub use startup::{all, require};
 
 use crate::{
-    config::{EngineChoice, HostSettings},
-    engine::{self, Plan, QEMU},
+    config::HostSettings,
+    engine::{self, QEMU},
+    plan::{self, Plan},
     ports,
 };
+
+pub const SHARED_KERNEL: &str =
+    "Sandboxes share this machine's kernel, as Docker's containers do: a fault in the kernel can let one out.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Severity {
@@ -77,14 +81,19 @@ pub struct Preflight<'a> {
 impl<'a> Preflight<'a> {
     pub fn new(home: &'a Home, settings: &'a HostSettings, cache: &'a Cache, sources: Sources) -> Self {
         let conditions = engine::Conditions::gather(home, settings.engine);
-        let (engine, choice) = match conditions.reason_to_emulate() {
-            Ok(None) => (Engine::Native, Check::good("engine", "native")),
-            Ok(Some(reason)) => {
+        let (engine, choice) = match conditions.choose() {
+            Ok((Engine::Native, _)) => (Engine::Native, Check::good("engine", "native")),
+            Ok((Engine::Container, reason)) => {
+                (Engine::Container, Check::warning("engine", format!("container, because {reason}\n{SHARED_KERNEL}")))
+            }
+            Ok((Engine::Emulated, reason)) => {
                 let mut text = format!("emulated, which is slow and no security boundary, because {reason}");
-                text.extend(engine::advice_on_kvm(home, settings).map(|advice| format!("\n{advice}")));
+                text.extend(engine::offer_to_move(home, settings).map(|advice| format!("\n{advice}")));
                 (Engine::Emulated, Check::warning("engine", text))
             }
-            Err(error) => (Engine::Native, Check::fault("engine", error.to_string())),
+            Err(error) => {
+                (settings.engine.engine().unwrap_or(home.local_engine()), Check::fault("engine", error.to_string()))
+            }
         };
         let downloads = Downloads::needed(home, settings, engine, cache, sources);
         Self { engine, choice, home, settings, cache, sources, downloads }
@@ -92,27 +101,31 @@ impl<'a> Preflight<'a> {
 
     /// These are quick, and use no network.
     pub fn checks(&self) -> Vec<Check> {
-        let (home, is_native) = (self.home, self.engine == Engine::Native);
+        let home = self.home;
         let mut checks = vec![
             self.choice.clone(),
             self.programs(),
-            Check::of("guest agent", engine::guest_agent().map(|path| path.display().to_string())),
-            self.firecracker(),
-            guest_kernel(self.settings.kernel.as_deref()),
+            Check::of("guest agent", plan::guest_agent().map(|path| path.display().to_string())),
             match home.check() {
                 Ok(()) => folder("home", home.root(), "SANDTREE_HOME", Contents::Data),
                 Err(error) => Check::fault("home", format!("{error:#}")),
             },
         ];
+        if self.engine != Engine::Container {
+            checks.extend([self.firecracker(), guest_kernel(self.settings.kernel.as_deref())]);
+        }
         checks.extend(self.downloads.checks(self.cache));
         if home.running().is_none() {
             checks
                 .push(Check::of("port", ports::for_daemon(home, self.settings).map(|port| format!("{port} is free"))));
         }
-        if is_native {
-            checks.extend(kernel::checks(Path::new("/")));
-        } else if self.settings.listen.is_ipv6() {
-            checks.push(Check::fault("listen", "the emulated host needs an IPv4 address; correct config.toml"));
+        match self.engine {
+            Engine::Native => checks.extend(kernel::for_firecracker(Path::new("/"))),
+            Engine::Container => checks.extend(kernel::for_containers(Path::new("/"))),
+            Engine::Emulated if self.settings.listen.is_ipv6() => {
+                checks.push(Check::fault("listen", "the emulated host needs an IPv4 address; correct config.toml"));
+            }
+            Engine::Emulated => {}
         }
         checks
     }
@@ -123,7 +136,7 @@ impl<'a> Preflight<'a> {
         match self.engine {
             Engine::Emulated => checks.push(emulator()),
             Engine::Native if self.choice.severity == Severity::Good => checks.extend(self.trial_guest()),
-            Engine::Native => {}
+            Engine::Native | Engine::Container => {}
         }
         checks
     }
@@ -141,7 +154,7 @@ impl<'a> Preflight<'a> {
         let mut tools = vec![tool::LDD];
         match self.engine {
             Engine::Emulated => tools.push(QEMU),
-            Engine::Native => tools.extend([
+            Engine::Native | Engine::Container => tools.extend([
                 Tool { program: "mkfs.ext4", package: "e2fsprogs" },
                 Tool { program: "mkfs.xfs", package: "xfsprogs" },
             ]),
@@ -168,13 +181,13 @@ impl<'a> Preflight<'a> {
     fn trial_guest(&self) -> Option<Check> {
         self.firecracker_dir().and(Debian::cached(self.cache))?;
         let plan = Plan::gather(Engine::Native, String::new(), self.settings, self.cache, &Quiet);
-        Some(match plan.and_then(|plan| plan.boot_trial_guest()) {
+        Some(match plan.and_then(|plan| plan.boot_trial_guest(self.cache, &Quiet)) {
             Ok(()) => Check::good("trial guest", "booted on this machine's KVM"),
             Err(error) => {
                 let fix = "If this machine is a VM, turn on nested virtualisation for it.";
                 let text = format!("did not boot on this machine's KVM. {fix}\n{error:#}");
-                let may_emulate = self.settings.engine == EngineChoice::Auto && !self.home.data_dir().exists();
-                if may_emulate && QEMU.find().is_ok() {
+                let instead = engine::Conditions::gather(self.home, self.settings.engine).without_kvm(String::new());
+                if instead.is_ok_and(|(engine, _)| engine == Engine::Container || QEMU.find().is_ok()) {
                     Check::warning("trial guest", text)
                 } else {
                     Check::fault("trial guest", text)

@@ -16,14 +16,15 @@ const SPARE_MIB: u32 = 1024;
 
 pub fn all(home: &Home, config: &Configuration, preflight: &Preflight) -> Vec<Check> {
     let mut checks = preflight.checks();
-    if let Some(Ok(version)) = preflight.firecracker_version()
+    if preflight.engine != Engine::Container
+        && let Some(Ok(version)) = preflight.firecracker_version()
         && let Err(error) = config.daemon.check_firecracker(&version)
     {
         checks.push(Check::fault("firecracker", error.to_string()));
     }
     checks.extend(system::second_home(home).map(|text| Check::warning("home", text)));
     checks.push(memory(config, preflight.engine));
-    if preflight.engine == Engine::Native && nix::unistd::geteuid().is_root() {
+    if preflight.engine != Engine::Emulated && nix::unistd::geteuid().is_root() {
         checks.push(storage(home, config));
     }
     if home.running().is_none() {
@@ -41,8 +42,7 @@ pub fn require(home: &Home, config: &Configuration, cache: &Cache) -> Result<Eng
     let lines: String = faults.map(|check| format!("\n  {}: {}", check.subject, check.text)).collect();
     let may_emulate =
         preflight.engine == Engine::Native && config.host.engine == EngineChoice::Auto && !home.has_state();
-    let or_else =
-        if may_emulate { "\nTo do without KVM, set `engine = \"emulated\"` under [host] in config.toml." } else { "" };
+    let or_else = if may_emulate { "\nTo do without KVM, run `sandtree up --engine container`." } else { "" };
     ensure!(lines.is_empty(), "can't start the daemon:{lines}{or_else}");
     Ok(preflight.engine)
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use sandtree_home::Home;
-use sandtree_image::{Recipe, Sources, bundle};
+use sandtree_image::{ContainerTools, Recipe, Sources, bundle};
 
 use crate::{config::Configuration, progress::Progress, system};
 
@@ -24,4 +24,10 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     bundle::write(&options.folder, &firecracker, &options.recipes, &cache, Sources::from_env()?, &progress)?;
     progress.finish(&format!("The bundle is in {}.", options.folder.display()));
     Ok(())
+}
+
+pub fn prefetch(home: &Home, recipes: &[Recipe]) -> Result<()> {
+    let (cache, sources, progress) = (system::cache(home)?, Sources::from_env()?, Progress::default());
+    ContainerTools::fetch(&cache, sources, &progress)?;
+    recipes.iter().try_for_each(|recipe| recipe.build(None, &cache, sources, &progress).map(drop))
 }

@@ -14,7 +14,7 @@ use sandtree_image::Sources;
 
 use crate::{
     checks::{self, Check, Preflight, Severity},
-    config::{Configuration, EngineChoice},
+    config::Configuration,
     daemon::{block_on, client, is_ready, with_deadline},
     fingerprint::Fingerprint,
     system, template,
@@ -68,7 +68,7 @@ pub fn run(home: &Home, vm: bool) -> Result<ExitCode> {
 
 fn examine(home: &Home, vm: bool, findings: &mut Findings) -> Result<()> {
     let file = home.config_file();
-    let (mut config, text) = match Configuration::of(home) {
+    let (config, text) = match Configuration::of(home) {
         Ok(config) if file.exists() => (config, Ok(file.display().to_string())),
         Ok(config) => (config, Ok(format!("the defaults, as there is no {}", file.display()))),
         Err(error) => (Configuration::default(), Err(error)),
@@ -80,10 +80,7 @@ fn examine(home: &Home, vm: bool, findings: &mut Findings) -> Result<()> {
     });
     let cache = system::cache(home)?;
     let sources = Sources::from_env()?;
-    // `up` would start the unit, which never falls back to the emulated host.
-    if system::has_unit(home) && Preflight::new(home, &config.host, &cache, sources).engine == Engine::Native {
-        config.host.engine = EngineChoice::Native;
-    }
+
     let preflight = Preflight::new(home, &config.host, &cache, sources);
     checks::all(home, &config, &preflight).into_iter().for_each(|check| findings.add(check));
     // They would only repeat a missing program or folder.
@@ -119,8 +116,13 @@ fn daemon(home: &Home, engine: Engine) -> Result<String> {
         let client = client(home)?;
         let daemon = client.daemon().await?;
         client.template(template::BASE).await.context("`sandtree up` makes the template that is missing")?;
-        let (version, firecracker) = (daemon.version, daemon.firecracker_version);
-        Ok(format!("{version} at {}, {engine}, with Firecracker {firecracker}", client.url()))
+        let capabilities = daemon.capabilities.unwrap_or_default();
+        let runtime = if capabilities.shares_kernel {
+            capabilities.version
+        } else {
+            format!("Firecracker {}", daemon.firecracker_version)
+        };
+        Ok(format!("{} at {}, {engine}, with {runtime}", daemon.version, client.url()))
     })
 }
 

@@ -24,7 +24,7 @@ pub fn run(home: &Home, force: bool) -> Result<()> {
     let Some(engine) = home.running() else {
         ensure!(system::daemon_for(home).is_none(), "only root can stop this machine's daemon; use sudo");
         ensure!(
-            force || !native::has_vms(home),
+            force || !native::has_sandboxes(home),
             "the daemon is not running, but its sandboxes are; to pause them, run `sandtree up` and then `sandtree down`"
         );
         progress.finish(&format!("Sandtree is not running in {}.", home.root().display()));
@@ -49,7 +49,9 @@ pub fn run(home: &Home, force: bool) -> Result<()> {
         Err(error) if force => {
             progress.note(&format!("Can't pause the sandboxes: {error:#}"));
             match engine {
-                Engine::Native => " Sandboxes that were running still are, for the next daemon to adopt.".into(),
+                Engine::Native | Engine::Container => {
+                    " Sandboxes that were running still are, for the next daemon to adopt.".into()
+                }
                 Engine::Emulated => " Sandboxes that were running are lost; their snapshots are not.".into(),
             }
         }
@@ -76,7 +78,7 @@ fn drain(home: &Home, engine: Engine, force: bool) -> Result<u32> {
 pub fn stop(home: &Home, engine: Engine, force: bool, report: &dyn Report) -> Result<()> {
     report.step("Stopping the daemon");
     match engine {
-        Engine::Native => native::stop(home, force)?,
+        Engine::Native | Engine::Container => native::stop(home, force)?,
         Engine::Emulated => match emulated::power_off(home) {
             Err(_) if force => {
                 report.note("The emulated host did not power off, so its power was cut.");

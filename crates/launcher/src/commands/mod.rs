@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::Result;
 use sandtree_home::Home;
+use sandtree_image::Recipe;
 
 use crate::{
     emulated,
@@ -40,14 +41,20 @@ pub enum Command {
         #[arg(long)]
         vm: bool,
     },
-    /// Run the daemon in the foreground, on this machine's KVM
+    /// Run the daemon in the foreground, on this machine
     Serve {
         /// Take everything from a file that `up` wrote
         #[arg(long, hide = true)]
         launch: Option<PathBuf>,
     },
-    /// Put Firecracker, the kernel and images into a new folder, for machines that have no internet
+    /// Put Firecracker, the kernel, crun, CRIU and images into a new folder, for machines that have no internet
     Bundle(bundle::Options),
+    /// Put crun, CRIU and these recipes' images into the cache, so that a start with no network finds them
+    #[command(hide = true)]
+    Prefetch {
+        #[arg(value_parser = Recipe::named)]
+        recipes: Vec<Recipe>,
+    },
     /// Run a shell script as root in the emulated host
     #[command(hide = true)]
     HostShell { script: String },
@@ -64,6 +71,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Serve { launch: Some(file) } => Launch::read(&file)?.serve()?,
         Command::Serve { launch: None } => serve::run(&home()?)?,
         Command::Bundle(options) => bundle::run(&home()?, &options)?,
+        Command::Prefetch { recipes } => bundle::prefetch(&home()?, &recipes)?,
         Command::HostShell { script } => return host_shell(&script),
         Command::HostRole { role } => run_role(role)?,
     }

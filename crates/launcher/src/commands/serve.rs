@@ -1,6 +1,6 @@
 //! `sandtree serve`, as an operator or systemd starts it: the daemon in the foreground.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use sandtree_home::{Engine, Home, HostProcess};
 use sandtree_image::Report;
 use sd_notify::NotifyState;
@@ -9,10 +9,11 @@ use crate::{
     checks,
     config::{Configuration, EngineChoice},
     daemon::wait_until_ready,
-    engine::Plan,
+    engine::Conditions,
     fingerprint::Fingerprint,
     launch::Launch,
     lock::lock,
+    plan::Plan,
     progress::Progress,
     system, template,
 };
@@ -21,9 +22,12 @@ pub fn run(home: &Home) -> Result<()> {
     let mut config = Configuration::of(home)?;
     let fingerprint = Fingerprint::of(home, &config)?;
     if config.host.engine == EngineChoice::Emulated {
-        bail!("`serve` runs only the native engine, and config.toml asks for the emulated one; use `sandtree up`");
+        bail!("`serve` runs no emulated host, and config.toml asks for one; use `sandtree up`");
     }
-    config.host.engine = EngineChoice::Native;
+    // It then fails with what the native engine lacks.
+    if Conditions::gather(home, config.host.engine).choose()?.0 == Engine::Emulated {
+        config.host.engine = EngineChoice::Native;
+    }
     home.create()?;
     let progress = Progress::default();
     let lock = lock(home, &progress)?;
@@ -33,7 +37,11 @@ pub fn run(home: &Home) -> Result<()> {
     let cache = system::cache(home)?;
     checks::require(home, &config, &cache)?;
     let plan = Plan::make(home, &config.host, &cache, &progress)?;
-    progress.note(&format!("Engine: native, because {}.", plan.reason));
+    ensure!(plan.engine != Engine::Emulated, "can't run sandboxes on this machine, because {}", plan.reason);
+    progress.note(&format!("Engine: {}, because {}.", plan.engine, plan.reason));
+    if plan.engine == Engine::Container {
+        progress.note(checks::SHARED_KERNEL);
+    }
     let launch = Launch::native(home, &config, &plan)?;
     fingerprint.record(home)?;
     // So that `down` finds it.
@@ -47,7 +55,7 @@ pub fn run(home: &Home) -> Result<()> {
 /// Tells systemd that the daemon is ready once a sandbox can be created, and then updates the templates.
 fn prepare_templates(home: &Home) {
     let first_template = || {
-        wait_until_ready(home, Engine::Native)?;
+        wait_until_ready(home, home.local_engine())?;
         let _lock = lock(home, &DaemonLog)?;
         template::ensure_base(home, &DaemonLog)
     };

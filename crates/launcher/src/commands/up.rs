@@ -4,25 +4,33 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use sandtree_home::{Engine, Home};
-use sandtree_image::{Cache, Image, Recipe, Report, Settings, Sources};
+use sandtree_image::{Cache, Debian, Image, Recipe, Report, Settings, Sources};
 
 use crate::{
-    checks,
-    config::Configuration,
+    checks::{self, SHARED_KERNEL},
+    config::{Configuration, EngineChoice},
     daemon::wait_until_ready,
     emulated,
     endpoint::Endpoint,
-    engine::{Plan, advice_on_kvm},
+    engine::{Conditions, offer_to_move},
     fingerprint::Fingerprint,
     launch::Launch,
     lock::lock,
+    moving::move_state,
     native,
+    plan::Plan,
     progress::Progress,
     system, template,
 };
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
+    /// What runs the sandboxes. The home keeps to it afterwards [default: `engine` in config.toml, or auto]
+    #[arg(long, value_enum)]
+    engine: Option<EngineChoice>,
+    /// First take over the state of the emulated host in this home, which may be the present one
+    #[arg(long, value_name = "HOME")]
+    move_from: Option<PathBuf>,
     /// Make the template from this root file system: a tarball (plain, gzip, xz or zstd) or an ext4 file
     #[arg(long, value_name = "FILE", group = "source")]
     rootfs: Option<PathBuf>,
@@ -44,7 +52,20 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
         progress.finish(&format!("Sandtree is already up: {}.", system::describe(daemon)?));
         return Ok(());
     }
-    let (config, cache) = (Configuration::of(home)?, system::cache(home)?);
+    if let Some(from) = &options.move_from {
+        // As in a new home, whatever the configuration says of the old state.
+        let conditions = Conditions { stored_by: None, ..Conditions::gather(home, options.engine.unwrap_or_default()) };
+        let (engine, reason) = conditions.choose()?;
+        ensure!(engine != Engine::Emulated, "there is no other engine to move to, because {reason}");
+        home.create().and_then(|()| move_state(&Home::at(from)?, home, &progress))?;
+        home.set_local_engine(engine)?;
+    }
+    let (mut config, cache) = (Configuration::of(home)?, system::cache(home)?);
+    config.host.engine =
+        options.engine.or(options.move_from.as_ref().map(|_| EngineChoice::Auto)).unwrap_or(config.host.engine);
+    if let Some((running, asked)) = home.running().zip(options.engine.and_then(EngineChoice::engine)) {
+        ensure!(running == asked, "Sandtree is up on the {running} engine; stop it with `sandtree down` first");
+    }
     let fingerprint = Fingerprint::of(home, &config)?;
     let to_start = home.running().is_none().then(|| checks::require(home, &config, &cache)).transpose()?;
     home.create()?;
@@ -57,7 +78,12 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
         (None, None) => None,
     };
 
-    let started_unit = to_start == Some(Engine::Native) && system::start_unit(home, &progress)?;
+    let local = to_start.filter(|&engine| engine != Engine::Emulated);
+    // The service gets no arguments.
+    if let Some(engine) = local.filter(|_| options.engine.is_some()) {
+        home.set_local_engine(engine)?;
+    }
+    let started_unit = local.is_some() && system::start_unit(home, &progress)?;
     let lock = lock(home, &progress)?;
     let started_here = home.running().is_none();
     let engine = match home.running() {
@@ -85,7 +111,10 @@ pub fn run(home: &Home, options: &Options) -> Result<()> {
     let already = if started_here || started_unit { "" } else { "already " };
     progress.finish(&format!("Sandtree is {already}up at {url}, on the {engine} engine."));
     // Last, where they are seen.
-    advice_on_kvm(home, &config.host).inspect(|advice| progress.note(advice));
+    if engine == Engine::Container {
+        progress.note(SHARED_KERNEL);
+    }
+    offer_to_move(home, &config.host).inspect(|advice| progress.note(advice));
     fingerprint.warning(home).inspect(|warning| progress.note(&format!("{warning}.")));
     Ok(())
 }
@@ -95,10 +124,12 @@ fn start(home: &Home, config: &Configuration, cache: &Cache, progress: &Progress
     let engine = plan.engine;
     progress.note(&format!("Engine: {engine}, because {}.", plan.reason));
     match engine {
-        Engine::Native => native::start(home, &serde_json::to_vec(&Launch::native(home, config, &plan)?)?)?,
+        Engine::Native | Engine::Container => {
+            native::start(home, &serde_json::to_vec(&Launch::native(home, config, &plan)?)?)?
+        }
         Engine::Emulated => {
             progress.note("The emulated host is ten to fifty times slower than KVM, and is no security boundary.");
-            emulated::start(home, plan, config, progress)?;
+            emulated::start(home, plan, &Debian::fetch(cache, progress)?, config, progress)?;
         }
     }
     progress.step("Starting the daemon");

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sandtree_daemon::TlsAcceptor;
-use sandtree_home::{Home, Service};
+use sandtree_home::{Engine, Home, Service};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -63,13 +63,29 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum EngineChoice {
+    /// The one whose state the home holds, or else the best that this machine and user allow
     #[default]
     Auto,
+    /// Firecracker VMs on this machine's KVM; needs root
     Native,
+    /// Containers that share this machine's kernel; needs root
+    Container,
+    /// Firecracker VMs inside QEMU; slow, and needs no root
     Emulated,
+}
+
+impl EngineChoice {
+    pub fn engine(self) -> Option<Engine> {
+        match self {
+            Self::Auto => None,
+            Self::Native => Some(Engine::Native),
+            Self::Container => Some(Engine::Container),
+            Self::Emulated => Some(Engine::Emulated),
+        }
+    }
 }
 
 /// The `[emulated]` table.

@@ -31,6 +31,8 @@ chmod 1777 /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
+mkdir /dev/pts
+mount -t devpts devpts /dev/pts
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 ln -s /proc/self/fd /dev/fd
 ln -s /proc/self/mounts /etc/mtab
@@ -44,6 +46,10 @@ rm -r /modules
 ip link set lo up
 ip link set eth0 up
 ip address add 10.0.2.15/24 dev eth0
+if grep -q sandtree.online=1 /proc/cmdline; then
+    ip route add default via 10.0.2.2
+    echo 'nameserver 10.0.2.3' >/etc/resolv.conf
+fi
 
 mount -t xfs -o discard,noatime /dev/vda /var/lib/sandtree
 if grep -q sandtree.grow=1 /proc/cmdline; then

@@ -8,7 +8,8 @@ pub mod supervisor;
 
 use std::{
     fs::{self, File},
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    path::Path,
     time::Duration,
 };
 
@@ -23,26 +24,38 @@ use sandtree_home::{
     files::{remove_if_present, write_private},
     log,
 };
-use sandtree_image::{Report, cpio::Archive, elf, tool, words};
+use sandtree_image::{Debian, Report, cpio::Archive, elf, tool, words};
 use supervisor::{QEMU_OPTIONS_FILE, QemuOptions};
 
-use crate::{config::Configuration, engine::Plan, launch::Launch, poll::poll, ports, supervisor::spawn_detached};
+use crate::{config::Configuration, launch::Launch, plan::Plan, poll::poll, ports, supervisor::spawn_detached};
 
 const BOOT_ARGS: &str = include_str!("../../../../kernels/host-args");
+const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// Where QEMU shows its guest this machine's loopback, and its name server.
+const QEMU_ALIASES: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 2, 2), Ipv4Addr::new(10, 0, 2, 3)];
 const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 
 /// Boots the host, publishes its port, and returns when its init answers.
-pub fn start(home: &Home, plan: Plan, config: &Configuration, report: &dyn Report) -> Result<()> {
+pub fn start(home: &Home, plan: Plan, debian: &Debian, config: &Configuration, report: &dyn Report) -> Result<()> {
     let IpAddr::V4(address) = config.host.listen else {
         bail!("the emulated host can listen only on an IPv4 address, and `listen` is {}", config.host.listen);
     };
     report.step("Booting the emulated host");
-    let grow = prepare_disk(home, &plan, config.emulated.disk_gib, report)?;
+    let grow = prepare_disk(home, debian, config.emulated.disk_gib, report)?;
 
+    // Tests turn the route out off.
+    let online = std::env::var_os("SANDTREE_EMULATED_OFFLINE").is_none();
+    let outer = if online { outer_addresses()? } else { Vec::new() };
     let initramfs_file = home.run_file(INITRAMFS);
     let mut options = QemuOptions {
-        kernel: plan.debian.vmlinuz().into(),
-        boot_args: format!("{} sandtree.grow={}", words(BOOT_ARGS).join(" "), u8::from(grow)),
+        kernel: debian.vmlinuz().into(),
+        boot_args: format!(
+            "{} sandtree.grow={} sandtree.online={}",
+            words(BOOT_ARGS).join(" "),
+            u8::from(grow),
+            u8::from(online)
+        ),
+        online,
         memory_mib: config.emulated.memory_mib,
         address,
         port: ports::for_daemon(home, &config.host)?,
@@ -50,16 +63,21 @@ pub fn start(home: &Home, plan: Plan, config: &Configuration, report: &dyn Repor
     let mut initramfs = Archive::default();
     initramfs.console();
     initramfs.file("/init", 0o755, include_str!("init.sh"));
-    plan.debian.add_host_files(&mut initramfs)?;
+    debian.add_host_files(&mut initramfs)?;
     elf::add_program(&mut initramfs, "/usr/bin/sandtree", &std::env::current_exe()?)?;
     // The benchmark has to run beside the daemon.
     let bench = std::env::current_exe()?.with_file_name("sandtree-bench");
     if bench.is_file() {
         elf::add_program(&mut initramfs, "/usr/bin/sandtree-bench", &bench)?;
     }
+    // For the hosts of secrets, which the daemon verifies.
+    if online && Path::new(AUTHORITIES).is_file() {
+        initramfs.copy(AUTHORITIES, 0o644, AUTHORITIES.as_ref())?;
+    }
     plan.runtime.add_to(&mut initramfs, RUNTIME_DIR);
     let mut boot = |options: &QemuOptions| {
-        initramfs.file(LAUNCH_FILE, 0o600, serde_json::to_vec(&Launch::emulated(home, config, options.port)?)?);
+        let launch = Launch::emulated(home, config, plan.backend, outer.clone(), options.port)?;
+        initramfs.file(LAUNCH_FILE, 0o600, serde_json::to_vec(&launch)?);
         let bytes = initramfs.to_bytes()?;
         fs::write(&initramfs_file, bytes).with_context(|| format!("can't write to {:?}", home.root()))?;
         boot(home, options, config)
@@ -73,6 +91,12 @@ pub fn start(home: &Home, plan: Plan, config: &Configuration, report: &dyn Repor
     remove_if_present(&initramfs_file)?;
     booted?;
     Ok(remove_if_present(&home.run_file("grow"))?)
+}
+
+/// The addresses at which the emulated host reaches this machine. It has no IPv6.
+fn outer_addresses() -> Result<Vec<IpAddr>> {
+    let own = nix::ifaddrs::getifaddrs()?.filter_map(|link| Some(link.address?.as_sockaddr_in()?.ip()));
+    Ok(own.filter(|address| !address.is_loopback()).chain(QEMU_ALIASES).map(IpAddr::from).collect())
 }
 
 fn boot(home: &Home, options: &QemuOptions, config: &Configuration) -> Result<()> {
@@ -96,14 +120,14 @@ fn boot(home: &Home, options: &QemuOptions, config: &Configuration) -> Result<()
 }
 
 /// Makes or enlarges the state disk. Returns whether its file system has to grow.
-fn prepare_disk(home: &Home, plan: &Plan, gib: u32, report: &dyn Report) -> Result<bool> {
+fn prepare_disk(home: &Home, debian: &Debian, gib: u32, report: &dyn Report) -> Result<bool> {
     let (disk, size) = (home.state_disk(), u64::from(gib) << 30);
     let resize = |file: File| file.set_len(size).with_context(|| format!("can't make {disk:?} {gib} GiB long"));
     if !disk.exists() {
         // Formatted under another name: a disk that exists holds somebody's state, and is never formatted.
         let new = home.run_file("state.new");
         resize(File::create(&new)?)?;
-        let mut mkfs = plan.debian.mkfs_xfs();
+        let mut mkfs = debian.mkfs_xfs();
         mkfs.args(["-q", "-m", "reflink=1", "-s", "size=512"]).arg(&new);
         tool::output(mkfs).context("can't format the state disk")?;
         File::open(&new)?.sync_all()?;

@@ -40,6 +40,7 @@ pub(super) const QEMU_OPTIONS_FILE: &str = "qemu.json";
 pub(super) struct QemuOptions {
     pub kernel: OsString,
     pub boot_args: String,
+    pub online: bool,
     pub memory_mib: u32,
     pub address: Ipv4Addr,
     pub port: u16,
@@ -86,7 +87,9 @@ fn qemu(home: &Home, options: &QemuOptions, sockets: [RawFd; 3]) -> Result<Comma
     command.args(["-initrd", &format!("run/{INITRAMFS}"), "-append", &options.boot_args]);
     command.args(["-drive", "file=state.img,format=raw,if=virtio,cache=writeback,discard=unmap,werror=report"]);
     let QemuOptions { address, port, .. } = options;
-    command.args(["-netdev", &format!("user,id=net,restrict=on,hostfwd=tcp:{address}:{port}-{LISTEN}")]);
+    let restrict = if options.online { "off" } else { "on" };
+    command
+        .args(["-netdev", &format!("user,id=net,restrict={restrict},ipv6=off,hostfwd=tcp:{address}:{port}-{LISTEN}")]);
     command.args(["-device", "virtio-net-pci,netdev=net,romfile="]);
     for (id, fd) in ["console", "log", "control"].into_iter().zip(sockets) {
         command.args(["-chardev", &format!("socket,id={id},fd={fd}")]);

@@ -1,8 +1,9 @@
-//! A VM's namespace, and the daemon's sockets in it.
+//! A guest's namespace, and the daemon's sockets in it.
 
 mod queue;
 mod routing;
 mod tap;
+mod veth;
 
 use std::{
     fs::{self, File},
@@ -12,6 +13,7 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
     },
+    sync::atomic::{AtomicBool, Ordering},
     thread,
 };
 
@@ -19,6 +21,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
 pub use queue::{Queue, Verdict, parse_queued};
 use socket2::{Domain, Socket, Type};
+pub use veth::Veth;
 
 use crate::{
     Error,
@@ -52,22 +55,28 @@ impl Namespace {
         on_own_thread(move || {
             enter_new().map_err(Error::Namespace)?;
             tap::create(owner_uid).map_err(Error::Tap)?;
+            routing::route().map_err(Error::Sockets)?;
             Self::of_thread()
         })
+    }
+
+    /// Makes a namespace for [`Veth::connect`]. Blocks.
+    pub fn without_link() -> Result<Self, Error> {
+        on_own_thread(|| enter_new().map_err(Error::Namespace).and_then(|()| Self::of_thread()))
     }
 
     /// Takes over the namespace of an earlier daemon's VM. Blocks.
     pub fn of_process(pid: u32) -> Result<Self, Error> {
         on_own_thread(move || {
             enter_that_of(pid).map_err(Error::Namespace)?;
+            routing::route().map_err(Error::Sockets)?;
             Self::of_thread()
         })
     }
 
     fn of_thread() -> Result<Self, Error> {
-        routing::route().map_err(Error::Sockets)?;
-        let (listener, dns) = (listen().map_err(Error::Sockets)?, UdpSocket::bind(DNS).map_err(Error::Sockets)?);
-        let queue = Queue::open(&routing::rules()).map_err(Error::Routing)?;
+        let (listener, dns) = (listen().map_err(Error::Sockets)?, bind_dns().map_err(Error::Sockets)?);
+        let queue = open_queue().map_err(Error::Routing)?;
         Ok(Self {
             handle: File::open(OWN_NAMESPACE).map_err(Error::Namespace)?,
             counters: File::open("/proc/thread-self/net/dev").map_err(Error::Namespace)?,
@@ -98,20 +107,48 @@ impl AsFd for Namespace {
 }
 
 /// A thread that has left its namespace must not go back to a pool.
-fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
-    let thread = thread::Builder::new().name("namespace".into()).spawn(work).map_err(Error::Namespace)?;
-    thread.join().map_err(|_| Error::Namespace(io::Error::other("its thread panicked")))?
+fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().name("namespace".into()).spawn_scoped(scope, work);
+        thread
+            .map_err(Error::Namespace)?
+            .join()
+            .map_err(|_| Error::Namespace(io::Error::other("its thread panicked")))?
+    })
 }
 
 fn enter_new() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNET)?;
-    // IPv6 would announce itself on the tap, and Firecracker 1.12 can leave received packets out of a Diff.
-    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
+    disable_ipv6()?;
     // Each refused datagram gets its error, and not just one a second.
     fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")
+}
+
+/// For new links. IPv6 would announce itself on them, and Firecracker 1.12 can leave received packets out of a Diff.
+fn disable_ipv6() -> io::Result<()> {
+    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        written => written,
+    }
+}
+
+/// Some kernels are built without nftables' own queue, but have that of iptables.
+fn open_queue() -> io::Result<Queue> {
+    static LACKS_OWN: AtomicBool = AtomicBool::new(false);
+    if !LACKS_OWN.load(Ordering::Relaxed) {
+        match Queue::open(&routing::rules(routing::queue())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => LACKS_OWN.store(true, Ordering::Relaxed),
+            opened => return opened,
+        }
+    }
+    Queue::open(&routing::rules(routing::iptables_queue()))
+}
+
+/// A container's link, and so the address, comes later.
+fn bind_dns() -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    socket.set_freebind_v4(true)?;
+    socket.bind(&DNS.into()).map(|()| socket.into())
 }
 
 fn enter_that_of(pid: u32) -> io::Result<()> {

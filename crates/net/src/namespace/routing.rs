@@ -13,7 +13,7 @@
 //! }
 //! ```
 
-use std::io;
+use std::{io, net::Ipv4Addr};
 
 use libc::{IPPROTO_TCP, IPPROTO_UDP, RT_SCOPE_HOST, RT_SCOPE_LINK, RT_TABLE_LOCAL, RTN_LOCAL, RTN_UNICAST};
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
@@ -21,7 +21,7 @@ use nix::{net::if_::if_nametoindex, sys::socket::SockProtocol};
 
 use super::{DNS, LISTENER, queue::ADMITTED};
 use crate::{
-    addresses::{GATEWAY, GUEST, GUEST_MAC_BYTES, TAP_NAME},
+    addresses::{GATEWAY, GUEST, GUEST_MAC_BYTES, TAP_MAC, TAP_NAME},
     netlink::{Socket, attribute, message, nested, number, text},
 };
 
@@ -30,25 +30,45 @@ const IPV4: u8 = 2;
 
 /// Makes every address but the guest's a local one, so that a packet that nothing takes gets a reset or an error.
 pub fn route() -> io::Result<()> {
-    let tap = if_nametoindex(TAP_NAME)?.to_ne_bytes();
-    let set = |kind, fixed: &[&[u8]], attributes: &[Vec<u8>]| {
-        message(kind, NLM_F_CREATE | NLM_F_REPLACE, &fixed.concat(), attributes)
-    };
-    let route = |bits, scope, kind, to: [u8; 4]| {
-        let fixed = [IPV4, bits, 0, 0, RT_TABLE_LOCAL, libc::RTPROT_STATIC, scope, kind, 0, 0, 0, 0];
-        set(libc::RTM_NEWROUTE, &[&fixed], &[attribute(libc::RTA_DST, &to), attribute(libc::RTA_OIF, &tap)])
+    let tap = if_nametoindex(TAP_NAME)?;
+    let route = |bits, scope, kind, to: Ipv4Addr| {
+        new_route(tap, [bits, RT_TABLE_LOCAL, scope, kind], attribute(libc::RTA_DST, &to.octets()))
     };
     Socket::new(SockProtocol::NetlinkRoute)?.request(&[
-        set(libc::RTM_NEWADDR, &[&[IPV4, 30, 0, 0], &tap], &[attribute(libc::IFA_LOCAL, &GATEWAY.octets())]),
-        route(32, RT_SCOPE_LINK, RTN_UNICAST, GUEST.octets()),
-        route(0, RT_SCOPE_HOST, RTN_LOCAL, [0; 4]),
-        // Learnt neighbours are probed unasked, and all namespaces share one small table of them.
-        set(
-            libc::RTM_NEWNEIGH,
-            &[&[IPV4, 0, 0, 0], &tap, &libc::NUD_PERMANENT.to_ne_bytes(), &[0, 0]],
-            &[attribute(libc::NDA_DST, &GUEST.octets()), attribute(libc::NDA_LLADDR, &GUEST_MAC_BYTES)],
-        ),
+        new_address(tap, GATEWAY),
+        route(32, RT_SCOPE_LINK, RTN_UNICAST, GUEST),
+        route(0, RT_SCOPE_HOST, RTN_LOCAL, Ipv4Addr::UNSPECIFIED),
+        new_neighbour(tap, GUEST, &GUEST_MAC_BYTES),
     ])
+}
+
+/// For a container's end of the link. A VM's guest agent sets its own.
+pub fn guest_routes(link: u32) -> [Vec<u8>; 3] {
+    let through_gateway = attribute(libc::RTA_GATEWAY, &GATEWAY.octets());
+    let default = new_route(link, [0, libc::RT_TABLE_MAIN, libc::RT_SCOPE_UNIVERSE, RTN_UNICAST], through_gateway);
+    [new_address(link, GUEST), default, new_neighbour(link, GATEWAY, &TAP_MAC)]
+}
+
+fn set(kind: u16, fixed: &[&[u8]], attributes: &[Vec<u8>]) -> Vec<u8> {
+    message(kind, NLM_F_CREATE | NLM_F_REPLACE, &fixed.concat(), attributes)
+}
+
+fn new_address(link: u32, address: Ipv4Addr) -> Vec<u8> {
+    set(libc::RTM_NEWADDR, &[&[IPV4, 30, 0, 0], &link.to_ne_bytes()], &[attribute(libc::IFA_LOCAL, &address.octets())])
+}
+
+fn new_route(link: u32, [bits, table, scope, kind]: [u8; 4], to: Vec<u8>) -> Vec<u8> {
+    let fixed = [IPV4, bits, 0, 0, table, libc::RTPROT_STATIC, scope, kind, 0, 0, 0, 0];
+    set(libc::RTM_NEWROUTE, &[&fixed], &[to, attribute(libc::RTA_OIF, &link.to_ne_bytes())])
+}
+
+/// Learnt neighbours are probed unasked, and all namespaces share one small table of them.
+fn new_neighbour(link: u32, address: Ipv4Addr, mac: &[u8]) -> Vec<u8> {
+    set(
+        libc::RTM_NEWNEIGH,
+        &[&[IPV4, 0, 0, 0], &link.to_ne_bytes(), &libc::NUD_PERMANENT.to_ne_bytes(), &[0, 0]],
+        &[attribute(libc::NDA_DST, &address.octets()), attribute(libc::NDA_LLADDR, mac)],
+    )
 }
 
 // From here on, the numbers of attributes are those of linux/netfilter/nf_tables.h.
@@ -71,7 +91,7 @@ const TRANSPORT_HEADER: u32 = 2;
 const SYN: u8 = 2;
 
 /// One transaction, which replaces any rules of an earlier daemon.
-pub fn rules() -> Vec<Vec<u8>> {
+pub fn rules(queue: Vec<u8>) -> Vec<Vec<u8>> {
     let batch_marker = |kind| message(kind, 0, &[0, 0, 0, NFTABLES], &[]);
     let change = |kind, flags, attributes: &[Vec<u8>]| {
         let attributes = [text(1, TABLE), attributes.concat()];
@@ -97,9 +117,19 @@ pub fn rules() -> Vec<Vec<u8>> {
             equals(&DNS.port().to_be_bytes()),
             accept(),
         ]),
-        rule(&[expression("queue", &[attribute(1, &[0, 0])])]),
+        rule(&[queue]),
         batch_marker(BATCH_END),
     ]
+}
+
+/// Sends a packet to queue 0.
+pub fn queue() -> Vec<u8> {
+    expression("queue", &[attribute(1, &[0, 0])])
+}
+
+/// The same, through the target `NFQUEUE`.
+pub fn iptables_queue() -> Vec<u8> {
+    expression("target", &[text(1, "NFQUEUE"), number(2, 0), attribute(3, &[0; 8])])
 }
 
 fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {

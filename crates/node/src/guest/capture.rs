@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use sandtree_backend::{Capture, Committed, Describe};
+use sandtree_backend::{Capture, CaptureOptions, Committed, Describe};
 use sandtree_common::{Result, blocking};
 use sandtree_guest_client::{commands::CommandRecord, history::History};
 use sandtree_store::{Draft, NewSnapshot, Pin, SnapshotId};
@@ -32,18 +32,25 @@ pub struct CommandHistory {
 impl Guest {
     /// Leaves the guest paused. After it, resume or destroy it; after a failure, call [`Self::recover`].
     #[tracing::instrument(level = "debug", skip_all)]
-    pub async fn capture(&mut self, draft: Draft, last_cwd: Option<String>, verify: bool) -> Result<PendingSnapshot> {
+    pub async fn capture(
+        &mut self,
+        draft: Draft,
+        last_cwd: Option<String>,
+        options: CaptureOptions,
+    ) -> Result<PendingSnapshot> {
         let folders = last_cwd.into_iter().chain([self.spec.profile.defaults.cwd.clone()]).collect();
         let (id, captured) = (draft.id().clone(), SystemTime::now());
         // Synced files make the disk usable without the memory. Most of that is done while the workload still runs.
         self.spec.link.sync().instrument(debug_span!("sync")).await;
         self.instance.flush_disk().instrument(debug_span!("flush_disk")).await?;
         let stopped = Instant::now();
-        let git_commit = self.spec.link.freeze(folders).instrument(debug_span!("freeze")).await;
+        let frozen = self.spec.link.freeze(folders).instrument(debug_span!("freeze")).await;
+        let options = CaptureOptions { idle: frozen.as_ref().is_ok_and(|frozen| frozen.idle), ..options };
+        let git_commit = frozen.map(|frozen| frozen.git_commit);
         self.instance.pause().await?;
         // Only now: the guest agent must hold a connection in the snapshot, or it would not ask for a new one.
         self.disconnect().await;
-        let capture = self.instance.capture(draft, verify).await?;
+        let capture = self.instance.capture(draft, options).await?;
         self.host.observer.took("snapshot_pause", stopped.elapsed());
         Ok(PendingSnapshot { id, capture, git_commit, captured })
     }
@@ -65,7 +72,7 @@ impl Guest {
             Err(error) => return Err(error.context("no snapshot was taken, since it would lack files")),
         };
         let (image, rate_limited) = (self.spec.profile.image.clone(), self.spec.limits.has_rates());
-        let plain = SnapshotMeta::new(kind, self.spec.profile.clone(), Some(self.instance.record().runtime));
+        let plain = SnapshotMeta::new(kind, self.spec.profile.clone(), Some(capture.runtime()));
         let meta =
             model::encode(&SnapshotMeta { running, history, git_commit, captured, unsynced, rate_limited, ..plain })?;
         let describe: Describe = Box::new(move |new| {

@@ -60,7 +60,8 @@ impl GuestSpec {
 
     fn instance(&self) -> InstanceSpec {
         let Profile { image, size, .. } = &self.profile;
-        InstanceSpec { image: image.clone(), size: *size, limits: self.limits, egress: self.egress.clone() }
+        let (host_name, egress) = (self.host_name.clone(), self.egress.clone());
+        InstanceSpec { host_name, image: image.clone(), size: *size, limits: self.limits, egress }
     }
 }
 
@@ -182,7 +183,7 @@ impl Guest {
             }));
             tokio::select! {
                 Some(welcome) = link.welcome() => Ok(welcome),
-                () = self.instance.ended() => Err(self.diagnose().await.1.context("the VM ended as it started")),
+                () = self.instance.ended() => Err(self.diagnose().await.1.context("the guest ended as it started")),
                 () = tokio::time::sleep(limit) => {
                     Err(Error::new(Reason::GuestUnresponsive, format!("the new guest did not answer within {} s", limit.as_secs())))
                 }

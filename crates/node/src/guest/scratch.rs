@@ -94,7 +94,7 @@ impl Scratch {
         history: History,
         describe: impl FnOnce(&mut NewSnapshot<'_>) + Send + 'static,
     ) -> Result<Pin> {
-        let pending = self.guest.capture(self.guest.host.begin_snapshot().await?, None, false).await?;
+        let pending = self.guest.capture(self.guest.host.begin_snapshot().await?, None, Default::default()).await?;
         let history = CommandHistory { running: self.commands.running(), history };
         Ok(self.guest.commit(pending, parent, kind, history, describe).await?.snapshot)
     }

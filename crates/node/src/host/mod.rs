@@ -30,6 +30,8 @@ pub struct NodeConfig {
     /// For a sandbox where neither the request nor the template gives one.
     pub default_size: Size,
     pub max_sandboxes: u32,
+    /// Whether a backend whose sandboxes share the kernel may have more than one tenant.
+    pub tenants_may_share_kernel: bool,
     pub image_cache_mib: u64,
     pub audit: AuditSettings,
     pub network: NetworkSettings,
@@ -128,7 +130,11 @@ impl Host {
     }
 
     pub fn check_not_draining(&self) -> Result<()> {
-        ensure!(!self.draining.load(Ordering::SeqCst), ShuttingDown, "the daemon is shutting down, and starts no VM");
+        ensure!(
+            !self.draining.load(Ordering::SeqCst),
+            ShuttingDown,
+            "the daemon is shutting down, and starts no sandbox"
+        );
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use sandtree_backend::Size;
+use sandtree_backend::{Capabilities, Size};
 use sandtree_common::{Result, StringMap, bail, detached, limits};
 use sandtree_proto::v1;
 use sandtree_store::{DiskUsage, FsckReport, SandboxId, Store, Tenant};
@@ -24,7 +24,7 @@ use crate::{
 
 #[derive(Debug)]
 pub struct NodeInfo {
-    pub backend_version: String,
+    pub capabilities: Capabilities,
     pub free_bytes: u64,
     pub reserve_bytes: u64,
     pub default_size: Size,
@@ -87,7 +87,7 @@ impl RequestContext {
         let (host, free_bytes) = (&self.host, self.host.with_store(Store::free_bytes).await?);
         let accounts = host.quotas.accounts();
         Ok(NodeInfo {
-            backend_version: host.backend.capabilities().version.clone(),
+            capabilities: host.backend.capabilities().clone(),
             free_bytes,
             reserve_bytes: host.reserve_bytes(),
             default_size: host.config.default_size,

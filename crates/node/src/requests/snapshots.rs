@@ -182,6 +182,7 @@ impl RequestContext {
         source: impl Read + Send + 'static,
         mut request: ImportRequest,
     ) -> Result<SnapshotInfo> {
+        self.check_may_supply("import a snapshot")?;
         let tenant = &self.caller.tenant;
         let (room_bytes, turn) =
             (self.host.check_storage(tenant).await?, self.take_turn(Resource::Transfers, Duration::ZERO).await?);

@@ -104,7 +104,21 @@ impl ImageUpload {
 }
 
 impl RequestContext {
-    pub async fn upload_image(&self) -> Result<ImageUpload> {
+    /// For a file system that the caller has made. Mounting a hostile one would hand it the kernel.
+    pub(super) fn check_may_supply(&self, action: &str) -> Result<()> {
+        if self.host.backend.capabilities().features.shares_kernel && !self.caller.is_admin() {
+            bail!(
+                PermissionDenied,
+                "on the container engine only an admin can {action}, since the host's kernel mounts it"
+            );
+        }
+        Ok(())
+    }
+
+    pub async fn upload_image(&self, from_builder: bool) -> Result<ImageUpload> {
+        if !from_builder {
+            self.check_may_supply("upload an image")?;
+        }
         let _turn = self.take_turn(Resource::Transfers, Duration::ZERO).await?;
         let writer = self.host.with_store(Store::blob_writer).await?;
         let bytes = self.host.quotas.charge(&self.caller.tenant, Resource::DiskBytes, 0);

@@ -12,7 +12,7 @@ use sandtree_store::{Durability, NewSnapshot, Pin};
 use super::{Reply, RollbackReport, Sandbox, SandboxActor};
 use crate::{
     guest::{Origin, Scratch},
-    model::{Crash, SandboxState, SnapshotKind},
+    model::{Crash, SandboxState, SnapshotKind, SnapshotMeta},
     observe::EventKind,
 };
 
@@ -36,6 +36,7 @@ impl SandboxActor {
         };
         let advice = match crash.disk {
             Some(_) => "its processes are lost and its files are kept: resume it to boot on them, or roll it back",
+            None if self.is_from_another_engine() => "resume it to boot on the files of its last snapshot",
             None => "its changes since its last snapshot are lost: resume it from that snapshot, or roll it back",
         };
         with_cause(crash.cause, Error::new(Reason::SandboxFailed, format!("sandbox {id} has failed: {why}; {advice}")))
@@ -59,6 +60,17 @@ impl SandboxActor {
         // After a power cut, a disk that was never flushed may be missing.
         let bytes = self.host.backend.open_disk(id).ok().and_then(|disk| Some(disk.metadata().ok()?.len()));
         let disk = (bytes == Some(self.meta.profile.size.disk_bytes())).then_some(id);
+        self.fail_without_guest(cause, disk, why).await;
+    }
+
+    /// Whether only the files of its last snapshot can be used here.
+    pub(super) fn is_from_another_engine(&self) -> bool {
+        let saved = SnapshotMeta::of(&self.head).ok().and_then(|meta| meta.runtime);
+        saved.is_some_and(|saved| saved.backend != self.host.backend.capabilities().runtime.backend)
+    }
+
+    /// `disk` is the instance that has left its files, if one has.
+    pub(super) async fn fail_without_guest(&mut self, cause: CrashCause, disk: Option<InstanceId>, why: String) {
         (self.meta.state, self.meta.crash) = (SandboxState::Failed(why.clone()), Crash { cause, disk });
         // If this fails, the next daemon finds the guest gone and its disk there, and comes to the same state.
         if let Err(error) = self.save(self.meta.clone(), Durability::Synced).await {
@@ -109,9 +121,14 @@ impl SandboxActor {
         Ok(Reply { recovered_from, ..self.reply() })
     }
 
-    /// Boots a copy of the disk that a crash left, if there is one, and gives a snapshot of that.
+    /// Boots a copy of the disk that a crash or another engine left, if there is one, and gives a snapshot of that.
     pub(super) async fn snapshot_crashed_disk(&mut self) -> Result<Option<Pin>> {
-        let Some(disk) = self.meta.crashed_disk() else { return Ok(None) };
+        let head = self.head.clone();
+        let disk = match self.meta.crashed_disk() {
+            Some(disk) => BootDisk::LeftBy(disk),
+            None if self.is_from_another_engine() => BootDisk::Snapshot(&head),
+            None => return Ok(None),
+        };
         self.reserve_for(self.meta.profile.size).await?;
         let history = self.history_of_head()?.then(self.commands.started_after(self.meta.commands_counted).0);
         let Sandbox { id, tenant, .. } = &*self.sandbox;
@@ -122,9 +139,7 @@ impl SandboxActor {
                 move |new: &mut NewSnapshot<'_>| (new.tenant, new.sandbox, new.labels, new.booted) = described;
             scratch.snapshot(Some(parent), SnapshotKind::Boot, history, describe).await
         };
-        let booted =
-            Scratch::run(&self.host, tenant, self.meta.profile.clone(), Origin::Boot(BootDisk::LeftBy(disk)), finish)
-                .await;
+        let booted = Scratch::run(&self.host, tenant, self.meta.profile.clone(), Origin::Boot(disk), finish).await;
         booted.map(Some).map_err(|error| {
             // A workload can destroy its own file system.
             let error =

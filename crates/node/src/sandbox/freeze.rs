@@ -31,7 +31,7 @@ impl SandboxActor {
             Ok(()) => drop(tokio::time::timeout(self.host.scale(FREEZE_LIMIT), released.cancelled()).await),
             Err(error) => tracing::error!(sandbox = %self.sandbox.id, %error, "could not freeze a sandbox"),
         }
-        self.recover_after(Error::internal("the VM did not continue after it was frozen")).await;
+        self.recover_after(Error::internal("the guest did not continue after it was frozen")).await;
     }
 
     pub(super) async fn stall_if_disk_is_full(&mut self) {
@@ -39,7 +39,7 @@ impl SandboxActor {
         let Some(guest) = &mut self.guest else { return };
         let stalled = link.stalled().is_some();
         if stalled && space == Space::Enough {
-            self.recover_after(Error::internal("the VM did not continue after a stall")).await;
+            self.recover_after(Error::internal("the guest did not continue after a stall")).await;
             if self.guest.is_some() {
                 self.announce("runs on: the host's disk has room again", EventKind::SandboxResumed, "", "");
             }

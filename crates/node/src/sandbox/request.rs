@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{RollbackReport, SandboxUpdate, SandboxView};
 use crate::{
-    model::{Crash, SandboxMeta, SandboxState, SnapshotKind},
+    model::{Crash, SandboxMeta, SandboxState, SnapshotKind, SnapshotMeta},
     visibility::{SnapshotHandle, Visibility},
 };
 
@@ -19,6 +19,7 @@ pub struct SnapshotOptions {
     pub name: Option<Name>,
     pub labels: StringMap,
     pub expires: Option<SystemTime>,
+    pub files_only: bool,
     /// The key under which the snapshot's id is recorded, for a repeat of the call.
     pub(crate) key: Option<String>,
     pub(crate) verify: bool,
@@ -28,7 +29,8 @@ pub struct SnapshotOptions {
 
 impl SnapshotOptions {
     pub fn new(kind: SnapshotKind) -> Self {
-        Self { kind, name: None, labels: StringMap::new(), expires: None, key: None, verify: false, for_memory: false }
+        let (name, labels, expires, files_only, key, verify, for_memory) = Default::default();
+        Self { kind, name, labels, expires, files_only, key, verify, for_memory }
     }
 }
 
@@ -70,7 +72,9 @@ impl Request {
         let starts = match (&meta.state, self) {
             (SandboxState::Running(_), _) => false,
             (_, Self::Resume | Self::Undo { .. }) => true,
-            (_, Self::Rollback { to, .. }) => return Some(to.pin().memory_len() >> 20).filter(|&mib| mib > 0),
+            (_, Self::Rollback { to, .. }) => {
+                return SnapshotMeta::of(to.pin()).ok().map(|it| it.profile.size.memory_mib.into());
+            }
             (SandboxState::Paused, Self::Wake | Self::WakeAfterShortage | Self::Snapshot(_)) => meta.wakes_on_use(),
             _ => false,
         };

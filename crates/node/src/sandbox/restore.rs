@@ -55,18 +55,22 @@ impl SandboxActor {
     /// Gets the sandbox going again under a new daemon, given how [`Self::adopt`] ended.
     pub async fn take_over(&mut self, adopted: Result<()>) {
         let caught = |snapshot: &Pin| SnapshotMeta::of(snapshot).map(|meta| meta.running).unwrap_or_default();
+        let is_foreign = self.is_from_another_engine();
         let why = match (&self.meta.state, &mut self.guest, adopted) {
+            (SandboxState::Paused, ..) if is_foreign => {
+                return self.fail_without_guest(CrashCause::Host, None, "it was paused on another engine".into()).await;
+            }
             (SandboxState::Paused, ..) => return self.commands.update_from(&caught(&self.head)),
             (SandboxState::Failed(_), ..) => return self.commands.end(self.refusal()).await,
-            (_, None, Ok(())) => "its VM was lost while the daemon or the host was down".into(),
-            (_, None, Err(error)) => format!("its VM could not be adopted: {error}"),
+            (_, None, Ok(())) => "it was lost while the daemon or the host was down".into(),
+            (_, None, Err(error)) => format!("it could not be adopted: {error}"),
             (_, Some(guest), _) => match guest.recover().await {
                 Ok(()) => {
                     let base =
                         self.host.pin_unchecked(guest.base.clone().unwrap_or_else(|| self.head.id().clone())).await;
                     return self.commands.reconcile_later(base.as_ref().map(caught).unwrap_or_default());
                 }
-                Err(error) => format!("the new daemon could not take over its VM: {error}"),
+                Err(error) => format!("the new daemon could not take it over: {error}"),
             },
         };
         self.fail(CrashCause::Host, why).await;

@@ -1,6 +1,6 @@
 //! Taking a sandbox's snapshot, which is also how it pauses.
 
-use sandtree_backend::Committed;
+use sandtree_backend::{CaptureOptions, Committed};
 use sandtree_common::{Result, bail, limits};
 use sandtree_guest_client::history::History;
 use sandtree_store::{Name, SnapshotRef, Store};
@@ -34,6 +34,12 @@ impl SandboxActor {
     pub(super) async fn snapshot(&mut self, options: SnapshotOptions) -> Result<Reply> {
         let options = SnapshotOptions { labels: limits::merged(&self.meta.labels, options.labels), ..options };
         limits::check_labels(&options.labels)?;
+        if options.files_only && self.host.backend.capabilities().features.saves_every_process {
+            bail!(
+                InvalidArgument,
+                "this engine saves every process; for the files alone, create a sandbox from a snapshot with a cold boot"
+            );
+        }
         // A pause must work past the quota too: it is how a host is drained.
         let pausing = options.kind == SnapshotKind::Pause;
         if !pausing {
@@ -51,10 +57,12 @@ impl SandboxActor {
         self.commands.link.stalled().map_or(Ok(()), Err)?;
         let history = self.history_of_head()?;
         let Some(guest) = &mut self.guest else { return Err(self.refusal()) };
-        let mut captured = guest.capture(draft, self.commands.last_cwd(), options.verify).await;
+        let wanted = CaptureOptions { verify: options.verify, files_only: options.files_only, idle: false };
+        let mut captured = guest.capture(draft, self.commands.last_cwd(), wanted).await;
         // While the guest is paused, or a command could end here and live on in the snapshot.
         let (recent, commands_counted) = self.commands.started_after(self.meta.commands_counted);
-        let history = CommandHistory { running: self.commands.running(), history: history.then(recent) };
+        let running = if options.files_only { Vec::new() } else { self.commands.running() };
+        let history = CommandHistory { running, history: history.then(recent) };
         // A paused sandbox's guest must do nothing more: whatever it did would be lost.
         if captured.is_ok() && !pausing {
             captured = guest.resume().await.and(captured);

@@ -66,7 +66,7 @@ fn checked_meta(import: &Import) -> Result<SnapshotMeta> {
     limits::check_labels(&import.labels)?;
     limits::check_size("the git commit", meta.git_commit.len(), 64)?;
     let sound = size.with(SizeOptions::default(), u32::MAX)? == size
-        && [0, size.memory_bytes()].contains(&import.memory_len())
+        && [0, size.memory_bytes(), sandtree_store::limits::MEMORY_BYTES].contains(&import.memory_len())
         && import.disk_len()? == size.disk_bytes()
         && profile.image.iter().all(|part| import.blobs.contains(part))
         && meta.running.len() <= limits::RUNNING_COMMANDS

@@ -107,7 +107,9 @@ impl Inspectors {
                 break ended.map_or_else(|| "it was no longer needed".into(), |error| error.message);
             }
         };
-        scratch.destroy(Error::internal(why).context(format!("the VM that was reading {} ended", snapshot.id()))).await;
+        scratch
+            .destroy(Error::internal(why).context(format!("the guest that was reading {} ended", snapshot.id())))
+            .await;
         drop(snapshot);
         self.host.collect_soon();
     }

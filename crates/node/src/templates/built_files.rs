@@ -3,7 +3,7 @@
 //! That snapshot's memory and the free parts of its disk hold whatever the steps deleted, and its parents hold the
 //! earlier steps. So a template starts from a copy of the files on a new disk, which has no memory and no parent.
 
-use std::time::Duration;
+use std::{fs::File, time::Duration};
 
 use sandtree_backend::BootDisk;
 use sandtree_common::{Error, Result, blocking};
@@ -52,15 +52,22 @@ impl Templates {
         let (source, reserve) = (build.clone(), self.host.reserve_bytes());
         self.host.with_store(move |store| store.check_space(reserve + source.disk_data_bytes()?)).await?;
 
+        let (backend, source) = (self.host.backend.clone(), build.clone());
+        let commit = async |disk: File| {
+            let mut draft = self.host.begin_snapshot().await?;
+            blocking(move || draft.clone_disk(&disk).and_then(|()| draft.commit_files(owner, labels, image, meta)))
+                .await
+        };
+        if let Some(disk) = blocking(move || backend.copy_files(&source)).await? {
+            return commit(disk).await;
+        }
         let finish = async |scratch: &mut Scratch| {
             let (link, work) = (scratch.commands.link.clone(), file_work::Kind::CopyDisk(Default::default()));
             let mut call = FileCall::start(link.clone(), "0".into(), "/".into(), work);
             if scratch.while_running(link.within(COPY_LIMIT, call.read_when_ready())).await?.is_some() {
                 return Err(unexpected());
             }
-            let (mut draft, disk) = (self.host.begin_snapshot().await?, scratch.guest.instance.open_second_disk()?);
-            blocking(move || draft.clone_disk(&disk).and_then(|()| draft.commit_files(owner, labels, image, meta)))
-                .await
+            commit(scratch.guest.instance.open_second_disk()?).await
         };
         self.boot_to_snapshot(profile, Origin::Boot(BootDisk::SnapshotAndEmpty(build)), requester, finish).await
     }

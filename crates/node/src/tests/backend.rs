@@ -73,7 +73,13 @@ impl MemoryBackend {
     pub fn new(folder: PathBuf) -> Self {
         fs::create_dir(&folder).unwrap();
         let runtime = Runtime { backend: "memory".into(), details: Default::default() };
-        let capabilities = Capabilities { runtime, version: "1".into(), programs: Vec::new(), fingerprint: "1".into() };
+        let capabilities = Capabilities {
+            runtime,
+            version: "1".into(),
+            programs: Vec::new(),
+            fingerprint: "1".into(),
+            features: Default::default(),
+        };
         Self { capabilities, state: Arc::new(State { folder, ..Default::default() }) }
     }
 
@@ -190,7 +196,7 @@ impl Instance for MemoryInstance {
     }
 
     /// A MiB of its memory has always changed.
-    async fn capture(&mut self, mut draft: Draft, _: bool) -> Result<Box<dyn Capture>> {
+    async fn capture(&mut self, mut draft: Draft, _: sandtree_backend::CaptureOptions) -> Result<Box<dyn Capture>> {
         self.state.step("capture")?;
         draft.clone_disk(&File::open(self.state.disk(self.record.id))?)?;
         let memory = tempfile::tempfile()?;
@@ -235,10 +241,18 @@ struct MemoryCapture {
 }
 
 impl Capture for MemoryCapture {
+    fn runtime(&self) -> Runtime {
+        Runtime { backend: "memory".into(), details: Default::default() }
+    }
+
     fn commit(self: Box<Self>, parent: Option<&Pin>, describe: Describe) -> Result<Committed> {
         self.state.step("commit")?;
         let artifacts = [("process-tree".into(), vec![1])].into();
-        let mut new = NewSnapshot::new(parent, &self.memory, self.memory.metadata()?.len(), &artifacts);
+        let mut new = NewSnapshot::new(
+            parent,
+            sandtree_store::Memory::Pages(&self.memory, self.memory.metadata()?.len()),
+            &artifacts,
+        );
         describe(&mut new);
         Ok(Committed { snapshot: self.draft.commit(new)?.1, verification: None })
     }

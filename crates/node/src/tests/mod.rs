@@ -66,6 +66,7 @@ impl TestNode {
             time_scale,
             memory_mib,
             default_size: SIZE,
+            tenants_may_share_kernel: false,
             max_sandboxes: 100,
             image_cache_mib: 100,
             audit,
@@ -107,7 +108,7 @@ impl TestNode {
     async fn put_template(&self, context: &RequestContext, name: &str, warm_pool: u32) {
         let (bytes, options) = (Bytes::from(name.to_owned()), TemplateOptions { warm_pool, cached: false });
         let digest = Digest::of(&bytes);
-        context.upload_image().await.unwrap().append(bytes).await.unwrap().commit(digest).await.unwrap();
+        context.upload_image(false).await.unwrap().append(bytes).await.unwrap().commit(digest).await.unwrap();
         let spec = TemplateSpec {
             name: name.into(),
             image: vec![digest],

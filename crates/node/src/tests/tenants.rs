@@ -75,7 +75,7 @@ async fn deleting_a_tenant_waits_for_its_calls_and_erases_all_that_it_stored() {
     assert_eq!(node.store.stored_bytes(&name).unwrap(), 0);
     assert_eq!(admin.next_deletion(0).await.unwrap(), Some((name.clone(), again.tenant_generation())));
     assert!(again.tenant_generation() > 0 && node.user("b").tenant_generation() == 0);
-    let reopened = crate::tenants::Tenants::open(node.store.root(), node.node.host.quotas.clone()).unwrap();
+    let reopened = crate::tenants::Tenants::open(node.store.root(), node.node.host.quotas.clone(), false).unwrap();
     assert_eq!(reopened.generation(&name), again.tenant_generation());
 
     run(&node.user("b"), &others).await.unwrap();

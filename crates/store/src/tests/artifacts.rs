@@ -5,7 +5,7 @@ use super::*;
 fn snapshot_with(store: &Store, artifacts: &Artifacts) -> Result<Pin> {
     let mut draft = store.begin_snapshot(0)?;
     draft.clone_disk(&sparse_file(1, &[]))?;
-    Ok(draft.commit(NewSnapshot::new(None, &sparse_file(1, &[]), PAGE, artifacts))?.1)
+    Ok(draft.commit(NewSnapshot::new(None, crate::Memory::Pages(&sparse_file(1, &[]), PAGE), artifacts))?.1)
 }
 
 #[test]

@@ -84,8 +84,7 @@ fn a_bad_disk_is_never_cloned() {
         draft
             .commit(NewSnapshot::new(
                 Some(&root),
-                &sparse_file(MEMORY_PAGES, &[]),
-                root.memory_len(),
+                crate::Memory::Pages(&sparse_file(MEMORY_PAGES, &[]), root.memory_len()),
                 &Artifacts::new(),
             ))
             .unwrap();

@@ -123,7 +123,7 @@ pub(crate) fn try_step(
     let mut draft = store.begin_snapshot(0)?;
     draft.clone_disk(&live)?;
     let diff = sparse_file(MEMORY_PAGES, memory);
-    let mut new = NewSnapshot::new(parent, &diff, MEMORY_PAGES * PAGE, &STATE);
+    let mut new = NewSnapshot::new(parent, crate::Memory::Pages(&diff, MEMORY_PAGES * PAGE), &STATE);
     adjust(&mut new, draft.id());
     draft.commit(new)
 }

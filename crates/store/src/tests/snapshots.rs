@@ -37,8 +37,7 @@ fn memory_of_every_size_up_to_the_limit_is_indexed() {
         draft.clone_disk(&sparse_file(1, &[]))?;
         draft.commit(NewSnapshot::new(
             None,
-            &sparse_file(pages, &[(0, 1), (pages - 1, 2)]),
-            pages * PAGE,
+            crate::Memory::Pages(&sparse_file(pages, &[(0, 1), (pages - 1, 2)]), pages * PAGE),
             &Artifacts::new(),
         ))
     };
@@ -67,7 +66,11 @@ fn a_booted_child_may_change_size_and_inherits_no_memory() {
         draft.clone_disk(&disk)?;
         draft.commit(NewSnapshot {
             booted,
-            ..NewSnapshot::new(Some(&root), &sparse_file(9, &[(2, 2)]), 9 * PAGE, &Artifacts::new())
+            ..NewSnapshot::new(
+                Some(&root),
+                crate::Memory::Pages(&sparse_file(9, &[(2, 2)]), 9 * PAGE),
+                &Artifacts::new(),
+            )
         })
     };
     assert_fails!(take(false), Error::Invalid(_));
@@ -98,7 +101,12 @@ fn a_dropped_or_refused_snapshot_leaves_nothing() {
     assert_fails!(attempt(&|new| new.blobs = vec![Digest::of(b"absent")]), Error::NotFound { kind: "blob", .. });
     let stranger = standing(&SandboxId::random(), None, None);
     assert_fails!(attempt(&|new| new.advance = Some(stranger.clone())), Error::NotFound { kind: "sandbox", .. });
-    assert_fails!(attempt(&|new| new.memory_bytes += PAGE), Error::Invalid(_));
+    let lengthen = |new: &mut crate::NewSnapshot<'_>| {
+        if let crate::Memory::Pages(_, bytes) = &mut new.memory {
+            *bytes += PAGE;
+        }
+    };
+    assert_fails!(attempt(&lengthen), Error::Invalid(_));
     assert_fails!(attempt(&|new| new.meta = "x".repeat(limits::META_BYTES + 1)), Error::Invalid(_));
     let labels: Labels = (0..=limits::LABELS).map(|i| (i.to_string(), String::new())).collect();
     assert_fails!(attempt(&|new| new.labels = labels.clone()), Error::Invalid(_));

@@ -48,8 +48,18 @@ impl Gate {
         let (folder, settings) = (tempfile::tempdir().unwrap(), serde_json::from_value(settings).unwrap());
         let (data_dir, runtime_dir, sockets, token) = Default::default();
         let listen = ([127, 0, 0, 1], 0).into();
-        let config =
-            Config { data_dir, runtime_dir, sockets, listen, exposed: listen, token, emulated: false, settings };
+        let config = Config {
+            data_dir,
+            runtime_dir,
+            sockets,
+            listen,
+            exposed: listen,
+            token,
+            backend: Default::default(),
+            outer_addresses: Vec::new(),
+            emulated: false,
+            settings,
+        };
         let node = Node::open(config.for_node().unwrap(), Store::open(folder.path()).unwrap(), Arc::new(NoBackend))
             .await
             .unwrap();

@@ -88,7 +88,11 @@ fn snapshot_of(store: &Store, parent: Option<&Pin>, disk: &File, memory: &[(u64,
     let mut draft = store.begin_snapshot(0)?;
     draft.clone_disk(disk)?;
     Ok(draft
-        .commit(NewSnapshot::new(parent, &sparse_file(MEMORY_PAGES, memory), MEMORY_PAGES * PAGE, &Artifacts::new()))?
+        .commit(NewSnapshot::new(
+            parent,
+            crate::Memory::Pages(&sparse_file(MEMORY_PAGES, memory), MEMORY_PAGES * PAGE),
+            &Artifacts::new(),
+        ))?
         .1)
 }
 

@@ -1,8 +1,8 @@
-//! Naming the step that an error came from.
+//! Naming the step that a system call's error came from.
 
-use std::{fmt, io, time::Duration};
+use std::io;
 
-use sandtree_common::{Error, Result};
+use crate::error::{Error, Result};
 
 pub trait Step<T> {
     fn step(self, step: &'static str) -> Result<T>;
@@ -12,10 +12,6 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     fn step(self, step: &'static str) -> Result<T> {
         self.map_err(|source| Error::from(source.into()).context(format!("could not {step}")))
     }
-}
-
-pub fn timed_out(step: impl fmt::Display, limit: Duration) -> Error {
-    Error::internal(format!("Firecracker did not {step} within {} s", limit.as_secs()))
 }
 
 pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {

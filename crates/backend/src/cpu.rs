@@ -1,8 +1,6 @@
-//! What is particular to x86-64.
+//! The kind of CPU, which saved memory depends on.
 
 use std::arch::x86_64::__cpuid;
-
-pub const PAGE_BYTES: usize = 4096;
 
 /// The vendor, family and model: a memory snapshot runs only where these are the same.
 pub fn cpu_kind() -> String {
