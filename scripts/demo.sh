@@ -84,6 +84,7 @@ step "Snapshot it" snapshot "$box"
 snapshot=$out
 claim "it counts on, to 1041" "$(add "$box" 1000)" "$pid $word 1041"
 
+claim "commands run in the sandbox" "$("$sandtree" exec "$box" -- cat /proc/sys/kernel/hostname)" "$box"
 step "Delete /usr/bin" exec "$box" --user root -- rm -rf /usr/bin
 claim "/usr/bin is gone" "$(exists "$box:/usr/bin")" no
 status=0

@@ -52,8 +52,27 @@ esac
 
 SANDTREE_HOME=$(mktemp -d -t sandtree-home.XXXXXX)
 export SANDTREE_HOME
+if [ -n "${SANDTREE_OUTER_NETWORK:-}" ]; then
+    # Tests name their own name servers and authorities there.
+    mkdir "$SANDTREE_HOME"/etc{,-work}
+    mount -t overlay -o "lowerdir=/etc,upperdir=$SANDTREE_HOME/etc,workdir=$SANDTREE_HOME/etc-work" overlay /etc
+fi
 # These would point the command at somebody's real daemon.
 unset SANDTREE_URL SANDTREE_TOKEN
+
+# Those that could not be paused outlive their daemon. The cgroup of this home's is named after its store.
+end_sandboxes() {
+    local store=$SANDTREE_HOME/data name cgroup
+    [ ! -d "$store/pool" ] || store=$store/pool
+    name=$(stat -c '%d %i' "$store" 2>/dev/null | xargs -r printf 'sandtree-%x-%x') || return 0
+    for cgroup in /sys/fs/cgroup{,/unified}/"$name"; do
+        if [ -e "$cgroup/cgroup.kill" ]; then
+            echo 1 >"$cgroup/cgroup.kill"
+            timeout 60 sh -c "until grep -q 'populated 0' $cgroup/cgroup.events; do sleep 0.1; done"
+        fi
+    done
+    find /sys/fs/cgroup/{,*/}"$name" -depth -type d -delete 2>/dev/null || true
+}
 
 finish() {
     local status=$? log
@@ -67,6 +86,7 @@ finish() {
         done
     fi
     if "$SANDTREE_BIN" down --force; then
+        [ -z "${SANDTREE_OUTER_NETWORK:-}" ] || end_sandboxes
         # The daemon leaves its pool mounted.
         findmnt -lno TARGET | while IFS= read -r target; do
             case $target in "$SANDTREE_HOME"/*) umount --lazy "$target" 2>/dev/null || true ;; esac

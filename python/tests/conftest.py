@@ -17,6 +17,8 @@ for name in list(os.environ):
     if name in CLIENT_SETTINGS or name.startswith(("LANGSMITH_", "LANGCHAIN_", "INSPECT_", "OTEL_")):
         del os.environ[name]
 os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_ENDPOINT="http://127.0.0.1:9", OTEL_SDK_DISABLED="true")
+# For the emulated hosts that tests start themselves.
+os.environ["SANDTREE_EMULATED_OFFLINE"] = "1"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +35,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
     with_daemon = [item for item in items if "daemon" in item.fixturenames]
     without = [item for item in items if "daemon" not in item.fixturenames]
     items[:], others = (without, with_daemon) if config.getoption("--no-daemon") else (with_daemon, without)
+    if os.environ.get("SANDTREE_TEST_HOST", "").endswith("container"):
+        others += [item for item in items if item.get_closest_marker("vm")]
+        items[:] = [item for item in items if not item.get_closest_marker("vm")]
     config.hook.pytest_deselected(items=others)
 
 

@@ -117,6 +117,7 @@ def test_long_output_keeps_its_start_and_end_and_counts_the_rest(box):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_running_out_of_memory_is_reported(client):
     # An emulated host fills only a few MiB a second.
     with client.create(memory_mib=128) as box:

@@ -6,6 +6,7 @@ from sandtree import CrashCause, GuestCrashedError, SandboxFailedError, Workload
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_a_panic_is_the_workloads_fault_and_a_resume_says_what_was_lost(box):
     with pytest.raises(GuestCrashedError) as raised:
         box.run("echo kept >note; sync; echo c | sudo tee /proc/sysrq-trigger")

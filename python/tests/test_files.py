@@ -49,6 +49,7 @@ def test_a_listing_has_every_page(box, unique):
     assert [entry.name for entry in box.files.list(unique)] == [str(n) for n in range(1000, 2101)]
 
 
+@pytest.mark.vm
 def test_file_errors_are_the_built_in_ones_and_the_workloads(box, unique):
     small = f"/tmp/{unique}"
     setup = f"mkdir {small}; mount -t tmpfs -o size=64k none {small}; cd {small}; mkfifo p; ln -s l l; mkdir -p d/d"

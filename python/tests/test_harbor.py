@@ -97,6 +97,7 @@ def test_an_agent_gets_what_harbor_promises_and_its_sandbox_can_be_kept(harbor, 
             client.sandbox(left.id).destroy()
 
 
+@pytest.mark.vm
 def test_a_fault_of_the_sandbox_is_an_error_of_the_trial_and_no_reward(harbor, client, tmp_path):
     image = f'docker_image = "{oci_layout(tmp_path / "layout")}"\n'
     hungry = "#!/bin/sh\ntail /dev/zero\necho 0 >/logs/verifier/reward.txt\n"

@@ -177,7 +177,7 @@ AWAIT_CRASH = "touch go; until [ -s pid ] && ! [ -e /proc/$(cat pid) ]; do sleep
 @pytest.mark.parametrize(
     ("command", "script", "cause"),
     [
-        ("sleep 9999", "tail /dev/zero; true", "ran out of its 128 MiB"),
+        pytest.param("sleep 9999", "tail /dev/zero; true", "ran out of its 128 MiB", marks=pytest.mark.vm),
         (
             "sh -c 'echo $$$$ >pid; until [ -e go ]; do sleep 1; done; echo why; exit 3'",
             AWAIT_CRASH,

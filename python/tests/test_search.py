@@ -48,6 +48,7 @@ def test_a_search_ends_at_its_budget_or_when_nothing_is_left(box, word):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 async def test_an_action_may_wreck_the_machine_and_an_exception_takes_it_back_to_the_start(abox, word):
     async def write(box):
         await box.files.write(word, "written")

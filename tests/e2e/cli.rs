@@ -175,7 +175,8 @@ fn doctor_tries_a_snapshot_a_rollback_and_a_fork_and_cleans_up() {
     let report = cli(&["doctor", "--vm"]).to_lowercase();
     assert!(["snapshot", "roll", "fork"].iter().all(|step| report.contains(step)), "{report}");
     assert_eq!(cli(&["ls", "--json"]), before);
-    assert!(report.contains("delivers each interrupt once"), "the tests' QEMU must be the patched one: {report}");
+    let has_right_qemu = report.contains("delivers each interrupt once") || !sandtree_tests::is_emulated();
+    assert!(has_right_qemu, "the tests' QEMU must be the patched one: {report}");
 }
 
 #[test]
@@ -193,13 +194,6 @@ fn up_and_doctor_say_that_an_edited_configuration_is_not_yet_in_force() {
 }
 
 #[test]
-fn doctor_warns_of_the_distributions_qemu() {
-    let output = sandtree_tests::cli_command(&["doctor"]).env("PATH", "/usr/bin").output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("an interrupt twice"), "if QEMU has been fixed, remove scripts/qemu.sh: {report}");
-}
-
-#[test]
 fn what_stops_up_is_named_by_doctor_in_the_same_words() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
@@ -214,12 +208,24 @@ fn what_stops_up_is_named_by_doctor_in_the_same_words() {
         ("token", "short".into(), "delete it to get a new token"),
     ] {
         let home = tempfile::tempdir().unwrap();
-        std::fs::write(home.path().join(file), &text).unwrap();
+        let with_engine = |text: &str| format!("[host]\nengine = 'emulated'\n{}", text.trim_start_matches("[host]\n"));
+        fs::write(home.path().join("config.toml"), with_engine("")).unwrap();
+        fs::write(home.path().join(file), if file == "token" { text.clone() } else { with_engine(&text) }).unwrap();
         for command in ["doctor", "up"] {
             let output = sandtree_tests::cli_command(&[command]).env("SANDTREE_HOME", home.path()).output().unwrap();
             let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             assert!(output.status.code() == Some(1) && said.contains(words), "{command} with {text}: {said}");
         }
         assert!(!home.path().join("state.img").exists(), "{text}");
+    }
+}
+
+mod emulated {
+
+    #[test]
+    fn doctor_warns_of_the_distributions_qemu() {
+        let output = sandtree_tests::cli_command(&["doctor"]).env("PATH", "/usr/bin").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("an interrupt twice"), "if QEMU has been fixed, remove scripts/qemu.sh: {report}");
     }
 }

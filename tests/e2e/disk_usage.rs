@@ -36,7 +36,7 @@ async fn other_bytes() -> u64 {
     // Files are made and freed in the background, so two readings can differ for a moment.
     eventually(Ok(()), async || {
         let df: Value = serde_json::from_str(&cli(&["df", "--json"])).unwrap();
-        let real = on_host("df -k /var/lib/sandtree | awk 'END { print $2 - $4 }'").parse::<u64>().unwrap() << 10;
+        let real = on_host("df -k $STORE | awk 'END { print $2 - $4 }'").parse::<u64>().unwrap() << 10;
         let of_tenants = df["tenants"].as_array().unwrap().iter().flat_map(|it| it.as_object().unwrap().values());
         let shared = ["runtime_bytes", "cache_bytes", "catalog_bytes", "other_bytes"].map(|key| &df[key]);
         let counted: u64 = of_tenants.chain(shared).filter_map(Value::as_u64).sum();

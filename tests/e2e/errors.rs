@@ -60,26 +60,11 @@ async fn reflection_lists_the_public_services_and_the_unix_socket_listens() {
     assert!(listed.contains("sandtree.v1.SnapshotService") && listed.contains("grpc.health.v1.Health"), "{listed}");
 
     let token = sandtree_tests::home().token().unwrap();
-    let program = "/proc/$(cat /run/daemon.pid)/exe";
-    let listed = on_host(&format!(
-        "SANDTREE_URL=unix:///run/sandtree/daemon.sock SANDTREE_TOKEN={token} {program} templates ls"
-    ));
+    let program = "/proc/$(daemon_pid)/exe";
+    let socket = if sandtree_tests::is_emulated() { "/run/sandtree" } else { "$SCRATCH/run" };
+    let listed =
+        on_host(&format!("SANDTREE_URL=unix://{socket}/daemon.sock SANDTREE_TOKEN={token} {program} templates ls"));
     assert!(listed.contains("base"), "{listed}");
-}
-
-#[test]
-fn on_the_machines_socket_only_members_of_the_group_need_no_token() {
-    let run = |user: &str, command: &str| on_host(&format!("su {user} -c '/usr/bin/sandtree {command} 2>&1'; true"));
-    on_host(
-        "printf '%s\\n' member:x:1000:1000::/tmp:/bin/sh other:x:1001:1001::/tmp:/bin/sh >>/etc/passwd
-        echo sandtree:x:900:member >>/etc/group",
-    );
-    let caller: serde_json::Value = serde_json::from_str(&run("member", "tokens whoami --json")).unwrap();
-    assert_eq!([&caller["subject"], &caller["tenant"], &caller["role"]], ["unix:member", "default", "user"]);
-    assert!(run("member", "fsck").contains("needs the role admin"));
-    assert!(run("other", "ls").contains("usermod -aG sandtree other"));
-    on_host("sed -i /^sandtree:/d /etc/group");
-    assert!(run("member", "ls").contains("member is not in the group"));
 }
 
 #[tokio::test]
@@ -123,23 +108,47 @@ async fn a_missing_program_is_an_error_of_its_own() {
     assert_eq!(sandbox.sh("echo fine").await, "fine");
 }
 
-#[tokio::test]
-async fn a_guest_that_panics_is_reported_and_a_rollback_revives_it() {
-    let (sandbox, bystander) = (TestBox::new().await, TestBox::new().await);
-    sandbox.sh("echo kept > note").await;
-    let snapshot = sandbox.snap().await;
-    let crash = CommandOptions::shell("echo c > /proc/sysrq-trigger").user("root");
-    assert_fails(sandbox.run(crash).await, ErrorReason::SandboxFailed, "Kernel panic");
+mod emulated {
+    use super::*;
 
-    let info = sandbox.info().await.unwrap();
-    assert_eq!(info.state(), proto::SandboxState::Failed);
-    assert!(info.failure.contains("sysrq triggered crash"), "{info:?}");
-    assert_eq!(info.crash.map(|crash| (crash.cause(), crash.files_kept)), Some((proto::CrashCause::Guest, true)));
-    assert!(sandtree_tests::cli(&["logs", sandbox.id()]).contains("Kernel panic"));
-    assert_fails(sandbox.files().read("note").await, ErrorReason::SandboxFailed, "roll it back");
-    assert_fails(sandbox.fork(1).await, ErrorReason::SandboxFailed, "roll it back");
-    assert_eq!(bystander.sh("echo fine").await, "fine");
+    #[test]
+    fn on_the_machines_socket_only_members_of_the_group_need_no_token() {
+        let run =
+            |user: &str, command: &str| on_host(&format!("su {user} -c '/usr/bin/sandtree {command} 2>&1'; true"));
+        on_host(
+            "printf '%s\\n' member:x:1000:1000::/tmp:/bin/sh other:x:1001:1001::/tmp:/bin/sh >>/etc/passwd
+        echo sandtree:x:900:member >>/etc/group",
+        );
+        let caller: serde_json::Value = serde_json::from_str(&run("member", "tokens whoami --json")).unwrap();
+        assert_eq!([&caller["subject"], &caller["tenant"], &caller["role"]], ["unix:member", "default", "user"]);
+        assert!(run("member", "fsck").contains("needs the role admin"));
+        assert!(run("other", "ls").contains("usermod -aG sandtree other"));
+        on_host("sed -i /^sandtree:/d /etc/group");
+        assert!(run("member", "ls").contains("member is not in the group"));
+    }
+}
 
-    sandbox.rollback(&snapshot).await.unwrap();
-    assert_eq!(sandbox.sh("cat note").await, "kept");
+mod vm {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_guest_that_panics_is_reported_and_a_rollback_revives_it() {
+        let (sandbox, bystander) = (TestBox::new().await, TestBox::new().await);
+        sandbox.sh("echo kept > note").await;
+        let snapshot = sandbox.snap().await;
+        let crash = CommandOptions::shell("echo c > /proc/sysrq-trigger").user("root");
+        assert_fails(sandbox.run(crash).await, ErrorReason::SandboxFailed, "Kernel panic");
+
+        let info = sandbox.info().await.unwrap();
+        assert_eq!(info.state(), proto::SandboxState::Failed);
+        assert!(info.failure.contains("sysrq triggered crash"), "{info:?}");
+        assert_eq!(info.crash.map(|crash| (crash.cause(), crash.files_kept)), Some((proto::CrashCause::Guest, true)));
+        assert!(sandtree_tests::cli(&["logs", sandbox.id()]).contains("Kernel panic"));
+        assert_fails(sandbox.files().read("note").await, ErrorReason::SandboxFailed, "roll it back");
+        assert_fails(sandbox.fork(1).await, ErrorReason::SandboxFailed, "roll it back");
+        assert_eq!(bystander.sh("echo fine").await, "fine");
+
+        sandbox.rollback(&snapshot).await.unwrap();
+        assert_eq!(sandbox.sh("cat note").await, "kept");
+    }
 }

@@ -165,12 +165,19 @@ async fn a_write_whose_client_hangs_up_leaves_no_trace() {
 async fn no_pipe_socket_or_device_makes_a_call_hang() {
     let sandbox = TestBox::new().await;
     let root = sandbox.files().user("root");
-    sandbox.sh("mkdir odd; cd odd; touch plain; mkfifo pipe; sudo mknod zero c 1 5; ln -s pipe link").await;
+    sandbox.sh("mkdir odd; cd odd; touch plain; mkfifo pipe; ln -s /dev/zero zero; ln -s pipe link").await;
     let bind = "import socket; socket.socket(socket.AF_UNIX).bind('odd/socket')";
     sandbox.sh(&format!("python3 -Sc \"{bind}\"")).await;
     let local = tempfile::tempdir().unwrap();
     let calls = async {
-        for path in ["odd/pipe", "odd/link", "odd/socket", "odd/zero", "/dev/ptmx", "/dev/vda"] {
+        for path in [
+            "odd/pipe",
+            "odd/link",
+            "odd/socket",
+            "odd/zero",
+            "/dev/ptmx",
+            if sandtree_tests::has_containers() { "/dev/tty" } else { "/dev/vda" },
+        ] {
             assert_eq!(root.stat_target(path).await.unwrap().kind(), FileKind::Other);
             assert_fails(root.read(path).await, NotARegularFile, path);
             assert_fails(root.write(path, "x").await, NotARegularFile, path);
@@ -179,7 +186,9 @@ async fn no_pipe_socket_or_device_makes_a_call_hang() {
             assert_fails(root.download_folder(path, local.path()).await, NotAFolder, path);
         }
         // A regular file, whose plain read waits for the kernel's next message.
-        root.read("/proc/kmsg").await.unwrap();
+        if !sandtree_tests::has_containers() {
+            root.read("/proc/kmsg").await.unwrap();
+        }
         root.rename("odd/pipe", "/dev/shm/pipe").await.unwrap();
         root.rename("/dev/shm/pipe", "odd/pipe").await.unwrap();
         root.download_folder("odd", local.path()).await.unwrap();

@@ -2,23 +2,9 @@
 
 use sandtree_client::{CreateOptions, ErrorReason, proto};
 use sandtree_tests::{
-    SPARE_JAILS, TestBox, VmLimit, assert_fails, await_spares, client, eventually, host_inventory, on_host, settle,
-    stored_files,
+    SPARE_JAILS, TestBox, VmLimit, assert_fails, await_spares, client, eventually, has_containers, host_inventory,
+    on_host, settle, stored_files,
 };
-
-#[tokio::test]
-async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own() {
-    settle().await;
-    let _sandboxes = [TestBox::new().await, TestBox::new().await];
-    await_spares();
-    let found = on_host(
-        "for pid in 1 $(pidof firecracker); do
-            echo $(awk '/^Uid/ { print $2 }' /proc/$pid/status) $(cat /proc/$pid/cgroup) $(stat -Lc %d:%i /proc/$pid/root) $(readlink /proc/$pid/ns/net)
-        done",
-    );
-    let facts: std::collections::HashSet<_> = found.split_whitespace().collect();
-    assert_eq!((found.lines().count(), facts.len()), (3 + SPARE_JAILS, 4 * (3 + SPARE_JAILS)), "{found}");
-}
 
 #[tokio::test]
 async fn nothing_is_left_after_rm() {
@@ -28,9 +14,11 @@ async fn nothing_is_left_after_rm() {
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
     let fork = sandbox.forks(1).await.remove(0);
     let during = host_inventory();
-    for sign in
-        ["/comm", "pager", "userfaultfd", "/sys/fs/cgroup/sandtree", "jails/firecracker/vm-", "run/vm-", "logs/sb-"]
-    {
+    let of_backend = match has_containers() {
+        true => ["process", "/containers/vm-", "net:", "containers/vm-"],
+        false => ["/comm", "pager", "userfaultfd", "jails/firecracker/vm-"],
+    };
+    for sign in ["/sandtree-", "run/vm-", "logs/sb-"].into_iter().chain(of_backend) {
         assert!(during.matches(sign).count() > before.matches(sign).count(), "{sign} in\n{during}\nand in\n{before}");
     }
     fork.pause().await.unwrap();
@@ -39,19 +27,7 @@ async fn nothing_is_left_after_rm() {
     eventually(files, async || stored_files()).await;
 }
 
-#[tokio::test]
-async fn a_fork_that_fails_for_one_child_leaves_none() {
-    settle().await;
-    let parent = TestBox::new().await;
-    let before = host_inventory();
-    let crowded = VmLimit::allow(2);
-    assert_fails(parent.fork(2).await, ErrorReason::Internal, "cgroup");
-    drop(crowded);
-    assert_eq!(host_inventory(), before);
-    assert_eq!(parent.sh("echo fine").await, "fine");
-}
-
-mod full {
+mod vm {
     use super::*;
 
     #[tokio::test]
@@ -76,5 +52,31 @@ mod full {
 
         assert_eq!((stored_files(), client.sandboxes(Default::default()).await.unwrap()), (files, Vec::new()));
         client.delete_template("choosy").await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn every_vm_has_a_uid_a_cgroup_a_root_and_a_network_namespace_of_its_own() {
+        settle().await;
+        let _sandboxes = [TestBox::new().await, TestBox::new().await];
+        await_spares();
+        let found = on_host(
+        "for pid in 1 $(pidof firecracker); do
+            echo $(awk '/^Uid/ { print $2 }' /proc/$pid/status) $(cat /proc/$pid/cgroup) $(stat -Lc %d:%i /proc/$pid/root) $(readlink /proc/$pid/ns/net)
+        done",
+    );
+        let facts: std::collections::HashSet<_> = found.split_whitespace().collect();
+        assert_eq!((found.lines().count(), facts.len()), (3 + SPARE_JAILS, 4 * (3 + SPARE_JAILS)), "{found}");
+    }
+
+    #[tokio::test]
+    async fn a_fork_that_fails_for_one_child_leaves_none() {
+        settle().await;
+        let parent = TestBox::new().await;
+        let before = host_inventory();
+        let crowded = VmLimit::allow(2);
+        assert_fails(parent.fork(2).await, ErrorReason::Internal, "cgroup");
+        drop(crowded);
+        assert_eq!(host_inventory(), before);
+        assert_eq!(parent.sh("echo fine").await, "fine");
     }
 }

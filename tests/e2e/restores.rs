@@ -62,7 +62,7 @@ mod full {
         let sandbox = create().await;
         let root = sandbox.info().await.unwrap().snapshot_id;
         eventually(3, async || vm_count()).await;
-        let vms = || on_host("ls -d /var/lib/sandtree/jails/firecracker/*/root/disk");
+        let vms = || on_host("ls -d $STORE/jails/firecracker/*/root/disk");
         let earlier = vms();
         sandbox.rollback(&root).await.unwrap();
         client.snapshot_files(&root).stat("/").await.unwrap();

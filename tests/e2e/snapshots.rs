@@ -82,41 +82,6 @@ async fn step(sandbox: &TestBox, number: usize) -> (String, String) {
 }
 
 #[tokio::test]
-async fn memory_rebuilt_from_layers_equals_a_full_snapshot_from_the_same_pause() {
-    let sandbox = TestBox::small().await;
-    sandbox.sh("head -c 4M /dev/urandom > /dev/shm/soon-zero").await;
-    let memory =
-        sandbox.background("while :; do dd if=/dev/urandom of=/dev/shm/busy bs=64k count=16 status=none; done").await;
-    let disk = "while :; do dd if=/dev/urandom of=busy bs=64k count=8 oflag=direct status=none; dd if=busy bs=64k iflag=direct status=none | cksum; done";
-    let disk = sandbox.background(disk).await;
-    let echo = sandbox.start(CommandOptions::new(["cat"]).background().open_stdin()).await.unwrap();
-    let vsock = async {
-        for seed in 0.. {
-            echo.write_input(random_bytes(seed, 128 << 10)).await.unwrap();
-        }
-    };
-    let verification = async {
-        eventually(true, async || disk.info().await.unwrap().stdout_bytes > 0).await;
-        for _ in 0..3 {
-            sandbox.snap().await;
-        }
-        sandbox.sh("dd if=/dev/zero of=/dev/shm/soon-zero bs=1M count=4 conv=notrunc status=none").await;
-        sandbox.verify_snapshot().await.unwrap()
-    };
-    let verification = tokio::select! {
-        () = vsock => unreachable!(),
-        verification = verification => verification,
-    };
-    assert_eq!(verification.compared_pages, 256 * 256);
-    assert!(verification.zeroed_pages >= 1024, "{verification:?}");
-    // The second snapshot's own vsock event: an index and an entry in the used ring.
-    assert!(verification.differing_pages <= 2 && verification.differing_bytes <= 12, "{verification:?}");
-    for load in [memory, disk, echo] {
-        assert_eq!(load.info().await.unwrap().result, None);
-    }
-}
-
-#[tokio::test]
 async fn numbered_output_crosses_ten_snapshots_with_no_byte_lost_or_repeated() {
     let sandbox = TestBox::new().await;
     let script = "n=0; until [ -e stop ]; do seq $((n + 1)) $((n += 2000)); done";
@@ -192,5 +157,45 @@ mod full {
         let (written, ()) = tokio::join!(files.write_from("upload", source, WriteOptions::default()), feed);
         assert_eq!(written.unwrap().size, content.len() as u64);
         assert_eq!(sandbox.sh("sha256sum < upload").await, format!("{}  -", sha256(&content)));
+    }
+}
+
+mod vm {
+    use super::*;
+
+    #[tokio::test]
+    async fn memory_rebuilt_from_layers_equals_a_full_snapshot_from_the_same_pause() {
+        let sandbox = TestBox::small().await;
+        sandbox.sh("head -c 4M /dev/urandom > /dev/shm/soon-zero").await;
+        let memory = sandbox
+            .background("while :; do dd if=/dev/urandom of=/dev/shm/busy bs=64k count=16 status=none; done")
+            .await;
+        let disk = "while :; do dd if=/dev/urandom of=busy bs=64k count=8 oflag=direct status=none; dd if=busy bs=64k iflag=direct status=none | cksum; done";
+        let disk = sandbox.background(disk).await;
+        let echo = sandbox.start(CommandOptions::new(["cat"]).background().open_stdin()).await.unwrap();
+        let vsock = async {
+            for seed in 0.. {
+                echo.write_input(random_bytes(seed, 128 << 10)).await.unwrap();
+            }
+        };
+        let verification = async {
+            eventually(true, async || disk.info().await.unwrap().stdout_bytes > 0).await;
+            for _ in 0..3 {
+                sandbox.snap().await;
+            }
+            sandbox.sh("dd if=/dev/zero of=/dev/shm/soon-zero bs=1M count=4 conv=notrunc status=none").await;
+            sandbox.verify_snapshot().await.unwrap()
+        };
+        let verification = tokio::select! {
+            () = vsock => unreachable!(),
+            verification = verification => verification,
+        };
+        assert_eq!(verification.compared_pages, 256 * 256);
+        assert!(verification.zeroed_pages >= 1024, "{verification:?}");
+        // The second snapshot's own vsock event: an index and an entry in the used ring.
+        assert!(verification.differing_pages <= 2 && verification.differing_bytes <= 12, "{verification:?}");
+        for load in [memory, disk, echo] {
+            assert_eq!(load.info().await.unwrap().result, None);
+        }
     }
 }

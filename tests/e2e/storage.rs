@@ -6,7 +6,7 @@ use sandtree_tests::{
 };
 
 fn layer_kib() -> u64 {
-    on_host("cd /var/lib/sandtree/data && du -ck *.layer | tail -n 1 | cut -f1").parse().unwrap()
+    on_host("cd $STORE/data && du -ck *.layer | tail -n 1 | cut -f1").parse().unwrap()
 }
 
 #[tokio::test]
@@ -34,9 +34,7 @@ async fn deleting_inner_snapshots_harms_nothing_and_gives_back_what_only_they_ne
 #[tokio::test]
 async fn damage_fails_a_rollback_before_a_guest_sees_it_and_fsck_names_the_snapshots() {
     let sandbox = TestBox::new().await;
-    let newest = |kind: &str| {
-        format!("file=/var/lib/sandtree/data/$(ls /var/lib/sandtree/data | grep {kind} | sort -n | tail -n 1)")
-    };
+    let newest = |kind: &str| format!("file=$STORE/data/$(ls $STORE/data | grep {kind} | sort -n | tail -n 1)");
     let sound = sandbox.snap().await;
     sandbox.snapshot(SnapshotOptions::named("bad-disk")).await.unwrap();
     on_host(&format!("{}; echo damage | dd of=$file bs=1 seek=1100 conv=notrunc", newest("disk")));

@@ -109,20 +109,6 @@ async fn a_rollback_keeps_the_users_later_edit_of_a_file_that_the_sandbox_change
 }
 
 #[tokio::test]
-async fn a_crash_takes_no_file_from_the_local_folder() {
-    let pair = Pair::new().await;
-    pair.sync();
-    pair.there("echo 1 | tee kept lost").await;
-    pair.sync();
-    // As if the file had not reached the disk.
-    let crash = "rm work/lost; sync; echo b | sudo tee /proc/sysrq-trigger";
-    pair.sandbox.run(sandtree_client::CommandOptions::shell(crash)).await.unwrap_err();
-    pair.sandbox.resume().await.unwrap();
-    pair.sync();
-    pair.both_have("kept:1 lost:1").await;
-}
-
-#[tokio::test]
 async fn no_write_in_the_sandbox_is_lost_to_an_open_file_or_an_unchanged_time() {
     let pair = Pair::new().await;
     pair.here("echo 0 | tee replaced removed disguised");
@@ -172,4 +158,22 @@ async fn a_watch_follows_both_sides_through_a_rollback_until_ctrl_c() {
     pair.here(&format!("kill -INT {}", watch.0.id()));
     eventually(true, async || watch.0.try_wait().unwrap().is_some()).await;
     pair.both_have("first:0 last:3 new/deep/file:2 stays:0").await;
+}
+
+mod vm {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_crash_takes_no_file_from_the_local_folder() {
+        let pair = Pair::new().await;
+        pair.sync();
+        pair.there("echo 1 | tee kept lost").await;
+        pair.sync();
+        // As if the file had not reached the disk.
+        let crash = "rm work/lost; sync; echo b | sudo tee /proc/sysrq-trigger";
+        pair.sandbox.run(sandtree_client::CommandOptions::shell(crash)).await.unwrap_err();
+        pair.sandbox.resume().await.unwrap();
+        pair.sync();
+        pair.both_have("kept:1 lost:1").await;
+    }
 }

@@ -18,7 +18,7 @@ async fn a_user_makes_lists_and_revokes_tokens_in_its_own_tenant_alone() {
     let user = client().with_token(&secret).unwrap();
     let me = user.caller().await.unwrap();
     assert_eq!((me.tenant.as_str(), me.role()), ("minting", Role::User));
-    let stored = |text: &str| on_host(&format!("grep -q {text} /var/lib/sandtree/tokens.db && echo yes || echo no"));
+    let stored = |text: &str| on_host(&format!("grep -q {text} $STORE/tokens.db && echo yes || echo no"));
     assert_eq!((stored(&me.subject), stored(&secret)), ("yes".into(), "no".into()));
 
     let options = TokenOptions::default;

@@ -42,22 +42,6 @@ async fn a_killed_or_replaced_daemon_ends_no_sandbox_and_output_continues() {
 }
 
 #[tokio::test]
-async fn a_failed_rollback_leaves_the_sandbox_and_its_commands_as_they_were() {
-    settle().await;
-    let sandbox = TestBox::new().await;
-    let snapshot = sandbox.snap().await;
-    let cat = sandbox.start(CommandOptions::new(["cat"]).open_stdin().background().stdin("before, ")).await.unwrap();
-    let (info, inventory) = (sandbox.info().await.unwrap(), host_inventory().matches("vm-").count());
-    let crowded = VmLimit::allow(1);
-    assert_fails(sandbox.rollback(&snapshot).await, ErrorReason::Internal, "cgroup");
-    drop(crowded);
-    cat.write_input("after").await.unwrap();
-    cat.close_input().await.unwrap();
-    assert_eq!(cat.output(OutputOptions::default()).collect().await.unwrap().stdout.text(), "before, after");
-    assert_eq!((sandbox.info().await.unwrap(), host_inventory().matches("vm-").count()), (info, inventory));
-}
-
-#[tokio::test]
 async fn a_killed_firecracker_is_the_hosts_fault_and_the_sandbox_resumes_on_its_files() {
     let sandbox = TestBox::new().await;
     sandbox.sh("echo in no snapshot > note; sync").await;
@@ -133,26 +117,51 @@ async fn racing_calls_and_clients_that_hang_up_end_in_a_valid_state() {
     assert_eq!(settle().await, before);
 }
 
-#[tokio::test]
-async fn z_after_a_power_cut_every_acknowledged_snapshot_restores_and_running_sandboxes_have_the_files_that_they_synced()
- {
-    let sandbox = TestBox::new().await;
-    let mut taken = Vec::new();
-    for word in ["one", "two"] {
-        sandbox.sh(&format!("echo {word} | tee /dev/shm/note > note")).await;
-        taken.push((sandbox.snap().await, format!("{word}\n{word}")));
-    }
-    sandbox.sh("echo three > note; sync note").await;
-    power_cut();
+mod vm {
+    use super::*;
 
-    let again = TestBox(client().sandbox(sandbox.id()));
-    let info = again.info().await.unwrap();
-    assert!(info.state() == SandboxState::Failed && info.failure.contains("lost"), "{info:?}");
-    let look = "cat /dev/shm/note; dd if=note iflag=direct status=none";
-    again.resume().await.unwrap();
-    assert_eq!(again.sh("cat note").await, "three");
-    for (snapshot, notes) in &taken {
-        again.rollback(snapshot).await.unwrap();
-        assert_eq!(&again.sh(look).await, notes);
+    #[tokio::test]
+    async fn a_failed_rollback_leaves_the_sandbox_and_its_commands_as_they_were() {
+        settle().await;
+        let sandbox = TestBox::new().await;
+        let snapshot = sandbox.snap().await;
+        let cat =
+            sandbox.start(CommandOptions::new(["cat"]).open_stdin().background().stdin("before, ")).await.unwrap();
+        let (info, inventory) = (sandbox.info().await.unwrap(), host_inventory().matches("vm-").count());
+        let crowded = VmLimit::allow(1);
+        assert_fails(sandbox.rollback(&snapshot).await, ErrorReason::Internal, "cgroup");
+        drop(crowded);
+        cat.write_input("after").await.unwrap();
+        cat.close_input().await.unwrap();
+        assert_eq!(cat.output(OutputOptions::default()).collect().await.unwrap().stdout.text(), "before, after");
+        assert_eq!((sandbox.info().await.unwrap(), host_inventory().matches("vm-").count()), (info, inventory));
+    }
+}
+
+mod z_emulated {
+    use super::*;
+
+    #[tokio::test]
+    async fn z_after_a_power_cut_every_acknowledged_snapshot_restores_and_running_sandboxes_have_the_files_that_they_synced()
+     {
+        let sandbox = TestBox::new().await;
+        let mut taken = Vec::new();
+        for word in ["one", "two"] {
+            sandbox.sh(&format!("echo {word} | tee /dev/shm/note > note")).await;
+            taken.push((sandbox.snap().await, format!("{word}\n{word}")));
+        }
+        sandbox.sh("echo three > note; sync note").await;
+        power_cut();
+
+        let again = TestBox(client().sandbox(sandbox.id()));
+        let info = again.info().await.unwrap();
+        assert!(info.state() == SandboxState::Failed && info.failure.contains("lost"), "{info:?}");
+        let look = "cat /dev/shm/note; dd if=note iflag=direct status=none";
+        again.resume().await.unwrap();
+        assert_eq!(again.sh("cat note").await, "three");
+        for (snapshot, notes) in &taken {
+            again.rollback(snapshot).await.unwrap();
+            assert_eq!(&again.sh(look).await, notes);
+        }
     }
 }

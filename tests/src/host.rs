@@ -1,59 +1,82 @@
-//! Looking at the emulated host, and making trouble on it. These mean something only while no other test runs.
+//! Looking at the host, and making trouble on it. These mean something only while no other test runs.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, process::Stdio};
 
 use sandtree_client::{UsageFilter, proto::SnapshotKind};
 
-use crate::{cli, client, eventually, home, on_host};
+use sandtree_home::HostProcess;
+
+use crate::{TIME_LIMIT, cli, cli_command, client, eventually, has_containers, home, is_emulated, on_host};
 
 /// The default of `spare_jails`.
 pub const SPARE_JAILS: usize = 8;
 
 /// Sets `used` and `spare` to the names of the jails that hold a VM and of those that don't, the latest first.
 const JAILS: &str = "used=; spare=
-    for root in $(ls -td /var/lib/sandtree/jails/firecracker/*/root 2>/dev/null); do
+    for root in $(ls -td $STORE/jails/firecracker/*/root 2>/dev/null); do
         vm=${root%/root}; vm=${vm##*/}
-        if [ -e $root/disk ]; then used=\"$used $vm\"; elif [ -e /var/lib/sandtree/run/$vm/io/vsock_53 ]; then spare=\"$spare $vm\"; fi
+        if [ -e $root/disk ]; then used=\"$used $vm\"; elif [ -e $STORE/run/$vm/io/vsock_53 ]; then spare=\"$spare $vm\"; fi
     done";
 
-/// How many VMs there are, apart from empty jails.
-pub fn vm_count() -> usize {
-    on_host(&format!("{JAILS}; echo $used")).split_whitespace().count()
+/// The same for containers. A spare has only its cgroups.
+const CONTAINERS: &str = "used=; spare=
+    for files in $(ls -td $STORE/run/vm-*/memory/proc 2>/dev/null); do vm=${files%/memory/proc}; used=\"$used ${vm##*/}\"; done
+    for vm in $(ls $CGROUP | grep vm-); do [ -e $STORE/containers/$vm ] || spare=\"$spare $vm\"; done";
+
+fn list_instances() -> &'static str {
+    if has_containers() { CONTAINERS } else { JAILS }
 }
 
-/// Waits until the daemon has all of its spare jails, and no VM that is on its way out.
+/// How many VMs or containers there are, apart from spares.
+pub fn vm_count() -> usize {
+    on_host(&format!("{}; echo $used", list_instances())).split_whitespace().count()
+}
+
+/// Waits until the daemon has all of its spares, and no instance that is on its way out.
 pub fn await_spares() {
+    let (list, all) = (list_instances(), if has_containers() { "$CGROUP" } else { "$STORE/jails/firecracker" });
     on_host(&format!(
-        "for _ in $(seq 500); do
-            {JAILS}
-            [ $(echo $spare | wc -w) = {SPARE_JAILS} ] && ! grep -qs 1 /sys/fs/cgroup/sandtree-*/*/cgroup.freeze \
-                && [ $(ls /var/lib/sandtree/jails/firecracker | wc -l) = $(echo $spare $used | wc -w) ] && exit
-            sleep 0.3
+        "for _ in $(seq 1500); do
+            {list}
+            [ $(echo $spare | wc -w) = {SPARE_JAILS} ] && ! grep -qs 1 $CGROUP/*/cgroup.freeze \
+                && [ $(ls {all} | grep -c vm-) = $(echo $spare $used | wc -w) ] && exit
+            sleep 0.1
         done
         echo \"spare:$spare; used:$used\" >&2; exit 1"
     ));
 }
 
-/// Everything on the emulated host that a sandbox could leave behind, one thing a line. Spare jails are replaced as
+/// Everything on the host that a sandbox could leave behind, one thing a line. Spare jails are replaced as
 /// they are used, so ids and numbers are left out. So are images' drives, a cache that a restart empties.
 pub fn host_inventory() -> String {
     await_spares();
-    on_host(
-        "{ grep -l '^firecracker\\|^jailer' /proc/[0-9]*/comm 2>/dev/null
-        cut -d' ' -f5 /proc/1/mountinfo
-        stat -L -c 'namespace %i' /proc/[0-9]*/ns/net /proc/[0-9]*/ns/mnt 2>/dev/null | sort -u
-        ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o 'net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|/var/lib/sandtree/\\(run\\|jails\\)/.*'
-        grep -h pager /proc/[0-9]*/task/*/comm 2>/dev/null
-        find /sys/fs/cgroup -type d
-        cd /var/lib/sandtree && find jails run logs
+    let of_backend = match has_containers() {
+        // Other daemons may share this machine, so only what is this one's counts.
+        true => "grep -F $STORE/ /proc/self/mountinfo | cut -d' ' -f5
+            grep -hs $STORE/containers /sys/block/loop*/loop/backing_file
+            ls -l /proc/$(daemon_pid)/fd | grep -o \"net:.*\\|user:.*\\|time:.*\\|anon_inode:.pidfd.*\\|$STORE/\\(run\\|containers\\)/.*\"
+            find /sys/fs/cgroup -type d -path \"*/${CGROUP##*/}/*\"
+            cat /dev/null $(find $CGROUP -name cgroup.procs) | sed 's/.*/process/'
+            cd $STORE && find containers logs && find run -maxdepth 2 ! -name lock ! -path 'run/shared/*' ! -path 'run/programs/*'
+            ls run/shared/crun",
+        false => "grep -l '^firecracker\\|^jailer' /proc/[0-9]*/comm 2>/dev/null
+            cut -d' ' -f5 /proc/1/mountinfo
+            stat -L -c 'namespace %i' /proc/[0-9]*/ns/net /proc/[0-9]*/ns/mnt 2>/dev/null | sort -u
+            ls -l /proc/[0-9]*/fd 2>/dev/null | grep -o \"net:.*\\|anon_inode:.userfaultfd.*\\|anon_inode:.pidfd.*\\|$STORE/\\(run\\|jails\\)/.*\"
+            grep -h pager /proc/[0-9]*/task/*/comm 2>/dev/null
+            find /sys/fs/cgroup -type d
+            cd $STORE && find jails run logs",
+    };
+    on_host(&format!(
+        "{{ {of_backend}
         find tmp | while read -r file; do head -c 8 $file 2>/dev/null | grep -q SNDTPART || echo $file; done
-        } | sed 's/vm-[0-9a-f]*/vm-/g; s/[0-9]//g' | sort",
-    )
+        }} | sed 's/vm-[0-9a-f]*/vm-/g; s/[0-9]//g' | sort"
+    ))
 }
 
 /// The store's snapshot files. Collection removes them a moment after nothing needs them.
 pub fn stored_files() -> String {
-    on_host("cd /var/lib/sandtree && find data flat -type f | sort")
+    on_host("cd $STORE && find data flat -type f | sort")
 }
 
 /// Waits until what earlier tests let go of is gone, and gives the inventory. It needs a host with no sandboxes.
@@ -72,7 +95,7 @@ pub async fn settle() -> String {
         }
         let files = stored_files();
         let counts = [".disk", ".layer"].map(|kind| files.matches(kind).count());
-        !orphans && counts == [snapshots.len(); 2] && on_host("ls /var/lib/sandtree/logs").is_empty()
+        !orphans && counts == [snapshots.len(); 2] && on_host("ls $STORE/logs").is_empty()
     })
     .await;
     host_inventory()
@@ -110,23 +133,35 @@ impl FullDisk {
     /// Takes more, until only this much is free.
     pub fn leave_mib(&self, mib: u64) {
         on_host(&format!(
-            "cd /var/lib/sandtree && fallocate -l $(($(df -k . | awk 'END {{ print $4 }}') / 1024 - {mib}))M filler-{mib}"
+            "cd $STORE && fallocate -l $(($(df -k . | awk 'END {{ print $4 }}') / 1024 - {mib}))M filler-{mib}"
         ));
     }
 }
 
 impl Drop for FullDisk {
     fn drop(&mut self) {
-        on_host("rm -f /var/lib/sandtree/filler-*");
+        on_host("rm -f $STORE/filler-*");
     }
 }
 
-/// Signals the daemon once the shell condition `when` holds, and waits until its successor serves.
+/// Signals the daemon once the shell condition `when` holds, and has another start on the same launch file.
+pub fn end_daemon(signal: &str, when: &str) {
+    on_host(&format!(
+        "pid=$(daemon_pid); until {when}; do :; done; kill -{signal} $pid; while kill -0 $pid 2>/dev/null; do sleep 0.05; done"
+    ));
+    // Outside an emulated host, the supervisor takes a clean end for the operator's wish.
+    if signal == "TERM" && !is_emulated() {
+        assert!(home().process(HostProcess::NativeSupervisor).is_none_or(|old| old.ends_within(TIME_LIMIT)));
+        let mut supervisor = cli_command(&["host-role", "native-supervisor"]);
+        let mut supervisor = supervisor.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        home().record(HostProcess::NativeSupervisor, supervisor.id()).unwrap();
+        std::thread::spawn(move || supervisor.wait());
+    }
+}
+
+/// As [`end_daemon`], and waits until its successor serves.
 pub async fn restart_daemon(signal: &'static str, when: String) {
-    let script = format!(
-        "pid=$(cat /run/daemon.pid); until {when}; do :; done; kill -{signal} $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done"
-    );
-    tokio::task::spawn_blocking(move || on_host(&script)).await.unwrap();
+    tokio::task::spawn_blocking(move || end_daemon(signal, &when)).await.unwrap();
     eventually(true, async || client().health().await.unwrap_or(false)).await;
 }
 
@@ -136,7 +171,8 @@ pub fn power_cut() {
     cli(&["up"]);
 }
 
-/// Kills the Firecracker of the sandbox that was created or restored last.
+/// Kills the Firecracker, or the guest agent's container, of the sandbox that was created or restored last.
 pub fn kill_newest_vm() {
-    on_host(&format!("{JAILS}; set -- $used; kill -9 $(cat /sys/fs/cgroup/sandtree-*/$1/cgroup.procs)"));
+    let (list, cgroup) = (list_instances(), if has_containers() { "$1/agent" } else { "$1" });
+    on_host(&format!("{list}; set -- $used; kill -9 $(cat $CGROUP/{cgroup}/cgroup.procs)"));
 }

@@ -1,10 +1,11 @@
-//! What the end-to-end tests share. They run against the emulated host in `SANDTREE_HOME`, which
+//! What the end-to-end tests share. They run against the host in `SANDTREE_HOME`, which
 //! `scripts/with-host.sh` provides, and fail where there is none.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod events;
 mod host;
 mod settings;
+mod shell;
 
 use std::{
     fmt::Debug,
@@ -20,16 +21,13 @@ use rand::{RngCore, SeedableRng, rngs::StdRng};
 use sandtree_client::{
     Client, CommandOptions, CreateOptions, ErrorReason, Role, Sandbox, SnapshotOptions, TokenOptions,
 };
-use sandtree_home::{Home, emulated};
+
 pub use settings::*;
 use sha2::{Digest, Sha256};
+pub use shell::*;
 
 /// For anything in an emulated host on a busy machine.
 pub const TIME_LIMIT: Duration = Duration::from_secs(300);
-
-pub fn home() -> Home {
-    Home::at(std::env::var("SANDTREE_HOME").expect("run the tests through scripts/with-host.sh")).unwrap()
-}
 
 pub fn client() -> Client {
     Client::new(sandtree_client::Config::from_home(home().root()).unwrap()).unwrap()
@@ -72,13 +70,6 @@ pub fn cli(args: &[&str]) -> String {
 pub fn cli_failure(args: &[&str]) -> (i32, String) {
     let output = cli_command(args).output().unwrap();
     (output.status.code().unwrap(), String::from_utf8_lossy(&output.stderr).into())
-}
-
-/// What a script printed, as root in the emulated host. It must succeed.
-pub fn on_host(script: &str) -> String {
-    let output = emulated::shell(&home(), script).unwrap();
-    assert_eq!(output.exit_code, 0, "{script}: {}", output.stderr);
-    output.stdout.trim_end().into()
 }
 
 /// Polls until `look` gives `expected`.
@@ -131,6 +122,8 @@ impl TestBox {
 
     /// What a shell script printed, less the last newline. It must succeed.
     pub async fn sh(&self, script: &str) -> String {
+        // Scripts delete and kill, so each first makes sure of where it is.
+        let script = &format!("[[ $HOSTNAME == {} ]]; {script}", self.id());
         let result = self
             .run(CommandOptions::new(["bash", "-euo", "pipefail", "-c", script]).timeout(TIME_LIMIT))
             .await

@@ -1,12 +1,12 @@
-//! Running the emulated host's daemon with other settings. Sandboxes live through it, and so does the port.
+//! Running the daemon with other settings. Sandboxes live through it, and so does the port.
 
 use std::time::Instant;
 
 use sandtree_client::Client;
-use sandtree_home::emulated::{DAEMON_PID_FILE, LAUNCH_FILE};
+
 use serde_json::{Value, json};
 
-use crate::{TIME_LIMIT, client, eventually, on_host};
+use crate::{TIME_LIMIT, client, end_daemon, eventually, on_host};
 
 /// While it lives, the daemon runs with other settings.
 #[must_use = "dropping it restores the settings"]
@@ -26,7 +26,7 @@ pub fn config_file(text: &str) -> Value {
 
 /// Changes anything that the daemon is told, and waits until `client` reaches the new daemon.
 pub async fn with_launch(changes: Value, client: &Client) -> OtherSettings {
-    let original = on_host(&format!("cat {LAUNCH_FILE}"));
+    let original = on_host("cat $LAUNCH");
     let mut launch = serde_json::from_str(&original).unwrap();
     merge(&mut launch, changes);
     let restore = OtherSettings { original };
@@ -45,10 +45,8 @@ fn merge(into: &mut Value, changes: Value) {
 }
 
 fn relaunch(launch: &str) {
-    on_host(&format!(
-        "cat > {LAUNCH_FILE} <<'END'\n{launch}\nEND
-        pid=$(cat {DAEMON_PID_FILE}); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.05; done"
-    ));
+    on_host(&format!("cat > $LAUNCH <<'END'\n{launch}\nEND"));
+    end_daemon("TERM", "true");
 }
 
 impl Drop for OtherSettings {

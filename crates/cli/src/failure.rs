@@ -97,6 +97,9 @@ fn advice(reason: ErrorReason) -> Option<&'static str> {
              `--max-wait` sets how long `create` and `fork` wait for memory."
         }
         ErrorReason::Incompatible => "`sandtree create --from SNAPSHOT --cold` boots its files.",
+        ErrorReason::ProcessNotSaved => {
+            "The sandbox runs on. End that process, or run `sandtree snapshot ID --files-only`."
+        }
         ErrorReason::ShuttingDown => "Run `sandtree up` once it has stopped.",
         _ => return None,
     })

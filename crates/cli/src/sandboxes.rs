@@ -31,6 +31,9 @@ pub enum Command {
         /// Remove the snapshot after this long, such as 90s, 10m, 2h or 7d
         #[arg(long, value_name = "D", value_parser = args::duration)]
         lifetime: Option<Duration>,
+        /// Leave the processes out, for when the container engine can't save one
+        #[arg(long)]
+        files_only: bool,
     },
     /// Put a sandbox back to a snapshot of its tree
     Rollback {
@@ -195,10 +198,11 @@ pub async fn run(client: &Client, command: Command) -> Result<ExitCode> {
             }
             print::line(client.create(create.options()).await?.id())?;
         }
-        Command::Snapshot { id, name, label, lifetime } => {
+        Command::Snapshot { id, name, label, lifetime, files_only } => {
             let options = name.map(SnapshotOptions::named).unwrap_or_default();
             let options = label.into_iter().fold(options, |options, (key, value)| options.label(key, value));
             let options = lifetime.into_iter().fold(options, SnapshotOptions::lifetime);
+            let options = if files_only { options.files_only() } else { options };
             print::line(client.sandbox(id).snapshot(options).await?.id)?;
         }
         Command::Rollback { id, snapshot, keep: false, keep_name: None, json } => {

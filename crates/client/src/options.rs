@@ -213,6 +213,12 @@ impl SnapshotOptions {
         self
     }
 
+    /// Leaves the processes out, for when one can't be saved. They run on.
+    pub fn files_only(mut self) -> Self {
+        self.0.files_only = true;
+        self
+    }
+
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.0.labels.insert(key.into(), value.into());
         self

@@ -18,15 +18,19 @@ use std::{
 use procfs::process::Process;
 use sandtree_backend::{InstanceId, InstanceSpec, InstanceUsage};
 use sandtree_common::ignore_missing;
-use sandtree_proto::guest::v1::container::MAX_PROCESSES;
+
 use walkdir::WalkDir;
 
-/// The first two limit the workload apart from the guest agent. A host must have the first four.
+/// The first three keep the workload from starving the guest agent. A host must have the first four.
 const V1_CONTROLLERS: [&str; 6] = ["memory", "pids", "cpu", "cpuset", "cpuacct", "blkio"];
 const V2_CONTROLLERS: [&str; 5] = ["memory", "pids", "cpu", "cpuset", "io"];
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
 /// For the guest agent, and the page cache of the files that it moves.
 const AGENT_BYTES: u64 = 96 << 20;
+/// Threads count too. All containers draw on the host's process ids.
+const MAX_PROCESSES: u32 = 16_384;
+/// Where the sandbox has no limit of its own. It is about what a VM's kernel allows.
+const PROCESSES_PER_MIB: u32 = 6;
 const AGENT_THREADS: u32 = 256;
 const MAX_CGROUPS: u32 = 8192;
 /// Where CRIU restores the processes, so that their memory counts as the workload's.
@@ -173,7 +177,8 @@ impl Cgroups {
 
     /// The v1 cgroups that only commands are in.
     fn v1_workloads(&self) -> Vec<PathBuf> {
-        let mut folders: Vec<_> = self.0.v1.iter().take(2).map(|(_, path)| path.join("workload")).collect();
+        let mut folders: Vec<_> = self.0.v1.iter().take(3).map(|(_, path)| path.join("workload")).collect();
+        folders.sort();
         folders.dedup();
         folders
     }
@@ -199,9 +204,12 @@ impl Cgroups {
 
     /// What the container sees below `/sys/fs/cgroup`: a name, the cgroup, and whether it is written to.
     pub fn mounts(&self) -> Vec<(&'static str, PathBuf, bool)> {
-        let of_v1 = self.0.v1.iter().enumerate().filter(|(_, (name, _))| *name != "blkio").map(|(at, (name, path))| {
-            if at < 2 { (*name, path.join("workload"), true) } else { (*name, path.clone(), false) }
-        });
+        let workloads = self.v1_workloads();
+        let of_v1 =
+            self.0.v1.iter().filter(|(name, _)| *name != "blkio").map(|(name, path)| match path.join("workload") {
+                workload if workloads.contains(&workload) => (*name, workload, true),
+                _ => (*name, path.clone(), false),
+            });
         of_v1.chain([(if self.0.is_hybrid() { "unified" } else { "" }, self.workload(), true)]).collect()
     }
 
@@ -237,7 +245,9 @@ impl Cgroups {
     /// `disk` is the major and the minor number of its device.
     pub fn limit(&self, spec: &InstanceSpec, disk: (u32, u32)) -> io::Result<()> {
         let (hybrid, memory_bytes) = (self.0.is_hybrid(), spec.size.memory_bytes());
-        let processes = if spec.limits.processes == 0 { MAX_PROCESSES } else { spec.limits.processes };
+        let processes =
+            if spec.limits.processes == 0 { spec.size.memory_mib * PROCESSES_PER_MIB } else { spec.limits.processes }
+                .min(MAX_PROCESSES);
         let whole = (memory_bytes + AGENT_BYTES, processes.saturating_add(AGENT_THREADS));
         for (cgroups, (bytes, processes)) in [(&self.0.join("workload"), (memory_bytes, processes)), (&self.0, whole)] {
             let memory = cgroups.of("memory");

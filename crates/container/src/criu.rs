@@ -181,9 +181,10 @@ impl Criu {
         if succeeded? {
             return Ok(ended.map(drop)?);
         }
-        // As in `(00.012) Error (criu/files.c:12): what`.
+        // It goes on after failing to raise its own limits. Lines are as in `(00.012) Error (criu/files.c:12): what`.
         let error_in = |line: &str| Some(line.split_once("Error (")?.1.split_once("): ")?.1.to_owned());
-        let mut errors: Vec<_> = log().lines().filter_map(error_in).collect();
+        let mut errors: Vec<_> =
+            log().lines().filter_map(error_in).filter(|error| !error.starts_with("rlimit:")).collect();
         errors.extend(
             errors.is_empty().then(|| ended.map_or_else(|error| error.message, |how| format!("CRIU ended ({how})"))),
         );

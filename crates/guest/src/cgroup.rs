@@ -16,7 +16,7 @@ use std::{
 };
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
-use sandtree_proto::guest::v1::container;
+
 use tokio::io::Interest;
 
 use crate::{
@@ -30,7 +30,18 @@ const CONTROLLERS: &str = "+cpu +memory +pids";
 const WORKLOAD_CPU_WEIGHT: &str = "50";
 /// For the kernel's threads and the agent's.
 const RESERVED_PIDS: u64 = 256;
+/// A limit below this is not divided among commands.
+const FEW_PIDS: u64 = 768;
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+
+#[derive(Default)]
+enum CommandLimits {
+    /// The controllers are on cgroup v1.
+    #[default]
+    None,
+    OfVm,
+    OfContainer,
+}
 
 /// Works through descriptors, so it doesn't matter what the workload mounts or unmounts.
 pub struct Workload {
@@ -42,8 +53,7 @@ pub struct Workload {
     max_pids: u64,
     /// How many of them the workload may have.
     pids: Cell<u64>,
-    /// The files to set in each command's cgroup, and their values.
-    command_limits: Vec<(&'static str, String)>,
+    command_limits: CommandLimits,
     /// A process joins the v1 cgroups by writing `0` to each of these.
     v1_tasks: Vec<File>,
     /// It counts the kills in the v1 memory cgroup.
@@ -70,22 +80,19 @@ impl Workload {
         write("workload/memory.max", &(memory - reserved_memory).to_string())?;
         write("workload/pids.max", &pids.to_string())?;
         write("workload/cpu.weight", WORKLOAD_CPU_WEIGHT)?;
-        // One command's fork bomb leaves process ids for the others.
-        let command_limits = vec![("pids.max", (pids / 3).to_string())];
+        let command_limits = CommandLimits::OfVm;
         Ok(Self { max_pids: pids, pids: Cell::new(pids), command_limits, ..Self::open(&path)? })
     }
 
     /// A container's.
     pub fn delegated() -> io::Result<Self> {
         let root = Path::new(ROOT);
-        if let Ok(memory) = fs::read_to_string(root.join("memory.max")) {
-            // Runtimes size their heaps by the limit of their own cgroup.
-            let command_limits = vec![("memory.max", memory), ("pids.max", (container::MAX_PROCESSES / 3).to_string())];
-            return Ok(Self { command_limits, ..Self::open(root)? });
+        if root.join("memory.max").exists() {
+            return Ok(Self { command_limits: CommandLimits::OfContainer, ..Self::open(root)? });
         }
         let tasks = |name| File::options().write(true).open(root.join(name).join("tasks")).context(name);
         Ok(Self {
-            v1_tasks: vec![tasks("memory")?, tasks("pids")?],
+            v1_tasks: vec![tasks("memory")?, tasks("pids")?, tasks("cpu")?],
             v1_oom_control: Some(Rc::new(File::open(root.join("memory/memory.oom_control"))?)),
             ..Self::open(&root.join("unified"))?
         })
@@ -136,10 +143,19 @@ impl Workload {
         })?;
         let v1_kills = self.v1_oom_control.clone().map(|file| (oom_kills(&file), file));
         let cgroup = Cgroup { parent: self.folder.clone(), name, folder, v1_kills };
-        for (file, value) in &self.command_limits {
-            open(&cgroup.folder, file, OFlags::WRONLY)?.write_at(value.as_bytes(), 0)?;
-        }
-        Ok(cgroup)
+        let set = |file, value: &str| open(&cgroup.folder, file, OFlags::WRONLY)?.write_at(value.as_bytes(), 0);
+        let workloads = |file| read(open(&self.folder, file, OFlags::RDONLY)?);
+        let pids = match self.command_limits {
+            CommandLimits::None => return Ok(cgroup),
+            CommandLimits::OfVm => self.max_pids,
+            CommandLimits::OfContainer => {
+                // Runtimes size their heaps by the limit of their own cgroup.
+                set("memory.max", &workloads("memory.max")?)?;
+                workloads("pids.max")?.trim().parse::<u64>().map_err(io::Error::other)?.max(FEW_PIDS)
+            }
+        };
+        // One command's fork bomb leaves process ids for the others.
+        set("pids.max", &(pids / 3).to_string()).map(|_| cgroup)
     }
 }
 

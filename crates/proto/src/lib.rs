@@ -68,8 +68,6 @@ pub mod guest {
             pub const MERGED: &str = "merged";
             /// The abstract Unix socket on which it listens.
             pub const SOCKET: &[u8] = b"sandtree-agent";
-            /// Where the sandbox has no lower limit. Threads count too.
-            pub const MAX_PROCESSES: u32 = 8192;
         }
     }
 }

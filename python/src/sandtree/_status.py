@@ -55,6 +55,7 @@ BY_REASON: dict[str, type[errors.SandtreeError]] = {
     "GUEST_UNRESPONSIVE": errors.GuestUnresponsiveError,
     "HOST_FULL": errors.HostFullError,
     "INCOMPATIBLE": errors.IncompatibleError,
+    "PROCESS_NOT_SAVED": errors.ProcessNotSavedError,
     "DAMAGED": errors.DamagedError,
     "SHUTTING_DOWN": errors.ServiceError,
     "INTERNAL": errors.ServiceError,

@@ -243,7 +243,11 @@ class HostFullError(ServiceError):
 
 
 class IncompatibleError(ServiceError):
-    """The snapshot's memory needs another CPU kind or Firecracker build."""
+    """The snapshot's memory needs another engine, CPU kind or runtime build."""
+
+
+class ProcessNotSavedError(WorkloadError):
+    """The container engine can't save a process, which the message names. The sandbox runs on."""
 
 
 class DamagedError(ServiceError):

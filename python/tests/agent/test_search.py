@@ -222,6 +222,7 @@ def test_edited_tests_and_a_tampered_machine_win_nothing(jobs, model):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_the_model_rolls_back_to_its_checkpoints_and_a_crash_is_rolled_back_for_it(jobs, model, tenant):
     counts = []
     replies = [

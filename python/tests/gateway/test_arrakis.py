@@ -36,6 +36,7 @@ def test_the_backtracking_flow_runs_and_touches_only_its_own_vms(gateway, tenant
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_a_vm_that_has_crashed_is_not_resumed_but_starts_again_on_its_files(gateway):
     manager = SandboxManager(gateway.arrakis_url)
     vm = manager.start_sandbox("crashing")

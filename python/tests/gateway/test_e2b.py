@@ -390,6 +390,7 @@ def test_a_listing_past_its_limit_is_refused(sandbox):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_a_sandbox_that_dies_is_neither_a_cells_error_nor_connected_to(tenant):
     with e2b_code_interpreter.Sandbox.create(timeout=LONG, request_timeout=LONG) as doomed:
         crash = "echo start; sleep 3; echo c | sudo tee /proc/sysrq-trigger"

@@ -70,6 +70,7 @@ async def test_the_tools_work_on_standard_input(key, tenant, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 async def test_a_sandbox_that_crashes_is_booted_on_its_files_and_the_model_is_told(key, tenant, tmp_path):
     async with stdio(key, tmp_path) as client:
         crash = "echo kept >note; sync; echo c | sudo tee /proc/sysrq-trigger"

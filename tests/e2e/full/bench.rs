@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 async fn things() -> (usize, usize, String) {
     let (templates, sandboxes) = (client().templates().await, client().sandboxes(Default::default()).await);
-    let rest = on_host("ls /run /var/lib/sandtree | grep bench; grep -l 'no-seccom[p]' /proc/[0-9]*/cmdline; true");
+    let rest = on_host("ls /run $STORE | grep bench; grep -l 'no-seccom[p]' /proc/[0-9]*/cmdline; true");
     (templates.unwrap().len(), sandboxes.unwrap().len(), rest)
 }
 

@@ -20,7 +20,7 @@ fn small() -> proto::Template {
 
 /// What the store's file system holds, memory aside.
 fn used_mib() -> u64 {
-    let script = "cd /var/lib/sandtree; sync
+    let script = "cd $STORE; sync
         memory=$({ find data -name '*.layer'; find flat -type f; } | xargs du -k | awk '{ sum += $1 } END { print sum }')
         echo $((($(df -k . | awk 'END { print $3 }') - memory) / 1024))";
     on_host(script).parse().unwrap()
@@ -239,7 +239,12 @@ async fn a_template_and_its_export_hold_nothing_that_the_build_deleted() {
     };
     let template = build("clean").await;
     let sandbox = sandbox_of("clean").await;
-    assert_eq!(sh(&sandbox, "strings /dev/vdb | grep -o 'key-7c1e-[a-z]*' | sort -u").await, "key-7c1e-kept");
+    let find = "| grep -o 'key-7c1e-[a-z]*' | sort -u";
+    let on_disk = match sandtree_tests::has_containers() {
+        true => on_host(&format!("strings $(ls -t $STORE/containers/* | head -n 1) {find}")),
+        false => sh(&sandbox, &format!("strings /dev/vdb {find}")).await,
+    };
+    assert_eq!(on_disk, "key-7c1e-kept");
 
     client().export_template("clean", &registry.path("export")).await.unwrap();
     let export = fs::read(registry.path("export")).unwrap();
@@ -272,7 +277,7 @@ async fn a_template_has_its_builds_files_exactly() {
         "FROM {}\nUSER root\nRUN <<'END'\nset -e
         rm /data/two; mv /data/kept /data/moved; rm -r /data/replaced; mkdir /data/replaced; chmod 751 /
         mkdir -m 2750 /own; cd /own; seq 99999 >one; chown 5:6 one; chmod 4711 one; ln one two; mkfifo pipe
-        mknod device c 1 3; ln -s ./a//b link; chown -h 7:8 link; touch empty \"$(printf 'odd\\377')\"
+        [ ! -e /dev/vda ] || mknod device c 1 3; ln -s ./a//b link; chown -h 7:8 link; touch empty \"$(printf 'odd\\377')\"
         echo middle | dd of=sparse bs=1M seek=2; echo end | dd of=sparse bs=1M seek=4; truncate -s 6M sparse; sync
         ({describe}) >/before\nEND\n",
         registry.push("app")

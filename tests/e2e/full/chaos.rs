@@ -8,8 +8,8 @@ use sandtree_client::{
     Client, CommandOptions, CreateOptions, Sandbox, SnapshotFilter, SnapshotOptions, proto::SandboxState,
 };
 use sandtree_tests::{
-    FullDisk, TIME_LIMIT, client, eventually, kill_newest_vm, power_cut, random_bytes, restart_daemon, settle, sha256,
-    stored_files,
+    FullDisk, TIME_LIMIT, client, eventually, is_emulated, kill_newest_vm, power_cut, random_bytes, restart_daemon,
+    settle, sha256, stored_files,
 };
 
 const PAGE: usize = 4096;
@@ -130,6 +130,14 @@ impl Chaos {
                 self.client.sandbox(self.sandboxes.remove(at).id).delete().await.unwrap();
                 "remove"
             }
+            64..68 => {
+                // A container's snapshots differ greatly with and without a process.
+                let toggle = "pkill -x sleep || { sleep 100000 & }";
+                assert!(
+                    self.handle(at).run(CommandOptions::shell(toggle).timeout(TIME_LIMIT)).await.unwrap().success()
+                );
+                "start or end a process"
+            }
             0..25 | 44..64 if spare => {
                 self.client.delete_snapshot(&self.snapshots.remove(snapshot).0).await.unwrap();
                 "delete snapshot"
@@ -166,7 +174,7 @@ impl Chaos {
             Duration::from_millis(self.random.random_range(0..400)),
         );
         let name = match number % 17 {
-            2 => {
+            2 if is_emulated() => {
                 self.snapshot(at, SnapshotOptions::default()).await;
                 self.write(at).await;
                 self.sync_all().await;
@@ -190,7 +198,7 @@ impl Chaos {
                 eventually(true, async || all().await.iter().any(|sandbox| sandbox.state() == SandboxState::Failed))
                     .await;
                 self.resume_failed().await;
-                "fault: Firecracker killed"
+                "fault: guest killed"
             }
             6 | 13 => {
                 let disk = FullDisk;

@@ -66,7 +66,7 @@ async fn a_flood_that_nobody_reads_takes_bounded_memory_and_disk() {
     }
     let total = flood.kill().await.unwrap().stdout_bytes;
     // By length, since XFS lends a growing file more blocks for a while.
-    let stored = on_host(&format!("stat -c %s /var/lib/sandtree/logs/{}/*/*", sandbox.id()));
+    let stored = on_host(&format!("stat -c %s $STORE/logs/{}/*/*", sandbox.id()));
     assert_eq!(stored.lines().map(|bytes| bytes.parse::<u64>().unwrap()).sum::<u64>() >> 20, 16, "{stored}");
 
     let (mut read, mut dropped) = (0, 0);
@@ -74,31 +74,6 @@ async fn a_flood_that_nobody_reads_takes_bounded_memory_and_disk() {
         (read, dropped) = (read + output.data.len() as u64, dropped + output.dropped_bytes);
     }
     assert!(dropped > 0 && read + dropped == total, "{read} + {dropped} of {total}");
-}
-
-#[tokio::test]
-async fn running_out_of_memory_is_reported_as_such_and_spares_other_commands() {
-    let sandbox = TestBox::small().await;
-    let bystander = sandbox.background("sleep 1000").await;
-    let result = sandbox.run(bash("echo hungry; tail /dev/zero; exit $?")).await.unwrap();
-    assert!(result.out_of_memory() && result.result.peak_memory_bytes > 64 << 20, "{result:?}");
-    assert_eq!((&*result.stdout.text(), result.exit_code()), ("hungry\n", 137));
-    assert_eq!(sandbox.run(bash("kill -9 $$")).await.unwrap().result.reason(), EndReason::Exited);
-    assert_eq!(bystander.info().await.unwrap().result, None);
-    sandbox.files().write("after", "usable").await.unwrap();
-    assert_eq!(sandbox.sh("cat after").await, "usable");
-}
-
-#[tokio::test]
-async fn a_sandbox_is_usable_during_and_after_a_fork_bomb() {
-    let sandbox = TestBox::small().await;
-    let bomb = sandbox.background("bomb() { bomb | bomb & }; bomb; read -r <> <(:)").await;
-    // Bash complains once it has hit the limit.
-    eventually(true, async || bomb.info().await.unwrap().stderr_bytes > 0).await;
-    sandbox.files().write("during", "usable").await.unwrap();
-    assert_eq!(sandbox.sh("cat during").await, "usable");
-    assert_eq!(bomb.kill().await.unwrap().result.unwrap().reason(), EndReason::Killed);
-    eventually("0".into(), async || sandbox.sh("pgrep -cf 'bom[b]' || true").await).await;
 }
 
 #[tokio::test]
@@ -167,4 +142,33 @@ async fn one_command_too_many_is_refused_until_another_ends() {
     assert_fails(sandbox.start(sleep()).await, ErrorReason::LimitReached, "512");
     first.kill().await.unwrap();
     assert_eq!(sandbox.sh("pgrep -cx sleep").await, "511");
+}
+
+mod emulated {
+    use super::*;
+
+    #[tokio::test]
+    async fn running_out_of_memory_is_reported_as_such_and_spares_other_commands() {
+        let sandbox = TestBox::small().await;
+        let bystander = sandbox.background("sleep 1000").await;
+        let result = sandbox.run(bash("echo hungry; tail /dev/zero; exit $?")).await.unwrap();
+        assert!(result.out_of_memory() && result.result.peak_memory_bytes > 64 << 20, "{result:?}");
+        assert_eq!((&*result.stdout.text(), result.exit_code()), ("hungry\n", 137));
+        assert_eq!(sandbox.run(bash("kill -9 $$")).await.unwrap().result.reason(), EndReason::Exited);
+        assert_eq!(bystander.info().await.unwrap().result, None);
+        sandbox.files().write("after", "usable").await.unwrap();
+        assert_eq!(sandbox.sh("cat after").await, "usable");
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_is_usable_during_and_after_a_fork_bomb() {
+        let sandbox = TestBox::small().await;
+        let bomb = sandbox.background("bomb() { bomb | bomb & }; bomb; read -r <> <(:)").await;
+        // Bash complains once it has hit the limit.
+        eventually(true, async || bomb.info().await.unwrap().stderr_bytes > 0).await;
+        sandbox.files().write("during", "usable").await.unwrap();
+        assert_eq!(sandbox.sh("cat during").await, "usable");
+        assert_eq!(bomb.kill().await.unwrap().result.unwrap().reason(), EndReason::Killed);
+        eventually("0".into(), async || sandbox.sh("pgrep -cf 'bom[b]' || true").await).await;
+    }
 }

@@ -3,7 +3,9 @@
 use std::{fs, path::Path, process::Command};
 
 use sandtree_client::{CommandOptions, CreateOptions, Network};
-use sandtree_tests::{TIME_LIMIT, TestBox, cli, client, config_file, eventually, on_host, sha256, with_settings};
+use sandtree_tests::{
+    TIME_LIMIT, TestBox, cli, client, config_file, eventually, has_containers, on_host, sha256, with_settings,
+};
 use serde_json::json;
 
 use crate::network::internet::{Internet, TestSecret, reached, sandbox_with};
@@ -101,9 +103,12 @@ async fn no_address_leads_to_another_sandbox() {
     eventually("169.254.0.2/8000".to_owned(), async || reached(&server, "169.254.0.2/8000").await).await;
     let everywhere = "www.test/7000 169.254.0.2/8000 169.254.0.1/8000 198.51.100.1/8000 10.0.2.15/8000";
     assert_eq!(reached(&other, everywhere).await, "www.test/7000");
-    let links =
-        "for pid in $(pidof firecracker); do echo $(awk -F: 'NR > 2 { print $1 }' /proc/$pid/net/dev); done | sort -u";
-    assert_eq!(on_host(links), "lo tap0");
+    let (init, link) = if has_containers() { ("$CGROUP/*/agent", "eth0") } else { ("$CGROUP/vm-*", "tap0") };
+    let links = format!(
+        "for cgroup in {init}; do for pid in $(cat $cgroup/cgroup.procs); do
+        echo $(awk -F: 'NR > 2 {{ print $1 }}' /proc/$pid/net/dev); done; done | sort -u"
+    );
+    assert_eq!(on_host(&links), format!("lo {link}"));
 }
 
 #[tokio::test]
@@ -123,28 +128,34 @@ async fn an_export_holds_what_the_guest_sent_and_not_the_secret() {
     std::io::copy(&mut decoder, &mut fs::File::create(&plain).unwrap()).unwrap();
     let holds = |text: &str| Command::new("grep").args(["-qaF", text]).arg(&plain).status().unwrap().code();
     assert_eq!([holds("sent-by-the-guest-91f3"), holds(VALUE)], [Some(0), Some(1)]);
-    assert_eq!(on_host(&format!("cd /var/lib/sandtree; grep -rlF {VALUE} secrets logs *.db*; true")), "");
+    assert_eq!(on_host(&format!("cd $STORE; grep -rlF {VALUE} secrets logs *.db*; true")), "");
 }
 
-#[tokio::test]
-async fn memory_rebuilt_from_layers_equals_a_full_snapshot_under_network_load() {
-    let _internet = Internet::start().await;
-    let sandbox = sandbox_with(Network::allow(["www.test"])).await;
-    let script = "exec 3< /dev/tcp/www.test/7001; while head -c 256K <&3 | wc -c | grep -x 262144; do :; done";
-    let download =
-        sandbox.start(CommandOptions::new(["bash", "-c", script]).background().timeout(TIME_LIMIT * 4)).await.unwrap();
-    let goes_on = async || {
-        let before = download.info().await.unwrap().stdout_bytes;
-        eventually(true, async || download.info().await.unwrap().stdout_bytes > before).await;
-    };
-    // Firecracker 1.12 would miss the buffers that it had parsed before one snapshot, and filled before the next.
-    for _ in 0..3 {
+mod vm {
+    use super::*;
+
+    #[tokio::test]
+    async fn memory_rebuilt_from_layers_equals_a_full_snapshot_under_network_load() {
+        let _internet = Internet::start().await;
+        let sandbox = sandbox_with(Network::allow(["www.test"])).await;
+        let script = "exec 3< /dev/tcp/www.test/7001; while head -c 256K <&3 | wc -c | grep -x 262144; do :; done";
+        let download = sandbox
+            .start(CommandOptions::new(["bash", "-c", script]).background().timeout(TIME_LIMIT * 4))
+            .await
+            .unwrap();
+        let goes_on = async || {
+            let before = download.info().await.unwrap().stdout_bytes;
+            eventually(true, async || download.info().await.unwrap().stdout_bytes > before).await;
+        };
+        // Firecracker 1.12 would miss the buffers that it had parsed before one snapshot, and filled before the next.
+        for _ in 0..3 {
+            goes_on().await;
+            sandbox.snap().await;
+        }
         goes_on().await;
-        sandbox.snap().await;
+        let verification = sandbox.verify_snapshot().await.unwrap();
+        assert_eq!(verification.compared_pages, 256 * 256);
+        assert!(verification.differing_pages <= 3 && verification.differing_bytes <= 18, "{verification:?}");
+        goes_on().await;
     }
-    goes_on().await;
-    let verification = sandbox.verify_snapshot().await.unwrap();
-    assert_eq!(verification.compared_pages, 256 * 256);
-    assert!(verification.differing_pages <= 3 && verification.differing_bytes <= 18, "{verification:?}");
-    goes_on().await;
 }

@@ -87,8 +87,8 @@ async fn an_unreadable_row_fails_its_own_sandbox_and_no_other() {
     // A new daemon moves the catalog's log into its file.
     restart_daemon("TERM", "true".into()).await;
     on_host(
-        r#"pid=$(cat /run/daemon.pid); kill -STOP $pid
-        sed -i 's/"damage":"me"/"damage":?me?/g' /var/lib/sandtree/catalog.db
+        r#"pid=$(daemon_pid); kill -STOP $pid
+        sed -i 's/"damage":"me"/"damage":?me?/g' $STORE/catalog.db
         kill -KILL $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done"#,
     );
     eventually(true, async || client().health().await.unwrap_or(false)).await;

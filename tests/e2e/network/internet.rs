@@ -17,31 +17,31 @@ impl Internet {
         let files = files.map(|(name, text)| format!("cat > {name} <<'END'\n{text}END\n")).concat();
         let internet = Self;
         on_host(&format!(
-            "mkdir -p /tmp/internet; cd /tmp/internet\n{files}sh internet.sh /var/lib/sandtree/blobs/{image}"
+            "mkdir -p $SCRATCH/internet; cd $SCRATCH/internet\n{files}sh internet.sh $STORE/blobs/{image}"
         ));
         internet
     }
 
     /// What the servers have been asked, one thing a line.
     pub fn seen(&self) -> String {
-        on_host("cat /tmp/internet/seen")
+        on_host("cat $SCRATCH/internet/seen")
     }
 
     /// It has signed for the servers, and only the emulated host trusts it.
     pub fn authority(&self) -> String {
-        on_host("cat /tmp/internet/authority.pem")
+        on_host("cat $SCRATCH/internet/authority.pem")
     }
 }
 
 impl Drop for Internet {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("--- the servers\n{}", on_host("tail -n 40 /tmp/internet/log /tmp/internet/seen; true"));
+            eprintln!("--- the servers\n{}", on_host("tail -n 40 $SCRATCH/internet/log $SCRATCH/internet/seen; true"));
         }
         on_host(
             "rm -f /etc/resolv.conf; ip link delete internet
-            for pid in $(cat /tmp/internet/pids); do kill -KILL $pid; while [ -e /proc/$pid/ns/net ]; do sleep 0.05; done; done
-            rm -f /tmp/internet/pids",
+            for pid in $(cat $SCRATCH/internet/pids); do kill -KILL $pid; while [ -e /proc/$pid/ns/net ]; do sleep 0.05; done; done
+            rm -f $SCRATCH/internet/pids",
         );
     }
 }

@@ -2,7 +2,7 @@
 # Runs in the emulated host, which has no route out. Makes a namespace that holds every address that the tests aim
 # at, and starts the servers in it, from the image in $1.
 set -eu
-cd /tmp/internet
+cd $SCRATCH/internet
 v4='198.51.100.2 10.99.0.2 169.254.99.2 169.254.169.254'
 v6='2001:db8::2 fd00:99::2'
 
@@ -41,7 +41,7 @@ rm -f entered moved seen
 unshare -n -m sh internet.sh "$1" inside >log 2>&1 &
 servers=$!
 # A server on every address of the host itself.
-httpd -f -p 7000 -h /tmp/internet &
+httpd -f -p 7000 -h $SCRATCH/internet &
 echo "$servers $!" >pids
 await entered
 ip link add internet type veth

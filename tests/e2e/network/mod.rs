@@ -5,7 +5,7 @@ pub mod internet;
 use internet::{Internet, TestSecret, assert_audited, reached, sandbox_with};
 use sandtree_client::{CreateOptions, ErrorReason, Network, UpdateOptions, proto::SideEffects};
 use sandtree_home::emulated::LISTEN;
-use sandtree_tests::{TestBox, assert_fails, client, restart_daemon, sha256, with_settings};
+use sandtree_tests::{TestBox, assert_fails, client, is_emulated, restart_daemon, sha256, with_settings};
 use serde_json::json;
 
 const PUBLIC: &str = "198.51.100.2/7000 198.51.100.2/80 www.test/7000 www.test/80 a.b.wild.test/7000 public6.test/7000";
@@ -37,7 +37,8 @@ async fn a_policy_opens_what_it_names_and_only_the_operator_opens_what_is_forbid
     let seen = internet.seen();
     assert!(seen.contains("dns www.test") && !seen.contains("leak"), "{seen}");
 
-    let (host, daemon) = (LISTEN.ip(), LISTEN.port());
+    // The daemon's own address. Outside an emulated host it has only loopback, which leads nowhere from a guest.
+    let (host, daemon) = if is_emulated() { (LISTEN.ip(), LISTEN.port()) } else { ([198, 51, 100, 1].into(), 7000) };
     let forbidden = format!(
         "10.99.0.2/7000 169.254.99.2/7000 169.254.169.254/7000 198.51.100.1/7000 {host}/{daemon} \
         private.test/7000 metadata.test/7000 loopback.test/7000 private6.test/7000 mapped.test/7000"
@@ -58,19 +59,6 @@ async fn a_policy_opens_what_it_names_and_only_the_operator_opens_what_is_forbid
     }
     assert_audited(&sandbox, "resolve", "metadata.test", "metadata address").await;
     assert_audited(&sandbox, "connect", "198.51.100.1:7000", "of the host").await;
-
-    // The guest's own address gets through, as above. One that it makes up doesn't, in IPv4 or IPv6.
-    let before = internet.seen();
-    sandbox
-        .sh("sudo sh -ec 'ip address add 198.51.100.9 dev eth0; ip route add 198.51.100.2 via 169.254.0.1 src 198.51.100.9
-            echo 0 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6; ip address add 2001:db8::9/64 dev eth0 nodad
-            ip neighbour add 2001:db8::2 lladdr 06:00:00:00:00:01 dev eth0'")
-        .await;
-    let forged = "for to in 2001:db8::2 198.51.100.2; do timeout 1 bash -c \": <> /dev/tcp/$to/7000\" || echo $?; done";
-    assert_eq!(sandbox.sh(forged).await, "124\n124");
-    sandbox.background(": <> /dev/tcp/198.51.100.2/7000").await;
-    assert_audited(&sandbox, "send", "198.51.100.2:7000", "forged").await;
-    assert_eq!(internet.seen(), before);
 }
 
 #[tokio::test]
@@ -156,8 +144,7 @@ mod full {
         sandbox.set_network(Network::allow(["*.wild.test"])).await.unwrap();
         restart_daemon(
             "KILL",
-            "[ $(cat /var/lib/sandtree/logs/*/connections-1 | grep www.test | cut -d' ' -f1 | sort -u | wc -l) = 2 ]"
-                .into(),
+            "[ $(cat $STORE/logs/*/connections-1 | grep www.test | cut -d' ' -f1 | sort -u | wc -l) = 2 ]".into(),
         )
         .await;
         hears(&sandbox, "idle", "ended").await;
@@ -168,5 +155,29 @@ mod full {
         assert_eq!(reached(&sandbox, "a.wild.test/7000 www.test/80").await, "a.wild.test/7000");
         // The snapshot's connections are dead, and even a program that only reads is told.
         hears(&sandbox, "idle", "ended").await;
+    }
+}
+
+mod vm {
+    use super::*;
+
+    /// A container's root user can't change its network.
+    #[tokio::test]
+    async fn a_guest_cannot_forge_its_address() {
+        let (internet, sandbox) = (Internet::start().await, sandbox_with(Network::open()).await);
+        assert_eq!(reached(&sandbox, "198.51.100.2/7000").await, "198.51.100.2/7000");
+        // The guest's own address gets through, as above. One that it makes up doesn't, in IPv4 or IPv6.
+        let before = internet.seen();
+        sandbox
+        .sh("sudo sh -ec 'ip address add 198.51.100.9 dev eth0; ip route add 198.51.100.2 via 169.254.0.1 src 198.51.100.9
+            echo 0 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6; ip address add 2001:db8::9/64 dev eth0 nodad
+            ip neighbour add 2001:db8::2 lladdr 06:00:00:00:00:01 dev eth0'")
+        .await;
+        let forged =
+            "for to in 2001:db8::2 198.51.100.2; do timeout 1 bash -c \": <> /dev/tcp/$to/7000\" || echo $?; done";
+        assert_eq!(sandbox.sh(forged).await, "124\n124");
+        sandbox.background(": <> /dev/tcp/198.51.100.2/7000").await;
+        assert_audited(&sandbox, "send", "198.51.100.2:7000", "forged").await;
+        assert_eq!(internet.seen(), before);
     }
 }

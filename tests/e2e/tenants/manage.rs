@@ -67,7 +67,7 @@ async fn an_erased_tenant_leaves_nothing_on_the_host_or_for_a_new_tenant_of_its_
     user.create(CreateOptions::template(MARK)).await.unwrap().pause().await.unwrap();
     let events = user.events(Default::default()).await.unwrap();
     let records = async || format!("{:?}", client().audit(AuditFilter::default().all_tenants()).await.unwrap());
-    let files_with_mark = || on_host(&format!("cd /var/lib/sandtree; grep -rls {MARK} *.db* secrets logs || true"));
+    let files_with_mark = || on_host(&format!("cd $STORE; grep -rls {MARK} *.db* secrets logs || true"));
     assert!(records().await.contains(MARK) && !files_with_mark().is_empty());
     let free = client().disk_usage().await.unwrap().free_bytes;
 

@@ -70,6 +70,7 @@ from .commands_pb2 import (
 from .common_pb2 import Defaults, Limits, Size
 from .compose_pb2 import ComposeBuild, ComposeCommand, ComposeFile, ComposeHealthCheck, ComposeResult, ComposeService
 from .daemon_pb2 import (
+    Capabilities,
     CheckStoreRequest,
     CheckStoreResponse,
     Damage,
@@ -282,6 +283,7 @@ __all__ = [
     "BuildSteps",
     "BuildTemplateRequest",
     "BuildTemplateResponse",
+    "Capabilities",
     "CellEnd",
     "CellStatus",
     "ChangeKind",

@@ -26,7 +26,7 @@ from sandtree._proto import common_pb2 as sandtree_dot_v1_dot_common__pb2
 from sandtree._proto import snapshots_pb2 as sandtree_dot_v1_dot_snapshots__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/daemon.proto\x12\x0bsandtree.v1\x1a\x18sandtree/v1/common.proto\x1a\x1bsandtree/v1/snapshots.proto\"\x12\n\x10GetDaemonRequest\"\xa7\x01\n\x11GetDaemonResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65mulated\x18\x02 \x01(\x08\x12\x1b\n\x13\x66irecracker_version\x18\x03 \x01(\t\x12\x12\n\nfree_bytes\x18\x04 \x01(\x04\x12\x15\n\rreserve_bytes\x18\x05 \x01(\x04\x12\'\n\x0c\x64\x65\x66\x61ult_size\x18\x06 \x01(\x0b\x32\x11.sandtree.v1.Size\"\x0e\n\x0c\x44rainRequest\")\n\rDrainResponse\x12\x18\n\x10paused_sandboxes\x18\x01 \x01(\r\"+\n\x15VerifySnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\xa1\x01\n\x16VerifySnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x16\n\x0e\x63ompared_pages\x18\x02 \x01(\x04\x12\x14\n\x0czeroed_pages\x18\x03 \x01(\x04\x12\x17\n\x0f\x64iffering_pages\x18\x04 \x01(\x04\x12\x17\n\x0f\x64iffering_bytes\x18\x05 \x01(\x04\"\x13\n\x11\x43heckStoreRequest\"t\n\x06\x44\x61mage\x12\x15\n\x0bsnapshot_id\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0b\x66ile_digest\x18\x03 \x01(\tH\x00\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07problem\x18\x05 \x01(\tB\t\n\x07subject\"k\n\x12\x43heckStoreResponse\x12\x19\n\x11\x63hecked_snapshots\x18\x01 \x01(\x04\x12\x15\n\rchecked_files\x18\x02 \x01(\x04\x12#\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x13.sandtree.v1.Damage\"\x15\n\x13GetDiskUsageRequest\"\x8f\x01\n\x0fTenantDiskUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bimage_bytes\x18\x04 \x01(\x04\x12\x17\n\x0flive_disk_bytes\x18\x05 \x01(\x04\x12\x14\n\x0coutput_bytes\x18\x06 \x01(\x04\"\xc6\x01\n\x14GetDiskUsageResponse\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04\x12\x12\n\nfree_bytes\x18\x02 \x01(\x04\x12-\n\x07tenants\x18\x03 \x03(\x0b\x32\x1c.sandtree.v1.TenantDiskUsage\x12\x15\n\rruntime_bytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x05 \x01(\x04\x12\x15\n\rcatalog_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bother_bytes\x18\x07 \x01(\x04\"\x0e\n\x0cPruneRequest\"$\n\rPruneResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04\x32\xda\x03\n\rDaemonService\x12J\n\tGetDaemon\x12\x1d.sandtree.v1.GetDaemonRequest\x1a\x1e.sandtree.v1.GetDaemonResponse\x12>\n\x05\x44rain\x12\x19.sandtree.v1.DrainRequest\x1a\x1a.sandtree.v1.DrainResponse\x12Y\n\x0eVerifySnapshot\x12\".sandtree.v1.VerifySnapshotRequest\x1a#.sandtree.v1.VerifySnapshotResponse\x12M\n\nCheckStore\x12\x1e.sandtree.v1.CheckStoreRequest\x1a\x1f.sandtree.v1.CheckStoreResponse\x12S\n\x0cGetDiskUsage\x12 .sandtree.v1.GetDiskUsageRequest\x1a!.sandtree.v1.GetDiskUsageResponse\x12>\n\x05Prune\x12\x19.sandtree.v1.PruneRequest\x1a\x1a.sandtree.v1.PruneResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandtree/v1/daemon.proto\x12\x0bsandtree.v1\x1a\x18sandtree/v1/common.proto\x1a\x1bsandtree/v1/snapshots.proto\"\x12\n\x10GetDaemonRequest\"\xd8\x01\n\x11GetDaemonResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65mulated\x18\x02 \x01(\x08\x12\x1b\n\x13\x66irecracker_version\x18\x03 \x01(\t\x12\x12\n\nfree_bytes\x18\x04 \x01(\x04\x12\x15\n\rreserve_bytes\x18\x05 \x01(\x04\x12\'\n\x0c\x64\x65\x66\x61ult_size\x18\x06 \x01(\x0b\x32\x11.sandtree.v1.Size\x12/\n\x0c\x63\x61pabilities\x18\x07 \x01(\x0b\x32\x19.sandtree.v1.Capabilities\"\x84\x01\n\x0c\x43\x61pabilities\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x15\n\rshares_kernel\x18\x03 \x01(\x08\x12\x1b\n\x13saves_every_process\x18\x04 \x01(\x08\x12\x1e\n\x16limits_buffered_writes\x18\x05 \x01(\x08\"\x0e\n\x0c\x44rainRequest\")\n\rDrainResponse\x12\x18\n\x10paused_sandboxes\x18\x01 \x01(\r\"+\n\x15VerifySnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\xa1\x01\n\x16VerifySnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x16\n\x0e\x63ompared_pages\x18\x02 \x01(\x04\x12\x14\n\x0czeroed_pages\x18\x03 \x01(\x04\x12\x17\n\x0f\x64iffering_pages\x18\x04 \x01(\x04\x12\x17\n\x0f\x64iffering_bytes\x18\x05 \x01(\x04\"\x13\n\x11\x43heckStoreRequest\"t\n\x06\x44\x61mage\x12\x15\n\x0bsnapshot_id\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0b\x66ile_digest\x18\x03 \x01(\tH\x00\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07problem\x18\x05 \x01(\tB\t\n\x07subject\"k\n\x12\x43heckStoreResponse\x12\x19\n\x11\x63hecked_snapshots\x18\x01 \x01(\x04\x12\x15\n\rchecked_files\x18\x02 \x01(\x04\x12#\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x13.sandtree.v1.Damage\"\x15\n\x13GetDiskUsageRequest\"\x8f\x01\n\x0fTenantDiskUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bimage_bytes\x18\x04 \x01(\x04\x12\x17\n\x0flive_disk_bytes\x18\x05 \x01(\x04\x12\x14\n\x0coutput_bytes\x18\x06 \x01(\x04\"\xc6\x01\n\x14GetDiskUsageResponse\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04\x12\x12\n\nfree_bytes\x18\x02 \x01(\x04\x12-\n\x07tenants\x18\x03 \x03(\x0b\x32\x1c.sandtree.v1.TenantDiskUsage\x12\x15\n\rruntime_bytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x05 \x01(\x04\x12\x15\n\rcatalog_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bother_bytes\x18\x07 \x01(\x04\"\x0e\n\x0cPruneRequest\"$\n\rPruneResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04\x32\xda\x03\n\rDaemonService\x12J\n\tGetDaemon\x12\x1d.sandtree.v1.GetDaemonRequest\x1a\x1e.sandtree.v1.GetDaemonResponse\x12>\n\x05\x44rain\x12\x19.sandtree.v1.DrainRequest\x1a\x1a.sandtree.v1.DrainResponse\x12Y\n\x0eVerifySnapshot\x12\".sandtree.v1.VerifySnapshotRequest\x1a#.sandtree.v1.VerifySnapshotResponse\x12M\n\nCheckStore\x12\x1e.sandtree.v1.CheckStoreRequest\x1a\x1f.sandtree.v1.CheckStoreResponse\x12S\n\x0cGetDiskUsage\x12 .sandtree.v1.GetDiskUsageRequest\x1a!.sandtree.v1.GetDiskUsageResponse\x12>\n\x05Prune\x12\x19.sandtree.v1.PruneRequest\x1a\x1a.sandtree.v1.PruneResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETDAEMONREQUEST']._serialized_start=96
   _globals['_GETDAEMONREQUEST']._serialized_end=114
   _globals['_GETDAEMONRESPONSE']._serialized_start=117
-  _globals['_GETDAEMONRESPONSE']._serialized_end=284
-  _globals['_DRAINREQUEST']._serialized_start=286
-  _globals['_DRAINREQUEST']._serialized_end=300
-  _globals['_DRAINRESPONSE']._serialized_start=302
-  _globals['_DRAINRESPONSE']._serialized_end=343
-  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_start=345
-  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_end=388
-  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_start=391
-  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_end=552
-  _globals['_CHECKSTOREREQUEST']._serialized_start=554
-  _globals['_CHECKSTOREREQUEST']._serialized_end=573
-  _globals['_DAMAGE']._serialized_start=575
-  _globals['_DAMAGE']._serialized_end=691
-  _globals['_CHECKSTORERESPONSE']._serialized_start=693
-  _globals['_CHECKSTORERESPONSE']._serialized_end=800
-  _globals['_GETDISKUSAGEREQUEST']._serialized_start=802
-  _globals['_GETDISKUSAGEREQUEST']._serialized_end=823
-  _globals['_TENANTDISKUSAGE']._serialized_start=826
-  _globals['_TENANTDISKUSAGE']._serialized_end=969
-  _globals['_GETDISKUSAGERESPONSE']._serialized_start=972
-  _globals['_GETDISKUSAGERESPONSE']._serialized_end=1170
-  _globals['_PRUNEREQUEST']._serialized_start=1172
-  _globals['_PRUNEREQUEST']._serialized_end=1186
-  _globals['_PRUNERESPONSE']._serialized_start=1188
-  _globals['_PRUNERESPONSE']._serialized_end=1224
-  _globals['_DAEMONSERVICE']._serialized_start=1227
-  _globals['_DAEMONSERVICE']._serialized_end=1701
+  _globals['_GETDAEMONRESPONSE']._serialized_end=333
+  _globals['_CAPABILITIES']._serialized_start=336
+  _globals['_CAPABILITIES']._serialized_end=468
+  _globals['_DRAINREQUEST']._serialized_start=470
+  _globals['_DRAINREQUEST']._serialized_end=484
+  _globals['_DRAINRESPONSE']._serialized_start=486
+  _globals['_DRAINRESPONSE']._serialized_end=527
+  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_start=529
+  _globals['_VERIFYSNAPSHOTREQUEST']._serialized_end=572
+  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_start=575
+  _globals['_VERIFYSNAPSHOTRESPONSE']._serialized_end=736
+  _globals['_CHECKSTOREREQUEST']._serialized_start=738
+  _globals['_CHECKSTOREREQUEST']._serialized_end=757
+  _globals['_DAMAGE']._serialized_start=759
+  _globals['_DAMAGE']._serialized_end=875
+  _globals['_CHECKSTORERESPONSE']._serialized_start=877
+  _globals['_CHECKSTORERESPONSE']._serialized_end=984
+  _globals['_GETDISKUSAGEREQUEST']._serialized_start=986
+  _globals['_GETDISKUSAGEREQUEST']._serialized_end=1007
+  _globals['_TENANTDISKUSAGE']._serialized_start=1010
+  _globals['_TENANTDISKUSAGE']._serialized_end=1153
+  _globals['_GETDISKUSAGERESPONSE']._serialized_start=1156
+  _globals['_GETDISKUSAGERESPONSE']._serialized_end=1354
+  _globals['_PRUNEREQUEST']._serialized_start=1356
+  _globals['_PRUNEREQUEST']._serialized_end=1370
+  _globals['_PRUNERESPONSE']._serialized_start=1372
+  _globals['_PRUNERESPONSE']._serialized_end=1408
+  _globals['_DAEMONSERVICE']._serialized_start=1411
+  _globals['_DAEMONSERVICE']._serialized_end=1885
 # @@protoc_insertion_point(module_scope)

@@ -12,20 +12,36 @@ class GetDaemonRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetDaemonResponse(_message.Message):
-    __slots__ = ("version", "emulated", "firecracker_version", "free_bytes", "reserve_bytes", "default_size")
+    __slots__ = ("version", "emulated", "firecracker_version", "free_bytes", "reserve_bytes", "default_size", "capabilities")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EMULATED_FIELD_NUMBER: _ClassVar[int]
     FIRECRACKER_VERSION_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     version: str
     emulated: bool
     firecracker_version: str
     free_bytes: int
     reserve_bytes: int
     default_size: _common_pb2.Size
-    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ..., free_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., default_size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ...) -> None: ...
+    capabilities: Capabilities
+    def __init__(self, version: _Optional[str] = ..., emulated: bool = ..., firecracker_version: _Optional[str] = ..., free_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., default_size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ...) -> None: ...
+
+class Capabilities(_message.Message):
+    __slots__ = ("backend", "version", "shares_kernel", "saves_every_process", "limits_buffered_writes")
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARES_KERNEL_FIELD_NUMBER: _ClassVar[int]
+    SAVES_EVERY_PROCESS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_BUFFERED_WRITES_FIELD_NUMBER: _ClassVar[int]
+    backend: str
+    version: str
+    shares_kernel: bool
+    saves_every_process: bool
+    limits_buffered_writes: bool
+    def __init__(self, backend: _Optional[str] = ..., version: _Optional[str] = ..., shares_kernel: bool = ..., saves_every_process: bool = ..., limits_buffered_writes: bool = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ()

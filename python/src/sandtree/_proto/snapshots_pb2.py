@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from sandtree._proto import common_pb2 as sandtree_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/snapshots.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"\xfd\x03\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tparent_id\x18\x03 \x01(\t\x12\'\n\x04kind\x18\x04 \x01(\x0e\x32\x19.sandtree.v1.SnapshotKind\x12\x12\n\nsandbox_id\x18\x05 \x01(\t\x12\x10\n\x08template\x18\x06 \x01(\t\x12\x1f\n\x04size\x18\x07 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\x31\n\x06labels\x18\x08 \x03(\x0b\x32!.sandtree.v1.Snapshot.LabelsEntry\x12\x14\n\x0cmemory_bytes\x18\t \x01(\x04\x12\x12\n\ndisk_bytes\x18\n \x01(\x04\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07tree_id\x18\r \x01(\t\x12\x10\n\x08\x63ommands\x18\x0e \x03(\t\x12\x15\n\rcommand_count\x18\x0f \x01(\x04\x12\x12\n\ngit_commit\x18\x10 \x01(\t\x12\x18\n\x10\x63old_only_reason\x18\x11 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfc\x01\n\x15\x43reateSnapshotRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12>\n\x06labels\x18\x04 \x03(\x0b\x32..sandtree.v1.CreateSnapshotRequest.LabelsEntry\x12+\n\x08lifetime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\ttemporary\x18\x06 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x16\x43reateSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\"&\n\x12GetSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\">\n\x13GetSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\"\xe4\x01\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12=\n\x06labels\x18\x03 \x03(\x0b\x32-.sandtree.v1.ListSnapshotsRequest.LabelsEntry\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x0f\n\x07tree_id\x18\x05 \x01(\t\x12\x12\n\ngit_commit\x18\x06 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Z\n\x15ListSnapshotsResponse\x12(\n\tsnapshots\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\")\n\x15\x45xportSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"&\n\x16\x45xportSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"8\n\x14ImportSnapshotHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfiles_only\x18\x02 \x01(\x08\"{\n\x15ImportSnapshotRequest\x12\x33\n\x06header\x18\x01 \x01(\x0b\x32!.sandtree.v1.ImportSnapshotHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x42\x06\n\x04part\"A\n\x16ImportSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot*\xe9\x01\n\x0cSnapshotKind\x12\x1d\n\x19SNAPSHOT_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17SNAPSHOT_KIND_REQUESTED\x10\x01\x12\x1a\n\x16SNAPSHOT_KIND_TEMPLATE\x10\x02\x12\x16\n\x12SNAPSHOT_KIND_FORK\x10\x03\x12\x17\n\x13SNAPSHOT_KIND_PAUSE\x10\x04\x12\x16\n\x12SNAPSHOT_KIND_BOOT\x10\x05\x12\x1b\n\x17SNAPSHOT_KIND_AUTOMATIC\x10\x06\x12\x1b\n\x17SNAPSHOT_KIND_TEMPORARY\x10\x07\x32\xab\x04\n\x0fSnapshotService\x12Y\n\x0e\x43reateSnapshot\x12\".sandtree.v1.CreateSnapshotRequest\x1a#.sandtree.v1.CreateSnapshotResponse\x12P\n\x0bGetSnapshot\x12\x1f.sandtree.v1.GetSnapshotRequest\x1a .sandtree.v1.GetSnapshotResponse\x12V\n\rListSnapshots\x12!.sandtree.v1.ListSnapshotsRequest\x1a\".sandtree.v1.ListSnapshotsResponse\x12Y\n\x0e\x44\x65leteSnapshot\x12\".sandtree.v1.DeleteSnapshotRequest\x1a#.sandtree.v1.DeleteSnapshotResponse\x12[\n\x0e\x45xportSnapshot\x12\".sandtree.v1.ExportSnapshotRequest\x1a#.sandtree.v1.ExportSnapshotResponse0\x01\x12[\n\x0eImportSnapshot\x12\".sandtree.v1.ImportSnapshotRequest\x1a#.sandtree.v1.ImportSnapshotResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandtree/v1/snapshots.proto\x12\x0bsandtree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandtree/v1/common.proto\"\xfd\x03\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tparent_id\x18\x03 \x01(\t\x12\'\n\x04kind\x18\x04 \x01(\x0e\x32\x19.sandtree.v1.SnapshotKind\x12\x12\n\nsandbox_id\x18\x05 \x01(\t\x12\x10\n\x08template\x18\x06 \x01(\t\x12\x1f\n\x04size\x18\x07 \x01(\x0b\x32\x11.sandtree.v1.Size\x12\x31\n\x06labels\x18\x08 \x03(\x0b\x32!.sandtree.v1.Snapshot.LabelsEntry\x12\x14\n\x0cmemory_bytes\x18\t \x01(\x04\x12\x12\n\ndisk_bytes\x18\n \x01(\x04\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07tree_id\x18\r \x01(\t\x12\x10\n\x08\x63ommands\x18\x0e \x03(\t\x12\x15\n\rcommand_count\x18\x0f \x01(\x04\x12\x12\n\ngit_commit\x18\x10 \x01(\t\x12\x18\n\x10\x63old_only_reason\x18\x11 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x90\x02\n\x15\x43reateSnapshotRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12>\n\x06labels\x18\x04 \x03(\x0b\x32..sandtree.v1.CreateSnapshotRequest.LabelsEntry\x12+\n\x08lifetime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\ttemporary\x18\x06 \x01(\x08\x12\x12\n\nfiles_only\x18\x07 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x16\x43reateSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\"&\n\x12GetSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\">\n\x13GetSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot\"\xe4\x01\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12=\n\x06labels\x18\x03 \x03(\x0b\x32-.sandtree.v1.ListSnapshotsRequest.LabelsEntry\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x0f\n\x07tree_id\x18\x05 \x01(\t\x12\x12\n\ngit_commit\x18\x06 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Z\n\x15ListSnapshotsResponse\x12(\n\tsnapshots\x18\x01 \x03(\x0b\x32\x15.sandtree.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\")\n\x15\x45xportSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"&\n\x16\x45xportSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"8\n\x14ImportSnapshotHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfiles_only\x18\x02 \x01(\x08\"{\n\x15ImportSnapshotRequest\x12\x33\n\x06header\x18\x01 \x01(\x0b\x32!.sandtree.v1.ImportSnapshotHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0btotal_bytes\x18\x03 \x01(\x04H\x00\x42\x06\n\x04part\"A\n\x16ImportSnapshotResponse\x12\'\n\x08snapshot\x18\x01 \x01(\x0b\x32\x15.sandtree.v1.Snapshot*\xe9\x01\n\x0cSnapshotKind\x12\x1d\n\x19SNAPSHOT_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17SNAPSHOT_KIND_REQUESTED\x10\x01\x12\x1a\n\x16SNAPSHOT_KIND_TEMPLATE\x10\x02\x12\x16\n\x12SNAPSHOT_KIND_FORK\x10\x03\x12\x17\n\x13SNAPSHOT_KIND_PAUSE\x10\x04\x12\x16\n\x12SNAPSHOT_KIND_BOOT\x10\x05\x12\x1b\n\x17SNAPSHOT_KIND_AUTOMATIC\x10\x06\x12\x1b\n\x17SNAPSHOT_KIND_TEMPORARY\x10\x07\x32\xab\x04\n\x0fSnapshotService\x12Y\n\x0e\x43reateSnapshot\x12\".sandtree.v1.CreateSnapshotRequest\x1a#.sandtree.v1.CreateSnapshotResponse\x12P\n\x0bGetSnapshot\x12\x1f.sandtree.v1.GetSnapshotRequest\x1a .sandtree.v1.GetSnapshotResponse\x12V\n\rListSnapshots\x12!.sandtree.v1.ListSnapshotsRequest\x1a\".sandtree.v1.ListSnapshotsResponse\x12Y\n\x0e\x44\x65leteSnapshot\x12\".sandtree.v1.DeleteSnapshotRequest\x1a#.sandtree.v1.DeleteSnapshotResponse\x12[\n\x0e\x45xportSnapshot\x12\".sandtree.v1.ExportSnapshotRequest\x1a#.sandtree.v1.ExportSnapshotResponse0\x01\x12[\n\x0eImportSnapshot\x12\".sandtree.v1.ImportSnapshotRequest\x1a#.sandtree.v1.ImportSnapshotResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,42 +40,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_SNAPSHOTKIND']._serialized_start=1799
-  _globals['_SNAPSHOTKIND']._serialized_end=2032
+  _globals['_SNAPSHOTKIND']._serialized_start=1819
+  _globals['_SNAPSHOTKIND']._serialized_end=2052
   _globals['_SNAPSHOT']._serialized_start=136
   _globals['_SNAPSHOT']._serialized_end=645
   _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=600
   _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=645
   _globals['_CREATESNAPSHOTREQUEST']._serialized_start=648
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=900
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=920
   _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_start=600
   _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_end=645
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=902
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=967
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=969
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=1007
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=1009
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=1071
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=1074
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1302
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=922
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=987
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=989
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=1027
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=1029
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=1091
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=1094
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=1322
   _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_start=600
   _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_end=645
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1304
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1394
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1396
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1437
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=1439
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=1463
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1465
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1506
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1508
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1546
-  _globals['_IMPORTSNAPSHOTHEADER']._serialized_start=1548
-  _globals['_IMPORTSNAPSHOTHEADER']._serialized_end=1604
-  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_start=1606
-  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_end=1729
-  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_start=1731
-  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_end=1796
-  _globals['_SNAPSHOTSERVICE']._serialized_start=2035
-  _globals['_SNAPSHOTSERVICE']._serialized_end=2590
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=1324
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=1414
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=1416
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1457
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=1459
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=1483
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1485
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1526
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1528
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1566
+  _globals['_IMPORTSNAPSHOTHEADER']._serialized_start=1568
+  _globals['_IMPORTSNAPSHOTHEADER']._serialized_end=1624
+  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_start=1626
+  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_end=1749
+  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_start=1751
+  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_end=1816
+  _globals['_SNAPSHOTSERVICE']._serialized_start=2055
+  _globals['_SNAPSHOTSERVICE']._serialized_end=2610
 # @@protoc_insertion_point(module_scope)

@@ -74,7 +74,7 @@ class Snapshot(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., parent_id: _Optional[str] = ..., kind: _Optional[_Union[SnapshotKind, str]] = ..., sandbox_id: _Optional[str] = ..., template: _Optional[str] = ..., size: _Optional[_Union[_common_pb2.Size, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., memory_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., tree_id: _Optional[str] = ..., commands: _Optional[_Iterable[str]] = ..., command_count: _Optional[int] = ..., git_commit: _Optional[str] = ..., cold_only_reason: _Optional[str] = ...) -> None: ...
 
 class CreateSnapshotRequest(_message.Message):
-    __slots__ = ("request_id", "sandbox_id", "name", "labels", "lifetime", "temporary")
+    __slots__ = ("request_id", "sandbox_id", "name", "labels", "lifetime", "temporary", "files_only")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -88,13 +88,15 @@ class CreateSnapshotRequest(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     LIFETIME_FIELD_NUMBER: _ClassVar[int]
     TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    FILES_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sandbox_id: str
     name: str
     labels: _containers.ScalarMap[str, str]
     lifetime: _duration_pb2.Duration
     temporary: bool
-    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., lifetime: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., temporary: bool = ...) -> None: ...
+    files_only: bool
+    def __init__(self, request_id: _Optional[str] = ..., sandbox_id: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., lifetime: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., temporary: bool = ..., files_only: bool = ...) -> None: ...
 
 class CreateSnapshotResponse(_message.Message):
     __slots__ = ("snapshot",)

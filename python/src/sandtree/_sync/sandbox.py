@@ -215,11 +215,13 @@ class Sandbox(CodeCalls, PortCalls):
         labels: Mapping[str, str] | None = None,
         lifetime: float | None = None,
         temporary: bool = False,
+        files_only: bool = False,
         request_id: str | None = None,
     ) -> Snapshot:
         """Keeps the memory, processes and files as they are now. Answers once that is durable.
 
         It is deleted after its `lifetime`, if it has one. A `temporary` one goes when this sandbox does.
+        After a ProcessNotSavedError, `files_only` takes one without the processes, which run on.
         """
         request = pb.CreateSnapshotRequest(
             request_id=request_id,
@@ -228,6 +230,7 @@ class Sandbox(CodeCalls, PortCalls):
             labels=labels,
             lifetime=duration(lifetime),
             temporary=temporary,
+            files_only=files_only,
         )
         response = self._connection.create(
             rpc.CREATE_SNAPSHOT, request, lambda made: self._delete_snapshot(made.snapshot.id)

@@ -9,6 +9,21 @@ from .sandboxes import SandboxState, Size
 
 
 @dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What runs a daemon's sandboxes, and the ways in which that can differ."""
+
+    backend: str
+    """Either "firecracker" or "container"."""
+    version: str
+    shares_kernel: bool
+    """Sandboxes run on the host's kernel. Root in one can't mount, make namespaces or change the network."""
+    saves_every_process: bool
+    """Otherwise a snapshot can raise ProcessNotSavedError, and can be asked to hold only files."""
+    limits_buffered_writes: bool
+    """Otherwise the limit on a disk's bandwidth covers only reads and direct writes."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DaemonInfo:
     version: str
     emulated: bool
@@ -20,6 +35,7 @@ class DaemonInfo:
     """With less than this free, snapshots and new sandboxes are refused."""
     default_size: Size
     """What a template gets if it names no size."""
+    capabilities: Capabilities
 
 
 @dataclass(frozen=True, kw_only=True)
