@@ -2,21 +2,28 @@ TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 # What `make dist` and `make test-server` package. PROFILE=dev compiles sooner.
 PROFILE := release
 PROGRAMS := $(TARGET)/$(patsubst dev,debug,$(PROFILE))
+COMMA := ,
 PHASE := scripts/phase.sh
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
+# Root has a home of its own.
+DEMO_AS_ROOT := $(if $(SUDO),sudo -H --preserve-env=SANDTREE_HOME$(COMMA)SANDTREE_SOURCES)
 # The guest agent's and the pool's native tests change users and mount file systems.
 AS_ROOT := $(if $(SUDO),env CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(SUDO)')
 EVERYTHING := --locked --workspace --all-targets
 # `--all-targets` leaves this one out, since a plain `cargo test` must not run it.
 E2E_TARGET := --locked --workspace --test e2e
-# One at a time: they share one emulated host, and some look at everything on it.
-E2E := cargo test $(E2E_TARGET) -- --test-threads=1
+# Cargo can't run it as root in namespaces of its own, so scripts/e2e.sh is told where it is.
+ON_HOST := env SANDTREE_E2E="$$(cargo test $(E2E_TARGET) --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$$/\1/p' | xargs realpath)" \
+	scripts/with-host.sh
+# These take minutes even in containers.
+SLOWEST := full::bench local::an_emulated_home full::builds::twenty_images
 # The template comes first, since its build could use up the time of whichever test asked for it.
 PYTEST := sh -c '$(PHASE) "python template" "$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
 AT_ONCE := $(MAKE) --no-print-directory SIDE_BY_SIDE=1 --old-file setup-dev --jobs
 
 .PHONY: demo install dist test test-full chaos bench bench-search fuzz lint lint-rust lint-other setup setup-dev build tools
-.PHONY: test-native test-vm test-vm-full test-python test-python-full test-install test-server
+.PHONY: test-native test-containers test-boundary test-vm test-python test-install test-server
+.PHONY: test-containers-full test-vm-full test-python-full
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -25,9 +32,9 @@ export CARGO_MAKEFLAGS :=
 
 demo: setup
 	@$(PHASE) compile env CARGO_INCREMENTAL=0 cargo build --locked --package sandtree
-	@$(PHASE) start $(TARGET)/debug/sandtree up
-	@$(PHASE) demo env SANDTREE_BIN=$(TARGET)/debug/sandtree scripts/demo.sh
-	@echo 'The daemon is still running. `$(TARGET)/debug/sandtree down` stops it.'
+	@$(PHASE) start $(DEMO_AS_ROOT) $(TARGET)/debug/sandtree up
+	@$(PHASE) demo $(DEMO_AS_ROOT) env SANDTREE_BIN=$(TARGET)/debug/sandtree scripts/demo.sh
+	@echo 'The daemon is still running. `$(if $(SUDO),sudo )$(TARGET)/debug/sandtree down` stops it.'
 
 install: setup
 	cargo install --locked --path crates/cli --target-dir $(TARGET)
@@ -38,13 +45,13 @@ dist:
 	@$(PHASE) compile cargo build --locked --profile $(PROFILE) --workspace --bins
 	@$(PHASE) packages scripts/dist.sh $(PROGRAMS) $(TARGET)/dist
 
-# An emulated host has one CPU, so two run at a time, and the other checks get what those leave.
+# Each host runs one test at a time, and mostly waits.
 test: setup-dev
 	@$(AT_ONCE) 2 build lint-rust tools
-	@$(AT_ONCE) 3 --old-file build --old-file tools test-vm test-python test-native lint-other
+	@$(AT_ONCE) 3 --old-file build --old-file tools test-containers test-python test-vm test-boundary test-native lint-other
 
 test-full: test
-	@$(AT_ONCE) 2 --old-file build --old-file tools test-vm-full test-python-full test-install
+	@$(AT_ONCE) 2 --old-file build --old-file tools test-vm-full test-python-full test-containers-full test-install
 	@$(MAKE) --no-print-directory test-server
 
 setup:
@@ -80,21 +87,34 @@ test-native: build tools
 	@$(PHASE) "Rust tests without VMs" $(AS_ROOT) cargo test --locked --workspace
 	@$(PHASE) "Python tests without VMs" scripts/python-test.sh --no-daemon
 
-test-vm: build tools
-	@$(PHASE) "Rust tests on VMs" scripts/with-host.sh sh -c '$(E2E) --skip full:: && scripts/demo.sh'
+test-containers: build tools
+	@RECIPES=python $(PHASE) "Rust tests on containers" $(ON_HOST) \
+		sh -c 'scripts/demo.sh && scripts/e2e.sh $(addprefix --skip ,$(SLOWEST))'
 
-test-vm-full: build tools
-	@$(PHASE) "slow Rust tests on VMs" scripts/with-host.sh $(E2E) full::
+test-boundary: build tools
+	@HOST=emulated-container $(PHASE) "the containers' boundary" $(ON_HOST) scripts/e2e.sh container::emulated::
+
+test-vm: build tools
+	@HOST=emulated $(PHASE) "journeys on Firecracker" $(ON_HOST) \
+		sh -c 'scripts/e2e.sh --exact $$(cat tests/e2e/vm-journeys) && scripts/demo.sh'
 
 test-python: build tools
-	@$(PHASE) "Python tests on VMs" scripts/with-host.sh $(PYTEST)
+	@RECIPES=python $(PHASE) "Python tests on containers" scripts/with-host.sh $(PYTEST) --full -m 'not slowest'
+
+test-containers-full: build tools
+	@$(PHASE) "slowest Rust tests on containers" $(ON_HOST) scripts/e2e.sh $(SLOWEST)
+	@HOST=emulated-container $(PHASE) "containers on cgroup v2" $(ON_HOST) scripts/e2e.sh container:: emulated:: limits:: chaos::
+
+test-vm-full: build tools
+	@HOST=emulated $(PHASE) "Rust tests on Firecracker" $(ON_HOST) scripts/e2e.sh
 
 test-python-full: build tools
 	scripts/setup.sh --full
 	@$(PHASE) "released programs" scripts/released.sh --build
 	@qemu=$$(scripts/qemu.sh) && PATH=$$qemu:$$PATH $(PHASE) "slow Python tests with no shared host" \
 		scripts/python-test.sh --no-daemon --full -m full
-	@$(PHASE) "slow Python tests on VMs" scripts/with-host.sh $(PYTEST) --full -m full
+	@RECIPES='python cpp desktop go java node postgres rust' $(PHASE) "slowest Python tests on containers" scripts/with-host.sh $(PYTEST) --full -m slowest
+	@HOST=emulated $(PHASE) "Python tests on Firecracker" scripts/with-host.sh $(PYTEST) --full -m 'not slowest'
 
 test-install: setup-dev
 	@$(PHASE) "cargo install of a path" tests/install.sh path
@@ -106,8 +126,10 @@ test-server: dist
 	@qemu=$$(scripts/qemu.sh) && $(PHASE) servers $(SUDO) env PATH="$$qemu:/usr/sbin:$$PATH" \
 		target/python/venv/bin/python -B tests/server/main.py $(TARGET)/dist $(SYSTEMS)
 
+chaos: export CHAOS_OPERATIONS := $(or $(OPERATIONS),1000)
+chaos: export CHAOS_SEED := $(or $(SEED),1)
 chaos: build
-	CHAOS_OPERATIONS=$(or $(OPERATIONS),1000) CHAOS_SEED=$(or $(SEED),1) scripts/with-host.sh $(E2E) --nocapture full::chaos
+	for host in $(or $(HOST),container emulated); do HOST=$$host $(ON_HOST) scripts/e2e.sh --nocapture full::chaos || exit; done
 
 bench bench-search: export SANDTREE_BIN := $(TARGET)/release/sandtree
 

@@ -12,13 +12,13 @@ if [ ! -x "$work/conda/bin/llama-server" ]; then
         echo "$0: install micromamba" >&2
         exit 1
     fi
-    "$conda" create --quiet --yes --prefix "$work/conda" --override-channels --channel conda-forge 'llama.cpp=*=cpu*' >&2
+    scripts/online.sh "$conda" create --quiet --yes --prefix "$work/conda" --override-channels --channel conda-forge 'llama.cpp=*=cpu*' >&2
 fi
 if [ ! -f "$work/model.gguf" ]; then
     python3 -m venv "$work/venv"
-    "$work/venv/bin/pip" install --quiet gguf >&2
+    scripts/online.sh "$work/venv/bin/pip" install --quiet gguf >&2
     for file in config.json tokenizer.json model.safetensors; do
-        curl --fail --silent --show-error --location --max-time 1800 --create-dirs --output "$work/model/$file" \
+        scripts/online.sh curl --fail --silent --show-error --location --max-time 1800 --create-dirs --output "$work/model/$file" \
             "${HF_ENDPOINT:-https://huggingface.co}/$model/resolve/main/$file"
     done
     "$work/venv/bin/python" tests/llama/convert.py "$work/model" "$work/draft.gguf"

@@ -12,12 +12,12 @@ if ! node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev
         echo "$0: install Node.js 22 or later, or micromamba" >&2
         exit 1
     fi
-    "$conda" create --quiet --yes --prefix "$work/conda" --override-channels --channel conda-forge nodejs=22 >&2
+    scripts/online.sh "$conda" create --quiet --yes --prefix "$work/conda" --override-channels --channel conda-forge nodejs=22 >&2
     hash -r
 fi
 
 mkdir -p "$work/tests"
 cp tests/npm/* "$work/tests"
+scripts/online.sh npm ci --prefix "$work/tests" --silent --ignore-scripts --no-audit --no-fund
 cd "$work/tests"
-npm ci --silent --ignore-scripts --no-audit --no-fund
 exec node --test --test-reporter=tap

@@ -17,7 +17,7 @@ packages=(
 )
 case "$*" in
 '') ;;
---dev) packages+=(python3-venv shellcheck busybox-static libcap2-bin skopeo umoci) ;;
+--dev) packages+=(python3-venv shellcheck busybox-static iproute2 libcap2-bin skopeo umoci) ;;
 --full) packages+=(chromium) ;;
 --qemu) packages+=(dpkg-dev libfdt-dev libglib2.0-dev libpixman-1-dev libslirp-dev meson ninja-build patch pkgconf python3-venv zlib1g-dev) ;;
 --dist) packages+=(binutils dpkg-dev gettext-base python3-venv zstd) ;;

@@ -17,6 +17,7 @@ if command -v "$program" >/dev/null; then
     exec "$@"
 fi
 
+online=$(realpath "$(dirname "$0")/online.sh")
 cache=${SANDTREE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sandtree}
 [ -x "$cache/$program" ] || (
     mkdir -p "$cache"
@@ -25,7 +26,7 @@ cache=${SANDTREE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sandtree}
     cd "$work"
     # With lists of its own, apt needs no root, and works where the system's are stale or missing.
     mkdir -p lists/partial
-    apt=(apt-get -qq -o Acquire::Retries=3 -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
+    apt=("$online" apt-get -qq -o Acquire::Retries=3 -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
     "${apt[@]}" update || echo "$0: apt-get update failed; trying with the lists that arrived"
     for package in "${packages[@]}"; do
         if "${apt[@]}" download "$package"; then break; fi

@@ -15,32 +15,34 @@ if [ $# -eq 0 ]; then
     exit 2
 fi
 
-SANDTREE_BIN=${SANDTREE_BIN:-${CARGO_TARGET_DIR:-$(dirname "$0")/../target}/debug/sandtree}
+scripts=$(dirname "$0")
+SANDTREE_BIN=${SANDTREE_BIN:-${CARGO_TARGET_DIR:-$scripts/../target}/debug/sandtree}
 if ! found=$(command -v -- "$SANDTREE_BIN"); then
     echo "$0: there is no program $SANDTREE_BIN; run \`cargo build\`, or set SANDTREE_BIN" >&2
     exit 2
 fi
 SANDTREE_BIN=$(realpath -- "$found")
-export SANDTREE_BIN SANDTREE_TEST_HOST=${HOST:-container} SANDTREE_EMULATED_OFFLINE=1
+export SANDTREE_BIN SANDTREE_TEST_HOST=${HOST:-${SANDTREE_TEST_HOST:-container}} SANDTREE_EMULATED_OFFLINE=1
 engine=${SANDTREE_TEST_HOST%-container}
 
 case $SANDTREE_TEST_HOST in
 emulated | emulated-container)
     # The distribution's own QEMU freezes guests at random.
-    PATH=$("$(dirname "$0")/qemu.sh"):$PATH
+    PATH=$("$scripts/qemu.sh"):$PATH
     [ "$engine" = "$SANDTREE_TEST_HOST" ] || export SANDTREE_EMULATED_CONTAINERS=1
     ;;
 container | native)
     if [ "$(id -u)" -ne 0 ]; then
         exec sudo -E env PATH="$PATH:/usr/sbin" "$0" "$@"
-    elif [ -z "${SANDTREE_OUTER_NETWORK:-}" ]; then
+    elif [ -z "${UNSHARED:-}" ]; then
         # shellcheck disable=SC2086 # It is a list.
-        "$(dirname "$0")/phase.sh" images "$SANDTREE_BIN" prefetch base ${RECIPES:-}
-        # Through this, a test can install packages for itself.
-        export SANDTREE_OUTER_NETWORK=/proc/$$/ns/net
-        unshare --mount --net "$0" "$@"
+        "$scripts/online.sh" "$scripts/phase.sh" images "$SANDTREE_BIN" prefetch base ${RECIPES:-}
+        # For scripts/online.sh.
+        export SANDTREE_OUTER_NETWORK=${SANDTREE_OUTER_NETWORK:-/proc/$$/ns/net}
+        UNSHARED=1 unshare --mount --net "$0" "$@"
         exit
     fi
+    unset UNSHARED
     [ "$(readlink /proc/self/ns/net)" != "$(readlink "$SANDTREE_OUTER_NETWORK")" ]
     ip link set lo up
     ;;
@@ -54,8 +56,10 @@ SANDTREE_HOME=$(mktemp -d -t sandtree-home.XXXXXX)
 export SANDTREE_HOME
 if [ -n "${SANDTREE_OUTER_NETWORK:-}" ]; then
     # Tests name their own name servers and authorities there.
-    mkdir "$SANDTREE_HOME"/etc{,-work}
-    mount -t overlay -o "lowerdir=/etc,upperdir=$SANDTREE_HOME/etc,workdir=$SANDTREE_HOME/etc-work" overlay /etc
+    mount -t tmpfs changes "$SANDTREE_HOME"
+    mkdir "$SANDTREE_HOME"/{upper,work}
+    mount -t overlay -o "lowerdir=/etc,upperdir=$SANDTREE_HOME/upper,workdir=$SANDTREE_HOME/work" overlay /etc
+    umount --lazy "$SANDTREE_HOME"
 fi
 # These would point the command at somebody's real daemon.
 unset SANDTREE_URL SANDTREE_TOKEN
@@ -107,5 +111,5 @@ trap 'exit 143' TERM
 mkdir -m 700 "$SANDTREE_HOME/run"
 printf 0 | tee "$SANDTREE_HOME"/run/last-{gateway,agent}-port >"$SANDTREE_HOME/run/last-port"
 printf '[daemon]\npool_gib = %s\ntenants_may_share_kernel = true\n' "${POOL_GIB:-12}" >"$SANDTREE_HOME/config.toml"
-"$(dirname "$0")/phase.sh" "start of a host" "$SANDTREE_BIN" up --engine "$engine"
+"$scripts/phase.sh" "start of a host" "$SANDTREE_BIN" up --engine "$engine"
 "$@"

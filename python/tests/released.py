@@ -20,7 +20,7 @@ runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def extract(*flags: str) -> None:
-    subprocess.run([REPOSITORY / "scripts/released.sh", *flags], check=True)
+    subprocess.run([REPOSITORY / "scripts/online.sh", REPOSITORY / "scripts/released.sh", *flags], check=True)
 
 
 def run_module(module: str, *arguments: str | Path, cwd: Path, env: dict[str, str] | None = None) -> None:

@@ -8,7 +8,7 @@ from services import PROGRAM
 
 from sandtree.inspect_ai import SandtreeEnvironment
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.full, pytest.mark.slowest, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")

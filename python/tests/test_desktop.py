@@ -13,7 +13,7 @@ from support import eventually
 import sandtree
 
 # The first test builds the image.
-pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.slowest, pytest.mark.timeout(3600)]
 
 # More characters that the layout lacks than it has spare keys.
 TEXT = 'It\'s <b> & "$x" | \\ ~\nÉé ß Жж € → 🙂\n' + "".join(map(chr, range(0x4E00, 0x4E30))) + "\n"

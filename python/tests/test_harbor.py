@@ -12,7 +12,7 @@ from support import REPOSITORY
 
 from sandtree._proto import rpc
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.slowest]
 
 NOWHERE = "http://127.0.0.1:9"
 SETTINGS = '[environment]\ncpus = 1\nmemory_mb = 128\nnetwork_mode = "no-network"\n'
@@ -35,7 +35,7 @@ services:
 
 @pytest.fixture(scope="module")
 def python():
-    subprocess.run([REPOSITORY / "scripts/python-harbor.sh"], check=True)
+    subprocess.run([REPOSITORY / "scripts/online.sh", REPOSITORY / "scripts/python-harbor.sh"], check=True)
     return REPOSITORY / "target/python/harbor/venv/bin/python"
 
 

@@ -11,7 +11,7 @@ from support import eventually
 from sandtree import CellStatus, LanguageMissingError
 
 # The first use of a template builds its image.
-pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.slowest, pytest.mark.timeout(3600)]
 TIME_LIMIT = 600
 
 

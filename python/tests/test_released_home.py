@@ -31,7 +31,7 @@ from services import PROGRAM
 from sandtree import AuthenticationError, NotFoundError, PermissionDeniedError, SandboxState
 
 # The first test builds the released programs.
-pytestmark = [pytest.mark.full, pytest.mark.timeout(7200)]
+pytestmark = [pytest.mark.full, pytest.mark.slowest, pytest.mark.timeout(7200)]
 
 RECIPES = ("base", "python")
 CONFIG = """

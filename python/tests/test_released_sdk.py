@@ -44,12 +44,14 @@ def test_the_released_examples_do_what_they_say(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.slowest
 @pytest.mark.timeout(1800)
 def test_the_slower_released_examples_and_the_manuals_sample_do_what_they_say(tmp_path):
     assert_passes(tmp_path, "tests/test_examples.py", *(f"--deselect={test}" for test in QUICK))
 
 
 @pytest.mark.full
+@pytest.mark.slowest
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("topic", DOCUMENTED)
 def test_the_released_sdk_passes_its_own_quick_tests(topic, tmp_path):

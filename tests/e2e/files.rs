@@ -20,7 +20,7 @@ pub fn local_sh(folder: &Path, script: &str) -> String {
 
 /// The sizes of the files that the guest's agent is writing, which have no name yet.
 pub async fn staged_bytes(sandbox: &TestBox) -> u64 {
-    let sizes = sandbox.sh("sudo find -L /proc/1/fd -maxdepth 1 -type f -links 0 -printf '%s\n' || true").await;
+    let sizes = sandbox.sh("sudo find -L /proc/1/fd -maxdepth 1 -type f '(' -links 0 -o -perm 600 ')' -printf '%s\n' || true").await;
     sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum()
 }
 
@@ -195,7 +195,7 @@ async fn no_pipe_socket_or_device_makes_a_call_hang() {
         root.remove_all("odd").await.unwrap();
     };
     timeout(TIME_LIMIT, calls).await.unwrap();
-    assert_eq!(local_sh(local.path(), "ls"), "link\nplain");
+    assert_eq!(local_sh(local.path(), "ls"), "link\nplain\nzero");
 }
 
 #[tokio::test]

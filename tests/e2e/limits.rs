@@ -32,8 +32,11 @@ pub async fn children(sandbox: &TestBox) -> u32 {
 /// How often the one VM with half a CPU has been held back, and the CPU time that it has had.
 fn half_cpu_account() -> (u64, Duration) {
     let stat = on_host(
-        "for vm in /sys/fs/cgroup/sandtree-*/vm-*; do
-            if awk '{ exit $1 * 2 != $2 }' $vm/cpu.max; then cat $vm/cpu.stat; fi
+        "for vm in $CGROUP/vm-*; do
+            v1=/sys/fs/cgroup/cpu/${vm#*/unified/}
+            if cat $vm/cpu.max $v1/cpu.cfs_quota_us $v1/cpu.cfs_period_us 2> /dev/null | xargs | awk '{ exit $1 * 2 != $2 }'; then
+                cat $v1/cpu.stat $vm/cpu.stat 2> /dev/null || true
+            fi
         done",
     );
     let field = |name| stat.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap();

@@ -163,7 +163,8 @@ mod full {
         client().put_secret(Secret { header: "x-key".into(), ..secret }, "value").await.unwrap();
 
         cli(&["down"]);
-        let script = r#"tar -C "$1" --sparse --exclude=./run -cf "$2/backup.tar" .
+        let script = r#"[ ! -e "$1/data/pool.xfs" ] || umount -R "$1/data/pool"
+            tar -C "$1" --sparse --exclude=./run -cf "$2/backup.tar" .
             rm -r --one-file-system "$1"
             mkdir -m 700 "$1" && tar -C "$1" -xf "$2/backup.tar""#;
         let elsewhere = tempfile::tempdir().unwrap();

@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use sandtree_backend::{Capture, CaptureOptions, Committed, Describe, InstanceSpec, Runtime, Verification};
+use sandtree_backend::{Size,Capture, CaptureOptions, Committed, Describe, InstanceSpec, Runtime, Verification};
 use sandtree_common::{Reason, Result, Step};
 use sandtree_store::{Draft, Memory, NewSnapshot, PAGE_SIZE, Pin};
 use tracing::debug_span;
 
-use crate::{
+use crate::{init::{status, status_numbers}, last_pid, mounts::COVERS,
     disk,
     dump::{self, ALL_PROCESSES, not_saved},
     programs::Build,
@@ -31,6 +31,12 @@ pub struct ContainerCapture {
     verify: bool,
 }
 
+/// Pages that processes share may come back as a copy for each, and then not fit.
+fn may_outgrow(pids: &[i32], size: Size) -> bool {
+    let kib: i64 = pids.iter().flat_map(|&pid| status_numbers(&status(pid), "RssAnon")).map(i64::from).sum();
+    kib.unsigned_abs() << 10 > size.memory_bytes()
+}
+
 /// Blocks.
 pub fn capture(
     container: Arc<Running>,
@@ -41,8 +47,11 @@ pub fn capture(
     let Running { host, id, init, .. } = &*container;
     let files = Scratch::new(saved::max_bytes(spec.size)).step("make a tmpfs for the snapshot")?;
     let (uptime, pids) = (init.uptime().step("read the container's clock")?, host.cgroups(*id).pids());
-    let shape = (!(options.files_only || options.idle && pids == [init.pid])).then(|| dump::shape(&pids));
-    let is_unproven = shape.as_ref().is_some_and(|shape| options.verify || *shape != *container.restorable.lock());
+    let last_pid = last_pid::get(init).step("read the container's last process id")?;
+let covers = dump::covers_in_place(init).step("list the container's mounts")?;
+let is_idle = options.idle && pids == [init.pid] && covers.len() == COVERS.len();
+let shape = (!(options.files_only || is_idle)).then(|| dump::shape(&pids));
+let is_unproven = shape.as_ref().is_some_and(|shape| options.verify || *shape != *container.restorable.lock() || may_outgrow(&pids, spec.size));
     let trial = is_unproven.then(|| Spare::new(host)).transpose()?;
     let mut take_files = || {
         let in_memory = tmpfs::save(&host.memory(*id), &files.path(), container.owner.lease.uid);
@@ -59,7 +68,7 @@ pub fn capture(
         Some(shape) => Some(debug_span!("criu_dump").in_scope(|| dump::dump(&container, &files, shape, take_files))?),
         None => take_files().map(|()| None)?,
     };
-    let (saved, verify) = (Saved { uptime, processes }, options.verify);
+    let (saved, verify) = (Saved { uptime, last_pid, covers, processes }, options.verify);
     Ok(ContainerCapture { container, spec, draft, saved, files, trial, verify })
 }
 

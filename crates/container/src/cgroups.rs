@@ -311,7 +311,11 @@ impl Cgroups {
         field(&events, "oom_kill") > 0
     }
 
-    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+    pub fn has_run_out_of_memory(&self) -> bool {
+field(&read(self.top(), "memory.events"), "oom_kill") > 0
+}
+
+pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         set(self.top(), "cgroup.freeze", u8::from(frozen))
     }
 

@@ -130,6 +130,13 @@ pub struct Criu {
     work_dir: File,
 }
 
+impl Drop for Criu {
+    fn drop(&mut self) {
+        // It has ended already, unless it was never asked to do anything.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
 impl Criu {
     /// It has `inherited` as its descriptors from 3 on, and keeps `held` open for as long as it runs.
     pub fn spawn(stage: Stage, inherited: &[BorrowedFd<'_>], held: Stdio, entrances: Vec<File>) -> Result<Self> {

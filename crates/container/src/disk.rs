@@ -11,7 +11,7 @@ use std::{
 
 use nix::{errno::Errno, mount::MsFlags};
 use sandtree_backend::run_program;
-use sandtree_common::{Result, Step, TimeScale};
+use sandtree_common::{Error, Reason, Result, Step, TimeScale};
 use sandtree_store::loop_device::LoopDevice;
 
 const GROW_LIMIT: Duration = Duration::from_secs(300);
@@ -25,7 +25,13 @@ pub fn mount(disk: &Path, target: &Path) -> Result<()> {
     fs::create_dir_all(target).step("make the disk's mount point")?;
     // The file is sparse: zeroing its inode tables would only fill it.
     let (flags, options) = (MsFlags::MS_NOATIME | MsFlags::MS_NODEV, "noinit_itable");
-    nix::mount::mount(Some(&device.path), target, Some("ext4"), flags, Some(options)).step("mount the disk")
+    nix::mount::mount(Some(&device.path), target, Some("ext4"), flags, Some(options)).step("mount the disk")?;
+// A VM's root user can change these, and a link would give the overlay a folder of the host.
+let is_odd = |name: &&str| fs::symlink_metadata(target.join(name)).is_ok_and(|found| !found.is_dir());
+match ["upper", "work"].into_iter().find(is_odd) {
+Some(name) => Err(Error::new(Reason::Damaged, format!("the disk's {name:?} is not a folder"))),
+None => Ok(()),
+}
 }
 
 /// Grows a disk that is not mounted, and its file system. Growing a mounted one would take `CAP_SYS_RESOURCE`, which

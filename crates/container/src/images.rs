@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
-use sandtree_common::{Result, Step};
+use sandtree_common::{Error, Reason, Result};
 use sandtree_store::{Digest, Store, loop_device::LoopDevice};
 
 /// A part that no container uses stays this long, with its cache, unless the store removes it.
@@ -67,7 +67,7 @@ impl Images {
                 return Ok(part.clone());
             }
             let part = File::open(self.store.blob_path(digest)).and_then(|file| Part::open(&file));
-            let part = Arc::new(part.step("mount the image")?);
+            let part = Arc::new(part.map_err(|error| Error::new(Reason::SandboxFailed, format!("could not mount the image: {error}")))?);
             parts.insert(*digest, (part.clone(), Instant::now()));
             Ok(part)
         };

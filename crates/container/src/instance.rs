@@ -1,6 +1,6 @@
 //! A running container, as the node drives it.
 
-use std::{fs::File, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
+use std::{fs::File, os::unix::fs::MetadataExt, sync::{Arc, mpsc}, time::Duration};
 
 use async_trait::async_trait;
 use sandtree_backend::{Capture, CaptureOptions, CrashCause, Dialer, Instance, InstanceRecord, InstanceSpec};
@@ -18,11 +18,13 @@ pub struct Container {
     network: Option<Attachment>,
     running: Arc<Running>,
     spec: InstanceSpec,
+/// Dropped after `running`.
+ dropped: Option<mpsc::Sender<()>>,
 }
 
 impl Container {
     pub fn boxed(running: Running, spec: &InstanceSpec) -> Result<Box<dyn Instance>> {
-        let mut container = Self { network: None, running: Arc::new(running), spec: spec.clone() };
+        let mut container = Self { network: None, running: Arc::new(running), spec: spec.clone(), dropped: None };
         container.attach_network()?;
         Ok(Box::new(container))
     }
@@ -45,8 +47,9 @@ impl Drop for Container {
     fn drop(&mut self) {
         // Removing it blocks, so the last reference goes on another thread.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            let running = self.running.clone();
-            runtime.spawn_blocking(move || drop(running));
+            let (running, (sender, dropped)) = (self.running.clone(), mpsc::channel());
+self.dropped = Some(sender);
+runtime.spawn_blocking(move || drop((dropped.recv(), running)));
         }
     }
 }

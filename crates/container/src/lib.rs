@@ -23,6 +23,7 @@ mod host;
 mod images;
 mod init;
 mod instance;
+mod last_pid;
 mod monitor;
 mod mounts;
 mod oci;

@@ -17,11 +17,11 @@ use nix::{
     sched::{CloneFlags, unshare},
 };
 use rustix::{
-    fs::{CWD, Mode, OFlags},
+    fs::{CWD, Mode, OFlags, ResolveFlags},
     mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
 };
 use sandtree_common::{Result, Step};
-use sandtree_proto::guest::v1::container::{MERGED, PROGRAMS};
+use sandtree_proto::guest::v1::container::PROGRAMS;
 use sandtree_rootfs::Folder;
 
 use crate::{
@@ -80,6 +80,23 @@ pub struct Root {
     pub merged: File,
 }
 
+impl Root {
+    /// On the stage, once the overlay has its mount points.
+    pub fn open() -> Result<Self> {
+        // Each is in a copy that is attached nowhere, so `..` leads nowhere else.
+        let detached = |mount: &str, folder: &str| {
+            let copy = open_tree(CWD, mount, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC; rustix::fs::openat2(copy, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map(File::from)
+        };
+        let open = || {
+            stage::bind_read_only("disk/upper".as_ref(), "upper".as_ref())?;
+            // The workload can neither move nor remove this folder, since it is a mount point.
+            io::Result::Ok(Self { upper: detached("upper", ".")?, merged: detached("root", "proc")? })
+        };
+        open().step("open the overlay's folders")
+    }
+}
+
 /// Has the ids on a detached mount be those of a user namespace, and attaches it.
 fn attach_mapped(detached: OwnedFd, ids: &File, target: &Path) -> io::Result<()> {
     let userns_fd = ids.as_raw_fd().cast_unsigned().into();
@@ -95,7 +112,7 @@ fn attach_mapped(detached: OwnedFd, ids: &File, target: &Path) -> io::Result<()>
 }
 
 /// `disk` is mounted already. `ids` is from [`crate::user_namespace::for_mounts`].
-pub fn assemble(_: &Stage, parts: &[Arc<Part>], disk: &Path, ids: &File) -> Result<Root> {
+pub fn assemble(_: &Stage, parts: &[Arc<Part>], disk: &Path, ids: &File) -> Result<()> {
     // Relative names, since all of them must fit in one page of the overlay's options.
     std::env::set_current_dir(stage::path(""))?;
     let names: Vec<_> = (0..parts.len()).rev().map(|number| number.to_string()).collect();
@@ -113,19 +130,7 @@ pub fn assemble(_: &Stage, parts: &[Arc<Part>], disk: &Path, ids: &File) -> Resu
         .step("map the disk's ids")?;
     fs::create_dir("root")?;
     let (flags, options) = (MsFlags::MS_NOATIME | MsFlags::MS_NODEV, sandtree_rootfs::overlay_options(&names, "disk"));
-    mount(Some("overlay"), "root", Some("overlay"), flags, Some(&*options)).step("mount the overlay")?;
-    let open = || {
-        stage::bind_read_only("disk/upper".as_ref(), "upper".as_ref())?;
-        stage::bind("root".as_ref(), &Path::new("holder").join(MERGED))?;
-        // Each is the root of a copy that is attached nowhere, so `..` leads nowhere.
-        let detached = |name: &str| {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            let copy = open_tree(CWD, name, flags)?;
-            rustix::fs::openat(copy, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).map(File::from)
-        };
-        io::Result::Ok(Root { upper: detached("upper")?, merged: detached("holder")? })
-    };
-    open().step("open the overlay's folders")
+    mount(Some("overlay"), "root", Some("overlay"), flags, Some(&*options)).step("mount the overlay")
 }
 
 /// What a container's files allow to be mounted on them.

@@ -13,7 +13,7 @@ use nix::sched::CloneFlags;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use sandtree_backend::{InstanceId, InstanceRecord, InstanceSpec, Lease, wait_within};
-use sandtree_common::{Error, Result, Step};
+use sandtree_common::{Error, Reason, Result, Step};
 use sandtree_net::{Namespace, Veth};
 use sandtree_proto::guest::v1::container::{BOOT, RESUME};
 use tracing::debug_span;
@@ -22,8 +22,8 @@ use crate::{
     disk,
     host::Host,
     images::Part,
-    init::Init,
-    mounts::{self, COVERS},
+    init::Init, last_pid,
+    mounts::{self, COVERS, Root},
     oci, proc_files,
     programs::Programs,
     restore,
@@ -136,23 +136,22 @@ impl Running {
         let namespaces =
             processes.is_none().then(|| Namespaces::new(root, uptime)).transpose().step("make a user namespace")?;
         let spawn = |stage: Stage| {
-            let overlay = mounts::assemble(&stage, &parts, &host.disk(id), &ids)?;
+            mounts::assemble(&stage, &parts, &host.disk(id), &ids)?;
             mounts::bind_sources(&stage, &cgroups, &memory, &programs.agent.folder)
                 .step("gather the container's mounts")?;
             let Some(namespaces) = &namespaces else {
-                return restore::spawn(stage, &overlay, &writer, &cgroups).map(Starting::Processes);
+                return restore::spawn(stage, &Root::open()?, &writer, &cgroups).map(Starting::Processes);
             };
             let found =
                 mounts::prepare_mount_points(&stage, root, from.is_none()).step("prepare the root's mount points")?;
             if from.is_none() {
                 tmpfs::populate(&memory, found.run.as_deref(), root).step("make the container's devices")?;
             }
-            binds.retain(|bind| {
-                bind.source.exists() && (!COVERS.contains(&&*bind.target) || found.covers.contains(&&*bind.target))
-            });
+            let is_covered = |path: &str| found.covers.contains(&path) && from.is_none_or(|(saved, _)| saved.covers.iter().any(|it| it == path));
+binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
             let launch =
                 oci::Launch { id, root, mode: if from.is_none() { BOOT } else { RESUME }, binds: &binds, namespaces };
-            let crun = oci::spawn(stage, &launch, &overlay, &writer, &cgroups);
+            let crun = oci::spawn(stage, &launch, &Root::open()?, &writer, &cgroups);
             crun.map(Starting::Agent).step("start crun")
         };
         let starting = debug_span!("stage").in_scope(|| Stage::enter(&host, &programs, spawn))?;
@@ -170,7 +169,8 @@ impl Running {
             }
             (Starting::Processes(_), None) => return Err(Error::internal("there are no processes to restore")),
         };
-        let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwrap_or_default());
+        if let Some((saved, _)) = from { last_pid::set(&init, saved.last_pid).step("restore the container's last process id")?; }
+let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwrap_or_default());
         let running = Self {
             host,
             id,
@@ -183,7 +183,13 @@ impl Running {
             _parts: parts,
             owner,
         };
-        debug_span!("limit").in_scope(|| running.take_charge(spec))
+        let running = debug_span!("limit").in_scope(|| running.take_charge(spec))?;
+// Where there is more than a new limit allows, the kernel kills a process.
+if processes.is_some() && cgroups.has_run_out_of_memory() {
+*running.owner.destroy.lock() = Some(false);
+return Err(Error::new(Reason::ProcessNotSaved, "restored, they need more memory than the sandbox has"));
+}
+Ok(running)
     }
 
     /// Takes over an earlier daemon's container, unless it is gone.

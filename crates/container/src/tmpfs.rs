@@ -64,10 +64,30 @@ pub fn mount(target: &Path, memory_bytes: u64) -> io::Result<()> {
 }
 
 /// `root` is the host's id of the container's root user.
-fn hand_over(path: &Path, mode: Option<u32>, [uid, gid]: [u32; 2], root: u32) -> io::Result<()> {
+fn on_host(id: u32, root: u32) -> u32 {
     // The kernel shows an id that it can't map as this one.
-    let outside = |id: u32| Some(root + if id < IDS { id } else { IDS - 2 });
-    lchown(path, outside(uid), outside(gid))?;
+    root + if id < IDS { id } else { IDS - 2 }
+}
+
+const ACCESS_LIST: &[u8] = b"system.posix_acl";
+const CAPABILITIES: &[u8] = b"security.capability";
+
+/// Changes the ids in an extended attribute. The host sees its own there, which the next container does not share.
+fn map_ids(name: &[u8], value: &mut [u8], map: impl Fn(u32) -> u32) {
+    match value.as_chunks_mut::<4>().0 {
+        // After its version, pairs of a tag and an id. Tags 2 and 8 are for named users and groups.
+        [_, entries @ ..] if name.starts_with(ACCESS_LIST) => {
+            for [_, id] in entries.as_chunks_mut::<2>().0.iter_mut().filter(|[tag, _]| matches!(tag[0], 2 | 8)) {
+                *id = map(u32::from_le_bytes(*id)).to_le_bytes();
+            }
+        }
+        [_, _, _, _, _, root] if name == CAPABILITIES => *root = map(u32::from_le_bytes(*root)).to_le_bytes(),
+        _ => {}
+    }
+}
+
+fn hand_over(path: &Path, mode: Option<u32>, [uid, gid]: [u32; 2], root: u32) -> io::Result<()> {
+    lchown(path, Some(on_host(uid, root)), Some(on_host(gid, root)))?;
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode & 0o7777)))
 }
 
@@ -141,14 +161,8 @@ pub fn save(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
             _ => Content::Node(metadata.rdev()),
         };
         let mut attributes = attributes::of_path(path)?;
-        // They name users by the host's ids, which the next container does not share.
-        if attributes.iter().any(|(name, _)| name.starts_with(b"system.posix_acl") || name == b"security.capability") {
-            return Err(io::Error::other(format!(
-                "/{} is in memory, and has an access list or capabilities",
-                name.display()
-            )));
-        }
-        attributes.retain(|(name, _)| name.starts_with(b"user."));
+        attributes.retain(|(name, _)| name.starts_with(b"user.") || name.starts_with(ACCESS_LIST) || name == CAPABILITIES);
+attributes.iter_mut().for_each(|(name, value)| map_ids(name, value, |id| id.wrapping_sub(root)));
         let owner = [metadata.uid(), metadata.gid()].map(|id| id.wrapping_sub(root));
         let modified = (metadata.mtime(), metadata.mtime_nsec());
         entries.push(Entry { path: name.into(), content, mode: metadata.mode(), owner, modified, attributes });
@@ -160,7 +174,7 @@ pub fn save(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
 pub fn restore(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
     let entries: Vec<Entry> = serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?;
     let mut folders = std::collections::HashSet::from([Path::new("")]);
-    for (place, Entry { path: name, content, mode, owner, attributes, .. }) in entries.iter().enumerate() {
+    for (place, Entry { path: name, content, mode, owner, .. }) in entries.iter().enumerate() {
         let (name, malformed) = (Path::new(name), || io::Error::other(format!("the saved file {name:?} is malformed")));
         let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
         if !is_plain || !name.parent().is_some_and(|parent| folders.contains(parent)) {
@@ -188,12 +202,14 @@ pub fn restore(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
             Content::Node(_) => return Err(malformed()),
         }
         hand_over(&path, Some(*mode).filter(|_| !matches!(content, Content::Link(_))), *owner, root)?;
-        for (name, value) in attributes {
-            rustix::fs::lsetxattr(&path, &name[..], value, XattrFlags::empty())?;
-        }
+        
     }
-    // Last, since a new file changes its folder's time.
-    for Entry { path, modified: (tv_sec, tv_nsec), .. } in entries.iter() {
+    // Last, since a new file changes its folder's time, and inherits its access list.
+for Entry { path, modified: (tv_sec, tv_nsec), attributes, .. } in entries.iter() {
+for (name, mut value) in attributes.iter().cloned() {
+map_ids(&name, &mut value, |id| on_host(id, root));
+rustix::fs::lsetxattr(top.join(path), &name[..], &value, XattrFlags::empty())?; }
+
         let time = Timespec { tv_sec: *tv_sec, tv_nsec: *tv_nsec };
         let times = Timestamps { last_access: time, last_modification: time };
         rustix::fs::utimensat(CWD, top.join(path), &times, AtFlags::SYMLINK_NOFOLLOW)?;

@@ -61,11 +61,11 @@ pub mod guest {
             pub const BOOT: &str = "--boot";
             /// Its argument where it takes the place of an agent that was idle at a snapshot.
             pub const RESUME: &str = "--resume";
-            /// It inherits the overlay's upper folder, read-only, and a folder in which `MERGED` is the overlay
-            /// with nothing mounted on it.
+            /// It inherits the overlay's upper folder, read-only, and a folder whose parent is the overlay with
+            /// nothing mounted on it.
             pub const UPPER_FD: i32 = 3;
             pub const MERGED_FD: i32 = 4;
-            pub const MERGED: &str = "merged";
+            
             /// The abstract Unix socket on which it listens.
             pub const SOCKET: &[u8] = b"sandtree-agent";
         }

@@ -13,7 +13,7 @@ from jobs import Jobs
 from services import Service
 from support import REPOSITORY, eventually
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.slowest, pytest.mark.timeout(3600)]
 CONFIG = """
 [agent.roles.writer]
 prompt = "You write files."

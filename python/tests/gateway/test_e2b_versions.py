@@ -21,6 +21,7 @@ def test_the_documented_range_is_the_tested_one():
 
 
 @pytest.mark.full
+@pytest.mark.slowest
 @pytest.mark.usefixtures("e2b_env")
 @pytest.mark.parametrize(
     "versions",
@@ -36,7 +37,8 @@ def test_the_documented_range_is_the_tested_one():
 )
 def test_a_client_in_the_range_works_with_the_exports_of_sandtree_env(versions, tmp_path):
     wanted = [f"{name}=={number}" for name, number in zip(["e2b", "e2b-code-interpreter"], versions, strict=False)]
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+    pip = [REPOSITORY / "scripts/online.sh", sys.executable, "-m", "pip"]
+    install = [*pip, "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
     subprocess.run([*install, "--target", tmp_path, "dockerfile-parse==2.0.1", *wanted], check=True)
     env = {**os.environ, "PYTHONPATH": f"{tmp_path}:{TOUR.parent.parent}", "SANDTREE_TOKEN": os.environ["E2B_API_KEY"]}
     line = 'exports=$("$0" env e2b) && eval "$exports" && exec "$@"'

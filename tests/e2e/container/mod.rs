@@ -1,6 +1,7 @@
 //! What is particular to the container engine.
 
 mod emulated;
+mod local;
 mod processes;
 
 use std::time::Duration;
@@ -41,7 +42,7 @@ async fn with_no_process_a_snapshot_needs_no_criu_and_loses_nothing_that_is_in_m
     let sandbox = TestBox::new().await;
     let make = "cd /dev/shm; mkdir -m 710 folder; echo text > folder/file; ln folder/file twin; ln -s nowhere link; mkfifo pipe
         truncate -s 100G sparse; echo end >> sparse; sudo sh -ec 'echo 10.1.2.3 mine >> /etc/hosts; echo x > /run/note
-        echo nameserver 10.9.9.9 > /etc/resolv.conf; rm -r /usr/local/share/ca-certificates /dev/full /root'";
+        echo nameserver 10.9.9.9 > /etc/resolv.conf; rm -r /usr/local/share/ca-certificates /dev/full /dev/null /root'";
     let look = "sudo find /dev /run -xdev ! -path '/dev/.sandtree*' ! -name pts ! -name mqueue -printf '%p %M %u %n %s %T@\\n' | sort
         cat /dev/shm/twin /etc/hosts /etc/resolv.conf /etc/machine-id; tail -c 4 /dev/shm/sparse; ls / /usr/local/share";
     sandbox.sh(make).await;
@@ -52,8 +53,25 @@ async fn with_no_process_a_snapshot_needs_no_criu_and_loses_nothing_that_is_in_m
     sandbox.sh("rm -r /dev/shm/*").await;
     sandbox.rollback(&taken.id).await.unwrap();
     assert_eq!(sandbox.sh(look).await, before);
+    let pid = async || sandbox.sh("echo $$").await.parse::<u32>().unwrap();
+    let last = pid().await;
+    sandbox.rollback(&sandbox.snap().await).await.unwrap();
+    assert!(pid().await > last, "an id is not given out again");
 
-    let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
+    sandbox.sh("sudo sh -ec 'mv /etc /old; cp -a /old /etc; echo 10.3.2.1 new >> /etc/hosts; touch /run/ping; chmod 755 /run/ping'").await;
+    let allow = "import os, struct; entry = lambda tag, id: struct.pack('<HHi', tag, 7, id)
+os.setxattr('/run/ping', 'system.posix_acl_access', struct.pack('<I', 2) + b''.join(map(entry, [1, 2, 4, 16, 32], [-1, 9, -1, -1, -1])))
+os.setxattr('/run/ping', 'security.capability', struct.pack('<5I', 0x2000001, 1 << 13, 0, 0, 0))";
+    sandbox.sh(&format!("sudo python3 -c \"{allow}\"")).await;
+    let look = "tail -n 1 /etc/hosts; python3 -c \"import os; print([os.getxattr('/run/ping', name) for name in sorted(os.listxattr('/run/ping'))])\"";
+    let before = sandbox.sh(look).await;
+    for options in [SnapshotOptions::default(), SnapshotOptions::default().files_only()] {
+        let taken = sandbox.snapshot(options).await.unwrap();
+        let copy = TestBox::with(CreateOptions::snapshot(&taken.id)).await;
+        assert_eq!(copy.sh(look).await, before);
+    }
+
+let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
 at = libc.shmat(libc.shmget(7, 4096, 0o1600), 0, 0); print(ctypes.string_at(at)); ctypes.memmove(at, b'shared', 6)";
     let swap = format!("python3 -c \"{segment}\"");
     assert_eq!(sandbox.sh(&swap).await, "b''");
@@ -203,7 +221,7 @@ async fn a_start_that_fails_half_way_leaves_nothing_and_a_rollback_loses_nothing
         [sandbox.rollback(&snapshot).await.map(drop), client().create(CreateOptions::template("base")).await.map(drop)];
     on_host("rm $STORE/run/shared/stage; mkdir $STORE/run/shared/stage");
     failed.into_iter().for_each(|result| assert_fails(result, ErrorReason::Internal, "mount namespace"));
-    assert_eq!((change(&sandbox, &holder, 0).await, host_inventory()), (sum, before));
+    assert_eq!((host_inventory(), change(&sandbox, &holder, 0).await), (before, sum));
 }
 
 #[tokio::test]

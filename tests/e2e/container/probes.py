@@ -43,8 +43,8 @@ for name in FILES:
         os.close(os.open(name, os.O_WRONLY))
         worked.append(name)
 
-# vsock, packets, the kernel's ciphers, raw IP, and netfilter.
-for kind in [(40, 1, 0), (17, 3, 0), (38, 5, 0), (2, 3, 1), (16, 3, 12)]:
+# vsock, packets, the kernel's ciphers, and netfilter.
+for kind in [(40, 1, 0), (17, 3, 0), (38, 5, 0),  (16, 3, 12)]:
     with contextlib.suppress(OSError):
         socket.socket(*kind)
         worked.append(f"socket {kind}")

@@ -29,7 +29,7 @@ async fn forks_inherit_limits_and_a_sandbox_from_their_snapshot_does_not() {
     }
     // The card counts one only when the limiter has let it out. They are refused, which can fail a later write.
     let send = format!(
-        r#"sent() {{ read -r bytes < /sys/class/net/eth0/statistics/tx_bytes; }}; sent; end=$((bytes + {}))
+        r#"sent() {{ while read -r card _ _ _ _ _ _ _ _ bytes _ && [[ $card != eth0: ]]; do :; done < /proc/net/dev; }}; sent; end=$((bytes + {}))
         while sent; ((bytes < end)); do printf %32000s > /dev/udp/198.51.100.2/9 || true; done"#,
         4 * RATE
     );

@@ -1,4 +1,4 @@
-//! The slow tests, which only `make test-full` runs.
+//! Tests that take long in an emulated host.
 
 mod bench;
 mod builds;

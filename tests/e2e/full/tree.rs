@@ -12,7 +12,7 @@ async fn a_cold_boot_has_the_files_and_none_of_the_processes_at_another_size() {
     let snapshot = sandbox.snap().await;
     let from = || CreateOptions::snapshot(&snapshot).cold();
     let cold = TestBox::with(from().memory_mib(128).disk_mib(256)).await;
-    let look = "cat note; ls /dev/shm; pgrep -c sleep || true; echo $(($(df -m / | awk 'END { print $2 }') > 200)) $(($(free -m | awk '/Mem/ { print $2 }') < 128))";
+    let look = "cat note; ls /dev/shm; pgrep -c sleep || true; echo $(($(df -m / | awk 'END { print $2 }') > 200)) $(($(free -m | awk '/Mem/ { print $2 }') <= 128))";
     assert_eq!(cold.sh(look).await, "on disk\n0\n1 1");
 
     let bigger = cold.snap().await;

@@ -7,7 +7,10 @@ import subprocess
 import tarfile
 import tempfile
 import zipfile
+from pathlib import Path
 
+# A test may put files of its own here.
+INDEX = Path("/tmp/index")
 WHEEL = "greeting-1.0-py3-none-any.whl"
 
 
@@ -57,6 +60,8 @@ def answer(request):
             return "text/html", f'<a href="/pip/{WHEEL}">{WHEEL}</a>'.encode()
         case ["pip", name] if name == WHEEL:
             return "application/zip", wheel()
+        case ["index", *_, name] if (INDEX / name).is_file():
+            return "text/html" if name.endswith(".html") else "application/octet-stream", (INDEX / name).read_bytes()
         case ["npm", "greeting"]:
             url = f"https://{request.headers['Host']}/npm/greeting.tgz"
             version = {"name": "greeting", "version": "1.0.0", "dist": {"tarball": url}}

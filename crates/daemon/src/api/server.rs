@@ -69,7 +69,7 @@ pub async fn serve(config: &Config, node: Arc<Node>, folder: &Path) -> anyhow::R
         node.ensure_tenant(&tenant).await?;
     }
     let previews = Previews::new(&settings.previews, Key::open(folder)?, config.exposed.port(), tls.is_some())?;
-    let denied_ranges = settings.network.deny_ranges.iter().map(ToString::to_string).collect();
+    let denied_ranges = config.network().deny_ranges.iter().map(ToString::to_string).collect();
     let builds = Builds { settings: settings.images.clone(), denied_ranges, ..Default::default() };
     let api = Arc::new(Api { node, access: access.clone(), builds, previews, standard: standard_services().await? });
     let recorded: Answer = Arc::new(move |request| {

@@ -11,7 +11,7 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 use rustix::io::{FdFlags, fcntl_setfd};
-use sandtree_proto::guest::v1::container::{MERGED, MERGED_FD, UPPER_FD};
+use sandtree_proto::guest::v1::container::{MERGED_FD, UPPER_FD};
 
 use super::base_system::{self, OPEN_FILES};
 use crate::{
@@ -27,9 +27,10 @@ use crate::{
 /// Unless `is_boot`, it takes the place of an agent that was idle at a snapshot, and changes none of that one's files.
 pub fn start(is_boot: bool) -> io::Result<GuestSystem> {
     umask(Mode::from_bits_truncate(0o022));
-    // It would be called after its loader.
+    crate::files::staged::always_use_temporary_names();
+// It would be called after its loader.
     nix::sys::prctl::set_name(c"init")?;
-    let overlay = Arc::new(Overlay { upper: inherited(UPPER_FD)?, merged_at: (inherited(MERGED_FD)?, MERGED) });
+    let overlay = Arc::new(Overlay { upper: inherited(UPPER_FD)?, merged_at: (inherited(MERGED_FD)?, "..") });
     // Only the host could raise the hard limit.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.0.min(most), OPEN_FILES.1.min(most)).context("limit open files")?;

@@ -11,7 +11,7 @@ mod processes;
 mod read;
 mod rename;
 mod replace;
-mod staged;
+pub mod staged;
 mod survey;
 mod unpack;
 mod walk;

@@ -5,7 +5,7 @@ use std::{
     fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd},
-    path::Path,
+    path::Path, sync::atomic::{AtomicBool, Ordering},
 };
 
 use rustix::{
@@ -15,6 +15,13 @@ use rustix::{
 pub use sandtree_files::swap::{TEMPORARY_PREFIX, temporary_name};
 
 use super::context::FileContext;
+
+static NEEDS_NAME: AtomicBool = AtomicBool::new(false);
+
+/// For a container: once CRIU has restored a file that has no name, it can't be given one.
+pub fn always_use_temporary_names() {
+    NEEDS_NAME.store(true, Ordering::Relaxed);
+}
 
 pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
@@ -36,7 +43,11 @@ pub struct Staged<'a> {
 impl<'a> Staged<'a> {
     pub fn new(context: &'a FileContext, folder: &OwnedFd) -> io::Result<Self> {
         let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(0o600));
-        match rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode) {
+        let nameless = match NEEDS_NAME.load(Ordering::Relaxed) {
+true => Err(Errno::OPNOTSUPP),
+false => rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode),
+};
+match nameless {
             Err(Errno::OPNOTSUPP) => {
                 let (folder, name) = (folder.try_clone()?, temporary_name());
                 let file = rustix::fs::openat(&folder, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into();

@@ -49,7 +49,9 @@ struct GuestMemory {
     /// What a pause frees, and at most what it copies.
     used_mib: u64,
     size_mib: u64,
-    /// A call is using the sandbox, so it would soon be woken again.
+/// How many copies a pause may hold at once. A container's trial restore is a second.
+copies: u64,
+/// A call is using the sandbox, so it would soon be woken again.
     busy: bool,
     /// Its last pause failed a moment ago.
     stuck: bool,
@@ -57,7 +59,7 @@ struct GuestMemory {
 
 impl HostMemory {
     fn can_pause(self, guest: &GuestMemory) -> bool {
-        !guest.stuck && guest.used_mib + self.floor_mib / 4 <= self.available_mib
+        !guest.stuck && guest.copies * guest.used_mib + self.floor_mib / 4 <= self.available_mib
     }
 
     /// A call that waits for a command doesn't wake its sandbox, and must not wait for ever, so such sandboxes take
@@ -105,11 +107,12 @@ impl SandboxManager {
         let (total_mib, available_mib) = host_memory().map(|(total, available)| (total, u64::from(available)))?;
         self.host.quotas.set_memory_short(available_mib < u64::from(self.host.config.admission.reserved_mib / 2));
         let floor_mib = (self.host.config.admission.reserved_mib / 2).max(total_mib / 16).into();
-        let describe = |sandbox: Arc<Sandbox>| {
+        let copies = if self.host.backend.capabilities().features.saves_every_process { 1 } else { 2 };
+let describe = |sandbox: Arc<Sandbox>| {
             let meta = sandbox.view().meta;
             let SandboxState::Running(record) = &meta.state else { return None };
             let (size_mib, busy) = (meta.profile.size.memory_mib.into(), sandbox.activity.is_in_use());
-            let memory = GuestMemory { used_mib: 0, size_mib, busy, stuck: false };
+            let memory = GuestMemory { used_mib: 0, size_mib, copies, busy, stuck: false };
             Some(Running { sandbox, instance: record.id, memory })
         };
         let mut running: Vec<_> = self.all_unchecked().into_iter().filter_map(describe).collect();
@@ -202,7 +205,7 @@ mod tests {
     const FLOOR_MIB: u64 = 1024;
 
     fn idle(used_mib: u64, size_mib: u64) -> GuestMemory {
-        GuestMemory { used_mib, size_mib, busy: false, stuck: false }
+        GuestMemory { used_mib, size_mib, copies: 1, busy: false, stuck: false }
     }
 
     fn busy(used_mib: u64, size_mib: u64) -> GuestMemory {
