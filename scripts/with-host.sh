@@ -110,6 +110,6 @@ trap 'exit 143' TERM
 # Any free ports: the default ones may be a real daemon's, and nothing may depend on them.
 mkdir -m 700 "$SANDTREE_HOME/run"
 printf 0 | tee "$SANDTREE_HOME"/run/last-{gateway,agent}-port >"$SANDTREE_HOME/run/last-port"
-printf '[daemon]\npool_gib = %s\ntenants_may_share_kernel = true\n' "${POOL_GIB:-12}" >"$SANDTREE_HOME/config.toml"
+printf '[daemon]\npool_gib = %s\ntenants_may_share_kernel = true\n' "${POOL_GIB:-6}" >"$SANDTREE_HOME/config.toml"
 "$scripts/phase.sh" "start of a host" "$SANDTREE_BIN" up --engine "$engine"
 "$@"

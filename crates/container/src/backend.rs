@@ -132,7 +132,9 @@ impl Backend for Containers {
                 .in_scope(|| snapshot.clone_disk_to(&spare.owner.host.disk_file(spare.owner.id)))?;
             let files = Scratch::new(saved::max_bytes(spec.size)).step("make a tmpfs for the snapshot")?;
             debug_span!("read_memory").in_scope(|| snapshot.write_memory_files(&files.path()))?;
-            Running::start(spare, spec, programs, Some((&Saved::of(&snapshot)?, &files))).map_err(|error| {
+            let running = Running::start(spare, spec, programs, Some((&Saved::of(&snapshot)?, &files)));
+files.drop_in_background();
+running.map_err(|error| {
                 match error.reason {
                     Reason::ProcessNotSaved => {
                         Error::internal(format!("CRIU could not restore the processes: {error}"))

@@ -110,7 +110,8 @@ impl Capture for ContainerCapture {
             let compared = compare(&self.files, &stored).step("compare the saved memory")?;
             Ok(Verification { zeroed_pages: stats.zeroed_pages, ..compared })
         });
-        Ok(Committed { snapshot, verification })
+        self.files.drop_in_background();
+Ok(Committed { snapshot, verification })
     }
 }
 

@@ -144,9 +144,7 @@ impl Running {
             };
             let found =
                 mounts::prepare_mount_points(&stage, root, from.is_none()).step("prepare the root's mount points")?;
-            if from.is_none() {
-                tmpfs::populate(&memory, found.run.as_deref(), root).step("make the container's devices")?;
-            }
+            match from { None => tmpfs::populate(&memory, found.run.as_deref(), root), Some(_) => tmpfs::ensure_null(&memory, root) }.step("make the container's devices")?;
             let is_covered = |path: &str| found.covers.contains(&path) && from.is_none_or(|(saved, _)| saved.covers.iter().any(|it| it == path));
 binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
             let launch =

@@ -51,9 +51,12 @@ impl Scratch {
         Ok(Self(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?))
     }
 
-    pub fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
-    }
+    pub fn path(&self) -> PathBuf { format!("/proc/self/fd/{}", self.0.as_raw_fd()).into() }
+
+/// Freeing its pages takes a millisecond for each 8 MiB.
+pub fn drop_in_background(self) {
+let _ = std::thread::Builder::new().spawn(|| drop(self));
+}
 }
 
 /// It may take half of the container's memory, as `/dev/shm` may in a VM.
@@ -91,6 +94,24 @@ fn hand_over(path: &Path, mode: Option<u32>, [uid, gid]: [u32; 2], root: u32) ->
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode & 0o7777)))
 }
 
+fn make_device(top: &Path, (name, major, minor): (&str, u32, u32), root: u32) -> io::Result<()> {
+let path = top.join("dev").join(name);
+rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
+hand_over(&path, Some(0o666), [0, 0], root)
+}
+
+/// Neither crun nor a new guest agent starts without `/dev/null`, which the workload may have removed.
+pub fn ensure_null(top: &Path, root: u32) -> io::Result<()> {
+let path = top.join("dev/null");
+match fs::symlink_metadata(&path).map(|found| FileType::from_raw_mode(found.mode())) {
+Ok(FileType::CharacterDevice | FileType::RegularFile) => return Ok(()),
+Ok(FileType::Directory) => fs::remove_dir_all(&path)?,
+Ok(_) => fs::remove_file(&path)?,
+Err(_) => {}
+}
+make_device(top, ("null", 1, 3), root)
+}
+
 /// The files of a container that boots.
 pub fn populate(top: &Path, run: Option<&[Folder]>, root: u32) -> io::Result<()> {
     let make = |name: &Path, mode, owner| {
@@ -104,11 +125,7 @@ pub fn populate(top: &Path, run: Option<&[Folder]>, root: u32) -> io::Result<()>
     for Folder { path, mode, uid, gid } in run.unwrap_or_default() {
         make(path.strip_prefix("/").unwrap_or(path), *mode, [*uid, *gid])?;
     }
-    for (name, major, minor) in DEVICES {
-        let path = top.join("dev").join(name);
-        rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
-        hand_over(&path, Some(0o666), [0, 0], root)?;
-    }
+    DEVICES.into_iter().try_for_each(|device| make_device(top, device, root))?;
     for (path, target) in LINKS.map(|(name, target)| (top.join("dev").join(name), target)) {
         symlink(target, &path).and_then(|()| hand_over(&path, None, [0, 0], root))?;
     }

@@ -9,6 +9,9 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::thread;
+
+use parking_lot::Mutex;
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +26,10 @@ use crate::{Error, PAGE, PAGE_SIZE, PackStats, Pin, Result, artifacts, extents, 
 /// The artifact that holds the [`Listing`], as compressed JSON.
 pub(crate) const LISTING: &str = "memory-files";
 const MAX_LISTING_BYTES: u64 = 256 << 20;
+
+/// A file of this size is written by several threads. More than a few would only wait for its lock.
+const PARALLEL_BYTES: u64 = 4 << 20;
+const MAX_THREADS: usize = 4;
 
 type Listing = BTreeMap<String, ListedFile>;
 
@@ -187,7 +194,7 @@ impl Pin {
         let read =
             zstd::Decoder::new(&compressed[..]).and_then(|all| all.take(MAX_LISTING_BYTES).read_to_end(&mut json));
         let listing: Listing = read.ok().and_then(|_| serde_json::from_slice(&json).ok()).ok_or_else(damaged)?;
-        let (index, layers, mut buffer) = (self.record().memory, &self.store().0.layers, vec![0; BATCH_BYTES]);
+        let index = self.record().memory;
         for (name, ListedFile { bytes, runs }) in listing {
             artifacts::check_name(&name)?;
             let path = folder.join(name);
@@ -201,17 +208,31 @@ impl Pin {
             if !runs.iter().all(fits) {
                 return Err(damaged());
             }
-            for Run(page, count, start, step) in runs {
-                for done in (0..count).step_by(BATCH_PAGES) {
-                    let positions = (done..count.min(done + BATCH_PAGES as u64)).map(|number| start + number * step);
-                    let entries = index.entries(layers, positions)?;
-                    let pages = &mut buffer[..entries.len() * PAGE_SIZE];
-                    layers.read(&entries, pages)?;
-                    file.write_all_at(pages, (page + done) * PAGE).at("write", &path)?;
-                }
-            }
-            file.set_len(bytes).at("write", &path)?;
-        }
-        Ok(())
-    }
+            let batches = runs.iter().flat_map(|&Run(page, count, start, step)| {
+    let batch = move |done: u64| Run(page + done, (count - done).min(BATCH_PAGES as u64), start + done * step, step);
+    (0..count).step_by(BATCH_PAGES).map(batch)
+});
+let batches = Mutex::new(batches);
+let write = || self.write_batches(&file, &path, || batches.lock().next());
+let helpers = if bytes < PARALLEL_BYTES { 0 } else { thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) - 1 };
+thread::scope(|scope| {
+    let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(write)).collect();
+    write()?;
+    helpers.into_iter().try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+})?;
+file.set_len(bytes).at("write", &path)?;
+}
+Ok(())
+}
+
+fn write_batches(&self, file: &File, path: &Path, next: impl Fn() -> Option<Run>) -> Result<()> {
+let (index, layers, mut buffer) = (self.record().memory, &self.store().0.layers, Vec::new());
+while let Some(Run(page, count, start, step)) = next() {
+    let entries = index.entries(layers, (0..count).map(|number| start + number * step))?;
+    buffer.resize(entries.len() * PAGE_SIZE, 0);
+    layers.read(&entries, &mut buffer)?;
+    file.write_all_at(&buffer, page * PAGE).at("write", path)?;
+}
+Ok(())
+}
 }

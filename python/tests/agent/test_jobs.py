@@ -335,6 +335,7 @@ def test_an_archive_past_its_limit_is_refused(agent, jobs, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
+@pytest.mark.slowest
 def test_a_desktop_job_sees_the_screen_and_links_to_it_while_it_runs(jobs, model):
     working, seen = threading.Event(), threading.Event()
 

@@ -154,6 +154,7 @@ async def test_over_http_each_token_has_its_own_sandbox_and_reaches_no_other(gat
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
+@pytest.mark.slowest
 async def test_a_given_desktop_is_seen_and_stays(key, tenant, tmp_path):
     with tenant.create("desktop") as desktop:
         async with stdio(key, tmp_path, "--in", desktop.id) as client:

@@ -17,7 +17,7 @@ fn fill_index(python_version: &str) {
         download='python3 -m pip download --quiet --disable-pip-version-check'
         $download --no-deps --no-binary flask flask==3.1.2
         $download --only-binary :all: --python-version "$2" blinker==1.9.0 click==8.2.1 itsdangerous==2.2.0 jinja2==3.1.6 \
-            werkzeug==3.1.3 flit_core==3.12.0 pytest==8.4.2
+            werkzeug==3.1.3 asgiref==3.9.1 flit_core==3.12.0 pytest==8.4.2
         for file in *.whl; do echo "<a href='$file'>$file</a>"; done > wheels.html
         printf 'Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n' > Packages
         cp Packages greeting/DEBIAN/control; echo hello from apt > greeting/greeting; chmod -R 755 greeting
@@ -35,7 +35,7 @@ async fn a_real_project_is_installed_tested_wrecked_rolled_back_and_forked_with_
     let sandbox = TestBox::with(CreateOptions::template("base").network(Network::allow(["www.test"]))).await;
     fill_index(&sandbox.sh("python3 -c 'import sys; print(*sys.version_info[:2], sep=\".\")'").await);
     let install = "curl -sSf http://www.test/index/flask-3.1.2.tar.gz | tar xz; cd flask-3.1.2; python3 -m venv ../venv
-        ../venv/bin/pip install -q --no-index --trusted-host www.test --find-links http://www.test/index/wheels.html -e . pytest";
+        ../venv/bin/pip install -q --no-index --trusted-host www.test --find-links http://www.test/index/wheels.html -e .[async] pytest";
     sandbox.sh(install).await;
     let tests = "cd flask-3.1.2; ../venv/bin/pytest -q | tail -n 1 | sed 's/ in .*//'";
     let passed = sandbox.sh(tests).await;

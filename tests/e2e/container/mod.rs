@@ -42,7 +42,7 @@ async fn with_no_process_a_snapshot_needs_no_criu_and_loses_nothing_that_is_in_m
     let sandbox = TestBox::new().await;
     let make = "cd /dev/shm; mkdir -m 710 folder; echo text > folder/file; ln folder/file twin; ln -s nowhere link; mkfifo pipe
         truncate -s 100G sparse; echo end >> sparse; sudo sh -ec 'echo 10.1.2.3 mine >> /etc/hosts; echo x > /run/note
-        echo nameserver 10.9.9.9 > /etc/resolv.conf; rm -r /usr/local/share/ca-certificates /dev/full /dev/null /root'";
+        echo nameserver 10.9.9.9 > /etc/resolv.conf; rm -r /usr/local/share/ca-certificates /dev/full /root'";
     let look = "sudo find /dev /run -xdev ! -path '/dev/.sandtree*' ! -name pts ! -name mqueue -printf '%p %M %u %n %s %T@\\n' | sort
         cat /dev/shm/twin /etc/hosts /etc/resolv.conf /etc/machine-id; tail -c 4 /dev/shm/sparse; ls / /usr/local/share";
     sandbox.sh(make).await;
@@ -70,6 +70,13 @@ os.setxattr('/run/ping', 'security.capability', struct.pack('<5I', 0x2000001, 1 
         let copy = TestBox::with(CreateOptions::snapshot(&taken.id)).await;
         assert_eq!(copy.sh(look).await, before);
     }
+
+for processes in ["", "sleep 1000 &"] {
+let copy = TestBox::new().await;
+copy.sh(&format!("{processes} sudo rm /dev/null")).await;
+copy.rollback(&copy.snap().await).await.unwrap();
+assert_eq!(copy.sh("echo restored").await, "restored");
+}
 
 let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
 at = libc.shmat(libc.shmget(7, 4096, 0o1600), 0, 0); print(ctypes.string_at(at)); ctypes.memmove(at, b'shared', 6)";

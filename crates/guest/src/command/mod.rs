@@ -54,9 +54,7 @@ impl Commands {
     pub fn new(etc: PathBuf, system: Option<Rc<GuestSystem>>) -> io::Result<Self> {
         reaper::start()?;
         let (frozen, starting) = Default::default();
-        // An agent may start after the workload has removed the device. A pipe with no writer reads the same.
-let null = File::open("/dev/null").map(Into::into).or_else(|_| io::pipe().map(|(reader, _)| reader.into()))?;
-Ok(Self { etc, system, null, frozen, starting })
+        Ok(Self { etc, system, null: File::open("/dev/null")?.into(), frozen, starting })
     }
 
     /// New processes wait while the workload is frozen.

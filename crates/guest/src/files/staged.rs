@@ -59,13 +59,18 @@ match nameless {
 
     /// Takes the place of whatever has that name, unless that is a folder. A link is replaced, not followed.
     pub fn persist(&mut self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
-        if self.temporary.is_none() {
-            let link = |name| rustix::fs::linkat(CWD, fd_path(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
-            match link(name) {
-                Err(Errno::EXIST) => {}
-                linked => return Ok(linked?),
-            }
-            let temporary = (folder.try_clone()?, temporary_name());
+        let link = |name| rustix::fs::linkat(CWD, fd_path(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
+// A watch tells a new file from a replaced one by this link.
+match link(name) {
+Ok(()) => {
+self.remove_temporary_name();
+return Ok(());
+}
+Err(errno) if errno != Errno::EXIST && self.temporary.is_none() => return Err(errno.into()),
+Err(_) => {}
+}
+if self.temporary.is_none() {
+let temporary = (folder.try_clone()?, temporary_name());
             link(temporary.1.as_ref())?;
             self.temporary = Some(temporary);
         }
@@ -73,14 +78,18 @@ match nameless {
             rustix::fs::renameat(from, temporary, folder, name)?;
         }
         self.temporary = None;
-        Ok(())
-    }
+Ok(())
+}
+
+fn remove_temporary_name(&mut self) {
+if let Some((folder, name)) = self.temporary.take() {
+let _ = self.context.as_root(|| Ok(rustix::fs::unlinkat(&folder, &name, AtFlags::empty())?));
+}
+}
 }
 
 impl Drop for Staged<'_> {
-    fn drop(&mut self) {
-        if let Some((folder, name)) = &self.temporary {
-            let _ = self.context.as_root(|| Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?));
-        }
-    }
+fn drop(&mut self) {
+self.remove_temporary_name();
+}
 }

@@ -7,6 +7,7 @@ mod collection;
 pub(crate) mod crash;
 mod damage;
 mod fixtures;
+mod folders;
 mod model;
 mod prune;
 mod snapshots;
