@@ -20,7 +20,9 @@ pub fn local_sh(folder: &Path, script: &str) -> String {
 
 /// The sizes of the files that the guest's agent is writing, which have no name yet.
 pub async fn staged_bytes(sandbox: &TestBox) -> u64 {
-    let sizes = sandbox.sh("sudo find -L /proc/1/fd -maxdepth 1 -type f '(' -links 0 -o -perm 600 ')' -printf '%s\n' || true").await;
+    let sizes = sandbox
+        .sh("sudo find -L /proc/1/fd -maxdepth 1 -type f '(' -links 0 -o -perm 600 ')' -printf '%s\n' || true")
+        .await;
     sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum()
 }
 

@@ -133,14 +133,10 @@ impl Backend for Containers {
             let files = Scratch::new(saved::max_bytes(spec.size)).step("make a tmpfs for the snapshot")?;
             debug_span!("read_memory").in_scope(|| snapshot.write_memory_files(&files.path()))?;
             let running = Running::start(spare, spec, programs, Some((&Saved::of(&snapshot)?, &files)));
-files.drop_in_background();
-running.map_err(|error| {
-                match error.reason {
-                    Reason::ProcessNotSaved => {
-                        Error::internal(format!("CRIU could not restore the processes: {error}"))
-                    }
-                    _ => error,
-                }
+            files.drop_in_background();
+            running.map_err(|error| match error.reason {
+                Reason::ProcessNotSaved => Error::internal(format!("CRIU could not restore the processes: {error}")),
+                _ => error,
             })
         };
         self.start(spec, &options.runtime, restore).await

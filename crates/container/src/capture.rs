@@ -6,14 +6,17 @@ use std::{
     sync::Arc,
 };
 
-use sandtree_backend::{Size,Capture, CaptureOptions, Committed, Describe, InstanceSpec, Runtime, Verification};
+use sandtree_backend::{Capture, CaptureOptions, Committed, Describe, InstanceSpec, Runtime, Size, Verification};
 use sandtree_common::{Reason, Result, Step};
 use sandtree_store::{Draft, Memory, NewSnapshot, PAGE_SIZE, Pin};
 use tracing::debug_span;
 
-use crate::{init::{status, status_numbers}, last_pid, mounts::COVERS,
+use crate::{
     disk,
     dump::{self, ALL_PROCESSES, not_saved},
+    init::{status, status_numbers},
+    last_pid,
+    mounts::COVERS,
     programs::Build,
     saved::{self, Saved},
     start::{Running, Spare},
@@ -48,10 +51,12 @@ pub fn capture(
     let files = Scratch::new(saved::max_bytes(spec.size)).step("make a tmpfs for the snapshot")?;
     let (uptime, pids) = (init.uptime().step("read the container's clock")?, host.cgroups(*id).pids());
     let last_pid = last_pid::get(init).step("read the container's last process id")?;
-let covers = dump::covers_in_place(init).step("list the container's mounts")?;
-let is_idle = options.idle && pids == [init.pid] && covers.len() == COVERS.len();
-let shape = (!(options.files_only || is_idle)).then(|| dump::shape(&pids));
-let is_unproven = shape.as_ref().is_some_and(|shape| options.verify || *shape != *container.restorable.lock() || may_outgrow(&pids, spec.size));
+    let covers = dump::covers_in_place(init).step("list the container's mounts")?;
+    let is_idle = options.idle && pids == [init.pid] && covers.len() == COVERS.len();
+    let shape = (!(options.files_only || is_idle)).then(|| dump::shape(&pids));
+    let is_unproven = shape
+        .as_ref()
+        .is_some_and(|shape| options.verify || *shape != *container.restorable.lock() || may_outgrow(&pids, spec.size));
     let trial = is_unproven.then(|| Spare::new(host)).transpose()?;
     let mut take_files = || {
         let in_memory = tmpfs::save(&host.memory(*id), &files.path(), container.owner.lease.uid);
@@ -111,7 +116,7 @@ impl Capture for ContainerCapture {
             Ok(Verification { zeroed_pages: stats.zeroed_pages, ..compared })
         });
         self.files.drop_in_background();
-Ok(Committed { snapshot, verification })
+        Ok(Committed { snapshot, verification })
     }
 }
 

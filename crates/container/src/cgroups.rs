@@ -312,10 +312,10 @@ impl Cgroups {
     }
 
     pub fn has_run_out_of_memory(&self) -> bool {
-field(&read(self.top(), "memory.events"), "oom_kill") > 0
-}
+        field(&read(self.top(), "memory.events"), "oom_kill") > 0
+    }
 
-pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         set(self.top(), "cgroup.freeze", u8::from(frozen))
     }
 

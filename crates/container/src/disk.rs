@@ -26,12 +26,12 @@ pub fn mount(disk: &Path, target: &Path) -> Result<()> {
     // The file is sparse: zeroing its inode tables would only fill it.
     let (flags, options) = (MsFlags::MS_NOATIME | MsFlags::MS_NODEV, "noinit_itable");
     nix::mount::mount(Some(&device.path), target, Some("ext4"), flags, Some(options)).step("mount the disk")?;
-// A VM's root user can change these, and a link would give the overlay a folder of the host.
-let is_odd = |name: &&str| fs::symlink_metadata(target.join(name)).is_ok_and(|found| !found.is_dir());
-match ["upper", "work"].into_iter().find(is_odd) {
-Some(name) => Err(Error::new(Reason::Damaged, format!("the disk's {name:?} is not a folder"))),
-None => Ok(()),
-}
+    // A VM's root user can change these, and a link would give the overlay a folder of the host.
+    let is_odd = |name: &&str| fs::symlink_metadata(target.join(name)).is_ok_and(|found| !found.is_dir());
+    match ["upper", "work"].into_iter().find(is_odd) {
+        Some(name) => Err(Error::new(Reason::Damaged, format!("the disk's {name:?} is not a folder"))),
+        None => Ok(()),
+    }
 }
 
 /// Grows a disk that is not mounted, and its file system. Growing a mounted one would take `CAP_SYS_RESOURCE`, which

@@ -109,7 +109,8 @@ fn inherited_keys(init: &Init) -> io::Result<[String; 3]> {
 /// Those of [`COVERS`] that the workload has not moved.
 pub fn covers_in_place(init: &Init) -> io::Result<Vec<String>> {
     let mounts = Process::new(init.pid).and_then(|process| process.mountinfo()).map_err(io::Error::other)?;
-    let in_place = mounts.into_iter().filter(|it| COVERS.contains(&&*it.root) && it.mount_point.as_os_str() == &*it.root);
+    let in_place =
+        mounts.into_iter().filter(|it| COVERS.contains(&&*it.root) && it.mount_point.as_os_str() == &*it.root);
     Ok(in_place.map(|it| it.root).collect())
 }
 

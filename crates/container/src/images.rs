@@ -67,7 +67,10 @@ impl Images {
                 return Ok(part.clone());
             }
             let part = File::open(self.store.blob_path(digest)).and_then(|file| Part::open(&file));
-            let part = Arc::new(part.map_err(|error| Error::new(Reason::SandboxFailed, format!("could not mount the image: {error}")))?);
+            let part =
+                Arc::new(part.map_err(|error| {
+                    Error::new(Reason::SandboxFailed, format!("could not mount the image: {error}"))
+                })?);
             parts.insert(*digest, (part.clone(), Instant::now()));
             Ok(part)
         };

@@ -1,6 +1,11 @@
 //! A running container, as the node drives it.
 
-use std::{fs::File, os::unix::fs::MetadataExt, sync::{Arc, mpsc}, time::Duration};
+use std::{
+    fs::File,
+    os::unix::fs::MetadataExt,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use sandtree_backend::{Capture, CaptureOptions, CrashCause, Dialer, Instance, InstanceRecord, InstanceSpec};
@@ -18,8 +23,8 @@ pub struct Container {
     network: Option<Attachment>,
     running: Arc<Running>,
     spec: InstanceSpec,
-/// Dropped after `running`.
- dropped: Option<mpsc::Sender<()>>,
+    /// Dropped after `running`.
+    dropped: Option<mpsc::Sender<()>>,
 }
 
 impl Container {
@@ -48,8 +53,8 @@ impl Drop for Container {
         // Removing it blocks, so the last reference goes on another thread.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let (running, (sender, dropped)) = (self.running.clone(), mpsc::channel());
-self.dropped = Some(sender);
-runtime.spawn_blocking(move || drop((dropped.recv(), running)));
+            self.dropped = Some(sender);
+            runtime.spawn_blocking(move || drop((dropped.recv(), running)));
         }
     }
 }

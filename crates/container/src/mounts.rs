@@ -86,7 +86,8 @@ impl Root {
         // Each is in a copy that is attached nowhere, so `..` leads nowhere else.
         let detached = |mount: &str, folder: &str| {
             let copy = open_tree(CWD, mount, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC; rustix::fs::openat2(copy, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map(File::from)
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            rustix::fs::openat2(copy, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map(File::from)
         };
         let open = || {
             stage::bind_read_only("disk/upper".as_ref(), "upper".as_ref())?;

@@ -30,8 +30,8 @@ const CAPABILITIES: [&str; 14] = [
     "CAP_KILL",
     "CAP_NET_BIND_SERVICE",
     // Without it, a program that is marked as needing it, such as `ping`, would not start.
-"CAP_NET_RAW",
-"CAP_SETFCAP",
+    "CAP_NET_RAW",
+    "CAP_SETFCAP",
     "CAP_SETGID",
     "CAP_SETPCAP",
     "CAP_SETUID",
@@ -64,7 +64,8 @@ fn seccomp() -> Value {
     // Other families, such as vsock, are not held by a network namespace. -1 is any value.
     rules.extend([libc::AF_UNIX, libc::AF_INET, libc::AF_INET6].map(|family| allow_with("socket", &[family])));
     rules.push(allow_with("socketpair", &[libc::AF_UNIX]));
-rules.extend([libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG].map(|it| allow_with("socket", &[libc::AF_NETLINK, -1, it])),
+    rules.extend(
+        [libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG].map(|it| allow_with("socket", &[libc::AF_NETLINK, -1, it])),
     );
     // `sudo` and `su` go on only if the audit socket fails as it does on a kernel without one.
     let audit = allow_with("socket", &[libc::AF_NETLINK, -1, libc::NETLINK_AUDIT]);

@@ -15,9 +15,9 @@ const ARTIFACT: &str = "container";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Saved {
     pub uptime: Duration,
- pub last_pid: u32,
-/// Those of [`crate::mounts::COVERS`] that were in their place.
-pub covers: Vec<String>,
+    pub last_pid: u32,
+    /// Those of [`crate::mounts::COVERS`] that were in their place.
+    pub covers: Vec<String>,
     /// Without any, a new guest agent takes the old one's place.
     pub processes: Option<SavedProcesses>,
 }

@@ -22,7 +22,8 @@ use crate::{
     disk,
     host::Host,
     images::Part,
-    init::Init, last_pid,
+    init::Init,
+    last_pid,
     mounts::{self, COVERS, Root},
     oci, proc_files,
     programs::Programs,
@@ -144,9 +145,15 @@ impl Running {
             };
             let found =
                 mounts::prepare_mount_points(&stage, root, from.is_none()).step("prepare the root's mount points")?;
-            match from { None => tmpfs::populate(&memory, found.run.as_deref(), root), Some(_) => tmpfs::ensure_null(&memory, root) }.step("make the container's devices")?;
-            let is_covered = |path: &str| found.covers.contains(&path) && from.is_none_or(|(saved, _)| saved.covers.iter().any(|it| it == path));
-binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
+            match from {
+                None => tmpfs::populate(&memory, found.run.as_deref(), root),
+                Some(_) => tmpfs::ensure_null(&memory, root),
+            }
+            .step("make the container's devices")?;
+            let is_covered = |path: &str| {
+                found.covers.contains(&path) && from.is_none_or(|(saved, _)| saved.covers.iter().any(|it| it == path))
+            };
+            binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
             let launch =
                 oci::Launch { id, root, mode: if from.is_none() { BOOT } else { RESUME }, binds: &binds, namespaces };
             let crun = oci::spawn(stage, &launch, &Root::open()?, &writer, &cgroups);
@@ -167,8 +174,10 @@ binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) ||
             }
             (Starting::Processes(_), None) => return Err(Error::internal("there are no processes to restore")),
         };
-        if let Some((saved, _)) = from { last_pid::set(&init, saved.last_pid).step("restore the container's last process id")?; }
-let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwrap_or_default());
+        if let Some((saved, _)) = from {
+            last_pid::set(&init, saved.last_pid).step("restore the container's last process id")?;
+        }
+        let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwrap_or_default());
         let running = Self {
             host,
             id,
@@ -182,12 +191,12 @@ let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwr
             owner,
         };
         let running = debug_span!("limit").in_scope(|| running.take_charge(spec))?;
-// Where there is more than a new limit allows, the kernel kills a process.
-if processes.is_some() && cgroups.has_run_out_of_memory() {
-*running.owner.destroy.lock() = Some(false);
-return Err(Error::new(Reason::ProcessNotSaved, "restored, they need more memory than the sandbox has"));
-}
-Ok(running)
+        // Where there is more than a new limit allows, the kernel kills a process.
+        if processes.is_some() && cgroups.has_run_out_of_memory() {
+            *running.owner.destroy.lock() = Some(false);
+            return Err(Error::new(Reason::ProcessNotSaved, "restored, they need more memory than the sandbox has"));
+        }
+        Ok(running)
     }
 
     /// Takes over an earlier daemon's container, unless it is gone.

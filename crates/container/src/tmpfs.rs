@@ -51,12 +51,14 @@ impl Scratch {
         Ok(Self(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?))
     }
 
-    pub fn path(&self) -> PathBuf { format!("/proc/self/fd/{}", self.0.as_raw_fd()).into() }
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
 
-/// Freeing its pages takes a millisecond for each 8 MiB.
-pub fn drop_in_background(self) {
-let _ = std::thread::Builder::new().spawn(|| drop(self));
-}
+    /// Freeing its pages takes a millisecond for each 8 MiB.
+    pub fn drop_in_background(self) {
+        let _ = std::thread::Builder::new().spawn(|| drop(self));
+    }
 }
 
 /// It may take half of the container's memory, as `/dev/shm` may in a VM.
@@ -95,21 +97,21 @@ fn hand_over(path: &Path, mode: Option<u32>, [uid, gid]: [u32; 2], root: u32) ->
 }
 
 fn make_device(top: &Path, (name, major, minor): (&str, u32, u32), root: u32) -> io::Result<()> {
-let path = top.join("dev").join(name);
-rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
-hand_over(&path, Some(0o666), [0, 0], root)
+    let path = top.join("dev").join(name);
+    rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
+    hand_over(&path, Some(0o666), [0, 0], root)
 }
 
 /// Neither crun nor a new guest agent starts without `/dev/null`, which the workload may have removed.
 pub fn ensure_null(top: &Path, root: u32) -> io::Result<()> {
-let path = top.join("dev/null");
-match fs::symlink_metadata(&path).map(|found| FileType::from_raw_mode(found.mode())) {
-Ok(FileType::CharacterDevice | FileType::RegularFile) => return Ok(()),
-Ok(FileType::Directory) => fs::remove_dir_all(&path)?,
-Ok(_) => fs::remove_file(&path)?,
-Err(_) => {}
-}
-make_device(top, ("null", 1, 3), root)
+    let path = top.join("dev/null");
+    match fs::symlink_metadata(&path).map(|found| FileType::from_raw_mode(found.mode())) {
+        Ok(FileType::CharacterDevice | FileType::RegularFile) => return Ok(()),
+        Ok(FileType::Directory) => fs::remove_dir_all(&path)?,
+        Ok(_) => fs::remove_file(&path)?,
+        Err(_) => {}
+    }
+    make_device(top, ("null", 1, 3), root)
 }
 
 /// The files of a container that boots.
@@ -178,8 +180,9 @@ pub fn save(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
             _ => Content::Node(metadata.rdev()),
         };
         let mut attributes = attributes::of_path(path)?;
-        attributes.retain(|(name, _)| name.starts_with(b"user.") || name.starts_with(ACCESS_LIST) || name == CAPABILITIES);
-attributes.iter_mut().for_each(|(name, value)| map_ids(name, value, |id| id.wrapping_sub(root)));
+        attributes
+            .retain(|(name, _)| name.starts_with(b"user.") || name.starts_with(ACCESS_LIST) || name == CAPABILITIES);
+        attributes.iter_mut().for_each(|(name, value)| map_ids(name, value, |id| id.wrapping_sub(root)));
         let owner = [metadata.uid(), metadata.gid()].map(|id| id.wrapping_sub(root));
         let modified = (metadata.mtime(), metadata.mtime_nsec());
         entries.push(Entry { path: name.into(), content, mode: metadata.mode(), owner, modified, attributes });
@@ -219,13 +222,13 @@ pub fn restore(top: &Path, folder: &Path, root: u32) -> io::Result<()> {
             Content::Node(_) => return Err(malformed()),
         }
         hand_over(&path, Some(*mode).filter(|_| !matches!(content, Content::Link(_))), *owner, root)?;
-        
     }
     // Last, since a new file changes its folder's time, and inherits its access list.
-for Entry { path, modified: (tv_sec, tv_nsec), attributes, .. } in entries.iter() {
-for (name, mut value) in attributes.iter().cloned() {
-map_ids(&name, &mut value, |id| on_host(id, root));
-rustix::fs::lsetxattr(top.join(path), &name[..], &value, XattrFlags::empty())?; }
+    for Entry { path, modified: (tv_sec, tv_nsec), attributes, .. } in entries.iter() {
+        for (name, mut value) in attributes.iter().cloned() {
+            map_ids(&name, &mut value, |id| on_host(id, root));
+            rustix::fs::lsetxattr(top.join(path), &name[..], &value, XattrFlags::empty())?;
+        }
 
         let time = Timespec { tv_sec: *tv_sec, tv_nsec: *tv_nsec };
         let times = Timestamps { last_access: time, last_modification: time };

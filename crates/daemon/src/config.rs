@@ -105,17 +105,17 @@ impl Config {
     }
 
     /// Also denies the addresses of the machine around an emulated host.
-pub(crate) fn network(&self) -> NetworkSettings {
-let mut network = self.settings.network.clone();
-// As for the host's own addresses, the operator can open one by listing it singly.
-let outer = self.outer_addresses.iter().map(|&address| address.into());
-network.deny_ranges.extend(outer.filter(|range| !network.allow_ranges.contains(range)));
-network
-}
+    pub(crate) fn network(&self) -> NetworkSettings {
+        let mut network = self.settings.network.clone();
+        // As for the host's own addresses, the operator can open one by listing it singly.
+        let outer = self.outer_addresses.iter().map(|&address| address.into());
+        network.deny_ranges.extend(outer.filter(|range| !network.allow_ranges.contains(range)));
+        network
+    }
 
-pub(crate) fn for_node(&self) -> anyhow::Result<NodeConfig> {
+    pub(crate) fn for_node(&self) -> anyhow::Result<NodeConfig> {
         let Settings { max_sandboxes, images, audit, quota, admission, .. } = self.settings.clone();
-let network = self.network();
+        let network = self.network();
         let (memory_mib, _) = host_memory()?;
         self.settings.check_memory(memory_mib)?;
         let (time_scale, default_size, image_cache_mib) =

@@ -44,6 +44,11 @@ impl Conditions {
     pub fn choose(&self) -> Result<(Engine, String)> {
         ensure!(env::consts::ARCH == "x86_64", "Sandtree runs sandboxes only on x86-64");
         let obstacle = match (self.choice, self.stored_by) {
+            (EngineChoice::Emulated, Some(Engine::Container)) => {
+                bail!(
+                    "this home's state is the container engine's; use a new home, or remove `engine` from config.toml"
+                )
+            }
             (EngineChoice::Emulated, _) => return Ok((Engine::Emulated, ASKED_FOR.into())),
             (EngineChoice::Container, Some(Engine::Emulated)) => {
                 bail!(

@@ -60,7 +60,7 @@ pub fn move_state(from: &Home, home: &Home, report: &dyn Report) -> Result<()> {
     take(&from.state_disk(), &staged.join(POOL_FILE), "0:0")?;
     fs::rename(staged, home.data_dir())?;
     report.note(
-"Moved. The container engine has this machine's kernel mount these disks, so start only those that you trust. \
+        "Moved. The container engine has this machine's kernel mount these disks, so start only those that you trust. \
          Memory that another engine saved can't be restored: `sandtree resume` boots such a sandbox on its files, \
          and `sandtree create --from SNAPSHOT --cold` a snapshot.",
     );

@@ -65,7 +65,7 @@ pub mod guest {
             /// nothing mounted on it.
             pub const UPPER_FD: i32 = 3;
             pub const MERGED_FD: i32 = 4;
-            
+
             /// The abstract Unix socket on which it listens.
             pub const SOCKET: &[u8] = b"sandtree-agent";
         }

@@ -209,30 +209,38 @@ impl Pin {
                 return Err(damaged());
             }
             let batches = runs.iter().flat_map(|&Run(page, count, start, step)| {
-    let batch = move |done: u64| Run(page + done, (count - done).min(BATCH_PAGES as u64), start + done * step, step);
-    (0..count).step_by(BATCH_PAGES).map(batch)
-});
-let batches = Mutex::new(batches);
-let write = || self.write_batches(&file, &path, || batches.lock().next());
-let helpers = if bytes < PARALLEL_BYTES { 0 } else { thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) - 1 };
-thread::scope(|scope| {
-    let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(write)).collect();
-    write()?;
-    helpers.into_iter().try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-})?;
-file.set_len(bytes).at("write", &path)?;
-}
-Ok(())
-}
+                let batch = move |done: u64| {
+                    Run(page + done, (count - done).min(BATCH_PAGES as u64), start + done * step, step)
+                };
+                (0..count).step_by(BATCH_PAGES).map(batch)
+            });
+            let batches = Mutex::new(batches);
+            let write = || self.write_batches(&file, &path, || batches.lock().next());
+            let helpers = if bytes < PARALLEL_BYTES {
+                0
+            } else {
+                thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) - 1
+            };
+            thread::scope(|scope| {
+                let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(write)).collect();
+                write()?;
+                helpers
+                    .into_iter()
+                    .try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            })?;
+            file.set_len(bytes).at("write", &path)?;
+        }
+        Ok(())
+    }
 
-fn write_batches(&self, file: &File, path: &Path, next: impl Fn() -> Option<Run>) -> Result<()> {
-let (index, layers, mut buffer) = (self.record().memory, &self.store().0.layers, Vec::new());
-while let Some(Run(page, count, start, step)) = next() {
-    let entries = index.entries(layers, (0..count).map(|number| start + number * step))?;
-    buffer.resize(entries.len() * PAGE_SIZE, 0);
-    layers.read(&entries, &mut buffer)?;
-    file.write_all_at(&buffer, page * PAGE).at("write", path)?;
-}
-Ok(())
-}
+    fn write_batches(&self, file: &File, path: &Path, next: impl Fn() -> Option<Run>) -> Result<()> {
+        let (index, layers, mut buffer) = (self.record().memory, &self.store().0.layers, Vec::new());
+        while let Some(Run(page, count, start, step)) = next() {
+            let entries = index.entries(layers, (0..count).map(|number| start + number * step))?;
+            buffer.resize(entries.len() * PAGE_SIZE, 0);
+            layers.read(&entries, &mut buffer)?;
+            file.write_all_at(&buffer, page * PAGE).at("write", path)?;
+        }
+        Ok(())
+    }
 }

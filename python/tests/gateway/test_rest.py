@@ -142,6 +142,7 @@ def test_websockets_past_their_limit_are_refused(gateway, key):
 
 @pytest.mark.full
 @pytest.mark.timeout(3000)
+@pytest.mark.vm
 def test_the_default_limits_hold(http):
     def plain(code):
         return http.post("/run?wait=true", json={"language": "python", "code": code}).json()

@@ -77,7 +77,7 @@ async fn a_dockerfile_repeats_only_what_changed_and_its_template_starts_ready() 
     assert_eq!(sh(&old, look).await, "served\nmade page app root built app");
     // So it gets an upgrade's kernel, though its steps ran on an earlier one.
     let kernels = if sandtree_tests::has_containers() { "1" } else { "2" };
-assert_eq!(sh(&old, "sort -u /tmp/boot /proc/sys/kernel/random/boot_id | wc -l").await, kernels, "booted anew");
+    assert_eq!(sh(&old, "sort -u /tmp/boot /proc/sys/kernel/random/boot_id | wc -l").await, kernels, "booted anew");
     let snapshot = old.snap().await;
 
     let (_, said, _) = build("RUN echo changed > /tmp/last");

@@ -33,10 +33,10 @@ async fn a_sandbox_sees_no_device_file_socket_or_process_of_the_host() {
             "init sleep"
         );
         assert_eq!(sandbox.sh("awk 'NR > 1 && $8 { print $8 }' /proc/net/unix | sort -u").await, "@sandtree-agent");
-        // The guest agent's own folders are the roots of their mounts.
-        let above = "for fd in 3 4; do sudo stat -Lc %d:%i /proc/1/fd/$fd/{.,../..} | uniq | wc -l; done
-            sudo touch /proc/1/fd/3/file /proc/1/fd/4/file /sys/sandtree/file 2>&1 | grep -c 'Read-only\\|denied' || true";
-        assert_eq!(sandbox.sh(above).await, "1\n1\n3");
+        // Nothing is above the guest agent's views of the disk.
+        let above = "for fd in 3 4/..; do sudo stat -Lc %d:%i /proc/1/fd/$fd/{.,../..} | uniq | wc -l; done
+            sudo touch /proc/1/fd/3/file  /sys/sandtree/file 2>&1 | grep -c 'Read-only\\|denied' || true";
+        assert_eq!(sandbox.sh(above).await, "1\n1\n2");
     }
 }
 

@@ -49,7 +49,8 @@ async fn a_real_project_is_installed_tested_wrecked_rolled_back_and_forked_with_
     let good = sandbox.snap().await;
 
     // The name proves that this is the sandbox.
-    let wreck = format!("[ $HOSTNAME = {} ]; pkill -x flask; sudo rm -r flask-3.1.2 venv /usr/lib/python3*", sandbox.id());
+    let wreck =
+        format!("[ $HOSTNAME = {} ]; pkill -x flask; sudo rm -r flask-3.1.2 venv /usr/lib/python3*", sandbox.id());
     sandbox.sh(&wreck).await;
     eventually(String::new(), async || sandbox.sh(visit).await).await;
     sandbox.rollback(&good).await.unwrap();

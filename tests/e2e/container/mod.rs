@@ -71,14 +71,15 @@ os.setxattr('/run/ping', 'security.capability', struct.pack('<5I', 0x2000001, 1 
         assert_eq!(copy.sh(look).await, before);
     }
 
-for processes in ["", "sleep 1000 &"] {
-let copy = TestBox::new().await;
-copy.sh(&format!("{processes} sudo rm /dev/null")).await;
-copy.rollback(&copy.snap().await).await.unwrap();
-assert_eq!(copy.sh("echo restored").await, "restored");
-}
+    let copy = TestBox::new().await;
+    copy.sh("sudo rm /dev/null").await;
+    copy.rollback(&copy.snap().await).await.unwrap();
+    copy.background("sleep 1000").await;
+    copy.snap().await;
+    copy.sh("sudo rm /dev/null").await;
+    assert_fails(copy.snapshot(SnapshotOptions::default()).await, ErrorReason::ProcessNotSaved, "trial restore");
 
-let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
+    let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
 at = libc.shmat(libc.shmget(7, 4096, 0o1600), 0, 0); print(ctypes.string_at(at)); ctypes.memmove(at, b'shared', 6)";
     let swap = format!("python3 -c \"{segment}\"");
     assert_eq!(sandbox.sh(&swap).await, "b''");

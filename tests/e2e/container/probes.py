@@ -44,7 +44,7 @@ for name in FILES:
         worked.append(name)
 
 # vsock, packets, the kernel's ciphers, and netfilter.
-for kind in [(40, 1, 0), (17, 3, 0), (38, 5, 0),  (16, 3, 12)]:
+for kind in [(40, 1, 0), (17, 3, 0), (38, 5, 0), (16, 3, 12)]:
     with contextlib.suppress(OSError):
         socket.socket(*kind)
         worked.append(f"socket {kind}")

@@ -28,20 +28,6 @@ async fn a_cell_that_runs_through_a_fork_is_reseeded_and_can_be_undone() {
 }
 
 #[tokio::test]
-async fn python_that_fills_memory_or_will_not_stop_costs_only_its_own_context() {
-    let sandbox = python().await;
-    run(&sandbox, cell("x=5").language("bash")).await;
-    let end = run(&sandbox, cell("hoard = []\nwhile True: hoard.append(b'x' * 50_000_000)")).await.end;
-    assert!(end.error.as_ref().unwrap().message.contains("memory") && end.context_lost, "{end:?}");
-    let end =
-        interrupted(&sandbox, "import signal, time; signal.signal(2, signal.SIG_IGN); print(1); time.sleep(1000)")
-            .await
-            .end;
-    assert_eq!((end.status(), end.context_lost), (CellStatus::Interrupted, true));
-    assert_eq!(run(&sandbox, cell("echo $x").language("bash")).await.stdout, "5\n");
-}
-
-#[tokio::test]
 async fn contexts_follow_the_sandboxs_user_folder_and_variables() {
     let look = "import getpass, os; getpass.getuser(), os.getcwd(), os.environ.get('K')";
     let origin = python().await;
@@ -105,4 +91,22 @@ async fn ctrl_c_interrupts_a_cell_in_the_repl_and_keeps_its_variables() {
     terminal.expect("python> ");
     terminal.press("n * 8\r");
     terminal.expect("48\r\n");
+}
+
+mod emulated {
+    use super::*;
+
+    #[tokio::test]
+    async fn python_that_fills_memory_or_will_not_stop_costs_only_its_own_context() {
+        let sandbox = python().await;
+        run(&sandbox, cell("x=5").language("bash")).await;
+        let end = run(&sandbox, cell("hoard = []\nwhile True: hoard.append(b'x' * 50_000_000)")).await.end;
+        assert!(end.error.as_ref().unwrap().message.contains("memory") && end.context_lost, "{end:?}");
+        let end =
+            interrupted(&sandbox, "import signal, time; signal.signal(2, signal.SIG_IGN); print(1); time.sleep(1000)")
+                .await
+                .end;
+        assert_eq!((end.status(), end.context_lost), (CellStatus::Interrupted, true));
+        assert_eq!(run(&sandbox, cell("echo $x").language("bash")).await.stdout, "5\n");
+    }
 }

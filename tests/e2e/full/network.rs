@@ -20,7 +20,8 @@ fn put_node_template() {
             echo root:x:0:0:root:/root:/bin/sh > root/etc/passwd && echo root:x:0: > root/etc/group
             tar -C root --owner=0 --group=0 -cf "$1.new" . && mv "$1.new" "$1""#;
         let temp = tempfile::tempdir().unwrap();
-        let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/online.sh")); build.args(["sh", "-ec", &format!("chmod 755 .{script}"), "build"]).arg(&tarball).current_dir(&temp);
+        let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/online.sh"));
+        build.args(["sh", "-ec", &format!("chmod 755 .{script}"), "build"]).arg(&tarball).current_dir(&temp);
         assert!(build.status().unwrap().success());
     }
     cli(&["up", "--template", "node", "--rootfs", tarball.to_str().unwrap()]);
@@ -117,11 +118,11 @@ async fn an_export_holds_what_the_guest_sent_and_not_the_secret() {
     let sandbox = sandbox_with(Network::allow(["api.test"]).secret("key")).await;
     let script = "curl -sS -H 'Authorization: sent-by-the-guest-91f3' https://api.test/key | tee /dev/shm/reply";
     assert_eq!(sandbox.sh(script).await, sha256(VALUE.as_bytes()));
-if sandtree_tests::has_containers() {
-// Unlike a VM's, its snapshot has no memory of a process that has ended.
-sandbox.background("bash -c 'sleep 1000; : sent-by-the-guest-91f3'").await;
-}
-let temp = tempfile::tempdir().unwrap();
+    if sandtree_tests::has_containers() {
+        // Unlike a VM's, its snapshot has no memory of a process that has ended.
+        sandbox.background("bash -c 'sleep 1000; : sent-by-the-guest-91f3'").await;
+    }
+    let temp = tempfile::tempdir().unwrap();
     let (export, plain) = (temp.path().join("export"), temp.path().join("plain"));
     client().export_snapshot(&sandbox.snap().await, &export).await.unwrap();
 

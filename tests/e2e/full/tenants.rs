@@ -59,7 +59,6 @@ async fn nothing_leads_past_a_shared_templates_root_to_the_snapshots_of_its_buil
     client().delete_template("built").await.unwrap();
 }
 
-
 #[tokio::test]
 async fn an_unreadable_row_fails_its_own_sandbox_and_no_other() {
     let (ann, bob) = (TestTenant::new("ann").await, TestTenant::new("bob").await);
@@ -86,22 +85,23 @@ async fn an_unreadable_row_fails_its_own_sandbox_and_no_other() {
 mod vm {
     use super::*;
 
-#[tokio::test]
-async fn only_an_admin_imports_memory() {
-    let (ann, bob, temp) = (TestTenant::new("ann").await, TestTenant::new("bob").await, tempfile::tempdir().unwrap());
-    let (sandbox, file) = (ann.sandbox().await, temp.path().join("export"));
-    sandbox.files().write("note", "kept").await.unwrap();
-    let snapshot = sandbox.snapshot(SnapshotOptions::default()).await.unwrap();
-    ann.user.export_snapshot(&snapshot.id, &file).await.unwrap();
+    #[tokio::test]
+    async fn only_an_admin_imports_memory() {
+        let (ann, bob, temp) =
+            (TestTenant::new("ann").await, TestTenant::new("bob").await, tempfile::tempdir().unwrap());
+        let (sandbox, file) = (ann.sandbox().await, temp.path().join("export"));
+        sandbox.files().write("note", "kept").await.unwrap();
+        let snapshot = sandbox.snapshot(SnapshotOptions::default()).await.unwrap();
+        ann.user.export_snapshot(&snapshot.id, &file).await.unwrap();
 
-    let files = bob.user.import_snapshot(&file, ImportOptions::default()).await.unwrap();
-    assert_fails(bob.user.create(CreateOptions::snapshot(&files.id)).await, ErrorReason::Incompatible, "cold boot");
-    assert_eq!(bob.user.snapshot_files(&files.id).read("note").await.unwrap(), b"kept");
-    assert_fails(ann.user.snapshot(&files.id).await, ErrorReason::SnapshotNotFound, &files.id);
+        let files = bob.user.import_snapshot(&file, ImportOptions::default()).await.unwrap();
+        assert_fails(bob.user.create(CreateOptions::snapshot(&files.id)).await, ErrorReason::Incompatible, "cold boot");
+        assert_eq!(bob.user.snapshot_files(&files.id).read("note").await.unwrap(), b"kept");
+        assert_fails(ann.user.snapshot(&files.id).await, ErrorReason::SnapshotNotFound, &files.id);
 
-    let whole = client().with_tenant("bob").unwrap().import_snapshot(&file, ImportOptions::default()).await.unwrap();
-    let restored = bob.user.create(CreateOptions::snapshot(&whole.id)).await.unwrap();
-    assert_eq!(restored.files().read("note").await.unwrap(), b"kept");
-}
-
+        let whole =
+            client().with_tenant("bob").unwrap().import_snapshot(&file, ImportOptions::default()).await.unwrap();
+        let restored = bob.user.create(CreateOptions::snapshot(&whole.id)).await.unwrap();
+        assert_eq!(restored.files().read("note").await.unwrap(), b"kept");
+    }
 }

@@ -1,9 +1,9 @@
-//! A namespace in the emulated host that plays the internet, and ways to try it from a guest.
+//! A namespace in the test host that plays the internet, and ways to try it from a guest.
 
 use sandtree_client::{AuditFilter, AuditKind, CreateOptions, Network, proto};
 use sandtree_tests::{TestBox, client, eventually, on_host};
 
-/// While it lives, the emulated host has a name server and servers to reach. `servers.py` lists them.
+/// While it lives, the test host has a name server and servers to reach. `servers.py` lists them.
 pub struct Internet;
 
 impl Internet {
@@ -27,7 +27,7 @@ impl Internet {
         on_host("cat $SCRATCH/internet/seen")
     }
 
-    /// It has signed for the servers, and only the emulated host trusts it.
+    /// It has signed for the servers, and only the test host trusts it.
     pub fn authority(&self) -> String {
         on_host("cat $SCRATCH/internet/authority.pem")
     }

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Runs in the emulated host, which has no route out. Makes a namespace that holds every address that the tests aim
+# Runs on the test host, which has no route out. Makes a namespace that holds every address that the tests aim
 # at, and starts the servers in it, from the image in $1.
 set -eu
-cd $SCRATCH/internet
+cd "$SCRATCH/internet"
 v4='198.51.100.2 10.99.0.2 169.254.99.2 169.254.169.254'
 v6='2001:db8::2 fd00:99::2'
 
@@ -41,7 +41,7 @@ rm -f entered moved seen
 unshare -n -m sh internet.sh "$1" inside >log 2>&1 &
 servers=$!
 # A server on every address of the host itself.
-httpd -f -p 7000 -h $SCRATCH/internet &
+httpd -f -p 7000 -h . &
 echo "$servers $!" >pids
 await entered
 ip link add internet type veth

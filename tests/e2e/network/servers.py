@@ -1,4 +1,4 @@
-"""The servers that play the internet, in a namespace of the emulated host. They run on the base image's Python.
+"""The servers that play the internet, in a namespace of the test host. They run on the base image's Python.
 
 Port 53 is DNS, 80 and 443 are the web, 3128 is an HTTP proxy, 7000 greets and echoes, and 7001 floods.
 Each notes what it was asked in /tmp/seen.

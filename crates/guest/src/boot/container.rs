@@ -28,7 +28,7 @@ use crate::{
 pub fn start(is_boot: bool) -> io::Result<GuestSystem> {
     umask(Mode::from_bits_truncate(0o022));
     crate::files::staged::always_use_temporary_names();
-// It would be called after its loader.
+    // It would be called after its loader.
     nix::sys::prctl::set_name(c"init")?;
     let overlay = Arc::new(Overlay { upper: inherited(UPPER_FD)?, merged_at: (inherited(MERGED_FD)?, "..") });
     // Only the host could raise the hard limit.

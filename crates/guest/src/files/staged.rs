@@ -5,7 +5,8 @@ use std::{
     fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd},
-    path::Path, sync::atomic::{AtomicBool, Ordering},
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use rustix::{
@@ -44,10 +45,10 @@ impl<'a> Staged<'a> {
     pub fn new(context: &'a FileContext, folder: &OwnedFd) -> io::Result<Self> {
         let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(0o600));
         let nameless = match NEEDS_NAME.load(Ordering::Relaxed) {
-true => Err(Errno::OPNOTSUPP),
-false => rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode),
-};
-match nameless {
+            true => Err(Errno::OPNOTSUPP),
+            false => rustix::fs::openat(folder, ".", flags | OFlags::TMPFILE, mode),
+        };
+        match nameless {
             Err(Errno::OPNOTSUPP) => {
                 let (folder, name) = (folder.try_clone()?, temporary_name());
                 let file = rustix::fs::openat(&folder, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into();
@@ -60,17 +61,17 @@ match nameless {
     /// Takes the place of whatever has that name, unless that is a folder. A link is replaced, not followed.
     pub fn persist(&mut self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
         let link = |name| rustix::fs::linkat(CWD, fd_path(&self.file), folder, name, AtFlags::SYMLINK_FOLLOW);
-// A watch tells a new file from a replaced one by this link.
-match link(name) {
-Ok(()) => {
-self.remove_temporary_name();
-return Ok(());
-}
-Err(errno) if errno != Errno::EXIST && self.temporary.is_none() => return Err(errno.into()),
-Err(_) => {}
-}
-if self.temporary.is_none() {
-let temporary = (folder.try_clone()?, temporary_name());
+        // A watch tells a new file from a replaced one by this link.
+        match link(name) {
+            Ok(()) => {
+                self.remove_temporary_name();
+                return Ok(());
+            }
+            Err(errno) if errno != Errno::EXIST && self.temporary.is_none() => return Err(errno.into()),
+            Err(_) => {}
+        }
+        if self.temporary.is_none() {
+            let temporary = (folder.try_clone()?, temporary_name());
             link(temporary.1.as_ref())?;
             self.temporary = Some(temporary);
         }
@@ -78,18 +79,18 @@ let temporary = (folder.try_clone()?, temporary_name());
             rustix::fs::renameat(from, temporary, folder, name)?;
         }
         self.temporary = None;
-Ok(())
-}
+        Ok(())
+    }
 
-fn remove_temporary_name(&mut self) {
-if let Some((folder, name)) = self.temporary.take() {
-let _ = self.context.as_root(|| Ok(rustix::fs::unlinkat(&folder, &name, AtFlags::empty())?));
-}
-}
+    fn remove_temporary_name(&mut self) {
+        if let Some((folder, name)) = self.temporary.take() {
+            let _ = self.context.as_root(|| Ok(rustix::fs::unlinkat(&folder, &name, AtFlags::empty())?));
+        }
+    }
 }
 
 impl Drop for Staged<'_> {
-fn drop(&mut self) {
-self.remove_temporary_name();
-}
+    fn drop(&mut self) {
+        self.remove_temporary_name();
+    }
 }

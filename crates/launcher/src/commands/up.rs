@@ -25,7 +25,7 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// What runs the sandboxes. The home keeps to it afterwards [default: `engine` in config.toml, or auto]
+    /// What runs the sandboxes. [default: `engine` in config.toml, or the one that the home has used, or auto]
     #[arg(long, value_enum)]
     engine: Option<EngineChoice>,
     /// First take over the state of the emulated host in this home, which may be the present one

@@ -49,9 +49,9 @@ struct GuestMemory {
     /// What a pause frees, and at most what it copies.
     used_mib: u64,
     size_mib: u64,
-/// How many copies a pause may hold at once. A container's trial restore is a second.
-copies: u64,
-/// A call is using the sandbox, so it would soon be woken again.
+    /// How many copies a pause may hold at once. A container's trial restore is a second.
+    copies: u64,
+    /// A call is using the sandbox, so it would soon be woken again.
     busy: bool,
     /// Its last pause failed a moment ago.
     stuck: bool,
@@ -108,7 +108,7 @@ impl SandboxManager {
         self.host.quotas.set_memory_short(available_mib < u64::from(self.host.config.admission.reserved_mib / 2));
         let floor_mib = (self.host.config.admission.reserved_mib / 2).max(total_mib / 16).into();
         let copies = if self.host.backend.capabilities().features.saves_every_process { 1 } else { 2 };
-let describe = |sandbox: Arc<Sandbox>| {
+        let describe = |sandbox: Arc<Sandbox>| {
             let meta = sandbox.view().meta;
             let SandboxState::Running(record) = &meta.state else { return None };
             let (size_mib, busy) = (meta.profile.size.memory_mib.into(), sandbox.activity.is_in_use());

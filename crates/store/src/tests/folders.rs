@@ -1,8 +1,6 @@
 //! Memory that comes as a folder of files.
 
-
-
-use rand::{Rng, RngExt, SeedableRng, rngs::StdRng};
+use rand::{Rng, RngCore, SeedableRng, rngs::StdRng};
 
 use super::*;
 
@@ -31,6 +29,8 @@ fn files_come_back_exactly_and_a_page_that_only_moved_is_not_stored_again() {
     for (pin, files) in history {
         let out = tempfile::tempdir().unwrap();
         pin.write_memory_files(out.path()).unwrap();
-        assert!((0..).zip(files).all(|(name, bytes)| fs::read(out.path().join(format!("file-{name}"))).unwrap() == bytes));
+        assert!(
+            (0..).zip(files).all(|(name, bytes)| fs::read(out.path().join(format!("file-{name}"))).unwrap() == bytes)
+        );
     }
 }

@@ -14,6 +14,8 @@ from .waiting import Waiter
 Point = list[int]
 
 WHEEL_UP, WHEEL_DOWN, WHEEL_LEFT, WHEEL_RIGHT = 4, 5, 6, 7
+# Chromium takes two presses with the same time for one event, and would see no double click.
+CLICK_DELAY_MS = 2
 DRAG_STEPS = 10
 # Programs merge moves that come together, and would then see no drag.
 DRAG_STEP_SECONDS = 0.02
@@ -62,7 +64,7 @@ class Actions:
     def click(self, at: Point | None, buttons: list[int]) -> None:
         self.move(at)
         for button in buttons:
-            self.display.xtest_fake_input(X.ButtonPress, button)
+            self.display.xtest_fake_input(X.ButtonPress, button, time=CLICK_DELAY_MS)
             self.display.xtest_fake_input(X.ButtonRelease, button)
 
     def drag(self, start: Point | None, end: Point, button: int) -> None:
