@@ -48,5 +48,6 @@ def test_its_declared_dependencies_are_enough_at_their_oldest(checkout, tmp_path
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     (tmp_path / "oldest").write_text("grpcio==1.71.*\nprotobuf==5.29.*\n")
-    run(python, "-m", "pip", "-q", "install", "-c", tmp_path / "oldest", f"git+{checkout.as_uri()}#subdirectory=python")
+    pip = [REPOSITORY / "scripts/online.sh", python, "-m", "pip"]
+    run(*pip, "-q", "install", "-c", tmp_path / "oldest", f"git+{checkout.as_uri()}#subdirectory=python")
     assert run(python, "-W", "error", "-c", PROBE).endswith(" base\n")

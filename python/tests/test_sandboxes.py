@@ -108,6 +108,7 @@ def test_a_template_is_put_used_and_deleted(client, unique):
 
 
 @pytest.mark.full
+@pytest.mark.vm
 def test_a_verification_compares_all_of_the_memory(client, labels):
     with client.create(labels=labels) as box:
         assert box.verify_snapshot().compared_pages == box.info().size.memory_mib * 256

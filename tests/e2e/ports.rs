@@ -224,7 +224,7 @@ async fn a_rollback_lists_what_the_guest_has_sent_through_reverse_ports() {
 #[tokio::test]
 async fn a_guest_is_ready_for_the_network_and_has_sent_nothing_unasked() {
     let sandbox = TestBox::new().await;
-    let script = "cat /sys/class/net/eth0/statistics/tx_packets /etc/resolv.conf; ip -br address show eth0; ip route get 192.0.2.1";
+    let script = "awk '/eth0/ { print $11 }' /proc/net/dev; cat /etc/resolv.conf; ip -br address show eth0; ip route get 192.0.2.1";
     let shown = sandbox.sh(script).await.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_has(&shown, &["0 nameserver 169.254.0.1 eth0", " 169.254.0.2/30 192.0.2.1 via 169.254.0.1"]);
     assert!(shown.starts_with("0 "), "{shown}");

@@ -62,7 +62,8 @@ mod full {
         let sandbox = create().await;
         let root = sandbox.info().await.unwrap().snapshot_id;
         eventually(3, async || vm_count()).await;
-        let vms = || on_host("ls -d $STORE/jails/firecracker/*/root/disk");
+        let vms =
+            || on_host("ls -d $STORE/jails/firecracker/*/root/disk $STORE/run/vm-*/memory/proc 2> /dev/null || true");
         let earlier = vms();
         sandbox.rollback(&root).await.unwrap();
         client.snapshot_files(&root).stat("/").await.unwrap();

@@ -55,7 +55,7 @@ async fn forks_see_their_parent_and_not_one_another_and_outlive_it() {
     drop(parent);
     for (number, fork) in (1..).zip(&forks) {
         add(fork, &adder, number * 100, &format!("{pid} {}", number * 100 + 7)).await;
-        assert_eq!(fork.sh("dd if=story iflag=direct status=none").await, format!("parent\nfork {number}"));
+        assert_eq!(fork.sh("dd if=story bs=4k iflag=direct status=none").await, format!("parent\nfork {number}"));
     }
 }
 

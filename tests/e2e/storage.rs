@@ -38,6 +38,7 @@ async fn damage_fails_a_rollback_before_a_guest_sees_it_and_fsck_names_the_snaps
     let sound = sandbox.snap().await;
     sandbox.snapshot(SnapshotOptions::named("bad-disk")).await.unwrap();
     on_host(&format!("{}; echo damage | dd of=$file bs=1 seek=1100 conv=notrunc", newest("disk")));
+    sandbox.sh("head -c 1M /dev/urandom > /dev/shm/new").await;
     sandbox.snapshot(SnapshotOptions::named("bad-memory")).await.unwrap();
     on_host(&format!(
         "{}; dd if=/dev/urandom of=$file bs=4k seek=2 count=$(($(stat -c %s $file) / 8192)) conv=notrunc",

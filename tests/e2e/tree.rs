@@ -109,7 +109,11 @@ async fn undo_takes_back_no_earlier_success_that_has_no_checkpoint() {
 async fn each_fork_has_the_right_time_its_own_random_numbers_its_own_name_and_id_and_its_parents_labels() {
     let parent = TestBox::with(CreateOptions::template("base").label("family", "forks")).await;
     let copy_id = "cp /etc/machine-id /tmp; rm /etc/machine-id; mv /tmp/machine-id /etc; cat /etc/machine-id";
-    let mut ids = HashSet::from([parent.sh(&format!("sudo sh -ec 'date -s 2001-01-01 >&2; {copy_id}'")).await]);
+    // A container has its host's clock.
+    if !sandtree_tests::has_containers() {
+        parent.sh("sudo date -s 2001-01-01").await;
+    }
+    let mut ids = HashSet::from([parent.sh(&format!("sudo sh -ec '{copy_id}'")).await]);
     let mut numbers = Vec::new();
     let forks = parent.forks(2).await;
     for fork in &forks {

@@ -42,14 +42,18 @@ async fn a_killed_or_replaced_daemon_ends_no_sandbox_and_output_continues() {
 }
 
 #[tokio::test]
-async fn a_killed_firecracker_is_the_hosts_fault_and_the_sandbox_resumes_on_its_files() {
+async fn a_killed_instance_is_the_hosts_fault_and_the_sandbox_resumes_on_its_files() {
     let sandbox = TestBox::new().await;
     sandbox.sh("echo in no snapshot > note; sync").await;
     let sleeper = sandbox.background("sleep 1000").await;
     kill_newest_vm();
     let error = sleeper.wait().await.unwrap_err();
     assert_eq!(error.metadata("cause").as_deref(), Some("host"));
-    assert_fails(Err::<(), _>(error), ErrorReason::SandboxFailed, "SIGKILL");
+    assert_fails(
+        Err::<(), _>(error),
+        ErrorReason::SandboxFailed,
+        if sandtree_tests::has_containers() { "killed" } else { "SIGKILL" },
+    );
     assert_eq!(sandbox.resume().await.unwrap().epoch, 2);
     assert_eq!(sandbox.sh("pgrep sleep || cat note").await, "in no snapshot");
 }

@@ -153,11 +153,22 @@ fn rename_to_free_name(folder: &OwnedFd, from: &OsStr, to: &OsStr) -> rustix::io
 fn require_no_writer(file: &File) -> io::Result<()> {
     // SAFETY: these take no pointer. A program that opens the file makes the kernel send us a signal: SIGIO would end
     // this process, and SIGURG is ignored.
-    let leased = unsafe {
+    let lease = || unsafe {
         libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
             && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
     };
-    let error = io::Error::last_os_error();
-    let refused = !leased && error.kind() == io::ErrorKind::WouldBlock;
+    let attempt = || (!lease()).then(io::Error::last_os_error);
+    let Some(mut error) = attempt() else { return Ok(()) };
+    // In a container, root gets a lease only as the file's owner.
+    if error.kind() == io::ErrorKind::PermissionDenied {
+        let owner = rustix::fs::fstat(file)?.st_uid;
+        // SAFETY: it takes only a number, changes only this thread, and does nothing without the privilege.
+        let set_fsuid = |uid| unsafe { libc::setfsuid(uid) }.cast_unsigned();
+        let (before, again) = (set_fsuid(owner), attempt());
+        set_fsuid(before);
+        let Some(again) = again else { return Ok(()) };
+        error = again;
+    }
+    let refused = error.kind() == io::ErrorKind::WouldBlock;
     if refused && !NETWORK_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(file)?.f_type) { Err(error) } else { Ok(()) }
 }

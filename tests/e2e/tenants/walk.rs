@@ -7,7 +7,7 @@ use prost_reflect::{DescriptorPool, MethodDescriptor, Value};
 use sandtree_client::{
     Client, Code, CommandOptions, CreateOptions, ErrorReason, Role, SnapshotOptions, TokenOptions, proto,
 };
-use sandtree_tests::{TIME_LIMIT, client, sha256, tenant_client, token_client};
+use sandtree_tests::{TIME_LIMIT, client, has_containers, sha256, tenant_client, token_client};
 
 use super::{TestTenant, requests::Fields};
 
@@ -152,7 +152,9 @@ fn methods() -> Vec<MethodDescriptor> {
 async fn furnish(victim: &TestTenant) -> (Ids, Fields, Fields) {
     let (user, image, file) = (&victim.user, vec![0; 2048], tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, &image).unwrap();
-    let digest = user.import_image(file.path(), &format!("sha256:{}", sha256(&image)), |_| ()).await.unwrap().digest;
+    let uploader = if has_containers() { client().with_tenant(victim.name).unwrap() } else { user.clone() };
+    let digest =
+        uploader.import_image(file.path(), &format!("sha256:{}", sha256(&image)), |_| ()).await.unwrap().digest;
     let bootable = user.template("base").await.unwrap().image_digests.remove(0);
     let (name, description) = (String::from("private"), String::from(MARK));
     let template = proto::Template {
@@ -275,6 +277,7 @@ async fn no_call_of_the_protocol_reaches_a_tenants_things_but_its_own() {
     for method in &methods() {
         let (name, answer) = (method.name(), call(&victim.user, method, owners.messages(method)).await);
         let expected = match name {
+            "ImportImage" | "ImportSnapshot" if has_containers() => Some(ErrorReason::PermissionDenied),
             "BuildTemplate" | "ImportSnapshot" | "SendInput" => Some(ErrorReason::InvalidArgument),
             // These two answers come from the guest, which is the template `base`.
             _ if method.parent_service().name() == "CodeService" => Some(ErrorReason::LanguageMissing),
