@@ -69,10 +69,12 @@ fn seccomp() -> Value {
     );
     // `sudo` and `su` go on only if the audit socket fails as it does on a kernel without one.
     let audit = allow_with("socket", &[libc::AF_NETLINK, -1, libc::NETLINK_AUDIT]);
-    rules.push(json!({ "names": ["socket"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EPROTONOSUPPORT, "args": audit["args"] }));
+    let (errno, args) = (libc::EPROTONOSUPPORT, &audit["args"]);
+    rules.push(json!({ "names": ["socket"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno, "args": args }));
     // Debuggers turn off address randomisation, and ask what is set.
     rules.extend([0, libc::ADDR_NO_RANDOMIZE].map(|persona| allow_with("personality", &[persona])));
-    rules.push(json!({ "names": ["personality"], "action": "SCMP_ACT_ALLOW", "args": [{ "index": 0, "value": u32::MAX, "op": "SCMP_CMP_EQ" }] }));
+    let asking = json!([{ "index": 0, "value": u32::MAX, "op": "SCMP_CMP_EQ" }]);
+    rules.push(json!({ "names": ["personality"], "action": "SCMP_ACT_ALLOW", "args": asking }));
     json!({
         "defaultAction": "SCMP_ACT_ERRNO",
         "defaultErrnoRet": libc::ENOSYS,
@@ -84,7 +86,10 @@ fn seccomp() -> Value {
 }
 
 fn config(Launch { root, mode, binds, namespaces, .. }: &Launch<'_>) -> Value {
-    let kernel = |kind: &str, target: &str, options: &[&str]| json!({ "type": kind, "source": kind, "destination": target, "options": ([&["nosuid", "noexec"], options].concat()) });
+    let kernel = |kind: &str, target: &str, options: &[&str]| {
+        let options = [&["nosuid", "noexec"], options].concat();
+        json!({ "type": kind, "source": kind, "destination": target, "options": options })
+    };
     let bind = |Bind { target, source, writable }: &Bind| {
         // None may be less strict than its source, or CRIU would be refused it in a user namespace.
         let mut options = vec!["bind", if *writable { "rw" } else { "ro" }, "nosuid"];
@@ -96,32 +101,36 @@ fn config(Launch { root, mode, binds, namespaces, .. }: &Launch<'_>) -> Value {
     mounts.extend(binds.iter().map(bind));
     mounts.push(kernel("devpts", "/dev/pts", &["newinstance", "gid=5", "mode=620", "ptmxmode=666", "max=512"]));
     mounts.push(kernel("mqueue", "/dev/mqueue", &["nodev"]));
-    let join = |kind, file: &File| json!({ "type": kind, "path": format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()) });
+    let join = |kind, file: &File| {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        json!({ "type": kind, "path": path })
+    };
     let joined = [join("user", &namespaces.user), join("time", &namespaces.time)];
     let new = ["pid", "mount", "network", "ipc", "uts"].map(|kind| json!({ "type": kind }));
     let ids = json!([{ "containerID": 0, "hostID": root, "size": IDS }]);
+    let (loader, agent) = (format!("{PROGRAMS}/{LOADER}"), format!("{PROGRAMS}/sandtree-guest"));
     json!({
-    "ociVersion": "1.1.0",
-           "root": { "path": stage::path("root") },
-           "process": {
-               "args": [format!("{PROGRAMS}/{LOADER}"), "--library-path", PROGRAMS, format!("{PROGRAMS}/sandtree-guest"), mode],
-               // Without it, crun would look in the image's `/etc/passwd`.
-               "env": ["HOME=/"],
-               "cwd": "/",
-               "user": { "uid": 0, "gid": 0 },
-               "capabilities": { "bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES },
-               // The daemon may be shielded from the kernel's killer, and its containers must not be.
-               "oomScoreAdj": 0,
-           },
-           "mounts": mounts,
-           "linux": {
-               "namespaces": ([&joined[..], &new].concat()),
-               "uidMappings": ids,
-               "gidMappings": ids,
-
-               "readonlyPaths": ["/proc/sys"],
-               "seccomp": seccomp()},
-       })
+        "ociVersion": "1.1.0",
+        "root": { "path": stage::path("root") },
+        "process": {
+            "args": [loader, "--library-path", PROGRAMS, agent, mode],
+            // Without it, crun would look in the image's `/etc/passwd`.
+            "env": ["HOME=/"],
+            "cwd": "/",
+            "user": { "uid": 0, "gid": 0 },
+            "capabilities": { "bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES },
+            // The daemon may be shielded from the kernel's killer, and its containers must not be.
+            "oomScoreAdj": 0,
+        },
+        "mounts": mounts,
+        "linux": {
+            "namespaces": ([&joined[..], &new].concat()),
+            "uidMappings": ids,
+            "gidMappings": ids,
+            "readonlyPaths": ["/proc/sys"],
+            "seccomp": seccomp(),
+        },
+    })
 }
 
 /// The child ends once the guest agent runs. Both write to `console`.

@@ -45,6 +45,8 @@ pub struct Link {
     clock: watch::Sender<Clock>,
     /// The first thing that the current VM said.
     pub(crate) welcome: watch::Sender<Option<wire::Welcome>>,
+    /// Read-locked for each command that has ended, until it is released.
+    pub(crate) releasing: tokio::sync::RwLock<()>,
 }
 
 #[derive(Debug)]
@@ -116,8 +118,18 @@ impl Link {
     fn with(time_scale: TimeScale, always_frozen: bool) -> Arc<Self> {
         let queue =
             Queue { last_id: 0, pending: BTreeMap::new(), tasks: HashSet::new(), frozen: false, heard: Instant::now() };
-        let (queued, redial, health, clock, welcome) = Default::default();
-        Arc::new(Self { time_scale, always_frozen, queue: Mutex::new(queue), queued, redial, health, clock, welcome })
+        let (queued, redial, health, clock, welcome, releasing) = Default::default();
+        Arc::new(Self {
+            time_scale,
+            always_frozen,
+            queue: Mutex::new(queue),
+            queued,
+            redial,
+            health,
+            clock,
+            welcome,
+            releasing,
+        })
     }
 
     fn enqueue(&self, body: request::Body, answer: Option<oneshot::Sender<response::Body>>) -> u64 {
@@ -231,8 +243,10 @@ impl Link {
     /// Freezes the workload and syncs its files. The next connection thaws it.
     /// The answer has the commit of the first of `working_folders` that is in a git repository, or nothing.
     pub async fn freeze(self: &Arc<Self>, working_folders: Vec<String>) -> Result<wire::Frozen> {
-        self.set_running(false);
         let limit = self.time_scale.scale(FREEZE_LIMIT);
+        // The guest is not idle while it keeps the outcome of the command that its caller has just seen end.
+        drop(timeout(limit, self.releasing.write()).await);
+        self.set_running(false);
         let frozen = self.while_responsive(self.call(request::Body::Freeze(wire::Freeze { working_folders })));
         let late = |_| unresponsive(&format!("did not write its files to its disk within {} s", limit.as_secs()));
         let response::Body::Frozen(wire::Frozen { git_commit, idle }) =

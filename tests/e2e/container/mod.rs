@@ -53,11 +53,26 @@ async fn with_no_process_a_snapshot_needs_no_criu_and_loses_nothing_that_is_in_m
     sandbox.sh("rm -r /dev/shm/*").await;
     sandbox.rollback(&taken.id).await.unwrap();
     assert_eq!(sandbox.sh(look).await, before);
+    for _ in 0..20 {
+        sandbox.sh("true").await;
+        assert!(snapshot(&sandbox).await.memory_bytes < 16 << 10, "also straight after a command");
+    }
     let pid = async || sandbox.sh("echo $$").await.parse::<u32>().unwrap();
     let last = pid().await;
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
     assert!(pid().await > last, "an id is not given out again");
 
+    let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
+at = libc.shmat(libc.shmget(7, 4096, 0o1600), 0, 0); print(ctypes.string_at(at)); ctypes.memmove(at, b'shared', 6)";
+    let swap = format!("python3 -c \"{segment}\"");
+    assert_eq!(sandbox.sh(&swap).await, "b''");
+    sandbox.rollback(&sandbox.snap().await).await.unwrap();
+    assert_eq!(sandbox.sh(&swap).await, "b'shared'");
+}
+
+#[tokio::test]
+async fn a_replaced_hosts_file_and_the_access_lists_of_files_in_memory_are_restored() {
+    let sandbox = TestBox::new().await;
     sandbox.sh("sudo sh -ec 'mv /etc /old; cp -a /old /etc; echo 10.3.2.1 new >> /etc/hosts; touch /run/ping; chmod 755 /run/ping'").await;
     let allow = "import os, struct; entry = lambda tag, id: struct.pack('<HHi', tag, 7, id)
 os.setxattr('/run/ping', 'system.posix_acl_access', struct.pack('<I', 2) + b''.join(map(entry, [1, 2, 4, 16, 32], [-1, 9, -1, -1, -1])))
@@ -70,21 +85,17 @@ os.setxattr('/run/ping', 'security.capability', struct.pack('<5I', 0x2000001, 1 
         let copy = TestBox::with(CreateOptions::snapshot(&taken.id)).await;
         assert_eq!(copy.sh(look).await, before);
     }
+}
 
-    let copy = TestBox::new().await;
-    copy.sh("sudo rm /dev/null").await;
-    copy.rollback(&copy.snap().await).await.unwrap();
-    copy.background("sleep 1000").await;
-    copy.snap().await;
-    copy.sh("sudo rm /dev/null").await;
-    assert_fails(copy.snapshot(SnapshotOptions::default()).await, ErrorReason::ProcessNotSaved, "trial restore");
-
-    let segment = "import ctypes; libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
-at = libc.shmat(libc.shmget(7, 4096, 0o1600), 0, 0); print(ctypes.string_at(at)); ctypes.memmove(at, b'shared', 6)";
-    let swap = format!("python3 -c \"{segment}\"");
-    assert_eq!(sandbox.sh(&swap).await, "b''");
+#[tokio::test]
+async fn without_dev_null_a_snapshot_either_restores_or_is_refused() {
+    let sandbox = TestBox::new().await;
+    sandbox.sh("sudo rm /dev/null").await;
     sandbox.rollback(&sandbox.snap().await).await.unwrap();
-    assert_eq!(sandbox.sh(&swap).await, "b'shared'");
+    sandbox.background("sleep 1000").await;
+    sandbox.snap().await;
+    sandbox.sh("sudo rm /dev/null").await;
+    assert_fails(sandbox.snapshot(SnapshotOptions::default()).await, ErrorReason::ProcessNotSaved, "trial restore");
 }
 
 #[tokio::test]

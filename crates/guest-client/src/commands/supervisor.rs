@@ -84,11 +84,13 @@ impl Command {
             self.progress.send_modify(|now| now.phase = Phase::Ended(ending));
             self.owner.ended(self);
         };
+        let releasing = self.task.link.releasing.read().await;
         if answer_first {
             answer();
         }
         self.save(Some(ending)).await;
         self.task.release();
+        drop(releasing);
         if let Some(checkpoint) = checkpoint {
             self.progress.send_modify(|now| now.phase = Phase::Succeeded);
             checkpoint.await;
