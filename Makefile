@@ -111,7 +111,8 @@ chaos: build
 
 bench bench-search: export SANDTREE_BIN := $(TARGET)/release/sandtree
 
-bench: setup
+bench:
+	@$(PHASE) set-up scripts/setup.sh --bench
 	cargo build --locked --release --workspace --bins
 	scripts/with-host.sh $(SANDTREE_BIN) bench $(ARGS)
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what Sandtree needs and this machine lacks, on Debian 12, Debian 13 or Ubuntu. Rust itself is up to you.
-# Usage: scripts/setup.sh [--dev | --dist | --full | --fuzz | --qemu | --server]
+# Usage: scripts/setup.sh [--bench | --dev | --dist | --full | --fuzz | --qemu | --server]
 set -euo pipefail
 
 packages=(
@@ -22,9 +22,10 @@ case "$*" in
 --qemu) packages+=(dpkg-dev libfdt-dev libglib2.0-dev libpixman-1-dev libslirp-dev meson ninja-build patch pkgconf python3-venv zlib1g-dev) ;;
 --dist) packages+=(binutils dpkg-dev gettext-base python3-venv zstd) ;;
 --server) packages+=(debian-archive-keyring dpkg-dev gpg openssh-client) ;;
+--bench) packages+=(runc) ;;
 --fuzz) packages+=(g++) ;;
 *)
-    echo "usage: $0 [--dev | --dist | --full | --fuzz | --qemu | --server]" >&2
+    echo "usage: $0 [--bench | --dev | --dist | --full | --fuzz | --qemu | --server]" >&2
     exit 2
     ;;
 esac

@@ -14,7 +14,7 @@ use nix::{
 use sandtree_home::{Home, emulated};
 use serde::{Deserialize, Serialize};
 
-use crate::report::say;
+use crate::{meter::memory_mib, report::say};
 
 #[derive(Serialize, Deserialize)]
 pub struct DaemonHost {
@@ -46,6 +46,15 @@ impl DaemonHost {
 pub fn free_mib(folder: &Path) -> Result<f64> {
     let stats = nix::sys::statvfs::statvfs(folder)?;
     Ok((stats.blocks_available() * stats.fragment_size()) as f64 / f64::from(1 << 20))
+}
+
+pub fn check_room(host: &DaemonHost, memory_gib: u32, disk_gib: u32) -> Result<()> {
+    let check = || {
+        let free_gib = memory_mib("MemAvailable")? / 1024.0;
+        ensure!(free_gib >= memory_gib.into(), "it needs {memory_gib} GiB of memory, and {free_gib:.1} are free");
+        check_disk(&host.store(), disk_gib)
+    };
+    check().context("the daemon's host is too small for the benchmark")
 }
 
 pub fn check_disk(folder: &Path, needed_gib: u32) -> Result<()> {

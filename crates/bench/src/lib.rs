@@ -1,11 +1,12 @@
 //! Sandtree's benchmark. `docs/performance.md` has the method.
 //!
-//! It times a home's running daemon through the public API, and beside it drives Firecracker directly. The baselines
-//! share no code with the daemon, so that tuning one side never moves the other.
+//! It times a home's running daemon through the public API, and beside it drives Firecracker or an OCI runtime
+//! directly. The baselines share no code with the daemon, so that tuning one side never moves the other.
 //!
 //! ```text
 //! run ─┬─ rows ─┬─ product ──gRPC──▶ daemon ─▶ Firecracker ┐
 //!      │        └─ bare ───────────────────▶ Firecracker ┴─▶ workload
+//!      ├─ containers: in place of `rows`, on the container engine
 //!      ├─ pull
 //!      └─ store
 //! ```
@@ -14,6 +15,8 @@
 //! Everything is synchronous, and whatever is made is removed when its owner is dropped.
 
 mod bare;
+mod containers;
+mod disk;
 mod emulated;
 mod host;
 mod meter;
@@ -45,10 +48,11 @@ pub fn run(home: &Home, options: &Options) -> Result<Report> {
         report = match home.running() {
             None => bail!("no daemon is running in {}; `sandtree up` starts one", home.root().display()),
             Some(Engine::Emulated) => emulated::run_outside(home, options)?,
-            Some(Engine::Native | Engine::Container) => {
-                ensure!(nix::unistd::geteuid().is_root(), "the baselines start Firecracker, which needs root");
+            Some(engine @ (Engine::Native | Engine::Container)) => {
+                ensure!(nix::unistd::geteuid().is_root(), "the baselines mount file systems, which needs root");
                 let (socket, _open) = home.socket("daemon.sock")?;
-                rows::run(&DaemonHost::native(home, socket)?, options)?
+                let run = if engine == Engine::Container { containers::run } else { rows::run };
+                run(&DaemonHost::native(home, socket)?, options)?
             }
         };
     }

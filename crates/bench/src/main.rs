@@ -12,12 +12,12 @@ use clap::Parser;
 use sandtree_bench::{Measure, Options};
 use sandtree_home::Home;
 
-/// Measure this host's speed, beside Firecracker driven directly
+/// Measure this host's speed, beside Firecracker or a container runtime driven directly
 #[derive(Debug, Parser)]
 #[command(
     bin_name = "sandtree bench",
     after_help = "It needs this home's daemon, on an idle host with 5 GiB of memory and 12 GiB of disk free \
-    (3 and 8 with --quick), and root for the native engine. The daemon must admit 100 sandboxes of 512 MiB. \
+    (3 and 8 with --quick), and root unless the engine is emulated. The daemon must admit 100 sandboxes of 512 MiB. \
     A missed target doesn't change the exit code."
 )]
 struct Args {

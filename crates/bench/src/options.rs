@@ -1,9 +1,13 @@
 //! What to measure, and at which scale.
 
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 /// A row of the table, or a few that belong together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 pub enum Measure {
     /// Create a sandbox
     Create,
@@ -15,7 +19,7 @@ pub enum Measure {
     Rollback,
     /// The longest gap that a guest process sees in a snapshot
     Gap,
-    /// Snapshot, against a full copy
+    /// Snapshot, until it is durable
     Snapshot,
     /// Roll back, read, step and snapshot
     Search,
@@ -37,6 +41,12 @@ pub enum Measure {
     Transfer,
     /// Snapshot and rollback with 4 GiB, after steps of 256 MiB
     Large,
+    /// A project's install and tests, against the host; container engine only
+    Project,
+    /// Snapshot and rollback with a server, against gVisor; container engine only
+    Runsc,
+    /// Snapshot and rollback with no process, against Podman; container engine only
+    Podman,
     /// From an image's name to its first command
     Pull,
     /// The store alone, with few snapshots and with many; needs no daemon
@@ -54,6 +64,15 @@ pub struct Options {
     /// Runs of each side; slow measures get a sixth as many [default: 30, or 5 with --quick]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=300))]
     pub runs: Option<u16>,
+    /// On the container engine: the folder that each sandbox holds [default: generated files]
+    #[arg(long, value_name = "FOLDER")]
+    pub repository: Option<PathBuf>,
+    /// On the container engine: a project, with every package that it needs [default: generated tests]
+    #[arg(long, value_name = "FOLDER", requires = "project_command")]
+    pub project: Option<PathBuf>,
+    /// Installs and tests that project, in a copy of its folder, with the programs of `base`
+    #[arg(long, value_name = "SCRIPT", requires = "project")]
+    pub project_command: Option<String>,
 }
 
 impl Options {
@@ -68,7 +87,16 @@ impl Options {
 
     /// Whether any of it is measured on the daemon's host.
     pub(crate) fn wants_host(&self) -> bool {
-        self.only.is_empty() || self.only.iter().any(|measure| ![Measure::Store, Measure::Pull].contains(measure))
+        self.only.is_empty() || self.only.iter().any(|measure| !ON_ANY_ENGINE.contains(measure))
+    }
+
+    /// Fails if `--only` names a measure that is not among an engine's.
+    pub(crate) fn check_engine_has<'a>(&self, engine: &str, has: impl Iterator<Item = &'a Measure>) -> Result<()> {
+        let has: Vec<_> = has.chain(&ON_ANY_ENGINE).collect();
+        match self.only.iter().find(|measure| !has.contains(measure)).and_then(ValueEnum::to_possible_value) {
+            Some(measure) => bail!("`{}` is not measured on {engine}", measure.get_name()),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn runs(&self) -> usize {
@@ -83,6 +111,8 @@ impl Options {
         if self.quick { quick } else { full }
     }
 }
+
+const ON_ANY_ENGINE: [Measure; 2] = [Measure::Store, Measure::Pull];
 
 /// A slow side takes part in one round of this many.
 pub(crate) const SLOW_EVERY: usize = 6;

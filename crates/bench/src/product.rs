@@ -1,5 +1,7 @@
 //! The product's side: the public API, through the Rust client.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result, ensure};
 use futures::{TryStreamExt, future::try_join_all};
 use sandtree_client::{
@@ -25,6 +27,7 @@ pub struct Product {
     runtime: Runtime,
     pub base: proto::Template,
     pub firecracker_version: String,
+    pub shares_kernel: bool,
 }
 
 impl Product {
@@ -35,7 +38,8 @@ impl Product {
             let (daemon, base) = (client.daemon().await?, client.template("base").await?);
             anyhow::Ok((client, base, daemon))
         })?;
-        let product = Self { client, runtime, base, firecracker_version: daemon.firecracker_version };
+        let shares_kernel = daemon.capabilities.is_some_and(|capabilities| capabilities.shares_kernel);
+        let product = Self { client, runtime, base, firecracker_version: daemon.firecracker_version, shares_kernel };
         product.remove_all().context("can't remove what an earlier benchmark left")?;
         Ok(product)
     }
@@ -43,6 +47,14 @@ impl Product {
     fn call<T>(&self, call: impl Future<Output = sandtree_client::Result<T>>) -> Result<T> {
         stop::check()?;
         Ok(self.runtime.block_on(call)?)
+    }
+
+    pub fn base_image(&self, host: &DaemonHost) -> Result<PathBuf> {
+        let ([digest], "") = (&self.base.image_digests[..], &*self.base.snapshot) else {
+            anyhow::bail!("the baselines need a `base` whose image is one file system, as `sandtree up` makes it");
+        };
+        let digest: sandtree_store::Digest = digest.parse()?;
+        Ok(host.store().join("blobs").join(digest.hex()))
     }
 
     /// `base`, with the workload running. Gives its name.
@@ -74,16 +86,16 @@ impl Product {
 
     /// Returns when its first command has answered.
     pub fn create(&self, template: &str) -> Result<Sandbox<'_>> {
-        self.start(CreateOptions::template(template))
+        self.create_and_run(CreateOptions::template(template), &["true"])
     }
 
     pub fn create_from(&self, snapshot: &str) -> Result<Sandbox<'_>> {
-        self.start(CreateOptions::snapshot(snapshot))
+        self.create_and_run(CreateOptions::snapshot(snapshot), &["true"])
     }
 
-    fn start(&self, options: CreateOptions) -> Result<Sandbox<'_>> {
+    pub fn create_and_run(&self, options: CreateOptions, argv: &[&str]) -> Result<Sandbox<'_>> {
         let mut sandbox = Sandbox { product: self, handle: self.call(self.client.create(options.label(LABEL, "1")))? };
-        sandbox.run_true()?;
+        sandbox.run(argv)?;
         Ok(sandbox)
     }
 
@@ -127,7 +139,7 @@ impl Drop for Product {
     }
 }
 
-/// It stays until [`Product::clear`].
+/// It stays until it is deleted, or until [`Product::clear`].
 pub struct Sandbox<'a> {
     product: &'a Product,
     handle: sandtree_client::Sandbox,
@@ -153,8 +165,26 @@ impl Sandbox<'_> {
 
     /// Returns when the first command has answered.
     pub fn rollback(&mut self, snapshot: &str) -> Result<()> {
+        self.rollback_and_run(snapshot, &["true"])
+    }
+
+    pub fn rollback_and_run(&mut self, snapshot: &str, argv: &[&str]) -> Result<()> {
         self.product.call(self.handle.rollback(snapshot))?;
-        self.run_true()
+        self.run(argv).map(drop)
+    }
+
+    /// Leaves a command running.
+    pub fn start(&self, argv: &[&str]) -> Result<()> {
+        self.product.call(self.handle.start(CommandOptions::new(argv.iter().copied()).background())).map(drop)
+    }
+
+    pub fn unpack(&self, archive: &Path, folder: &str) -> Result<()> {
+        let archive = tokio::fs::File::from_std(std::fs::File::open(archive)?);
+        self.product.call(self.handle.files().upload_archive(archive, folder))
+    }
+
+    pub fn delete(self) -> Result<()> {
+        self.product.call(self.handle.delete())
     }
 
     /// Returns when every child has answered a command.

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{stats::Summary, stop};
 
+const NOT_MEASURED: &str = "not measured";
+
 /// Progress. Nobody may be listening any more, which must not get in the way of cleaning up.
 pub fn say(text: impl fmt::Display) {
     let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
@@ -23,6 +25,7 @@ enum Bound {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     measure: String,
+    /// NaN, and null in JSON, where a baseline's program is missing. `unit` then says so.
     value: f64,
     unit: String,
     /// With `bound` and `met`, null in a row that only reports.
@@ -51,16 +54,35 @@ impl Row {
         Self::new(measure, baseline.median_ms / product.median_ms, unit).sides([product, baseline])
     }
 
+    /// The product's timings alone, since its baseline needs `program`.
+    pub(crate) fn missing(measure: impl Into<String>, program: &str, product: Summary) -> Self {
+        Self::new(measure, f64::NAN, format!("{NOT_MEASURED}: {program} is not installed")).sides([product])
+    }
+
+    fn is_measured(&self) -> bool {
+        !self.unit.starts_with(NOT_MEASURED)
+    }
+
     pub(crate) fn sides(self, sides: impl Into<Vec<Summary>>) -> Self {
         Self { sides: sides.into(), ..self }
     }
 
     pub(crate) fn at_most(self, target: f64) -> Self {
-        Self { target: Some(target), bound: Some(Bound::AtMost), met: Some(self.value <= target), ..self }
+        Self {
+            target: Some(target),
+            bound: Some(Bound::AtMost),
+            met: self.is_measured().then_some(self.value <= target),
+            ..self
+        }
     }
 
     pub(crate) fn at_least(self, target: f64) -> Self {
-        Self { target: Some(target), bound: Some(Bound::AtLeast), met: Some(self.value >= target), ..self }
+        Self {
+            target: Some(target),
+            bound: Some(Bound::AtLeast),
+            met: self.is_measured().then_some(self.value >= target),
+            ..self
+        }
     }
 
     fn cells(&self) -> [String; 5] {
@@ -75,7 +97,7 @@ impl Row {
         };
         [
             self.measure.clone(),
-            format!("{} {}", figure(self.value), self.unit),
+            if self.is_measured() { format!("{} {}", figure(self.value), self.unit) } else { self.unit.clone() },
             target,
             self.met.map_or("", |met| if met { "yes" } else { "NO" }).into(),
             self.sides.iter().map(side).collect::<Vec<_>>().join("; "),
@@ -179,6 +201,12 @@ mod tests {
             "measure": "idle", "value": 7.5, "unit": "MiB", "target": null, "bound": null, "met": null, "sides": []
         });
         assert_eq!(serde_json::to_value(Row::new("idle", 7.5, "MiB")).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_row_whose_baseline_is_missing_says_so_and_is_neither_met_nor_missed() {
+        let row = Row::missing("both", "runsc", side("sandtree", &[300.0])).at_least(10.0);
+        assert_eq!(row.cells(), ["both", "not measured: runsc is not installed", "≥ 10", "", "sandtree 300 / 300 (1)"]);
     }
 
     #[test]

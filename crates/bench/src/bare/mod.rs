@@ -10,17 +10,17 @@ mod vm;
 use std::{
     fs::{self, File},
     path::{self, PathBuf},
-    process::Command,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use sandtree_client::proto::Defaults;
 use serde_json::json;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 pub use vm::{Vm, VmFiles};
 
 use crate::{
+    disk::Disk,
     host::{DaemonHost, Scratch},
     product::Product,
     workload,
@@ -61,37 +61,12 @@ impl BareSnapshot {
     }
 }
 
-struct Disk(tempfile::TempPath);
-
-impl Disk {
-    fn reflink(&self) -> Result<Self> {
-        let path = path::absolute(format!("disk-{:016x}", rand::random::<u64>()))?;
-        sandtree_store::clone_disk(&File::open(&self.0)?, &path)?;
-        Ok(Self(tempfile::TempPath::try_from_path(path)?))
-    }
-
-    /// As the daemon makes it.
-    fn format() -> Result<Self> {
-        let file = NamedTempFile::new_in(path::absolute(".")?)?;
-        file.as_file().set_len(u64::from(workload::DISK_MIB) << 20)?;
-        let mut mkfs = Command::new("mkfs.ext4");
-        mkfs.args("-q -F -m 0 -b 4096 -I 256 -i 8192 -E lazy_journal_init=1".split(' ')).arg(file.path());
-        let output = mkfs.output().context("can't run mkfs.ext4")?;
-        ensure!(output.status.success(), "mkfs.ext4 failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-        Ok(Self(file.into_temp_path()))
-    }
-}
-
 impl Bare {
     pub fn matching(product: &Product, host: &DaemonHost) -> Result<Self> {
-        let ([digest], "") = (&product.base.image_digests[..], &*product.base.snapshot) else {
-            anyhow::bail!("the baselines need a `base` whose image is one file system, as `sandtree up` makes it");
-        };
-        let digest: sandtree_store::Digest = digest.parse()?;
         let old = product.firecracker_version.trim_start_matches('v').starts_with("1.12.");
         Ok(Self {
             runtime_dir: host.runtime_dir.clone(),
-            image: host.store().join("blobs").join(digest.hex()),
+            image: product.base_image(host)?,
             defaults: product.base.defaults.clone().unwrap_or_default(),
             warm_script: product.base.warm_script.clone(),
             tracking_field: if old { "enable_diff_snapshots" } else { "track_dirty_pages" },

@@ -79,7 +79,7 @@ impl<'a> VmFiles<'a> {
         let folder = TempDir::new_in(Scratch::TMPFS)?;
         let path = Path::new(Scratch::TMPFS).join(folder.path().file_name().unwrap_or_default());
         symlink(&bare.image, path.join("image"))?;
-        symlink(&disk.0, path.join("disk"))?;
+        symlink(disk.path(), path.join("disk"))?;
         let bell = UnixListener::bind(path.join(format!("vsock_{BELL_PORT}")))?;
         let log = File::create(path.join("log"))?;
         let new_files = Inotify::init(InitFlags::IN_CLOEXEC)?;
@@ -191,7 +191,7 @@ impl Vm<'_> {
         let folder = TempDir::new_in(".")?;
         let copy = File::create(folder.path().join("disk"))?;
         // Firecracker syncs its own two files.
-        self.snapshot("Full", folder.path(), |disk| copy_data(&File::open(&disk.0)?, &copy))?;
+        self.snapshot("Full", folder.path(), |disk| copy_data(&File::open(disk.path())?, &copy))?;
         copy.sync_all()?;
         File::open(folder.path())?.sync_all()?;
         Ok(folder)

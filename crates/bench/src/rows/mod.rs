@@ -1,4 +1,4 @@
-//! The rows that need the daemon, in an order that lets them share their set-up.
+//! Firecracker's rows, in an order that lets them share their set-up.
 
 mod checkpoints;
 mod large;
@@ -74,14 +74,21 @@ const SECTIONS: [(&str, &[crate::Measure], Section); 11] = [
 
 /// Must run as root, on the daemon's host.
 pub fn run(host: &DaemonHost, options: &Options) -> Result<Report> {
+    options.check_engine_has("Firecracker", SECTIONS.iter().flat_map(|section| section.1))?;
+    ensure!(
+        options.repository.is_none() && options.project.is_none(),
+        "--repository and --project are for the container engine"
+    );
     // The thread's mounts and working folder become its own.
     std::thread::scope(|scope| scope.spawn(|| measure(host, options)).join()).ok().context("the benchmark panicked")?
 }
 
 fn measure(host: &DaemonHost, options: &Options) -> Result<Report> {
     let _scratch = Scratch::enter(host)?;
-    check_room(host, options).context("the daemon's host is too small for the benchmark")?;
+    let (memory_gib, disk_gib) = if options.wants_any(&[Size, Large]) { (5, 12) } else { (3, 8) };
+    host::check_room(host, memory_gib, disk_gib)?;
     let product = Product::connect(host)?;
+    ensure!(!product.shares_kernel, "the container engine can't be measured inside an emulated host");
     let bare = Bare::matching(&product, host)?;
     let bench = Bench { options, host, meter: Meter::new()?, product: &product, bare: &bare };
     let (start, cpu_ms) = (Instant::now(), meter::cpu_ms()?);
@@ -96,11 +103,4 @@ fn measure(host: &DaemonHost, options: &Options) -> Result<Report> {
     let (seconds, cpu_seconds) = (start.elapsed().as_secs(), (meter::cpu_ms()? - cpu_ms) / 1e3);
     say(format_args!("Cleaning up, after {seconds} s and {cpu_seconds:.0} s of the host's CPU"));
     Ok(report)
-}
-
-fn check_room(host: &DaemonHost, options: &Options) -> Result<()> {
-    let (memory_gib, disk_gib) = if options.wants_any(&[Size, Large]) { (5, 12) } else { (3, 8) };
-    let available_gib = meter::memory_mib("MemAvailable")? / 1024.0;
-    ensure!(available_gib >= memory_gib.into(), "it needs {memory_gib} GiB of memory, and {available_gib:.1} are free");
-    host::check_disk(&host.store(), disk_gib)
 }
