@@ -17,7 +17,8 @@ use sandtree_home::Home;
 #[command(
     bin_name = "sandtree bench",
     after_help = "It needs this home's daemon, on an idle host with 5 GiB of memory and 12 GiB of disk free \
-    (3 and 8 with --quick), and root unless the engine is emulated. The daemon must admit 100 sandboxes of 512 MiB. \
+    (3 and 8 with --quick), and root unless the engine is emulated. The daemon must admit 100 sandboxes of 512 MiB, \
+    or of 256 MiB on the container engine. \
     A missed target doesn't change the exit code."
 )]
 struct Args {

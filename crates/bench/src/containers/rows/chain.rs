@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Costs;
+use super::{Costs, MEMORY_MIB};
 use crate::{
     Measure::{Depth, Growth},
     Report, Row,
@@ -19,7 +19,7 @@ use crate::{
 const SHALLOW: u32 = 5;
 
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
-    let (first, length) = (Sandtree::first_snapshot(bench)?, bench.options.scale(500, 25));
+    let (first, length) = (Sandtree::first_snapshot(bench, MEMORY_MIB)?, bench.options.scale(500, 25));
     for load in Load::BOTH {
         let (nodes, growth_mib) = chain(bench, &first, load, length)?;
         if bench.options.wants(Growth) {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Costs, PRODUCT};
+use super::{Costs, MEMORY_MIB, PRODUCT};
 use crate::{
     Measure::{self, Create, Rollback, Snapshot},
     Report, Row,
@@ -56,7 +56,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
     let bare = Bare::new(bench.stage)?;
     let with_bare = options.wants_any(&[Create, Snapshot, Rollback]) && is_installed(RUNC);
     let bare = with_bare.then(|| bare.first_snapshot(repository).map(|first| (&bare, first))).transpose()?;
-    let start = Start { product: Sandtree::first_snapshot(bench)?, bare };
+    let start = Start { product: Sandtree::first_snapshot(bench, MEMORY_MIB)?, bare };
     for peer @ Peer { load, measure, program, .. } in PEERS {
         if options.wants(Create) {
             create(bench, &start, load, report)?;

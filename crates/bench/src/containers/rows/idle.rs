@@ -10,8 +10,11 @@ use crate::{
     meter::memory_mib,
 };
 
+/// Small, so that more hosts admit them all. A limit takes no memory.
+const MEMORY_MIB: u32 = 256;
+
 pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
-    let (count, first) = (bench.options.scale(100, 10), Sandtree::first_snapshot(bench)?);
+    let (count, first) = (bench.options.scale(100, 10), Sandtree::first_snapshot(bench, MEMORY_MIB)?);
     // What only the first sandbox brings in is no cost of each.
     bench.product.create_from(&first)?;
     let left_mib = || {

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use super::{Bench, load::Load, sides::Side};
 use crate::stats::Series;
 
+const MEMORY_MIB: u32 = 512;
 const PRODUCT: &str = "sandtree";
 
 #[derive(Default)]

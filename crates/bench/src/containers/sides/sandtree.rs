@@ -20,8 +20,8 @@ pub struct Sandtree<'a> {
 
 impl<'a> Sandtree<'a> {
     /// A snapshot of a sandbox that has the repository, and no process.
-    pub fn first_snapshot(bench: &Bench<'_>) -> Result<String> {
-        let options = CreateOptions::template("base").cpus(1.0).memory_mib(512).disk_mib(DISK_MIB);
+    pub fn first_snapshot(bench: &Bench<'_>, memory_mib: u32) -> Result<String> {
+        let options = CreateOptions::template("base").cpus(1.0).memory_mib(memory_mib).disk_mib(DISK_MIB);
         let sandbox = bench.product.create_and_run(options, &["true"])?;
         sandbox.unpack(&bench.inputs.repository.archive, REPOSITORY)?;
         let snapshot = sandbox.snapshot()?;
