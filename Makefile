@@ -136,7 +136,7 @@ bench bench-search: export SANDTREE_BIN := $(TARGET)/release/sandtree
 bench:
 	@$(PHASE) set-up scripts/setup.sh --bench
 	cargo build --locked --release --workspace --bins
-	scripts/with-host.sh $(SANDTREE_BIN) bench $(ARGS)
+	POOL_GIB=$(or $(POOL_GIB),16) scripts/with-host.sh $(SANDTREE_BIN) bench $(ARGS)
 
 bench-search: tools
 	cargo build --locked --release --workspace --bins
