@@ -102,7 +102,8 @@ test-python: build tools
 	@RECIPES=python $(PHASE) "Python tests on containers" scripts/with-host.sh $(PYTEST) --full -m 'not slowest'
 
 test-containers-full: build tools
-	@$(PHASE) "slowest Rust tests on containers" $(ON_HOST) scripts/e2e.sh $(SLOWEST)
+	scripts/setup.sh --bench
+	@POOL_GIB=12 $(PHASE) "slowest Rust tests on containers" $(ON_HOST) scripts/e2e.sh $(SLOWEST)
 	@HOST=emulated-container $(PHASE) "containers on cgroup v2" $(ON_HOST) scripts/e2e.sh container:: emulated:: limits:: chaos::
 
 test-vm-full: build tools

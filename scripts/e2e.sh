@@ -7,8 +7,8 @@ set -euo pipefail
 case ${SANDTREE_TEST_HOST:?run this through scripts/with-host.sh} in
 container) others=(vm emulated) ;;
 emulated-container) others=(vm local) ;;
-emulated) others=(container) ;;
-native) others=(container emulated) ;;
+emulated) others=(container local) ;;
+native) others=(container local emulated) ;;
 esac
 skips=()
 for module in "${others[@]}"; do skips+=(--skip "$module::"); done

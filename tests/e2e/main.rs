@@ -5,7 +5,7 @@
 //!
 //! - `vm` needs Firecracker;
 //! - `container` needs the container engine;
-//! - `local` needs a host that is this machine;
+//! - `local` needs the container engine on this machine itself;
 //! - `emulated` needs an emulated host, as does every test that probes the boundary or could hurt a host.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 

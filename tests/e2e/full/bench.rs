@@ -1,6 +1,6 @@
 //! The benchmark runs, and leaves nothing. No figure is judged.
 
-use sandtree_tests::{cli, cli_failure, client, is_emulated, on_host};
+use sandtree_tests::{cli, cli_failure, client, on_host};
 use serde_json::{Value, json};
 
 async fn things() -> (usize, usize, String) {
@@ -38,15 +38,12 @@ mod vm {
     }
 }
 
-mod container {
+/// The benchmark does not measure containers in the emulated host.
+mod local {
     use super::*;
 
     #[tokio::test]
     async fn every_row_is_measured_or_names_the_program_that_it_lacks() {
-        // The benchmark does not measure this engine there.
-        if is_emulated() {
-            return;
-        }
         assert!(cli_failure(&["bench", "--only", "true"]).1.contains("`true` is not measured on the container engine"));
         let rows = rows("project,create,snapshot,rollback,runsc,podman,depth,growth,idle").await;
         let row =
