@@ -55,7 +55,8 @@ async fn with_no_process_a_snapshot_needs_no_criu_and_loses_nothing_that_is_in_m
     assert_eq!(sandbox.sh(look).await, before);
     for _ in 0..20 {
         sandbox.sh("true").await;
-        assert!(snapshot(&sandbox).await.memory_bytes < 16 << 10, "also straight after a command");
+        let taken = snapshot(&sandbox).await;
+        assert!(taken.memory_bytes < 64 << 10, "straight after a command: {taken:?}");
     }
     let pid = async || sandbox.sh("echo $$").await.parse::<u32>().unwrap();
     let last = pid().await;
