@@ -36,6 +36,8 @@ def busybox(root: Path) -> Path:
 def oci_layout(layout: Path, *settings: str) -> str:
     """An image of `busybox`, with options of `umoci config`. Returns its reference."""
     root, image = busybox(layout.with_name(f"{layout.name}-root")), f"{layout}:latest"
+    # Or two tests in one second would make the same layer, and the second would find it cached.
+    write(root, {"etc/layout": str(layout)})
     for arguments in (
         ["init", "--layout", layout],
         ["new", "--image", image],

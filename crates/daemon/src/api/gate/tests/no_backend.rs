@@ -1,6 +1,6 @@
 //! For a node that is never asked to start anything.
 
-use std::{collections::HashSet, fs::File};
+use std::{collections::HashSet, fs::File, sync::LazyLock};
 
 use sandtree_backend::{
     Backend, BootDisk, Capabilities, Instance, InstanceId, InstanceRecord, InstanceSpec, InstanceUsage, RestoreOptions,
@@ -15,7 +15,14 @@ pub struct NoBackend;
 #[tonic::async_trait]
 impl Backend for NoBackend {
     fn capabilities(&self) -> &Capabilities {
-        unreachable!()
+        static NONE: LazyLock<Capabilities> = LazyLock::new(|| Capabilities {
+            runtime: Runtime { backend: "none".into(), details: Default::default() },
+            version: String::new(),
+            programs: Vec::new(),
+            fingerprint: String::new(),
+            features: Default::default(),
+        });
+        &NONE
     }
 
     fn runtime_for(&self, _: &Runtime, _: bool) -> Result<Runtime> {
