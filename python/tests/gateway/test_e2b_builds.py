@@ -104,6 +104,7 @@ def test_a_template_is_built_on_an_image_from_a_registry(tmp_path, unique, monke
 
 
 @pytest.mark.full
+@pytest.mark.slowest
 def test_the_client_from_npm_works(e2b_env):
     ran = subprocess.run([REPOSITORY / "scripts/node-test.sh"], capture_output=True, text=True)
     assert (ran.returncode, "# fail 0" in ran.stdout) == (0, True), ran.stdout + ran.stderr

@@ -17,7 +17,7 @@ fn an_error_names_the_line_the_key_and_the_rule() {
         ("[host]\nname = \"https://a\"", "line 2, `name = \"https://a\"`", "no scheme"),
         ("\u{feff}[host]\nport = 70000", "line 2, `port = 70000`", "from 1 to 65535"),
         ("[emulated]\nmemory_mib = \"6G\"", "line 2, `memory_mib = \"6G\"`", "from 1024"),
-        ("[host]\nengine = \"kvm\"", "line 2, `engine = \"kvm\"`", "`auto`, `native`, `emulated`"),
+        ("[host]\nengine = \"kvm\"", "line 2, `engine = \"kvm\"`", "`auto`, `native`, `container`, `emulated`"),
         ("[hosts]", "line 1, `[hosts]`", "unknown field"),
         ("[host]\nport = 1\nport = 2", "line 3, `port = 2`", "duplicate"),
     ] {
