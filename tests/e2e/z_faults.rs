@@ -160,7 +160,7 @@ mod z_emulated {
         let again = TestBox(client().sandbox(sandbox.id()));
         let info = again.info().await.unwrap();
         assert!(info.state() == SandboxState::Failed && info.failure.contains("lost"), "{info:?}");
-        let look = "cat /dev/shm/note; dd if=note iflag=direct status=none";
+        let look = "cat /dev/shm/note; dd if=note bs=4k iflag=direct status=none";
         again.resume().await.unwrap();
         assert_eq!(again.sh("cat note").await, "three");
         for (snapshot, notes) in &taken {
