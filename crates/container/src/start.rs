@@ -163,7 +163,12 @@ impl Running {
         drop(writer);
         let (init, veth) = match (starting, processes) {
             (Starting::Processes(criu), Some(saved)) => debug_span!("criu_restore").in_scope(|| {
-                restore::restore(criu, saved, (&cgroups, root), host.time_scale, |init| connect(init, &namespace))
+                let set_up = |init: &Init| {
+                    let veth = connect(init, &namespace)?;
+                    veth.drop_packets(true).step("stop the container's packets").map(|()| veth)
+                };
+                let (init, veth) = restore::restore(criu, saved, (&cgroups, root), host.time_scale, set_up)?;
+                veth.drop_packets(false).step("let the container's packets through").map(|()| (init, veth))
             })?,
             (Starting::Agent(mut crun), _) => {
                 let ended = debug_span!("crun").in_scope(|| wait_within(&mut crun, host.time_scale.scale(START_LIMIT)));

@@ -246,7 +246,7 @@ class IncompatibleError(ServiceError):
     """The snapshot's memory needs another engine, CPU kind or runtime build."""
 
 
-class ProcessNotSavedError(WorkloadError):
+class ProcessNotSavedError(ServiceError):
     """The container engine can't save a process, which the message names. The sandbox runs on."""
 
 

@@ -100,6 +100,28 @@ async fn without_dev_null_a_snapshot_either_restores_or_is_refused() {
 }
 
 #[tokio::test]
+async fn loopback_connections_with_full_queues_are_restored_whole() {
+    const SENDER: &str = "import os, socket, time
+server = socket.create_server(('127.0.0.1', 0))
+ends = [socket.create_connection(server.getsockname()), server.accept()[0]]
+for end in ends: end.setblocking(False)
+sent = [end.send(bytes(32 << 20)) for end in ends]
+for end in ends: end.setblocking(True); end.shutdown(socket.SHUT_WR)
+open('ready', 'w').close()
+while not os.path.exists('go'): time.sleep(0.01)
+received = [len(end.makefile('rb').read()) for end in reversed(ends)]
+print(received == sent, min(sent) > 1 << 20, file=open('result', 'w'))";
+    let sandbox = TestBox::new().await;
+    sandbox.start(CommandOptions::new(["python3", "-c", SENDER]).background()).await.unwrap();
+    sandbox.sh("until [ -e ready ]; do sleep 0.01; done").await;
+    sandbox.rollback(&sandbox.snap().await).await.unwrap();
+    assert_eq!(
+        sandbox.sh("touch go; while pgrep python3 > /dev/null; do sleep 0.05; done; cat result").await,
+        "True True"
+    );
+}
+
+#[tokio::test]
 async fn a_snapshot_stores_only_the_pages_that_differ() {
     let sandbox = TestBox::new().await;
     let holder = start_holder(&sandbox).await;

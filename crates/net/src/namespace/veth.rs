@@ -41,6 +41,11 @@ fn link(index: u32, is_up: bool) -> Vec<u8> {
     [0, index, if is_up { up } else { 0 }, up].map(u32::to_ne_bytes).concat()
 }
 
+/// A `struct tcmsg`, for the queue that has all of a card's outgoing packets.
+fn root_queue(index: u32) -> Vec<u8> {
+    [0, index, 1 << 16, u32::MAX, 0].map(u32::to_ne_bytes).concat()
+}
+
 fn card(name: &str, address: &[u8]) -> Vec<u8> {
     let one_queue =
         [libc::IFLA_NUM_TX_QUEUES, libc::IFLA_NUM_RX_QUEUES].map(|kind| attribute(kind, &1_u32.to_ne_bytes()));
@@ -95,10 +100,21 @@ impl Veth {
         self.guests.request(&[message(RTM_NEWLINK, 0, &link(GUEST_INDEX, false), &[])])
     }
 
+    /// Has the container's cards, loopback too, drop what they are to send, or stop that. While CRIU restores sockets, one
+    /// that sends its queue would be reset if its peer is not there yet.
+    pub fn drop_packets(&self, dropping: bool) -> io::Result<()> {
+        let no_room = [text(libc::TCA_KIND, "pfifo"), attribute(libc::TCA_OPTIONS, &0_u32.to_ne_bytes())];
+        let change = |index| match dropping {
+            true => message(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_REPLACE, &root_queue(index), &no_room),
+            false => message(libc::RTM_DELQDISC, 0, &root_queue(index), &[]),
+        };
+        self.guests.request(&[LOOPBACK_INDEX, GUEST_INDEX].map(change))
+    }
+
     /// Limits each direction with a token bucket, which holds a second's worth. 0 changes nothing.
     pub fn limit(&self, bytes_per_second: u64) -> io::Result<()> {
         // The numbers are those of linux/pkt_sched.h.
-        const ROOT: u32 = u32::MAX;
+
         const ETHERNET: u8 = 1;
         let (parameters, rate64, burst) = (1, 4, 6);
         let rate = u32::try_from(bytes_per_second).unwrap_or(u32::MAX);
@@ -111,7 +127,7 @@ impl Veth {
         ];
         let bucket = [text(libc::TCA_KIND, "tbf"), nested(libc::TCA_OPTIONS, &options)];
         for (socket, index) in [(&self.ours, OUR_INDEX), (&self.guests, GUEST_INDEX)].into_iter().filter(|_| rate > 0) {
-            let fixed = [0, index, 1 << 16, ROOT, 0].map(u32::to_ne_bytes).concat();
+            let fixed = root_queue(index);
             socket.request(&[message(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_REPLACE, &fixed, &bucket)])?;
         }
         Ok(())
