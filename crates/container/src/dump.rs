@@ -67,7 +67,8 @@ pub fn dump(
     // The whole container stays frozen. CRIU thaws that cgroup once it holds each process, and knows of no other.
     cgroups::set(&cgroups.workload(), "cgroup.freeze", 0).step("thaw the workload's own cgroup")?;
     // A packet could change a socket while CRIU reads it.
-    let is_online = Veth::is_in_use(init.pid);
+    let sockets = Veth::sockets_sending(init.pid);
+    let (is_online, is_sending) = (!sockets.is_empty(), sockets.contains(&true));
     if is_online {
         veth.take_down().step("stop the container's packets")?;
     }
@@ -78,7 +79,7 @@ pub fn dump(
         veth.bring_up().step("bring the container's link up")?;
     }
     match dumped {
-        Ok(()) => Ok(SavedProcesses { inherited, cgroups: saved_cgroups, shape }),
+        Ok(()) => Ok(SavedProcesses { inherited, cgroups: saved_cgroups, shape, is_sending }),
         Err(Failure::Refused(errors)) => Err(blame(&errors, &cgroups.pids())),
         Err(Failure::Host(error)) => Err(error),
     }

@@ -165,10 +165,12 @@ impl Running {
             (Starting::Processes(criu), Some(saved)) => debug_span!("criu_restore").in_scope(|| {
                 let set_up = |init: &Init| {
                     let veth = connect(init, &namespace)?;
-                    veth.drop_packets(true).step("stop the container's packets").map(|()| veth)
+                    veth.drop_packets(true, saved.0.is_sending).step("stop the container's packets").map(|()| veth)
                 };
                 let (init, veth) = restore::restore(criu, saved, (&cgroups, root), host.time_scale, set_up)?;
-                veth.drop_packets(false).step("let the container's packets through").map(|()| (init, veth))
+                veth.drop_packets(false, saved.0.is_sending)
+                    .step("let the container's packets through")
+                    .map(|()| (init, veth))
             })?,
             (Starting::Agent(mut crun), _) => {
                 let ended = debug_span!("crun").in_scope(|| wait_within(&mut crun, host.time_scale.scale(START_LIMIT)));
