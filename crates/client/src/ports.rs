@@ -158,11 +158,13 @@ async fn take(sandbox: &Sandbox, id: String) -> Result<Tunnel> {
 }
 
 async fn relay_from_sandbox(sandbox: Sandbox, id: String, server: Arc<[SocketAddr]>) -> Result<()> {
-    // Taken even if the server is down, so that the guest's program learns it now and not in 30 s.
-    match tokio::join!(take(&sandbox, id), dial(&server)) {
-        (tunnel, Ok(socket)) => tunnel?.relay(socket).await,
-        (tunnel, Err(error)) => {
-            tunnel?.reset();
+    // The daemon logs a connection when it is taken. A server that saw it earlier could be missing from a rollback's
+    // list of side effects.
+    let tunnel = take(&sandbox, id).await?;
+    match dial(&server).await {
+        Ok(socket) => tunnel.relay(socket).await,
+        Err(error) => {
+            tunnel.reset();
             Err(error)
         }
     }

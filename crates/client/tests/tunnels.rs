@@ -183,6 +183,19 @@ async fn a_reverse_port_skips_a_lost_connection_and_outlasts_a_restart() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_local_server_sees_only_connections_that_the_daemon_has_handed_over() {
+    let (_server, sandbox, _) = guest();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (port, address, failures) =
+        (sandbox.listen(80).await.unwrap(), listener.local_addr().unwrap(), Seen::default());
+    let noted = failures.clone();
+    tokio::spawn(async move { port.forward(&[address], move |error| _ = noted.add(error.reason())).await });
+    wait_until("the lost one is reported", || failures.all() == [ErrorReason::ConnectionLost]);
+    assert_echoes(listener.accept().await.unwrap().0).await;
+    assert_eq!(listener.into_std().unwrap().accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn the_guest_is_told_at_once_that_the_local_server_is_down() {
     let (_server, sandbox, seen) = guest();
     let (port, (_dead, address), failures) = (sandbox.listen(80).await.unwrap(), refusing(), Seen::default());
