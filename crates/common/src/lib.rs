@@ -12,5 +12,5 @@ pub use config_file::{ConfigFile, read_files};
 pub use error::{Error, Reason, Result};
 pub use limits::StringMap;
 pub use step::{Step, ignore_missing};
-pub use tasks::{blocking, detached};
+pub use tasks::{blocking, detached, on_own_thread};
 pub use time_scale::TimeScale;

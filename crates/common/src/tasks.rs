@@ -1,6 +1,6 @@
 //! Running work outside the calling task.
 
-use std::any::Any;
+use std::{any::Any, io, thread};
 
 use futures::FutureExt;
 
@@ -21,4 +21,12 @@ where
 /// Runs work to its end even if the client hangs up, so that it never stops half way.
 pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
     tokio::spawn(work.boxed()).await?
+}
+
+/// Runs `work` on a new thread and waits for it, so that namespaces or ids that it takes end with that thread.
+pub fn on_own_thread<T: Send, E: From<io::Error> + Send>(work: impl FnOnce() -> Result<T, E> + Send) -> Result<T, E> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked").into()))
+    })
 }

@@ -79,6 +79,11 @@ impl Containers {
         Ok(Self { host, installed, capabilities, spares: Mutex::default(), wanted_spares: config.spares })
     }
 
+    /// A snapshot with no processes runs on the installed build.
+    fn build_for(&self, runtime: &Runtime) -> Result<Build> {
+        Ok(Build::of(runtime)?.unwrap_or_else(|| self.installed.build.clone()))
+    }
+
     /// Runs `start` off the async threads, with a spare and the programs of `runtime`.
     async fn start(
         &self,
@@ -87,8 +92,7 @@ impl Containers {
         start: impl FnOnce(Spare, &InstanceSpec, Programs) -> Result<Running> + Send + 'static,
     ) -> Result<Box<dyn Instance>> {
         let (host, own_spec, span) = (self.host.clone(), spec.clone(), tracing::Span::current());
-        let (build, spare) =
-            (Build::of(runtime)?.unwrap_or_else(|| self.installed.build.clone()), self.spares.lock().pop());
+        let (build, spare) = (self.build_for(runtime)?, self.spares.lock().pop());
         let run = move || start(spare.map_or_else(|| Spare::new(&host), Ok)?, &own_spec, host.archives.open(build)?);
         Container::boxed(blocking(move || span.in_scope(run)).await?, spec)
     }
@@ -161,7 +165,7 @@ impl Backend for Containers {
 
     async fn adopt(&self, spec: &InstanceSpec, record: &InstanceRecord, _: Pin) -> Result<Option<Box<dyn Instance>>> {
         let (host, own_spec, record) = (self.host.clone(), spec.clone(), record.clone());
-        let build = Build::of(&record.runtime)?.unwrap_or_else(|| self.installed.build.clone());
+        let build = self.build_for(&record.runtime)?;
         let adopted = blocking(move || Running::adopt(&host, &own_spec, &record, host.archives.open(build)?)).await?;
         adopted.map(|running| Container::boxed(running, spec)).transpose()
     }

@@ -6,10 +6,10 @@ use std::{
     ffi::OsString,
     fs, io,
     path::{Component, Path},
-    thread,
 };
 
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use sandtree_common::on_own_thread;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -70,7 +70,7 @@ pub fn create(cgroups: &Cgroups, saved: &[SavedCgroup], root: u32) -> io::Result
         Ok(())
     };
     // Those ids are the thread's own.
-    thread::scope(|scope| scope.spawn(create).join()).map_err(|_| io::Error::other("a thread panicked"))?
+    on_own_thread(create)
 }
 
 /// Moves each restored process to its cgroup, and freezes the workload until the guest agent thaws it.

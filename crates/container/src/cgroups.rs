@@ -18,7 +18,6 @@ use std::{
 use procfs::process::Process;
 use sandtree_backend::{InstanceId, InstanceSpec, InstanceUsage};
 use sandtree_common::ignore_missing;
-
 use walkdir::WalkDir;
 
 /// The first three keep the workload from starving the guest agent. A host must have the first four.

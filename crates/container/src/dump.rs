@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use procfs::process::Process;
+use procfs::process::{MountInfo, Process};
 use sandtree_common::{Error, Reason, Result, Step};
 use sandtree_net::Veth;
 use sandtree_proto::guest::v1::container::{MERGED_FD, UPPER_FD};
@@ -67,8 +67,7 @@ pub fn dump(
     // The whole container stays frozen. CRIU thaws that cgroup once it holds each process, and knows of no other.
     cgroups::set(&cgroups.workload(), "cgroup.freeze", 0).step("thaw the workload's own cgroup")?;
     // A packet could change a socket while CRIU reads it.
-    let sockets = Veth::sockets_sending(init.pid);
-    let (is_online, is_sending) = (!sockets.is_empty(), sockets.contains(&true));
+    let is_online = Veth::is_in_use(init.pid);
     if is_online {
         veth.take_down().step("stop the container's packets")?;
     }
@@ -79,7 +78,7 @@ pub fn dump(
         veth.bring_up().step("bring the container's link up")?;
     }
     match dumped {
-        Ok(()) => Ok(SavedProcesses { inherited, cgroups: saved_cgroups, shape, is_sending }),
+        Ok(()) => Ok(SavedProcesses { inherited, cgroups: saved_cgroups, shape }),
         Err(Failure::Refused(errors)) => Err(blame(&errors, &cgroups.pids())),
         Err(Failure::Host(error)) => Err(error),
     }
@@ -107,20 +106,20 @@ fn inherited_keys(init: &Init) -> io::Result<[String; 3]> {
     Ok([folder(UPPER_FD)?, folder(MERGED_FD)?, fs::read_link(init.path("fd/2"))?.to_string_lossy().into()])
 }
 
+fn mounts(init: &Init) -> io::Result<impl Iterator<Item = MountInfo>> {
+    Ok(Process::new(init.pid).and_then(|process| process.mountinfo()).map_err(io::Error::other)?.into_iter())
+}
+
 /// Those of [`COVERS`] that the workload has not moved.
 pub fn covers_in_place(init: &Init) -> io::Result<Vec<String>> {
-    let mounts = Process::new(init.pid).and_then(|process| process.mountinfo()).map_err(io::Error::other)?;
-    let in_place =
-        mounts.into_iter().filter(|it| COVERS.contains(&&*it.root) && it.mount_point.as_os_str() == &*it.root);
+    let in_place = mounts(init)?.filter(|it| COVERS.contains(&&*it.root) && it.mount_point.as_os_str() == &*it.root);
     Ok(in_place.map(|it| it.root).collect())
 }
 
 /// Names each of the host's mounts after where it belongs.
 fn external_mounts(init: &Init) -> io::Result<Vec<String>> {
-    let mounts = Process::new(init.pid).and_then(|process| process.mountinfo()).map_err(io::Error::other)?;
-    let external =
-        mounts.into_iter().filter(|it| it.mount_point.parent().is_some() && !KERNELS_OWN.contains(&&*it.fs_type));
-    let name = |mount: procfs::process::MountInfo| {
+    let external = mounts(init)?.filter(|it| it.mount_point.parent().is_some() && !KERNELS_OWN.contains(&&*it.fs_type));
+    let name = |mount: MountInfo| {
         let at = mount.mount_point.display().to_string();
         format!("mnt[{at}]:{}", if COVERS.contains(&&*mount.root) { &mount.root } else { &at })
     };

@@ -9,7 +9,6 @@ use std::{
         unix::fs::{FileTypeExt, OpenOptionsExt},
     },
     path::PathBuf,
-    thread,
     time::Duration,
 };
 
@@ -18,6 +17,7 @@ use nix::{
     time::{ClockId, clock_gettime},
 };
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use sandtree_common::on_own_thread;
 use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::cgroups::Cgroups;
@@ -65,13 +65,7 @@ impl Init {
 
     /// Does `work` on a thread that has entered one of its namespaces, and that ends with the work.
     pub fn within<T: Send>(&self, kind: CloneFlags, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        let enter = || setns(self.fd.as_fd(), kind).map_err(io::Error::from).and_then(|()| work());
-        thread::scope(|scope| {
-            thread::Builder::new()
-                .spawn_scoped(scope, enter)?
-                .join()
-                .unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
-        })
+        on_own_thread(|| setns(self.fd.as_fd(), kind).map_err(io::Error::from).and_then(|()| work()))
     }
 
     /// What the container's clock of time since boot says.

@@ -9,7 +9,6 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
 };
 
 use nix::{
@@ -20,7 +19,7 @@ use rustix::{
     fs::{CWD, Mode, OFlags, ResolveFlags},
     mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
 };
-use sandtree_common::{Result, Step};
+use sandtree_common::{Result, Step, on_own_thread};
 use sandtree_proto::guest::v1::container::PROGRAMS;
 use sandtree_rootfs::Folder;
 
@@ -173,5 +172,5 @@ pub fn prepare_mount_points(_: &Stage, root: u32, is_boot: bool) -> io::Result<M
             COVERS.into_iter().filter(|path| is("/etc", fs::Metadata::is_dir) && is(path, fs::Metadata::is_file));
         Ok(MountPoints { run, covers: covers.collect() })
     };
-    thread::scope(|scope| scope.spawn(prepare).join()).map_err(|_| io::Error::other("a thread panicked"))?
+    on_own_thread(prepare)
 }

@@ -29,9 +29,6 @@ pub struct SavedProcesses {
     pub cgroups: Vec<SavedCgroup>,
     /// See [`crate::dump::shape`].
     pub shape: String,
-    /// A connection over the link has data to send, so the link must be quiet during a restore. Otherwise it is not,
-    /// since the probe that each restored connection sends is what has it reset.
-    pub is_sending: bool,
 }
 
 impl Saved {

@@ -10,7 +10,6 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Child, Command},
-    thread,
 };
 
 use nix::{
@@ -19,7 +18,7 @@ use nix::{
     sys::stat::{Mode, umask},
     unistd::setsid,
 };
-use sandtree_common::{Error, Result, Step};
+use sandtree_common::{Result, Step, on_own_thread};
 
 use crate::{
     host::Host,
@@ -65,11 +64,7 @@ impl Stage {
             )?;
             bind_read_only(&programs.tools.folder, &path("tools"))
         };
-        let run = || set_up().step("make a mount namespace").and_then(|()| work(Self(())));
-        thread::scope(|scope| {
-            let thread = thread::Builder::new().name("stage".into()).spawn_scoped(scope, run)?;
-            thread.join().unwrap_or_else(|_| Err(Error::internal("the thread that starts a container panicked")))
-        })
+        on_own_thread(|| set_up().step("make a mount namespace").and_then(|()| work(Self(()))))
     }
 
     /// `program` is `crun` or `criu`.

@@ -12,13 +12,14 @@ use std::{
 use nix::sched::CloneFlags;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
-use sandtree_backend::{InstanceId, InstanceRecord, InstanceSpec, Lease, wait_within};
+use sandtree_backend::{InstanceId, InstanceRecord, InstanceSpec, Lease, Size, wait_within};
 use sandtree_common::{Error, Reason, Result, Step};
 use sandtree_net::{Namespace, Veth};
 use sandtree_proto::guest::v1::container::{BOOT, RESUME};
 use tracing::debug_span;
 
 use crate::{
+    cgroups::Cgroups,
     disk,
     host::Host,
     images::Part,
@@ -28,7 +29,7 @@ use crate::{
     oci, proc_files,
     programs::Programs,
     restore,
-    saved::Saved,
+    saved::{Saved, SavedProcesses},
     stage::Stage,
     tmpfs::{self, Scratch},
     user_namespace::{self, Namespaces},
@@ -104,9 +105,84 @@ fn connect(init: &Init, namespace: &Namespace) -> Result<Veth> {
     Ok(Veth::connect(namespace, &File::open(init.path("ns/net")).step("open the container's network")?)?)
 }
 
-enum Starting {
-    Agent(std::process::Child),
-    Processes(crate::criu::Criu),
+/// A container whose disk and files in memory are mounted, and that has no process yet.
+struct Prepared<'a> {
+    spare: &'a Spare,
+    programs: &'a Programs,
+    parts: &'a [Arc<Part>],
+    cgroups: &'a Cgroups,
+}
+
+impl Prepared<'_> {
+    /// Calls `spawn` in a mount namespace that has the container's root, and all that is to be mounted in it.
+    fn on_stage<T: Send>(&self, spawn: impl FnOnce(Stage) -> Result<T> + Send) -> Result<T> {
+        let Owner { host, id, .. } = &self.spare.owner;
+        let _span = debug_span!("stage").entered();
+        Stage::enter(host, self.programs, |stage| {
+            mounts::assemble(&stage, self.parts, &host.disk(*id), &self.spare.ids)?;
+            mounts::bind_sources(&stage, self.cgroups, &host.memory(*id), &self.programs.agent.folder)
+                .step("gather the container's mounts")?;
+            spawn(stage)
+        })
+    }
+
+    /// Has crun start a new guest agent, on the files of `saved` if there is one.
+    fn start_agent(&self, saved: Option<&Saved>, (reader, writer): (&File, File)) -> Result<(Init, Veth)> {
+        let Owner { host, id, lease, .. } = &self.spare.owner;
+        let (root, memory) = (lease.uid, host.memory(*id));
+        let uptime = saved.map_or(Duration::ZERO, |saved| saved.uptime);
+        let namespaces = Namespaces::new(root, uptime).step("make a user namespace")?;
+        let mut crun = self.on_stage(|stage| {
+            let found =
+                mounts::prepare_mount_points(&stage, root, saved.is_none()).step("prepare the root's mount points")?;
+            match saved {
+                None => tmpfs::populate(&memory, found.run.as_deref(), root),
+                Some(_) => tmpfs::ensure_null(&memory, root),
+            }
+            .step("make the container's devices")?;
+            let is_covered = |path: &str| {
+                found.covers.contains(&path) && saved.is_none_or(|saved| saved.covers.iter().any(|it| it == path))
+            };
+            let mut binds = mounts::binds(self.cgroups);
+            binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
+            let mode = if saved.is_none() { BOOT } else { RESUME };
+            let launch = oci::Launch { id: *id, root, mode, binds: &binds, namespaces: &namespaces };
+            oci::spawn(stage, &launch, &Root::open()?, &writer, self.cgroups).step("start crun")
+        })?;
+        drop(writer);
+        let ended = debug_span!("crun").in_scope(|| wait_within(&mut crun, host.time_scale.scale(START_LIMIT)));
+        let init = ended.step("wait for crun")?.success().then(|| Init::find(self.cgroups)).flatten();
+        let init = init.ok_or_else(|| start_failure(reader))?;
+        let veth = debug_span!("connect").in_scope(|| connect(&init, &self.spare.namespace))?;
+        Ok((init, veth))
+    }
+
+    fn restore_processes(&self, saved: (&SavedProcesses, &Scratch), console: File) -> Result<(Init, Veth)> {
+        let Owner { host, lease, .. } = &self.spare.owner;
+        let criu = self.on_stage(|stage| restore::spawn(stage, &Root::open()?, &console, self.cgroups))?;
+        drop(console);
+        let _span = debug_span!("criu_restore").entered();
+        let set_up = |init: &Init| {
+            let veth = connect(init, &self.spare.namespace)?;
+            veth.drop_packets(true).step("stop the container's packets").map(|()| veth)
+        };
+        let (init, veth) = restore::restore(criu, saved, (self.cgroups, lease.uid), host.time_scale, set_up)?;
+        if let Err(error) = init.within(CloneFlags::CLONE_NEWNET, sandtree_guest::abort_stale_connections) {
+            tracing::warn!(%error, "could not end a snapshot's outside connections, which needs CONFIG_INET_DIAG_DESTROY");
+        }
+        veth.drop_packets(false).step("let the container's packets through")?;
+        Ok((init, veth))
+    }
+}
+
+/// Mounts the tmpfs of `/dev`, `/run` and the stand-ins for `/proc` and `/sys`, with the files of a snapshot if given.
+#[tracing::instrument(level = "debug", name = "tmpfs", skip_all)]
+fn make_files_in_memory(owner: &Owner, cgroups: &Cgroups, size: Size, saved: Option<&Scratch>) -> io::Result<()> {
+    let (memory, binds) = (owner.host.memory(owner.id), mounts::binds(cgroups));
+    tmpfs::mount(&memory, size.memory_bytes())?;
+    let mount_points = binds.iter().filter_map(|bind| bind.target.strip_prefix('/').filter(|it| it.starts_with("sys")));
+    proc_files::create(&memory, size, mount_points)?;
+    saved.map_or(Ok(()), |files| tmpfs::restore(&memory, &files.path(), owner.lease.uid))
 }
 
 impl Running {
@@ -117,86 +193,26 @@ impl Running {
         programs: Programs,
         from: Option<(&Saved, &Scratch)>,
     ) -> Result<Self> {
-        let Spare { owner, namespace, ids } = spare;
-        let (host, id, root) = (owner.host.clone(), owner.id, owner.lease.uid);
-        let (cgroups, memory, parts) = (host.cgroups(id), host.memory(id), host.images.open(&spec.image)?);
+        let (host, id, (saved, files)) = (spare.owner.host.clone(), spare.owner.id, from.unzip());
+        let (cgroups, parts) = (host.cgroups(id), host.images.open(&spec.image)?);
         debug_span!("mount_disk").in_scope(|| disk::mount(&host.disk_file(id), &host.disk(id)))?;
-        let mut binds = mounts::binds(&cgroups);
-        let make_files = || {
-            tmpfs::mount(&memory, spec.size.memory_bytes())?;
-            let mount_points =
-                binds.iter().filter_map(|bind| bind.target.strip_prefix('/').filter(|it| it.starts_with("sys")));
-            proc_files::create(&memory, spec.size, mount_points)?;
-            from.map_or(Ok(()), |(_, files)| tmpfs::restore(&memory, &files.path(), root))
-        };
-        debug_span!("tmpfs").in_scope(make_files).step("make the container's files in memory")?;
+        make_files_in_memory(&spare.owner, &cgroups, spec.size, files).step("make the container's files in memory")?;
+        let (reader, writer) = console(spare.owner.lease.uid).step("make the container's console")?;
 
-        let (reader, writer) = console(root).step("make the container's console")?;
-        let processes = from.and_then(|(saved, images)| Some((saved.processes.as_ref()?, images)));
-        let uptime = from.map_or(Duration::ZERO, |(saved, _)| saved.uptime);
-        let namespaces =
-            processes.is_none().then(|| Namespaces::new(root, uptime)).transpose().step("make a user namespace")?;
-        let spawn = |stage: Stage| {
-            mounts::assemble(&stage, &parts, &host.disk(id), &ids)?;
-            mounts::bind_sources(&stage, &cgroups, &memory, &programs.agent.folder)
-                .step("gather the container's mounts")?;
-            let Some(namespaces) = &namespaces else {
-                return restore::spawn(stage, &Root::open()?, &writer, &cgroups).map(Starting::Processes);
-            };
-            let found =
-                mounts::prepare_mount_points(&stage, root, from.is_none()).step("prepare the root's mount points")?;
-            match from {
-                None => tmpfs::populate(&memory, found.run.as_deref(), root),
-                Some(_) => tmpfs::ensure_null(&memory, root),
-            }
-            .step("make the container's devices")?;
-            let is_covered = |path: &str| {
-                found.covers.contains(&path) && from.is_none_or(|(saved, _)| saved.covers.iter().any(|it| it == path))
-            };
-            binds.retain(|bind| bind.source.exists() && (!COVERS.contains(&&*bind.target) || is_covered(&bind.target)));
-            let launch =
-                oci::Launch { id, root, mode: if from.is_none() { BOOT } else { RESUME }, binds: &binds, namespaces };
-            let crun = oci::spawn(stage, &launch, &Root::open()?, &writer, &cgroups);
-            crun.map(Starting::Agent).step("start crun")
+        let prepared = Prepared { spare: &spare, programs: &programs, parts: &parts, cgroups: &cgroups };
+        let processes = saved.and_then(|saved| saved.processes.as_ref());
+        let (init, veth) = match processes.zip(files) {
+            Some(processes) => prepared.restore_processes(processes, writer)?,
+            None => prepared.start_agent(saved, (&reader, writer))?,
         };
-        let starting = debug_span!("stage").in_scope(|| Stage::enter(&host, &programs, spawn))?;
-        drop(writer);
-        let (init, veth) = match (starting, processes) {
-            (Starting::Processes(criu), Some(saved)) => debug_span!("criu_restore").in_scope(|| {
-                let set_up = |init: &Init| {
-                    let veth = connect(init, &namespace)?;
-                    veth.drop_packets(true, saved.0.is_sending).step("stop the container's packets").map(|()| veth)
-                };
-                let (init, veth) = restore::restore(criu, saved, (&cgroups, root), host.time_scale, set_up)?;
-                veth.drop_packets(false, saved.0.is_sending)
-                    .step("let the container's packets through")
-                    .map(|()| (init, veth))
-            })?,
-            (Starting::Agent(mut crun), _) => {
-                let ended = debug_span!("crun").in_scope(|| wait_within(&mut crun, host.time_scale.scale(START_LIMIT)));
-                let init = ended.step("wait for crun")?.success().then(|| Init::find(&cgroups)).flatten();
-                let init = init.ok_or_else(|| start_failure(&reader))?;
-                let veth = debug_span!("connect").in_scope(|| connect(&init, &namespace))?;
-                (init, veth)
-            }
-            (Starting::Processes(_), None) => return Err(Error::internal("there are no processes to restore")),
-        };
-        if let Some((saved, _)) = from {
+        if let Some(saved) = saved {
             last_pid::set(&init, saved.last_pid).step("restore the container's last process id")?;
         }
-        let restorable = Mutex::new(processes.map(|(saved, _)| saved.shape.clone()).unwrap_or_default());
-        let running = Self {
-            host,
-            id,
-            init: init.into(),
-            namespace,
-            veth,
-            programs,
-            console: Some(reader),
-            restorable,
-            _parts: parts,
-            owner,
-        };
+
+        let Spare { owner, namespace, .. } = spare;
+        let restorable = Mutex::new(processes.map(|saved| saved.shape.clone()).unwrap_or_default());
+        let (init, console) = (init.into(), Some(reader));
+        let running = Self { host, id, init, namespace, veth, programs, console, restorable, _parts: parts, owner };
         let running = debug_span!("limit").in_scope(|| running.take_charge(spec))?;
         // Where there is more than a new limit allows, the kernel kills a process.
         if processes.is_some() && cgroups.has_run_out_of_memory() {

@@ -43,6 +43,8 @@ use std::{convert::Infallible, io, path::PathBuf, process::ExitCode, rc::Rc, tim
 
 use sandtree_proto::guest::v1::container;
 
+// A container may not change its own network, so its host calls this.
+pub use crate::network::abort_stale_connections;
 use crate::{agent::GuestAgent, failure::log, link::Transport, system::GuestSystem};
 
 /// A VM's `/init`, or a container's first process. It returns only if it can't serve.

@@ -74,7 +74,9 @@ impl GuestSystem {
         if !identity.host_name.is_empty() {
             nix::unistd::sethostname(&identity.host_name).map_err(|errno| failed("set the host name", errno.into()))?;
         }
-        if let Err(error) = network::abort_stale_connections() {
+        if network::has_sent()
+            && let Err(error) = network::abort_stale_connections()
+        {
             log(format_args!("abort the snapshot's outside connections: {error}"));
         }
         self.workload.limit_processes(identity.max_processes).map_err(|error| failed("limit the processes", error))

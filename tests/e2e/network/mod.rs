@@ -131,6 +131,24 @@ mod full {
     use super::*;
 
     #[tokio::test]
+    async fn a_restore_ends_every_outside_connection_though_one_has_data_to_send() {
+        let _internet = Internet::start().await;
+        let sandbox = sandbox_with(Network::allow(["*.wild.test"])).await;
+        hold(&sandbox, "idle").await;
+        // That server never reads.
+        sandbox.background("cat /dev/zero > /dev/tcp/full.wild.test/7001; echo ended > full").await;
+        sandbox.sh("until ss -Htoe dport = 7001 | grep -q persist; do sleep 0.1; done").await;
+        let snapshot = sandbox.snap().await;
+        sandbox.sh("echo unharmed > idle.in").await;
+        hears(&sandbox, "idle", "unharmed").await;
+
+        sandbox.rollback(&snapshot).await.unwrap();
+        hears(&sandbox, "idle", "ended").await;
+        hears(&sandbox, "full", "ended").await;
+        assert_eq!(reached(&sandbox, "a.wild.test/7000").await, "a.wild.test/7000");
+    }
+
+    #[tokio::test]
     async fn a_rollback_keeps_the_policy_and_the_network_and_lists_what_it_cannot_undo() {
         let _internet = Internet::start().await;
         let sandbox = sandbox_with(Network::allow(["*.wild.test", "www.test"])).await;

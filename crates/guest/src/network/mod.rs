@@ -104,6 +104,11 @@ fn write_resolv_conf(path: &Path) -> io::Result<()> {
     fs::write(path, text)
 }
 
+/// Whether a VM's network card has ever sent a packet.
+pub fn has_sent() -> bool {
+    fs::read("/sys/class/net/eth0/statistics/tx_packets").is_ok_and(|count| count != b"0\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,8 +1,8 @@
-//! Ends the outside connections that a snapshot held. Their other ends belonged to another VM, and a program that
+//! Ends the outside connections that a snapshot held. Their other ends belonged to another instance, and a program that
 //! only waits to read would never learn it.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Read, Write},
     ops::Range,
 };
@@ -23,10 +23,8 @@ const STATES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8;
 const ID: Range<usize> = 4..52;
 const GUEST_ADDRESS: [u8; 4] = super::ADDRESS.octets();
 
+/// Aborts the TCP connections to the outside in this thread's network namespace.
 pub fn abort_stale_connections() -> io::Result<()> {
-    if !fs::read("/sys/class/net/eth0/statistics/tx_packets").is_ok_and(|count| count != b"0\n") {
-        return Ok(());
-    }
     let netlink = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)?;
     let netlink = File::from(netlink);
     // An IPv6 socket can hold an IPv4 connection.

@@ -100,22 +100,20 @@ impl Veth {
         self.guests.request(&[message(RTM_NEWLINK, 0, &link(GUEST_INDEX, false), &[])])
     }
 
-    /// Has the container's loopback, and its link if `link_too`, drop what they are to send, or stop that. While CRIU
-    /// restores sockets, one that sends its queue would be reset if its peer is not there.
-    pub fn drop_packets(&self, dropping: bool, link_too: bool) -> io::Result<()> {
+    /// Has the container's cards, loopback too, drop what they are to send, or stop that. While CRIU restores sockets, one
+    /// that sends its queue would be reset if its peer is not there, and the restore would fail.
+    pub fn drop_packets(&self, dropping: bool) -> io::Result<()> {
         let no_room = [text(libc::TCA_KIND, "pfifo"), attribute(libc::TCA_OPTIONS, &0_u32.to_ne_bytes())];
         let change = |index| match dropping {
             true => message(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_REPLACE, &root_queue(index), &no_room),
             false => message(libc::RTM_DELQDISC, 0, &root_queue(index), &[]),
         };
-        let cards = [LOOPBACK_INDEX].into_iter().chain(link_too.then_some(GUEST_INDEX));
-        self.guests.request(&cards.map(change).collect::<Vec<_>>())
+        self.guests.request(&[LOOPBACK_INDEX, GUEST_INDEX].map(change))
     }
 
     /// Limits each direction with a token bucket, which holds a second's worth. 0 changes nothing.
     pub fn limit(&self, bytes_per_second: u64) -> io::Result<()> {
         // The numbers are those of linux/pkt_sched.h.
-
         const ETHERNET: u8 = 1;
         let (parameters, rate64, burst) = (1, 4, 6);
         let rate = u32::try_from(bytes_per_second).unwrap_or(u32::MAX);
@@ -134,13 +132,11 @@ impl Veth {
         Ok(())
     }
 
-    /// For each TCP socket with the link's address in the namespace of this process, whether it has data to send.
-    pub fn sockets_sending(pid: i32) -> Vec<bool> {
+    /// Whether a TCP socket in the namespace of this process has the link's address.
+    pub fn is_in_use(pid: i32) -> bool {
         let address = format!("{:08X}:", u32::from_ne_bytes(GUEST.octets()));
-        let tables = ["tcp", "tcp6"].map(|it| fs::read_to_string(format!("/proc/{pid}/net/{it}")).unwrap_or_default());
-        let sockets = tables.iter().flat_map(|table| table.lines()).filter(|line| line.contains(&address));
-        sockets
-            .map(|line| line.split_whitespace().nth(4).is_some_and(|queues| !queues.starts_with("00000000:")))
-            .collect()
+        let has_it =
+            |table| fs::read_to_string(format!("/proc/{pid}/net/{table}")).is_ok_and(|it| it.contains(&address));
+        ["tcp", "tcp6"].into_iter().any(has_it)
     }
 }
