@@ -121,7 +121,7 @@ test-install: setup-dev
 	@$(PHASE) "cargo install of a path" tests/install.sh path
 	@$(PHASE) "cargo install of a git URL" tests/install.sh git
 
-# SYSTEMS picks from debian-12, debian-13, ubuntu-22.04 and ubuntu-24.04.
+# SYSTEMS picks from those of tests/server/systems.py.
 test-server: dist
 	scripts/setup.sh --server
 	@qemu=$$(scripts/qemu.sh) && $(PHASE) servers $(SUDO) env PATH="$$qemu:/usr/sbin:$$PATH" \

@@ -1,8 +1,9 @@
-"""Makes packages to upgrade from: a release's own, with a lower version, and a marked kernel and python image."""
+"""Makes packages to upgrade from: a release's own, with a lower version, and a marked kernel, CRIU and python image."""
 
 import hashlib
 import re
 import shutil
+import tarfile
 from pathlib import Path
 
 from systems import run
@@ -10,6 +11,8 @@ from systems import run
 # In the output of `uname -v`, in place of "Debian".
 KERNEL_MARK = "Former"
 IMAGE_MARK = "/etc/former"
+# A file beside crun and CRIU.
+TOOLS_MARK = "former"
 
 
 def mark_bundle(bundle: Path, work: Path) -> None:
@@ -17,6 +20,10 @@ def mark_bundle(bundle: Path, work: Path) -> None:
     marked, count = re.subn(rb"(?<=PREEMPT_DYNAMIC )Debian", KERNEL_MARK.encode(), kernel.read_bytes())
     assert count > 0
     kernel.write_bytes(marked)
+
+    [tools] = bundle.glob("container-*/container-tools.tar")
+    with tarfile.open(tools, "a") as archive:
+        archive.addfile(tarfile.TarInfo(TOOLS_MARK))
 
     [image] = bundle.glob("image-files-*/image.squashfs")
     run("unsquashfs", "-quiet", "-dest", work / "files", image)

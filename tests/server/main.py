@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import earlier
+from engines import WithContainers, WithFirecracker
 from server import Server
-from steps import Operator
 from systems import SYSTEMS, root_folder, run, run_in_namespaces
 
 # With no bundle, the system's own mmdebstrap, apt and sqfstar have to fetch the kernel and build an image.
@@ -30,6 +31,8 @@ SANDTREE_FIRECRACKER_DIR=$(echo /tmp/usr/lib/sandtree/bundle/firecracker-*) sand
 test -s /tmp/own/kernel-*/vmlinux
 test -s /tmp/own/image-base-*/image.squashfs
 """
+# Two systems can share a root folder.
+MAKING_A_SYSTEM = threading.Lock()
 
 
 @contextmanager
@@ -43,18 +46,19 @@ def rehearse(name: str, downloads: Path, work: Path) -> None:
     system = SYSTEMS[name]
     [package] = downloads.glob("new/sandtree_*.deb")
     depends = re.findall(r"(?:^|, )([\w.+-]+)", run("dpkg-deb", "--field", package, "Depends"))
-    with timed(name, "make the system"):
+    with MAKING_A_SYSTEM, timed(name, "make the system"):
         root = root_folder(system, [*depends, "python3-venv", "zstd"])
-    with closing(Server(root, downloads, work)) as server:
-        for step in Operator(server, system).steps():
+    with closing(Server(root, downloads, work, system.has_kvm)) as server:
+        for step in (WithFirecracker if system.has_kvm else WithContainers)(server, system).steps():
             try:
                 with timed(name, step.__name__.replace("_", " ")):
                     step()
             except Exception:
                 print(server.attempt("sudo journalctl -u sandtree -n 60 --no-pager", timeout=120)[1])
                 raise
-    with timed(name, "fetch the kernel and build an image as root"):
-        run_in_namespaces(root, work, downloads, BUILD_AS_ROOT)
+    if system.has_kvm:
+        with timed(name, "fetch the kernel and build an image as root"):
+            run_in_namespaces(root, work, downloads, BUILD_AS_ROOT)
 
 
 def passes(name: str, downloads: Path, work: Path) -> bool:

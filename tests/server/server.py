@@ -1,9 +1,10 @@
-"""A system booted under QEMU, with AMD-V emulated and no route out."""
+"""A system booted under QEMU, with no route out. For KVM, AMD-V is emulated."""
 
 import shlex
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from systems import run
@@ -17,8 +18,9 @@ KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet mitigations=off init_on_a
 class Server:
     """`downloads` is its /mnt. Commands run over SSH as alice, who may use sudo."""
 
-    def __init__(self, root: Path, downloads: Path, work: Path):
+    def __init__(self, root: Path, downloads: Path, work: Path, has_kvm: bool):
         self.work = work
+        cpu = CPU if has_kvm else f"{CPU},svm=off"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", work / "key")
         for folder, disk in ((root, "root.img"), (downloads, "downloads.img")):
             run("mkfs.ext4", "-q", "-E", "lazy_journal_init=1", "-N", "400000", "-d", folder, work / disk, "48G")
@@ -29,7 +31,7 @@ class Server:
         [kernel], [initramfs] = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
         self.qemu = subprocess.Popen(
             [
-                *["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-smp", "1", "-cpu", CPU, "-m", "6144"],
+                *["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-smp", "1", "-cpu", cpu, "-m", "6144"],
                 *["-nodefaults", "-no-user-config", "-display", "none", "-serial", "file:console.log"],
                 *["-kernel", kernel, "-initrd", initramfs, "-append", KERNEL_OPTIONS],
                 *["-drive", "file=root.img,format=raw,if=virtio,cache=unsafe"],
@@ -64,12 +66,15 @@ class Server:
         assert code == 1, f"exit code {code}, not 1, from:\n{script}\n{output}"
         return output
 
-    def wait_for(self, script: str) -> None:
+    def wait_until(self, is_true: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + DEADLINE_SECONDS
-        while (result := self.attempt(script))[0] != 0:
+        while not is_true():
             assert self.qemu.poll() is None, "QEMU has ended"
-            assert time.monotonic() < deadline, f"still false: {script}\n{result[1]}"
+            assert time.monotonic() < deadline, f"still false: {what}"
             time.sleep(5)
+
+    def wait_for(self, script: str) -> None:
+        self.wait_until(lambda: self.attempt(script)[0] == 0, script)
 
     def wait_until_booted(self, earlier_boot: str = "none") -> None:
         self.wait_for(f"! grep -q {earlier_boot} /proc/sys/kernel/random/boot_id")

@@ -1,10 +1,11 @@
 """What an operator does with a server, in order. Each `follow` runs a section of docs/install.md as it is written."""
 
+import abc
 import json
 import re
 import shlex
 
-from earlier import IMAGE_MARK, KERNEL_MARK
+from earlier import IMAGE_MARK
 from server import Server
 from systems import REPOSITORY, System
 
@@ -28,9 +29,21 @@ def commands_under(heading: str) -> str:
     return commands
 
 
-class Operator:
+class Operator(abc.ABC):
+    """The steps of both engines. `engines.py` has what differs."""
+
+    engine: str
+
     def __init__(self, server: Server, system: System):
         self.server, self.sh, self.system = server, server.sh, system
+
+    @abc.abstractmethod
+    def instances(self) -> set[str]:
+        """For each running sandbox, the id of one process that lasts as long as it does."""
+
+    @abc.abstractmethod
+    def check_runtime(self, box: str, is_earlier: bool) -> None:
+        """Fails unless the sandbox runs on that release's kernel, or on its crun and CRIU."""
 
     def steps(self):
         return [
@@ -41,9 +54,9 @@ class Operator:
             self.use_the_sdk,
             self.start_work,
             self.use_mcp_and_the_gateway,
-            self.keep_each_vm_in_its_own_cgroup,
+            self.keep_each_sandbox_in_its_own_cgroup,
             self.upgrade_while_sandboxes_run,
-            self.give_new_sandboxes_the_new_kernel_and_image,
+            self.give_new_sandboxes_the_new_image,
             self.reboot_and_find_everything,
             self.pause_at_a_stop_and_start_through_the_unit,
             self.name_each_fault_before_up_meets_it,
@@ -63,19 +76,17 @@ class Operator:
     def listed(self, what: str, key: str) -> dict[str, object]:
         return {each["id"]: each[key] for each in json.loads(self.sh(f"sandtree {what} --json"))}
 
-    def firecrackers(self) -> set[str]:
-        """The processes that hold a VM. Spare jails hold none."""
-        return set(self.sh("sudo find /proc/[0-9]*/fd -lname '*kvm-vm' 2>/dev/null | cut -d/ -f3 || true").split())
-
     def boot_a_stock_system(self):
         self.server.wait_until_booted()
-        assert self.sh("findmnt -no FSTYPE /; ls /dev/kvm; command -v sandtree mmdebstrap || true") == "ext4\n/dev/kvm"
+        assert self.sh("findmnt -no FSTYPE /; command -v sandtree mmdebstrap criu crun || true") == "ext4"
+        assert (self.server.attempt("test -e /dev/kvm")[0] == 0) == self.system.has_kvm
         # As another program that uses Firecracker leaves it. By default the jailer moves VMs there.
         self.sh("sudo mkdir /sys/fs/cgroup/firecracker")
 
     def install_the_package(self):
         report = self.follow("Install the package", "earlier")
-        assert re.search(r"ok +engine +native", report) and re.search(r"ok +memory verification", report), report
+        assert re.search(rf"(ok|warning) +engine +{self.engine}", report), report
+        assert re.search(r"ok +memory verification", report), report
         assert self.sh("systemctl is-active sandtree; systemctl is-enabled sandtree") == "active\nenabled"
         assert self.server.attempt("sudo test -e /var/cache/sandtree")[0] == 1, "something was downloaded or built"
         offered = "source /usr/share/bash-completion/completions/sandtree; COMP_WORDS=(sandtree roll); COMP_CWORD=1"
@@ -109,7 +120,8 @@ class Operator:
         self.run_in(self.box, "echo second >note")
         self.child = self.sh(f"sandtree fork {self.box}")
         self.python_box = self.sh("sandtree create python")
-        assert KERNEL_MARK in self.run_in(self.python_box, f"test -e {IMAGE_MARK} && uname -v")
+        self.run_in(self.python_box, f"test -e {IMAGE_MARK}")
+        self.check_runtime(self.python_box, is_earlier=True)
 
     def use_mcp_and_the_gateway(self):
         lines = "\n".join(json.dumps({"jsonrpc": "2.0", **message}) for message in MCP_SESSION)
@@ -121,30 +133,32 @@ class Operator:
         ask = 'curl -sf -H "X-API-Key: $E2B_API_KEY" "$E2B_API_URL/templates/aliases/base"'
         assert "base" in self.sh(f'eval "$(sandtree env e2b)"; {ask}')
 
-    def keep_each_vm_in_its_own_cgroup(self):
-        self.server.wait_for("[ $(sudo find /proc/[0-9]*/fd -lname '*kvm-vm' 2>/dev/null | wc -l) = 3 ]")
-        groups = {self.sh(f"cut -d: -f3 /proc/{pid}/cgroup") for pid in self.firecrackers()}
-        assert len(groups) == 3 and all(re.fullmatch(r"/sandtree-[\w-]+/vm-\w+", group) for group in groups), groups
+    def keep_each_sandbox_in_its_own_cgroup(self):
+        self.server.wait_until(lambda: len(self.instances()) == 3, "three sandboxes run")
+        groups = {self.sh(f"cut -d: -f3 /proc/{pid}/cgroup").removesuffix("/agent") for pid in self.instances()}
+        assert len(groups) == 3 and all(re.fullmatch(r"/sandtree-[\w-]+/[\w-]+", group) for group in groups), groups
         assert all(self.sh(f"cat /sys/fs/cgroup{group}/memory.max").isdigit() for group in groups)
 
     def upgrade_while_sandboxes_run(self):
-        daemon, vms = self.sh("systemctl show -P MainPID sandtree"), self.firecrackers()
+        daemon, instances = self.sh("systemctl show -P MainPID sandtree"), self.instances()
         self.sh("echo '# mine' | sudo tee -a /etc/sandtree/config.toml")
         self.follow("Upgrade the package")
         assert "earlier" not in self.sh("dpkg-query --show sandtree sandtree-bundle")
         assert self.sh("systemctl show -P MainPID sandtree") not in (daemon, "0")
-        assert vms <= self.firecrackers()
+        assert instances <= self.instances()
         assert self.count(self.box) == f"{self.pid} 2"
         assert self.sh("sudo tail -n 1 /var/lib/sandtree/config.toml") == "# mine"
 
-    def give_new_sandboxes_the_new_kernel_and_image(self):
+    def give_new_sandboxes_the_new_image(self):
         digest = self.sh("cat /usr/lib/sandtree/bundle/image-files-*/sha256")
         self.server.wait_for(f"sandtree templates ls --json | grep {digest}")
         for template in ("base", "python"):
             box = self.sh(f"sandtree create {template}")
-            assert "Debian" in self.run_in(box, f"test ! -e {IMAGE_MARK} && uname -v")
+            self.run_in(box, f"test ! -e {IMAGE_MARK}")
+            self.check_runtime(box, is_earlier=False)
             self.sh(f"sandtree rm {box}")
-        assert KERNEL_MARK in self.run_in(self.python_box, f"test -e {IMAGE_MARK} && uname -v")
+        self.run_in(self.python_box, f"test -e {IMAGE_MARK}")
+        self.check_runtime(self.python_box, is_earlier=True)
 
     def reboot_and_find_everything(self):
         self.sh(f"sandtree snapshot {self.child}")
@@ -161,12 +175,12 @@ class Operator:
         self.run_in(self.python_box, f"test -e {IMAGE_MARK}")
         self.sh(f"sandtree rollback {self.box} first")
         assert (self.count(self.box), self.run_in(self.box, "cat note")) == (f"{self.pid} 2", "first")
-        assert KERNEL_MARK in self.run_in(self.box, "uname -v")
+        self.check_runtime(self.box, is_earlier=True)
         self.sh("sudo sandtree fsck")
 
     def pause_at_a_stop_and_start_through_the_unit(self):
         self.sh("sudo systemctl stop sandtree")
-        assert self.firecrackers() == set()
+        assert self.instances() == set()
         self.sh("sudo sandtree up; systemctl is-active sandtree")
         assert self.count(self.box) == f"{self.pid} 3"
 
@@ -195,6 +209,6 @@ class Operator:
 
     def start_from_the_tarball_with_sudo(self):
         output = self.follow("From the tarball")
-        assert "on the native engine" in output and "Added alice to the group" in output, output
+        assert f"on the {self.engine} engine" in output and "Added alice to the group" in output, output
         assert self.run_in(self.sh("sandtree create"), "echo $((6 * 7))") == "42"
         assert "1 sandbox was paused" in self.sh("sudo sandtree down")

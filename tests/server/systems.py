@@ -19,13 +19,16 @@ class System:
     kernel: str
     python: str
     is_ubuntu: bool = False
+    has_kvm: bool = True
 
 
 SYSTEMS = {
     "debian-12": System("bookworm", "linux-image-amd64", "3.11"),
     "debian-13": System("trixie", "linux-image-amd64", "3.13"),
+    "debian-13-no-kvm": System("trixie", "linux-image-amd64", "3.13", has_kvm=False),
     "ubuntu-22.04": System("jammy", "linux-image-virtual-hwe-22.04", "3.10", is_ubuntu=True),
     "ubuntu-24.04": System("noble", "linux-image-virtual", "3.12", is_ubuntu=True),
+    "ubuntu-24.04-no-kvm": System("noble", "linux-image-virtual", "3.12", is_ubuntu=True, has_kvm=False),
 }
 
 # What an installer or cloud-init would do. The packages that the install page needs are only downloaded.
