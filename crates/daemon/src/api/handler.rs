@@ -1,6 +1,9 @@
 //! Makes a gRPC method out of an async function from a request, or a stream of them, to a response or a stream.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    task::Poll,
+};
 
 use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
 use prost::Message;
@@ -113,8 +116,14 @@ where
             let status = move |error| failure.get().cloned().unwrap_or_else(|| to_status(error));
             async move {
                 let input = I::read(requests).await.map_err(&status)?;
+                let audit = call.context.audit.clone();
                 let output = handle(call, input).await.map_err(&status)?;
-                Ok(tonic::Response::new(output.into_replies().0.map_err(status).boxed()))
+                // tonic asks for the next response before it sends one, and for none after an error.
+                let end = futures::stream::poll_fn(move |_| {
+                    audit.answered();
+                    Poll::Ready(None)
+                });
+                Ok(tonic::Response::new(output.into_replies().0.chain(end).map_err(status).boxed()))
             }
             .boxed()
         });

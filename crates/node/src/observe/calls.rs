@@ -1,6 +1,6 @@
 //! The audit log's record of each call, however it ends.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::{collections::HashMap, fmt, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ struct Details {
     entry: Mutex<(&'static str, AuditEntry)>,
     sent: AtomicU64,
     received: AtomicU64,
+    is_answered: AtomicBool,
 }
 
 /// What is known of a call so far, for its entry.
@@ -45,6 +46,11 @@ impl CallAudit {
 
     pub fn detail(&self, detail: impl AsRef<str>) {
         self.0.entry.lock().1.detail = redact::detail(detail.as_ref());
+    }
+
+    /// The last response has been given. A client may now hang up without reading the status, and has abandoned nothing.
+    pub fn answered(&self) {
+        self.0.is_answered.store(true, Ordering::Relaxed);
     }
 
     pub fn count_bytes(&self, sent: usize, received: usize) {
@@ -80,6 +86,10 @@ impl Observer {
 
     fn record_call(&self, number: u64, code: &'static str, outcome: AuditOutcome, result: &str) {
         let Some((CallAudit(details), kind, started)) = self.calls.lock().by_number.remove(&number) else { return };
+        let (code, outcome, result) = match outcome {
+            AuditOutcome::Abandoned if details.is_answered.load(Ordering::Relaxed) => ("OK", AuditOutcome::Ok, "OK"),
+            _ => (code, outcome, result),
+        };
         let ((action, entry), took) = (std::mem::take(&mut *details.entry.lock()), started.elapsed());
         self.metrics.count_call(action, code, took);
         let Some(kind) = kind else { return };

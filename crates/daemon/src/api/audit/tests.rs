@@ -115,3 +115,18 @@ fn a_name_stands_for_one_method_and_each_transfer_is_a_method() {
     assert_eq!(public.iter().collect::<HashSet<_>>().len(), public.len());
     assert_eq!(public.into_iter().filter(|action| moves_file_contents(action)).count(), 8);
 }
+
+#[tokio::test]
+async fn a_client_that_hangs_up_after_the_last_response_has_abandoned_nothing() {
+    let (observer, _folder) = open();
+    let handler = async |request: Request<Body>| {
+        let audit = request.extensions().get::<CallAudit>().unwrap();
+        audit.caller("acme", "ann");
+        audit.sandbox("sb-1");
+        audit.answered();
+        streamed(None)
+    };
+    let request = Request::post(READ).header("content-type", "application/grpc").body(Body::empty()).unwrap();
+    record(&observer, request, handler).await.into_body().frame().await.unwrap().unwrap();
+    assert_eq!(last(&observer).await, "Transfer ReadFile Ok OK 0/5");
+}
