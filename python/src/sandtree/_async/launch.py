@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import TypeVar
 
 from sandtree import _proto as pb
@@ -78,13 +79,15 @@ class Run:
 
     async def complete(self, command: str | Sequence[str]) -> RunResult:
         async with self._calls:
-            handle, messages = await with_argv(command, self._request, self._start)
+            handle = None
             try:
+                handle, messages = await with_argv(command, self._request, lambda: self._connection.repeat(self._open))
                 if self._request.spec.open_stdin:
-                    await self._calls.enter_async_context(runtime.beside(lambda: self._feed(handle)))
+                    await self._calls.enter_async_context(runtime.beside(partial(self._feed, handle)))
                 result = await handle._collect(messages, self._on_output)
             except BaseException as error:
-                if not isinstance(error, UnreachableError | EpochEndedError):
+                never_started = handle is None and isinstance(error, Exception)
+                if not (never_started or isinstance(error, UnreachableError | EpochEndedError)):
                     await self._abandon(handle)
                 raise
         if self._input_failure is not None:
@@ -97,15 +100,6 @@ class Run:
             late.result = result
             raise late
         return result
-
-    async def _start(self) -> tuple[AsyncCommand, AsyncIterator[pb.RunCommandResponse]]:
-        try:
-            return await self._connection.repeat(self._open)
-        except Exception:
-            raise
-        except BaseException:
-            await self._abandon(None)
-            raise
 
     async def _open(self) -> tuple[AsyncCommand, AsyncIterator[pb.RunCommandResponse]]:
         given = self._request

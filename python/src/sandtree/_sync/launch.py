@@ -4,6 +4,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TypeVar
 
 from sandtree import _proto as pb
@@ -77,13 +78,15 @@ class Run:
 
     def complete(self, command: str | Sequence[str]) -> RunResult:
         with self._calls:
-            handle, messages = with_argv(command, self._request, self._start)
+            handle = None
             try:
+                handle, messages = with_argv(command, self._request, lambda: self._connection.repeat(self._open))
                 if self._request.spec.open_stdin:
-                    self._calls.enter_context(runtime.beside(lambda: self._feed(handle)))
+                    self._calls.enter_context(runtime.beside(partial(self._feed, handle)))
                 result = handle._collect(messages, self._on_output)
             except BaseException as error:
-                if not isinstance(error, UnreachableError | EpochEndedError):
+                never_started = handle is None and isinstance(error, Exception)
+                if not (never_started or isinstance(error, UnreachableError | EpochEndedError)):
                     self._abandon(handle)
                 raise
         if self._input_failure is not None:
@@ -96,15 +99,6 @@ class Run:
             late.result = result
             raise late
         return result
-
-    def _start(self) -> tuple[Command, Iterator[pb.RunCommandResponse]]:
-        try:
-            return self._connection.repeat(self._open)
-        except Exception:
-            raise
-        except BaseException:
-            self._abandon(None)
-            raise
 
     def _open(self) -> tuple[Command, Iterator[pb.RunCommandResponse]]:
         given = self._request
