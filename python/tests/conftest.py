@@ -84,7 +84,7 @@ def labels(client: Client, unique: str) -> Iterator[dict[str, str]]:
     labels = {"test": unique}
     yield labels
     for sandbox in client.sandboxes(labels=labels):
-        client.sandbox(sandbox.id).destroy()
+        client.sandbox(sandbox.id).destroy(missing_ok=True)
     for snapshot in client.snapshots(labels=labels):
         client.delete_snapshot(snapshot, missing_ok=True)
 

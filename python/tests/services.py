@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 from support import eventually
 
 PROGRAM = os.environ.get("SANDTREE_BIN", "sandtree")
@@ -60,6 +61,8 @@ class Service:
         self.processes = [self.spawn(role) for role in ["front", *(["agent-worker"] if self.name == "agent" else [])]]
         eventually(lambda: published.exists() or self.processes[0].poll() is not None)
         self.url = published.read_text()
+        if self.name == "agent":
+            eventually(lambda: httpx.get(f"{self.url}/jobs", timeout=600).status_code != 503)
 
     def spawn(self, role: str) -> "subprocess.Popen[bytes]":
         env = {**os.environ, "SANDTREE_HOME": str(self.home)}

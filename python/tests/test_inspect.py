@@ -170,29 +170,36 @@ def test_a_task_that_names_no_size_gets_2_gib(unique):
     assert outputs(unique, "sandtree", "true")[0][2] == 2048
 
 
-AWAIT_CRASH = "touch go; until [ -s pid ] && ! [ -e /proc/$(cat pid) ]; do sleep 1; done"
+@solver
+def let_the_service_crash():
+    async def solve(state, generate):
+        box = sandbox().as_type(SandtreeEnvironment).sandbox
+        [service] = await box.commands(running_only=True)
+        await box.run(["touch", "/tmp/go"])
+        await (await box.command(service.ref.command_id)).wait()
+        return await run("true")(state, generate)
+
+    return solve
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("command", "script", "cause"),
+    ("command", "solve", "cause"),
     [
-        pytest.param("sleep 9999", "tail /dev/zero; true", "ran out of its 128 MiB", marks=pytest.mark.vm),
+        pytest.param("sleep 9999", run("tail /dev/zero; true"), "ran out of its 128 MiB", marks=pytest.mark.vm),
         (
-            "sh -c 'echo $$$$ >pid; until [ -e go ]; do sleep 1; done; echo why; exit 3'",
-            AWAIT_CRASH,
+            "sh -c 'until [ -e go ]; do sleep 0.1; done; echo why; exit 3'",
+            let_the_service_crash(),
             "exit code 3, after 'why'",
         ),
-        ("/nowhere", "true", "did not start"),
+        ("/nowhere", run("true"), "did not start"),
     ],
 )
-def test_a_fault_of_the_sandbox_is_an_error_of_the_sample_and_no_score(
-    client, tmp_path, unique, command, script, cause
-):
+def test_a_fault_of_the_sandbox_is_an_error_of_the_sample_and_no_score(client, tmp_path, unique, command, solve, cause):
     service = f"image: '{oci_layout(tmp_path / 'layout')}', working_dir: /tmp, mem_limit: 128m, network_mode: none"
     write(tmp_path, {"compose.yaml": f'services: {{a: {{{service}, command: "{command}"}}}}'})
     task = inspect_ai.Task(
-        [Sample("Go.", target="a")], solver=run(script), scorer=includes(), sandbox="sandtree", name=unique
+        [Sample("Go.", target="a")], solver=solve, scorer=includes(), sandbox="sandtree", name=unique
     )
     [log] = inspect_ai.eval(task, model=None, display="none", fail_on_error=False)
     assert cause in log.samples[0].error.traceback and not log.samples[0].scores

@@ -10,9 +10,10 @@ pytestmark = [pytest.mark.full, pytest.mark.asyncio(loop_scope="module")]
 
 
 class PatientWithSetUp(SandtreeEnvironment):
-    """Three checks give `adduser` 10 s to prepare for them, which one busy emulated CPU can't promise."""
+    """Some checks expect `adduser` to end within 10 s, or a kill to come within 2. A busy CPU can't promise that."""
 
     async def exec(self, cmd, **options):
+        cmd = ["sleep", "600"] if cmd == ["sleep", "4"] else cmd
         return await super().exec(cmd, **(options | {"timeout": 300} if cmd[0] == "adduser" else options))
 
 

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 from images import busybox, oci_layout, registry, write
-from support import END, entry
+from support import END, entry, eventually
 
 from sandtree import AsyncClient, BuildFailedError, Defaults, InvalidArgumentError, Size
 
@@ -97,7 +97,7 @@ def test_a_start_command_is_running_in_each_sandbox_and_after_an_import(client, 
     client.delete_template(name)
     assert client.import_template(name, tmp_path / "export").defaults == template.defaults
     with client.create(name) as box:
-        assert box.run("cat /proc/$(cat ready)/cmdline").stdout.split("\0")[:2] == ["sleep", "9999"]
+        eventually(lambda: box.run("cat /proc/$(cat ready)/cmdline").stdout.split("\0")[:2] == ["sleep", "9999"])
 
 
 @pytest.mark.full

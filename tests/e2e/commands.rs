@@ -27,6 +27,22 @@ pub async fn until_printed(command: &Command, bytes: u64) {
     eventually(bytes, async || command.info().await.unwrap().stdout_bytes).await;
 }
 
+/// Has `cat` print `old`, and then a space. The guest forgets output when the daemon asks for more, so a snapshot that is
+/// taken now has none of `old`, and may have the space.
+async fn print_before_snapshot(cat: &Command, old: &str) {
+    cat.write_input(old.to_owned()).await.unwrap();
+    until_printed(cat, old.len() as u64).await;
+    cat.write_input(" ").await.unwrap();
+    until_printed(cat, old.len() as u64 + 1).await;
+}
+
+/// What a restored copy of such a command prints must be `new`, after a gap for `old`.
+async fn assert_gap_then(copy: &Command, old: &str, new: &str) {
+    let output = collect(copy).await.stdout;
+    let with_gap = |bytes, rest| format!("\n[{bytes} bytes are missing here]\n{rest}{new}");
+    assert!([with_gap(old.len(), " "), with_gap(old.len() + 1, "")].contains(&output.text().into()), "{output:?}");
+}
+
 async fn collect(command: &Command) -> RunResult {
     command.output(OutputOptions::default()).collect().await.unwrap()
 }
@@ -205,8 +221,8 @@ async fn a_failure_to_start_keeps_its_kind_and_is_never_an_exit_code() {
 #[tokio::test]
 async fn a_rollback_aborts_every_call_on_a_command_and_its_heir_reports_the_gap() {
     let sandbox = TestBox::new().await;
-    let cat = sandbox.start(CommandOptions::new(["cat"]).background().stdin("before ").open_stdin()).await.unwrap();
-    until_printed(&cat, 7).await;
+    let cat = sandbox.start(CommandOptions::new(["cat"]).background().open_stdin()).await.unwrap();
+    print_before_snapshot(&cat, "before").await;
     let snapshot = sandbox.snap().await;
     cat.write_input("undone ").await.unwrap();
     until_printed(&cat, 14).await;
@@ -232,21 +248,19 @@ async fn a_rollback_aborts_every_call_on_a_command_and_its_heir_reports_the_gap(
     assert_eq!((heir.reference().epoch, heir.info().await.unwrap().stdin_bytes), (2, 7));
     heir.write_input("after").await.unwrap();
     heir.close_input().await.unwrap();
-    let output = collect(&heir).await.stdout;
-    assert_eq!((&output.bytes[..], output.dropped_bytes, output.dropped_at), (&b"after"[..], 7, Some(0)));
+    assert_gap_then(&heir, "before", "after").await;
 }
 
 #[tokio::test]
 async fn a_fork_or_a_pause_disturbs_no_reader_and_each_fork_has_its_own_copy_of_the_command() {
     let parent = TestBox::new().await;
-    let (cat, reader) = parent.stream(bash("cat").stdin("shared ").open_stdin()).await.unwrap();
-    until_printed(&cat, 7).await;
+    let (cat, reader) = parent.stream(bash("cat").open_stdin()).await.unwrap();
+    print_before_snapshot(&cat, "shared").await;
     for (name, fork) in ["left", "right"].into_iter().zip(parent.forks(2).await) {
         let copy = fork.command(cat.id()).await.unwrap();
         copy.write_input(name).await.unwrap();
         copy.close_input().await.unwrap();
-        let output = collect(&copy).await.stdout;
-        assert_eq!(output.text(), format!("\n[7 bytes are missing here]\n{name}"));
+        assert_gap_then(&copy, "shared", name).await;
     }
     parent.pause().await.unwrap();
     assert_eq!(cat.info().await.unwrap().result, None);

@@ -280,7 +280,8 @@ async fn a_watch_reports_changes_across_a_snapshot_and_ends_with_its_folder() {
     files.write("w/top", "changed").await.unwrap();
     events_until(&mut deep, Modified, "top").await;
     sandbox.sh("mv w/a w/c").await;
-    events_until(&mut deep, Removed, "a").await;
+    let seen = events_until(&mut deep, Created, "c/b/file").await;
+    assert!(seen.iter().any(|event| event.kind() == Removed && event.path == "a"), "{seen:?}");
     sandbox.sh("rm w/c/b/file").await;
     events_until(&mut deep, Removed, "c/b/file").await;
 

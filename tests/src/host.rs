@@ -35,11 +35,16 @@ pub fn vm_count() -> usize {
 /// Waits until the daemon has all of its spares, and no instance that is on its way out.
 pub fn await_spares() {
     let (list, all) = (list_instances(), if has_containers() { "$CGROUP" } else { "$STORE/jails/firecracker" });
+    // A container has its cgroups first, and its network namespace last.
+    let whole = match has_containers() {
+        true => "[ $(ls -l /proc/$(daemon_pid)/fd 2>/dev/null | grep -c net:) = $(echo $spare $used | wc -w) ]",
+        false => "true",
+    };
     on_host(&format!(
         "for _ in $(seq 1500); do
             {list}
             [ $(echo $spare | wc -w) = {SPARE_JAILS} ] && ! grep -qs 1 $CGROUP/*/cgroup.freeze \
-                && [ $(ls {all} | grep -c vm-) = $(echo $spare $used | wc -w) ] && exit
+                && [ $(ls {all} | grep -c vm-) = $(echo $spare $used | wc -w) ] && {whole} && exit
             sleep 0.1
         done
         echo \"spare:$spare; used:$used\" >&2; exit 1"

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from jobs import Jobs
 from scripted_model import ScriptedModel
@@ -26,6 +28,13 @@ name = "writer"
 url = "{url}/v1"
 roles = ["documenter", "painter"]
 """
+
+
+@pytest.fixture
+def within_one_day():
+    """Tokens are counted by the day, in UTC, so this waits for a midnight that is near."""
+    if (left := -time.time() % 86400) < 180:
+        time.sleep(left + 1)
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,7 @@ def failed_job(jobs, task="Fix it."):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("within_one_day")
 def test_a_changed_quota_of_tokens_applies_to_a_running_job_and_to_new_ones(agent, model, unique):
     def script(asked):
         tenant_call("UpdateTenant", unique, quota={"model_tokens_per_day": 10})

@@ -261,6 +261,7 @@ def test_a_cancelled_job_keeps_its_work(jobs, model):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("within_one_day")
 def test_a_tenant_past_its_quota_of_tokens_keeps_its_work_and_starts_no_more(agent, model):
     model.follow(shell(BETTER), Call("read", {"path": "largest"}))
     tenant_call("CreateTenant", "thrifty", quota={"model_tokens_per_day": 2000})

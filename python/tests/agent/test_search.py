@@ -90,7 +90,7 @@ def test_a_job_goes_on_from_its_last_step_after_kill_9(agent, jobs, model, tenan
 
     def script(asked):
         if not asked.calls:
-            return shell("echo once >>/tmp/log; sleep 9999 >/dev/null 2>&1 &")
+            return shell("echo once >>/tmp/log; sleep 9999 >/dev/null 2>&1 & until pidof -q sleep; do :; done")
         if len(asked.calls) == 1:
             waiting.set()
             killed.wait(600)

@@ -22,7 +22,7 @@ def tenant(key):
     with Client(token=key) as tenant:
         yield tenant
         for sandbox in tenant.sandboxes():
-            tenant.sandbox(sandbox.id).destroy()
+            tenant.sandbox(sandbox.id).destroy(missing_ok=True)
         for snapshot in tenant.snapshots():
             if snapshot.sandbox_id:
                 tenant.delete_snapshot(snapshot, missing_ok=True)

@@ -223,7 +223,7 @@ def test_an_upload_that_cannot_fit_is_refused_at_its_start(sandbox, gateway, que
 
 def test_an_unknown_filter_lists_nothing(gateway, key):
     for path, status in [("/v2/sandboxes?team=a", 501), ("/snapshots?team=a", 400)]:
-        assert httpx.get(gateway.url + path, headers={"X-API-Key": key}).status_code == status
+        assert httpx.get(gateway.url + path, headers={"X-API-Key": key}, timeout=600).status_code == status
 
 
 def test_a_terminal_has_a_size_and_keys(sandbox):

@@ -25,7 +25,9 @@ def test_a_template_is_built_from_steps_and_only_its_start_command_keeps_their_v
         .copy("a.cfg", "renamed.txt")
         .set_envs({"A": "1", "PATH": "/opt/own:$PATH"})
         .run_cmd("echo built $A $(id -un) | tee log")
-        .set_start_cmd("echo $A >/tmp/up; sleep 1000", e2b.wait_for_file("/tmp/up"))
+        .set_start_cmd(
+            "sleep 1000 & until pgrep -x sleep; do :; done; echo $A >/tmp/up; wait", e2b.wait_for_file("/tmp/up")
+        )
     )
     lines = []
     Template.build(template, unique, on_build_logs=lambda entry: lines.append(entry.message))
@@ -67,7 +69,9 @@ def test_a_build_starts_from_a_snapshot_with_its_variables_and_keeps_processes_b
         snapshot = sandbox.create_snapshot()
     listed = Sandbox.list_snapshots().next_items()
     template = Template().from_template(snapshot.snapshot_id).set_envs({"A": "$OWN!"})
-    template = template.run_cmd("sleep 1000 &>/dev/null &").run_cmd("echo $A $(pgrep -cx sleep) >/tmp/seen")
+    template = template.run_cmd("sleep 1000 &>/dev/null & until pgrep -x sleep; do :; done").run_cmd(
+        "echo $A $(pgrep -cx sleep) >/tmp/seen"
+    )
     Template.build(template, unique, **WARM)
     with Sandbox.create(unique) as sandbox:
         assert sandbox.commands.run("cat /tmp/seen; echo $OWN").stdout == "snapshot's! 1\nsnapshot's\n"

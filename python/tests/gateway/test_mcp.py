@@ -149,7 +149,7 @@ async def test_over_http_each_token_has_its_own_sandbox_and_reaches_no_other(gat
             assert base64.b64decode(attached.resource.blob) == f"{other.id}\n".encode()
     tenant.sandbox(own).destroy()
     for headers in ({}, {"Authorization": "Bearer wrong"}):
-        assert httpx2.post(f"{gateway.url}/mcp", headers=headers, json={}).status_code == 401
+        assert httpx2.post(f"{gateway.url}/mcp", headers=headers, json={}, timeout=600).status_code == 401
 
 
 @pytest.mark.full

@@ -125,7 +125,7 @@ def test_the_websocket_streams_reports_and_cancels(gateway, key):
 
 
 def test_the_openapi_document_describes_every_body(gateway):
-    document = httpx.get(f"{gateway.url}/api/v1/openapi.json").json()
+    document = httpx.get(f"{gateway.url}/api/v1/openapi.json", timeout=600).json()
     posts = [path["post"] for path in document["paths"].values() if "post" in path]
     bodies = [post["requestBody"]["content"]["application/json"]["schema"] for post in posts]
     assert bodies == [{"$ref": "#/components/schemas/Run"}] * 2

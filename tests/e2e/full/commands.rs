@@ -48,10 +48,7 @@ async fn a_lossless_reader_that_stalls_holds_its_command_back_and_loses_nothing(
 }
 
 fn daemon_memory_mib() -> u64 {
-    let script = "for process in /proc/[0-9]*; do
-        if tr '\\0' ' ' < $process/cmdline | grep -q '^[^ ]*sandtree serve'; then grep RssAnon $process/status; fi
-    done 2>/dev/null";
-    on_host(script).split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
+    on_host("grep RssAnon /proc/$(daemon_pid)/status").split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
 }
 
 #[tokio::test]
