@@ -26,6 +26,12 @@ DOCUMENTED = [
     "tenants",
     "tree",
 ]
+LEFT_OUT = [
+    # It mounts a tmpfs, which only a VM may.
+    "tests/test_files.py::test_file_errors_are_the_built_in_ones_and_the_workloads",
+    # It makes a tenant by naming it. The changelog has the upgrade step.
+    "tests/test_tenants.py::test_a_tenants_sandbox_keeps_its_policy_through_a_rollback_and_is_on_record",
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -55,4 +61,4 @@ def test_the_slower_released_examples_and_the_manuals_sample_do_what_they_say(tm
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("topic", DOCUMENTED)
 def test_the_released_sdk_passes_its_own_quick_tests(topic, tmp_path):
-    assert_passes(tmp_path, f"tests/test_{topic}.py", "-m", "not full")
+    assert_passes(tmp_path, f"tests/test_{topic}.py", "-m", "not full", *(f"--deselect={test}" for test in LEFT_OUT))
