@@ -16,14 +16,14 @@ E2E_TARGET := --locked --workspace --test e2e
 ON_HOST := env SANDTREE_E2E="$$(cargo test $(E2E_TARGET) --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$$/\1/p' | xargs realpath)" \
 	scripts/with-host.sh
 # These take minutes even in containers.
-SLOWEST := full::bench local::an_emulated_home full::builds::twenty_images
+SLOWEST := local::an_emulated_home full::builds::twenty_images
 # The template comes first, since its build could use up the time of whichever test asked for it.
 PYTEST := sh -c '$(PHASE) "python template" "$$SANDTREE_BIN" up --recipe python && exec "$$0" "$$@"' scripts/python-test.sh
 AT_ONCE := $(MAKE) --no-print-directory SIDE_BY_SIDE=1 --old-file setup-dev --jobs
 
 .PHONY: demo install dist test test-full chaos bench bench-search fuzz lint lint-rust lint-other setup setup-dev build tools
 .PHONY: test-native test-containers test-boundary test-vm test-python test-install test-server
-.PHONY: test-containers-full test-vm-full test-python-full
+.PHONY: test-containers-full test-vm-full test-python-full test-bench
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -52,7 +52,7 @@ test: setup-dev
 
 test-full: test
 	@$(AT_ONCE) 2 --old-file build --old-file tools test-vm-full test-python-full test-containers-full test-install
-	@$(MAKE) --no-print-directory test-server
+	@$(MAKE) --no-print-directory test-bench test-server
 
 setup:
 	@$(PHASE) set-up scripts/setup.sh
@@ -89,7 +89,7 @@ test-native: build tools
 
 test-containers: build tools
 	@RECIPES=python $(PHASE) "Rust tests on containers" $(ON_HOST) \
-		sh -c 'scripts/demo.sh && scripts/e2e.sh $(addprefix --skip ,$(SLOWEST))'
+		sh -c 'scripts/demo.sh && scripts/e2e.sh $(addprefix --skip ,full::bench $(SLOWEST))'
 
 test-boundary: build tools
 	@HOST=emulated-container $(PHASE) "the containers' boundary" $(ON_HOST) scripts/e2e.sh container::emulated::
@@ -102,9 +102,13 @@ test-python: build tools
 	@RECIPES=python $(PHASE) "Python tests on containers" scripts/with-host.sh $(PYTEST) --full -m 'not slowest'
 
 test-containers-full: build tools
-	scripts/setup.sh --bench
 	@POOL_GIB=12 $(PHASE) "slowest Rust tests on containers" $(ON_HOST) scripts/e2e.sh $(SLOWEST)
 	@HOST=emulated-container $(PHASE) "containers on cgroup v2" $(ON_HOST) scripts/e2e.sh container:: emulated:: limits:: chaos::
+
+# The benchmark refuses a busy machine, so nothing may run beside this.
+test-bench: build tools
+	scripts/setup.sh --bench
+	@POOL_GIB=12 $(PHASE) "the benchmark's test on containers" $(ON_HOST) scripts/e2e.sh full::bench
 
 test-vm-full: build tools
 	@HOST=emulated $(PHASE) "Rust tests on Firecracker" $(ON_HOST) scripts/e2e.sh

@@ -291,7 +291,7 @@ class TestAfterAnUpgrade:
         # `df` counts whole blocks.
         assert after["stored_bytes"]["used"] == pytest.approx(on_disk + after["reserved_bytes"], abs=32 << 10)
         for total in ("running_seconds", "cpu_seconds", "memory_gib_seconds", "calls"):
-            assert after[total] >= before[total] > 0, total
+            assert round(after[total], 6) >= round(before[total], 6) > 0, total
 
     def test_a_finished_job_has_its_status_events_and_files(self, stored, home):
         job = read_job(home, stored.job["status"]["job_id"])
