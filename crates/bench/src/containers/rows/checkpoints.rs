@@ -180,6 +180,8 @@ fn run_podman(bench: &Bench<'_>) -> Result<Variants> {
 
 fn run_runsc(bench: &Bench<'_>) -> Result<Variants> {
     let mut runsc = Runsc::start(bench.stage, &bench.inputs.repository)?;
+    // A gVisor sandbox is never as quiet as an idle host. What it uses is small beside the seconds that are timed.
+    bench.meter.idle_guests.set(50);
     let compressed = slow_turns(bench, &mut runsc, Load::Server)?;
     runsc.compresses = false;
     Ok(vec![(RUNSC, compressed), ("runsc uncompressed", slow_turns(bench, &mut runsc, Load::Server)?)])
