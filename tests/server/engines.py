@@ -6,6 +6,7 @@ from steps import Operator
 
 class WithFirecracker(Operator):
     engine = "native"
+    doctors_verdict = "ok"
 
     def instances(self):
         # Spare jails hold no VM.
@@ -17,6 +18,8 @@ class WithFirecracker(Operator):
 
 class WithContainers(Operator):
     engine = "container"
+    # It warns of the shared kernel.
+    doctors_verdict = "warning"
 
     def instances(self):
         return set(self.sh("cat /sys/fs/cgroup/sandtree-*/*/agent/cgroup.procs 2>/dev/null || true").split())

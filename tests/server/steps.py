@@ -33,6 +33,7 @@ class Operator(abc.ABC):
     """The steps of both engines. `engines.py` has what differs."""
 
     engine: str
+    doctors_verdict: str
 
     def __init__(self, server: Server, system: System):
         self.server, self.sh, self.system = server, server.sh, system
@@ -85,7 +86,7 @@ class Operator(abc.ABC):
 
     def install_the_package(self):
         report = self.follow("Install the package", "earlier")
-        assert re.search(rf"(ok|warning) +engine +{self.engine}", report), report
+        assert re.search(rf"{self.doctors_verdict} +engine +{self.engine}", report), report
         assert re.search(r"ok +memory verification", report), report
         assert self.sh("systemctl is-active sandtree; systemctl is-enabled sandtree") == "active\nenabled"
         assert self.server.attempt("sudo test -e /var/cache/sandtree")[0] == 1, "something was downloaded or built"
@@ -136,7 +137,7 @@ class Operator(abc.ABC):
     def keep_each_sandbox_in_its_own_cgroup(self):
         self.server.wait_until(lambda: len(self.instances()) == 3, "three sandboxes run")
         groups = {self.sh(f"cut -d: -f3 /proc/{pid}/cgroup").removesuffix("/agent") for pid in self.instances()}
-        assert len(groups) == 3 and all(re.fullmatch(r"/sandtree-[\w-]+/[\w-]+", group) for group in groups), groups
+        assert len(groups) == 3 and all(re.fullmatch(r"/sandtree-[\w-]+/vm-\w+", group) for group in groups), groups
         assert all(self.sh(f"cat /sys/fs/cgroup{group}/memory.max").isdigit() for group in groups)
 
     def upgrade_while_sandboxes_run(self):
